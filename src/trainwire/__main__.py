@@ -1,0 +1,5 @@
+import sys
+
+from trainwire._cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The `trainwire` command. Each subcommand imports what it needs only when it runs, so help is instant."""

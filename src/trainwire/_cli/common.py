@@ -1,0 +1,62 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+from collections.abc import Callable
+
+from trainwire._config import NetworkConfig
+
+MAX_HOSTS = 100_000
+
+
+def notify(text: str) -> None:
+    sys.stderr.write(f"trainwire: {text}\n")
+    sys.stderr.flush()
+
+
+def whole_number(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.strip().isdecimal() or not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high}")
+        return int(text)
+
+    return parse
+
+
+def seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+    return float(text)
+
+
+def add_host_options(parser: argparse.ArgumentParser, timeout_s: float) -> None:
+    group = parser.add_argument_group("plain hosts (run the command on each)")
+    group.add_argument("--nnodes", type=whole_number(1, MAX_HOSTS), metavar="N", help="how many hosts there are")
+    group.add_argument(
+        "--node-rank", "--node_rank", type=whole_number(0, MAX_HOSTS), metavar="R", help="this host's number, from 0"
+    )
+    group.add_argument("--master-addr", "--master_addr", metavar="HOST", help="the address of host 0")
+    group.add_argument(
+        "--master-port", "--master_port", type=whole_number(1, 65535), metavar="PORT", help="default: 29500"
+    )
+    group.add_argument(
+        "--timeout",
+        type=seconds,
+        default=timeout_s,
+        metavar="S",
+        help="how long to wait for the others (default: %(default)g)",
+    )
+
+
+def add_network_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("network")
+    for name, meaning in (("use", "the only"), ("avoid", "forbidden")):
+        text = f"{meaning} interfaces, patterns or subnets, as in eth0,ib*,10.0.0.0/8"
+        group.add_argument(f"--{name}", action="append", default=[], metavar="LIST", help=text)
+
+
+def network_config(arguments: argparse.Namespace) -> NetworkConfig:
+    return NetworkConfig(use=arguments.use, avoid=arguments.avoid)

@@ -1,0 +1,1 @@
+"""The driver: place, measure, choose, pin, train, watch."""

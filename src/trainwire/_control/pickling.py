@@ -1,0 +1,73 @@
+"""Packs the user's function for the workers, or says which part of it cannot travel."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import io
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import cloudpickle
+
+from trainwire._worker.ray_link import load_ray_object
+
+_ARGUMENT = "train_loop_per_worker"
+
+
+def takes_config(function: Callable[..., Any]) -> bool:
+    """Raises for anything that a worker could not call."""
+    if not callable(function):
+        raise TypeError(f"{_ARGUMENT} must be a function, not {type(function).__name__}. Pass it without calling it.")
+    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        raise TypeError(f"{_ARGUMENT} must be a plain function: calling an async one or a generator runs nothing.")
+    positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    parameters = [p for p in inspect.signature(function).parameters.values() if p.kind in positional]
+    required = [p.name for p in parameters if p.default is p.empty]
+    if len(required) > 1:
+        raise ValueError(f"{_ARGUMENT} must take no argument, or one for the config; it needs {', '.join(required)}.")
+    return bool(required)
+
+
+def pack_function(function: Callable[..., Any], config: Mapping[str, Any] | None) -> bytes:
+    call = functools.partial(function, {} if config is None else config) if takes_config(function) else function
+    try:
+        return _dumps(call)
+    except Exception as error:
+        culprit = next(_unpicklable_parts(function, config), _ARGUMENT)
+        raise TypeError(
+            f"{culprit} cannot be pickled, so it cannot be sent to the workers: {error}. "
+            "Create such objects inside the training function."
+        ) from None
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        ray = sys.modules.get("ray")
+        if ray and isinstance(value, ray.ObjectRef | ray.actor.ActorHandle):
+            # Only Ray's own pickler records who owns the object, and keeps it alive.
+            return load_ray_object, (ray.cloudpickle.dumps(value),)
+        return super().reducer_override(value)
+
+
+def _dumps(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(value)
+    return buffer.getvalue()
+
+
+def _unpicklable_parts(function: Callable[..., Any], config: Mapping[str, Any] | None) -> Iterator[str]:
+    parts = (
+        {f"train_loop_config[{key!r}]": value for key, value in config.items()} if isinstance(config, Mapping) else {}
+    )
+    if inspect.isfunction(function):
+        used = inspect.getclosurevars(function)
+        parts |= {
+            f"{name!r}, which {_ARGUMENT} uses,": value for name, value in {**used.globals, **used.nonlocals}.items()
+        }
+    for name, value in parts.items():
+        try:
+            _dumps(value)
+        except Exception:
+            yield name

@@ -1,0 +1,1 @@
+"""Engines reserve resources, start an agent on each host, and carry calls to it."""

@@ -1,0 +1,98 @@
+"""Which addresses a job may use, before anything is measured."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from trainwire._net.report import Address, Backend, Host, parse_ip
+from trainwire._net.settings import gloo_interfaces, matches_rules, nccl_allows
+
+MAX_CANDIDATES = 16
+
+
+@dataclass(frozen=True)
+class Need:
+    """A mesh that the job will build: it needs one address on every host."""
+
+    backend: Backend
+    allowed: tuple[tuple[Address, ...], ...]  # by host
+
+
+def needs_of(hosts: Sequence[Host], backend: Backend) -> list[Need]:
+    """Gloo's meshes, one for each entry of GLOO_SOCKET_IFNAME; then NCCL's, on a GPU job."""
+    plausible = plausible_addresses(hosts)
+
+    def need(user: Backend, permits: Callable[[Host, Address], bool]) -> Need:
+        allowed = [
+            [address for address in addresses if _ours_permit(host, address) and permits(host, address)]
+            for host, addresses in zip(hosts, plausible, strict=True)
+        ]
+        return Need(user, tuple(tuple(addresses[:MAX_CANDIDATES]) for addresses in allowed))
+
+    def gloo_mesh(position: int) -> Need:
+        def permits(host: Host, address: Address) -> bool:
+            if names := gloo_interfaces(host.settings):
+                return address.interface == names[position % len(names)].partition(":")[0]
+            return backend != "nccl" or nccl_allows(host.settings, address)
+
+        return need("gloo", permits)
+
+    meshes = max(len(gloo_interfaces(host.settings)) for host in hosts) or 1
+    needs = [gloo_mesh(position) for position in range(meshes)]
+    if backend == "nccl":
+        needs.append(need("nccl", lambda host, address: not address.secondary and nccl_allows(host.settings, address)))
+    return needs
+
+
+def plausible_addresses(hosts: Sequence[Host]) -> list[list[Address]]:
+    """Each host's addresses that a peer could conceivably dial, the most promising first."""
+    one_stack = len(hosts) == 1 or all(shares_stack(hosts[0], host) for host in hosts)
+    holders = count_holders(hosts)
+    neighbours = Counter(subnet for host in hosts for subnet in {address.subnet for address in host.addresses})
+
+    def plausible(address: Address) -> bool:
+        if address.is_loopback:
+            return one_stack
+        # An IPv6 link-local address means nothing without the caller's own interface number.
+        return not (address.family == 6 and parse_ip(address.ip).is_link_local)
+
+    def promise(host: Host, address: Address) -> tuple[bool, bool, bool, int]:
+        return (
+            not address.is_loopback,
+            holders[address.ip] > 1,
+            address.ip != host.known_as,
+            -neighbours[address.subnet],
+        )
+
+    unique = [{address.ip: address for address in reversed(host.addresses)} for host in hosts]
+    return [
+        sorted(filter(plausible, reversed(addresses.values())), key=lambda address: promise(host, address))
+        for host, addresses in zip(hosts, unique, strict=True)
+    ]
+
+
+def count_holders(hosts: Sequence[Host]) -> Counter[str]:
+    return Counter(ip for host in hosts for ip in {address.ip for address in host.addresses})
+
+
+def shares_stack(one: Host, other: Host) -> bool:
+    return bool(one.network_stack) and one.network_stack == other.network_stack
+
+
+def is_exposed(host: Host, address: Address) -> bool:
+    """Whether the address is public, and the user has not asked for it."""
+    settings = host.settings
+    asked = (
+        matches_rules(address, settings.use)
+        or address.interface in gloo_interfaces(settings)
+        or (settings.nccl_ifname[:1] not in ("", "^") and nccl_allows(settings, address))
+    )
+    return not asked and address.is_public
+
+
+def _ours_permit(host: Host, address: Address) -> bool:
+    # `use` and `avoid` govern traffic between hosts, which loopback never carries.
+    use, avoid = host.settings.use, host.settings.avoid
+    return address.is_loopback or ((not use or matches_rules(address, use)) and not matches_rules(address, avoid))

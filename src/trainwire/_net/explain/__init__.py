@@ -1,0 +1,1 @@
+"""Pure functions from a report to findings, and from findings to text."""

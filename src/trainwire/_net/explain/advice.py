@@ -1,0 +1,89 @@
+"""Findings that do not stop a job."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from trainwire._net.choose import Choice
+from trainwire._net.explain import codes
+from trainwire._net.explain.words import Names, listing
+from trainwire._net.report import Finding, Fix, Report
+
+_MIN_OPEN_FILES = 4096
+_MIN_SHM_BYTES = 1 << 30
+
+
+def advise(report: Report, choice: Choice | None) -> list[Finding]:
+    names = Names(report.hosts)
+    return [
+        *(_public_addresses(choice, names) if choice else ()),
+        *_rdma_down(report, names),
+        *_versions(report, names),
+        *_limits(report, names),
+    ]
+
+
+def _public_addresses(choice: Choice, names: Names) -> Iterator[Finding]:
+    exposed = {pick.host: pick.address.ip for mesh in choice.meshes for pick in mesh.picks if pick.exposed}
+    if exposed:
+        yield Finding(
+            codes.PUBLIC_ADDRESS,
+            f"only a public address works for {names.of(exposed)}: {listing(list(exposed.values()))}",
+            "Training traffic is neither authenticated nor encrypted.",
+            (
+                Fix(
+                    "Let only the job's hosts through the firewall. Name the subnet in TRAINWIRE_NET_USE to accept this."
+                ),
+            ),
+            tuple(exposed),
+        )
+
+
+def _rdma_down(report: Report, names: Names) -> Iterator[Finding]:
+    active = {index: any(port.state == "ACTIVE" for port in host.rdma) for index, host in enumerate(report.hosts)}
+    down = tuple(index for index, is_active in active.items() if not is_active)
+    if report.backend == "nccl" and len(active) > 1 and down and any(active.values()):
+        yield Finding(
+            codes.RDMA_DOWN,
+            f"no RDMA port is active on {names.of(down)}, unlike on the other hosts",
+            "NCCL needs the same transport on every host.",
+            (Fix("Bring the port up (see ibstat), or set NCCL_IB_DISABLE=1 on all hosts to use TCP."),),
+            down,
+        )
+
+
+def _versions(report: Report, names: Names) -> Iterator[Finding]:
+    for product in dict.fromkeys(product for checkup in report.checkups for product in checkup.versions):
+        hosts = defaultdict(list)
+        for index, checkup in enumerate(report.checkups):
+            hosts[checkup.versions.get(product, "none")].append(index)
+        if len(hosts) > 1:
+            usual = max(hosts.values(), key=len)
+            yield Finding(
+                codes.VERSIONS_DIFFER,
+                f"{product} differs between hosts: " + "; ".join(f"{v} on {names.of(on)}" for v, on in hosts.items()),
+                "Mixed versions can fail at start-up, or hang in a collective.",
+                (Fix(f"Install the same {product} on every host."),),
+                tuple(index for on in hosts.values() if on is not usual for index in on),
+            )
+
+
+def _limits(report: Report, names: Names) -> Iterator[Finding]:
+    checkups = list(enumerate(report.checkups))
+    if few := {i: checkup.open_files for i, checkup in checkups if 0 <= checkup.open_files < _MIN_OPEN_FILES}:
+        yield Finding(
+            codes.FEW_OPEN_FILES,
+            f"a process may open only {min(few.values())} files on {names.of(few)}",
+            "Each rank holds a socket to every other in each group, and DataLoader workers pass tensors as files.",
+            (Fix("ulimit -n 65536", tuple(few)),),
+            tuple(few),
+        )
+    if small := {i: c.shm_bytes for i, c in checkups if c.shm_bytes and c.shm_bytes < _MIN_SHM_BYTES}:
+        yield Finding(
+            codes.SMALL_SHM,
+            f"/dev/shm holds only {min(small.values()) >> 20} MiB on {names.of(small)}",
+            "DataLoader workers and NCCL die with a bus error when it fills.",
+            (Fix("With Docker pass --shm-size=8g; on Kubernetes mount an emptyDir of medium Memory at /dev/shm."),),
+            tuple(small),
+        )

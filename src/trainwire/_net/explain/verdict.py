@@ -1,0 +1,37 @@
+"""What every way into trainwire does with a report: go ahead, try with a warning, or stop."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from trainwire._errors import NetworkError
+from trainwire._net.choose import Choice, choose
+from trainwire._net.explain.advice import advise
+from trainwire._net.explain.diagnose import Diagnosis, diagnose
+from trainwire._net.explain.render import render_diagnosis, render_warning
+from trainwire._net.report import Finding, Report
+
+
+@dataclass(frozen=True)
+class Verdict:
+    report: Report
+    choice: Choice | None
+    diagnosis: Diagnosis
+    advice: tuple[Finding, ...]
+
+    def error(self) -> NetworkError:
+        return NetworkError(
+            render_diagnosis(self.report, self.diagnosis, "Cannot train"), self.diagnosis.findings[0].code
+        )
+
+    def warnings(self) -> list[str]:
+        texts = [render_warning(self.report, finding) for finding in self.advice]
+        if self.choice and self.choice.one_way:
+            texts.insert(0, render_diagnosis(self.report, self.diagnosis, "Warning, the job may not start"))
+        return texts
+
+
+def judge(report: Report) -> Verdict:
+    choice = choose(report)
+    diagnosis = Diagnosis(()) if choice and not choice.one_way else diagnose(report)
+    return Verdict(report, choice, diagnosis, tuple(advise(report, choice)))

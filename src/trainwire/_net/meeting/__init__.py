@@ -1,0 +1,1 @@
+"""How hosts that a plain launcher started find each other, and carry a survey."""

@@ -1,0 +1,97 @@
+"""One host's part in a survey."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import itertools
+import os
+import socket
+from collections.abc import Sequence
+
+from trainwire._net import messages
+from trainwire._net.inventory import describe_host
+from trainwire._net.probe import protocol, sockets
+from trainwire._net.probe.background import BackgroundLoop
+from trainwire._net.probe.dialer import Dialer
+from trainwire._net.report import Host
+from trainwire._net.settings import read_settings
+
+_CONNECTION_S = 30.0
+_NEARBY_PORTS = 64
+
+
+class Prober:
+    """Answers a survey's requests. It listens only between `Listen` and `StopListening` or `close`."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret
+        self._host = Host("", ())
+        self._session: _Session | None = None
+
+    def handle(self, request: messages.Request) -> messages.Reply:
+        match request:
+            case messages.Describe():
+                environ = {**request.variables, **{name: value for name, value in os.environ.items() if value}}
+                self._host = describe_host(read_settings(environ, request.use, request.avoid))
+                return messages.Described(self._host)
+            case messages.Listen():
+                self.close()
+                self._session = _Session(self._host, request.index, self._secret)
+                return self._session.loop.run(self._session.listen(request.ips, request.ports))
+            case messages.DialAll() if self._session:
+                links = self._session.loop.run(self._session.dialer.dial_all(request.dials, request.patient))
+                return messages.Measured(tuple(links))
+            case messages.TimeLink() if self._session:
+                return messages.Measured((self._session.loop.run(self._session.dialer.time_link(request.link)),))
+            case messages.StopListening():
+                self.close()
+                return messages.Listening((), ())
+            case messages.ReadFirewall():
+                from trainwire._net.checkup import read_firewall
+
+                return messages.FirewallRead(read_firewall())
+            case messages.CheckUp():
+                from trainwire._net.checkup import check_up
+
+                return messages.CheckedUp(check_up(request.peer_names))
+        raise ConnectionError(f"{type(request).__name__} came before Listen")
+
+    def close(self) -> None:
+        if self._session:
+            self._session.loop.close()
+            self._session = None
+
+
+class _Session:
+    def __init__(self, host: Host, index: int, secret: bytes) -> None:
+        self.loop = BackgroundLoop()
+        self.dialer = Dialer(host, index, secret)
+        self._acceptor = sockets.Acceptor(
+            lambda sock, trust: protocol.answer(sock, secret, index, trust), _CONNECTION_S
+        )
+
+    async def listen(self, ips: Sequence[str], wishes: Sequence[int]) -> messages.Listening:
+        usable, ports = [ip for ip in ips if sockets.can_bind(ip)], []
+        for wish in wishes if usable else ():
+            port, listeners = _listen_near(usable, wish)
+            ports.append(port)
+            for listener in listeners:
+                self._acceptor.add(listener)
+        return messages.Listening(tuple(usable), tuple(ports))
+
+
+def _listen_near(ips: Sequence[str], wish: int) -> tuple[int, list[socket.socket]]:
+    """One port number on each address. Never the wildcard: a setting that confines the job confines this."""
+    nearby = itertools.chain.from_iterable((wish + step, wish - step - 1) for step in range(_NEARBY_PORTS))
+    for port in (port for port in nearby if 1024 <= port <= 0xFFFF):
+        with contextlib.ExitStack() as opened:
+            try:
+                listeners = [opened.enter_context(sockets.listen(ip, port)) for ip in ips]
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+                continue
+            opened.pop_all()
+            return port, listeners
+    raise OSError(errno.EADDRINUSE, f"no TCP port near {wish} is free")

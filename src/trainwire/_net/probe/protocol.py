@@ -1,0 +1,139 @@
+"""Both sides of a probe connection. Every message has a fixed or a bounded size.
+
+caller -> hello: a nonce, signed       A caller without the secret gets no byte back.
+caller <- identity: who answers, the caller's address as seen, a new nonce; signed
+caller -> order: one full-size packet, signed with that nonce
+caller <- one full-size packet; or a timed stream, in either direction
+"""
+
+from __future__ import annotations
+
+import asyncio
+import enum
+import hmac
+import os
+import socket
+import struct
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from trainwire._net.probe import sockets
+
+MAX_STREAM_S = 1.0
+
+_MAGIC = b"twp1"
+_HELLO = struct.Struct("!4s16s16s")
+_IDENTITY = struct.Struct("!I46s16s")
+_ORDER = struct.Struct("!BHH16s")
+_SIZE = struct.Struct("!H")
+_RATE = struct.Struct("!d")
+_SIGNATURE_BYTES = 16
+_CHUNK_BYTES = 1 << 19
+
+
+class Order(enum.IntEnum):
+    ECHO = 1
+    DOWNLOAD = 2
+    UPLOAD = 3
+
+
+class StrangerError(ConnectionError):
+    """The other side does not hold this run's secret."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    index: int
+    sees_caller_as: str
+    nonce: bytes
+
+
+def sign(secret: bytes, purpose: bytes, data: bytes) -> bytes:
+    return hmac.digest(secret, purpose + b"\0" + data, "sha256")[:_SIGNATURE_BYTES]
+
+
+def _verify(secret: bytes, purpose: bytes, data: bytes, signature: bytes) -> None:
+    if not hmac.compare_digest(sign(secret, purpose, data), signature):
+        raise StrangerError
+
+
+async def greet(sock: socket.socket, secret: bytes) -> Identity:
+    nonce = os.urandom(16)
+    await sockets.send(sock, _HELLO.pack(_MAGIC, nonce, sign(secret, b"hello", nonce)))
+    answer = await sockets.receive(sock, _IDENTITY.size + _SIGNATURE_BYTES)
+    body, signature = answer[: _IDENTITY.size], answer[_IDENTITY.size :]
+    _verify(secret, b"identity", nonce + body, signature)
+    index, seen_as, challenge = _IDENTITY.unpack(body)
+    return Identity(index, seen_as.rstrip(b"\0").decode(), challenge)
+
+
+async def echo_full_packet(sock: socket.socket, secret: bytes, peer: Identity) -> None:
+    await _send_order(sock, secret, peer, Order.ECHO, 0)
+    (size,) = _SIZE.unpack(await sockets.receive(sock, _SIZE.size))
+    await sockets.receive(sock, size)
+
+
+async def stream(sock: socket.socket, secret: bytes, peer: Identity, order: Order, seconds: float) -> float:
+    """Mbit/s, as timed by the side that receives."""
+    await _send_order(sock, secret, peer, order, round(seconds * 1000))
+    if order is Order.DOWNLOAD:
+        return await _drain(sock, seconds)
+    flood = asyncio.ensure_future(_flood(sock))
+    try:
+        return float(_RATE.unpack(await sockets.receive(sock, _RATE.size))[0])
+    finally:
+        flood.cancel()
+        await asyncio.gather(flood, return_exceptions=True)
+
+
+async def answer(sock: socket.socket, secret: bytes, index: int, trust: Callable[[], None]) -> None:
+    _, nonce, signature = _HELLO.unpack(await sockets.receive(sock, _HELLO.size))
+    _verify(secret, b"hello", nonce, signature)
+    trust()
+    challenge = os.urandom(16)
+    body = _IDENTITY.pack(index, sockets.plain_ip(sock.getpeername()[0]).encode(), challenge)
+    await sockets.send(sock, body + sign(secret, b"identity", nonce + body))
+
+    order, milliseconds, padding, signature = _ORDER.unpack(await sockets.receive(sock, _ORDER.size))
+    _verify(secret, b"order", challenge, signature)
+    await sockets.receive(sock, padding)
+    if order == Order.DOWNLOAD:
+        await _flood(sock)
+    elif order == Order.UPLOAD:
+        await sockets.send(sock, _RATE.pack(await _drain(sock, min(milliseconds / 1000, MAX_STREAM_S))))
+    else:
+        padding = _padding(sock, _SIZE.size)
+        await sockets.send(sock, _SIZE.pack(padding) + bytes(padding))
+    # The caller closes first: a reset from here could overtake the answer.
+    await _drain(sock, 2 * MAX_STREAM_S)
+
+
+async def _send_order(sock: socket.socket, secret: bytes, peer: Identity, order: Order, milliseconds: int) -> None:
+    padding = _padding(sock, _ORDER.size)
+    header = _ORDER.pack(order, milliseconds, padding, sign(secret, b"order", peer.nonce))
+    await sockets.send(sock, header + bytes(padding))
+
+
+def _padding(sock: socket.socket, header: int) -> int:
+    # Exactly one segment. Segmentation offload can carry a longer write past an MTU that is too small.
+    return max(0, min(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG), 0xFFFF) - header)
+
+
+async def _flood(sock: socket.socket) -> None:
+    chunk = os.urandom(_CHUNK_BYTES // 16) * 16  # zeros would flatter a tunnel that compresses
+    while True:
+        await sockets.send(sock, chunk)
+        await asyncio.sleep(0)
+
+
+async def _drain(sock: socket.socket, seconds: float) -> float:
+    loop = asyncio.get_running_loop()
+    if not await loop.sock_recv(sock, 1):
+        return 0.0
+    buffer, received, started = bytearray(_CHUNK_BYTES), 0, time.monotonic()
+    while (size := await loop.sock_recv_into(sock, buffer)) > 0:
+        received += size
+        if time.monotonic() - started >= seconds:
+            break
+    return received * 8 / 1e6 / max(time.monotonic() - started, seconds)

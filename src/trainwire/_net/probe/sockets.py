@@ -1,0 +1,165 @@
+"""Small socket helpers for asyncio's low-level calls."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import resource
+import socket
+import struct
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+
+from trainwire._net.inventory import read_kernel_file
+from trainwire._net.report import family_of
+
+_MAX_STRANGERS = 256
+_OPEN_FILES = 65536
+_TCP_INFO_RTT = struct.Struct("68xI")
+
+
+def socket_family(ip: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if family_of(ip) == 6 else socket.AF_INET
+
+
+def plain_ip(ip: str) -> str:
+    """Without the scope, and without the wrapper that a dual-stack socket puts around IPv4."""
+    ip = ip.partition("%")[0]
+    return ip.removeprefix("::ffff:") if "." in ip else ip
+
+
+@contextlib.contextmanager
+def more_open_files() -> Iterator[None]:
+    """A large cluster needs more sockets than the usual soft limit of 1024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):  # macOS caps it below the hard limit
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+def listen(ip: str, port: int) -> socket.socket:
+    return socket.create_server((ip, port), family=socket_family(ip), backlog=2048)
+
+
+def listen_everywhere(port: int) -> socket.socket:
+    if socket.has_dualstack_ipv6():
+        return socket.create_server(("", port), family=socket.AF_INET6, backlog=2048, dualstack_ipv6=True)
+    return listen("0.0.0.0", port)
+
+
+def can_bind(ip: str) -> bool:
+    """False too for an IPv6 address that is listed but still checked for duplicates, or failed that check."""
+    try:
+        with socket.socket(socket_family(ip)) as sock:
+            sock.bind((ip, 0))
+    except OSError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def new_socket(ip: str) -> Iterator[socket.socket]:
+    with socket.socket(socket_family(ip)) as sock:
+        prepare(sock)
+        # Close with a reset: it leaves no TIME_WAIT behind, and discards what a stream has queued.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        yield sock
+
+
+def prepare(sock: socket.socket) -> None:
+    sock.setblocking(False)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+async def connect(sock: socket.socket, ip: str, port: int) -> None:
+    await asyncio.get_running_loop().sock_connect(sock, (ip, port))
+
+
+async def send(sock: socket.socket, data: bytes) -> None:
+    await asyncio.get_running_loop().sock_sendall(sock, data)
+
+
+async def receive(sock: socket.socket, size: int) -> bytes:
+    data = bytearray()
+    while len(data) < size:
+        chunk = await asyncio.get_running_loop().sock_recv(sock, size - len(data))
+        if not chunk:
+            raise ConnectionResetError("the peer closed the connection")
+        data += chunk
+    return bytes(data)
+
+
+def route_source(ip: str) -> str:
+    """The source address that the kernel would use for `ip`; empty if there is no route. Sends nothing."""
+    try:
+        with socket.socket(socket_family(ip), socket.SOCK_DGRAM) as sock:
+            sock.connect((ip, 9))
+            return plain_ip(sock.getsockname()[0])
+    except OSError:
+        return ""
+
+
+def answers_arp(ip: str) -> bool:
+    rows = (line.split() for line in read_kernel_file("/proc/net/arp").splitlines())
+    return any(row[0] == ip and row[2] != "0x0" for row in rows)
+
+
+def kernel_rtt_s(sock: socket.socket) -> float | None:
+    """The round trip as TCP timed it, which a busy process does not inflate."""
+    if sys.platform != "linux":
+        return None
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO_RTT.size)
+    return _TCP_INFO_RTT.unpack(info)[0] / 1e6 or None
+
+
+class Acceptor:
+    """Serves listeners so that no number of idle, slow or broken callers keeps a peer out.
+
+    `serve` gets each connection, and a function to call once the caller has proved itself.
+    """
+
+    def __init__(self, serve: Callable[[socket.socket, Callable[[], None]], Awaitable[None]], seconds: float) -> None:
+        self._serve = serve
+        self._seconds = seconds
+        self.tasks: set[asyncio.Task[None]] = set()
+        self._strangers: dict[socket.socket, asyncio.Task[None]] = {}
+
+    def add(self, listener: socket.socket) -> None:
+        listener.setblocking(False)
+        self._start(self._accept(listener), listener)
+
+    def _start(self, work: Awaitable[None], sock: socket.socket) -> asyncio.Task[None]:
+        def finish(task: asyncio.Task[None]) -> None:
+            self.tasks.discard(task)
+            self._strangers.pop(sock, None)
+            sock.close()
+
+        task = asyncio.ensure_future(work)
+        task.add_done_callback(finish)
+        self.tasks.add(task)
+        return task
+
+    async def _accept(self, listener: socket.socket) -> None:
+        while True:
+            try:
+                sock, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError:  # out of descriptors, or the caller has gone already
+                await asyncio.sleep(0.01)
+                continue
+            if len(self._strangers) >= _MAX_STRANGERS:
+                self._strangers.pop(next(iter(self._strangers))).cancel()
+            self._strangers[sock] = self._start(self._guard(sock), sock)
+            await asyncio.sleep(0)
+
+    async def _guard(self, sock: socket.socket) -> None:
+        def trust() -> None:
+            self._strangers.pop(sock, None)
+
+        with contextlib.suppress(OSError, asyncio.TimeoutError):
+            prepare(sock)
+            await asyncio.wait_for(self._serve(sock, trust), self._seconds)

@@ -1,0 +1,77 @@
+"""A report's links, arranged by the address that they lead to."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from trainwire._net.candidates import Need, is_exposed
+from trainwire._net.report import Address, Link, Report
+
+End = tuple[int, str]
+Path = tuple[End, End]
+
+
+@dataclass(frozen=True)
+class Option:
+    """An address that a host could give its peers, and how they fared with it."""
+
+    host: int
+    address: Address
+    links: tuple[Link, ...]
+    blocked: frozenset[int]  # the peers that cannot dial it
+    exposed: bool
+
+
+class Reach:
+    def __init__(self, report: Report) -> None:
+        self._hosts = report.hosts
+        self._interfaces = [{address.ip: address.interface for address in host.addresses} for host in report.hosts]
+        self._inbound: dict[tuple[int, str], list[Link]] = defaultdict(list)
+        self._path_mbit: dict[Path, float] = {}
+        self._end_mbit: dict[End, float] = {}
+        for link in report.links:
+            self._inbound[link.target, link.ip].append(link)
+            if link.mbit is not None:
+                path = self.path(link)
+                self._path_mbit[path] = max(link.mbit, self._path_mbit.get(path, 0.0))
+                for end in path:
+                    self._end_mbit[end] = max(link.mbit, self._end_mbit.get(end, 0.0))
+
+    def options(self, need: Need, family: int) -> list[list[Option]]:
+        """By host. An address that nobody dialled could not be listened on, so it is no option."""
+        return [
+            [
+                self._option(index, address)
+                for address in allowed
+                if address.family == family and (len(self._hosts) == 1 or (index, address.ip) in self._inbound)
+            ]
+            for index, allowed in enumerate(need.allowed)
+        ]
+
+    def path(self, link: Link) -> Path:
+        """Links with one path cross the same wires, so one measurement of speed serves them all."""
+        if link.routed:
+            near, far = (link.source, link.source_ip), (link.target, link.ip)
+        else:
+            near, far = (link.source, link.interface), (link.target, self._interfaces[link.target][link.ip])
+        return (near, far) if near < far else (far, near)
+
+    def mbit(self, option: Option) -> float:
+        """The speed of the slowest working link to the option; infinite where nothing is known."""
+        if not self._path_mbit:
+            return math.inf
+        return min((self._link_mbit(link) for link in option.links if link.ok), default=math.inf)
+
+    def _link_mbit(self, link: Link) -> float:
+        near, far = path = self.path(link)
+        if path in self._path_mbit:
+            return self._path_mbit[path]
+        # A pair that was not timed is no faster than the best that either end has shown.
+        return min(self._end_mbit.get(near, math.inf), self._end_mbit.get(far, math.inf))
+
+    def _option(self, host: int, address: Address) -> Option:
+        links = tuple(self._inbound.get((host, address.ip), ()))
+        blocked = frozenset(link.source for link in links if not link.ok)
+        return Option(host, address, links, blocked, is_exposed(self._hosts[host], address))

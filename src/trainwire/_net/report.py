@@ -1,0 +1,183 @@
+"""What a survey observed. Saved reports are these structures as JSON: add fields only with defaults."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import ipaddress
+from typing import Literal
+
+import msgspec
+
+FORMAT = 1
+
+Backend = Literal["gloo", "nccl"]
+IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
+IPNetwork = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Base of the frozen data that hosts exchange and reports store."""
+
+
+@functools.lru_cache(maxsize=65536)
+def parse_ip(text: str) -> IPAddress:
+    return ipaddress.ip_address(text)
+
+
+@functools.lru_cache(maxsize=65536)
+def _subnet(ip: str, prefix: int) -> IPNetwork:
+    return ipaddress.ip_network(f"{ip}/{prefix}", strict=False)
+
+
+def family_of(ip: str) -> int:
+    return 6 if ":" in ip else 4
+
+
+def endpoint(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class Address(Record, frozen=True):
+    ip: str
+    prefix: int
+    interface: str
+    mtu: int
+    advertised_mbit: int = 0
+    secondary: bool = False  # not the first of its family on the interface
+
+    def __post_init__(self) -> None:
+        _subnet(self.ip, self.prefix)  # so that decoding refuses a malformed address
+
+    @property
+    def family(self) -> int:
+        return family_of(self.ip)
+
+    @property
+    def subnet(self) -> IPNetwork:
+        return _subnet(self.ip, self.prefix)
+
+    @property
+    def is_loopback(self) -> bool:
+        return parse_ip(self.ip).is_loopback
+
+    @property
+    def is_public(self) -> bool:
+        return parse_ip(self.ip).is_global
+
+
+class Settings(Record, frozen=True):
+    """The user's own word on which interfaces to use."""
+
+    use: tuple[str, ...] = ()
+    avoid: tuple[str, ...] = ()
+    gloo_ifname: str = ""
+    nccl_ifname: str = ""
+    nccl_family: str = ""
+    nccl_file: str = ""  # the nccl.conf that gave either NCCL value
+
+
+class RdmaPort(Record, frozen=True):
+    device: str
+    port: str
+    state: str
+    link_layer: str
+    rate: str
+
+
+class Host(Record, frozen=True):
+    name: str
+    addresses: tuple[Address, ...]
+    network_stack: str = ""  # equal on hosts that may share one loopback
+    settings: Settings = Settings()
+    port_range: tuple[int, int] = (32768, 60999)  # where the kernel puts a listener on port 0
+    rdma: tuple[RdmaPort, ...] = ()
+    has_gpu: bool = False
+    known_as: str = ""  # the address at which the launcher knows this host
+    known_ports: tuple[int, ...] = ()  # ports that the launcher uses, so likely open
+
+    def address(self, ip: str) -> Address | None:
+        return next((address for address in self.addresses if address.ip == ip), None)
+
+
+class Outcome(enum.Enum):
+    OK = "ok"
+    ABANDONED = "abandoned"  # silent so far, and not waited for
+    DROPPED = "dropped"
+    REFUSED = "refused"
+    NO_ROUTE = "no-route"
+    OWN_ADDRESS = "own-address"  # the caller holds that address too, so it was not dialled
+    WRONG_HOST = "wrong-host"
+    LARGE_PACKETS_LOST = "large-packets-lost"
+
+
+class Link(Record, frozen=True):
+    """One host dialling one address of another. As in Gloo and NCCL, the kernel picks the source."""
+
+    source: int
+    target: int
+    ip: str
+    port: int
+    outcome: Outcome
+    source_ip: str = ""
+    interface: str = ""  # on the source
+    routed: bool = False  # the target lies outside the source's subnet
+    rtt_ms: float | None = None
+    mbit: float | None = None  # the slower of the two directions
+    seen_as: str = ""  # the source address that the target saw, if it was another
+    answered_by: int | None = None  # the job's host that answered in the target's place
+    open_port: int | None = None  # a port that passed although `port` did not
+
+    def __post_init__(self) -> None:
+        for ip in filter(None, (self.ip, self.source_ip, self.seen_as)):
+            parse_ip(ip)
+
+    @property
+    def ok(self) -> bool:
+        return self.outcome is Outcome.OK
+
+
+class Chain(Record, frozen=True):
+    family: str
+    table: str
+    name: str
+    hook: str
+
+
+class Firewall(Record, frozen=True):
+    manager: Literal["", "ufw", "firewalld"] = ""
+    chains: tuple[Chain, ...] | None = None  # None: this user may not list them
+
+
+class Checkup(Record, frozen=True):
+    """What only the doctor asks of a host."""
+
+    versions: dict[str, str]
+    open_files: int
+    shm_bytes: int | None
+    proxy_variables: tuple[str, ...]  # names only: a value may hold a password
+    resolved: dict[str, tuple[str, ...] | None]  # None: the look-up did not return
+
+
+class Fix(Record, frozen=True):
+    text: str
+    hosts: tuple[int, ...] = ()  # where to run it; empty when `text` is advice, not a command
+
+
+class Finding(Record, frozen=True):
+    code: str
+    headline: str
+    cause: str  # inferred
+    fixes: tuple[Fix, ...]
+    hosts: tuple[int, ...] = ()
+    tried: tuple[str, ...] = ()  # observed
+
+
+class Report(Record, frozen=True):
+    backend: Backend
+    hosts: tuple[Host, ...]
+    links: tuple[Link, ...] = ()
+    firewalls: dict[int, Firewall] = {}
+    checkups: tuple[Checkup, ...] = ()
+    seconds: float = 0.0
+    aborted: Finding | None = None  # why the hosts could not be measured at all

@@ -1,0 +1,133 @@
+"""Leads the hosts through a measurement. Every way into trainwire ends up here."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Protocol, TypeVar
+
+from msgspec.structs import replace
+
+from trainwire._net import messages, plan
+from trainwire._net.choose import choose
+from trainwire._net.report import Backend, Host, Link, Outcome, Report
+from trainwire._net.settings import forwarded_variables
+
+REPLY_DEADLINE_S = 60.0
+_RETIMINGS = 2
+_MAX_NAMES = 16
+
+R = TypeVar("R", bound=messages.Reply)
+
+
+class Cluster(Protocol):
+    """Hosts that each run a `Prober` with the same secret."""
+
+    @property
+    def contacts(self) -> Sequence[tuple[str, tuple[int, ...]]]:
+        """By host: the address at which the launcher knows it, and the ports that the launcher uses."""
+
+    def exchange(self, requests: Mapping[int, messages.Request]) -> Mapping[int, messages.Reply]:
+        """Has the named hosts handle their requests at the same time; raises after REPLY_DEADLINE_S."""
+
+
+def survey(cluster: Cluster, backend: Backend | None, use: tuple[str, ...] = (), avoid: tuple[str, ...] = ()) -> Report:
+    """Measures the cluster. With no backend named, NCCL counts where a GPU or a setting suggests it."""
+    started = time.monotonic()
+    hosts = _describe(cluster, messages.Describe(forwarded_variables(os.environ), use, avoid))
+    if backend is None:
+        backend = "nccl" if any(host.has_gpu or host.settings.nccl_ifname for host in hosts) else "gloo"
+    report = Report(backend, hosts)
+    if len(hosts) > 1:
+        report = _measure(cluster, report)
+        cluster.exchange(dict.fromkeys(range(len(hosts)), messages.StopListening()))
+    return replace(report, seconds=round(time.monotonic() - started, 3))
+
+
+def add_checkups(cluster: Cluster, report: Report) -> Report:
+    names = tuple(host.name for host in report.hosts[:_MAX_NAMES])
+    replies = _ask(cluster, dict.fromkeys(range(len(report.hosts)), messages.CheckUp(names)), messages.CheckedUp)
+    return replace(report, checkups=tuple(reply.checkup for reply in replies))
+
+
+def _describe(cluster: Cluster, request: messages.Describe) -> tuple[Host, ...]:
+    replies = _ask(cluster, dict.fromkeys(range(len(cluster.contacts)), request), messages.Described)
+    return tuple(
+        replace(reply.host, known_as=known_as, known_ports=known_ports)
+        for reply, (known_as, known_ports) in zip(replies, cluster.contacts, strict=True)
+    )
+
+
+def _measure(cluster: Cluster, report: Report) -> Report:
+    hosts, seed = report.hosts, secrets.randbits(16)
+    requests = {
+        index: messages.Listen(index, ips, plan.ports_to_probe(hosts[index], report.backend, seed))
+        for index, ips in enumerate(plan.addresses_to_probe(hosts, report.backend))
+    }
+    listening = _ask(cluster, requests, messages.Listening)
+    dials, hopeless = plan.plan_dials(hosts, listening)
+    report = replace(report, links=(*hopeless, *_dial(cluster, dict(enumerate(dials)), patient=False)))
+    if not _is_sound(report):
+        report = _redial(cluster, report, listening)
+        if not _is_sound(report):
+            return _add_firewalls(cluster, report)
+    return _add_speeds(cluster, report)
+
+
+def _is_sound(report: Report) -> bool:
+    choice = choose(report)
+    return choice is not None and not choice.one_way
+
+
+def _dial(cluster: Cluster, dials: Mapping[int, Sequence[messages.Dial]], patient: bool) -> list[Link]:
+    requests = {source: messages.DialAll(tuple(planned), patient) for source, planned in dials.items()}
+    return [link for reply in _ask(cluster, requests, messages.Measured) for link in reply.links]
+
+
+def _redial(cluster: Cluster, report: Report, listening: Sequence[messages.Listening]) -> Report:
+    """Only now is a silent address worth waiting for, and a failure worth telling apart from others."""
+    dials = defaultdict(list)
+    for link in report.links:
+        if link.outcome not in (Outcome.OK, Outcome.OWN_ADDRESS):
+            ports, known_ports = listening[link.target].ports, report.hosts[link.target].known_ports
+            dials[link.source].append(messages.Dial(link.target, link.ip, ports, known_ports))
+    return _with_links(report, _dial(cluster, dials, patient=True))
+
+
+def _add_speeds(cluster: Cluster, report: Report) -> Report:
+    due = plan.contested_links(report)
+    for _ in range(1 + _RETIMINGS):
+        timed: list[Link] = []
+        for links in plan.in_rounds(due):
+            replies = _ask(cluster, {link.source: messages.TimeLink(link) for link in links}, messages.Measured)
+            timed += [link for reply in replies for link in reply.links]
+        report = _with_links(report, timed)
+        due = plan.doubtful_links([link for link in report.links if link.mbit is not None])
+    return report
+
+
+def _add_firewalls(cluster: Cluster, report: Report) -> Report:
+    involved = sorted({index for link in report.links if not link.ok for index in (link.source, link.target)})
+    replies = _ask(cluster, dict.fromkeys(involved, messages.ReadFirewall()), messages.FirewallRead)
+    return replace(report, firewalls={index: reply.firewall for index, reply in zip(involved, replies, strict=True)})
+
+
+def _with_links(report: Report, newer: Sequence[Link]) -> Report:
+    if not newer:
+        return report
+    links = {(link.source, link.target, link.ip): link for link in (*report.links, *newer)}
+    return replace(report, links=tuple(links.values()))
+
+
+def _ask(cluster: Cluster, requests: Mapping[int, messages.Request], kind: type[R]) -> list[R]:
+    replies = cluster.exchange(requests)
+    checked = []
+    for index in requests:
+        reply = replies[index]
+        if not isinstance(reply, kind):
+            raise ConnectionError(f"host {index} answered {type(reply).__name__} where {kind.__name__} was due")
+        checked.append(reply)
+    return checked

@@ -1,0 +1,1 @@
+"""The run directory: its event log and its checkpoints."""

@@ -1,0 +1,43 @@
+"""Lets a training function use Ray.
+
+A worker is a forked process, not a Ray worker, so it joins the cluster as a driver. That costs about a
+second, so it is done only for code that shows a need.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import pickle
+from typing import Any
+
+NODE_IP_VARIABLE = "TRAINWIRE_RAY_NODE_IP"
+_JOB_CONFIG_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+
+
+def variables_for_workers() -> dict[str, str]:
+    """Call in a Ray actor. With these, a late `import ray` finds the cluster, namespace and runtime_env too."""
+    import ray
+
+    context = ray.get_runtime_context()
+    return {
+        "RAY_ADDRESS": context.gcs_address,
+        "RAY_NAMESPACE": context.namespace,
+        _JOB_CONFIG_VARIABLE: json.dumps({"runtime_env": dict(context.runtime_env)}),
+        NODE_IP_VARIABLE: ray.util.get_node_ip_address(),
+    }
+
+
+def join_cluster() -> None:
+    import ray
+
+    if NODE_IP_VARIABLE in os.environ and not ray.is_initialized():
+        ray.init(_node_ip_address=os.environ[NODE_IP_VARIABLE], logging_level=logging.WARNING)
+
+
+def load_ray_object(data: bytes) -> Any:
+    if NODE_IP_VARIABLE not in os.environ:
+        raise RuntimeError("The training function holds a Ray object or actor, so it needs RunConfig(engine='ray').")
+    join_cluster()
+    return pickle.loads(data)

@@ -1,0 +1,86 @@
+"""What the driver tells hosts and workers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from trainwire._net.pin import Pin
+from trainwire._net.report import Backend
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The user's own Python files, for hosts that lack them."""
+
+    root: str
+    files: dict[str, bytes]
+    search_path: tuple[str, ...]  # the driver's other entries in sys.path that are not its installation's
+
+
+@dataclass(frozen=True)
+class HostSpec:
+    preload: str  # a module with `preload() -> bool`, which says whether the process may still fork
+    variables: dict[str, str]
+    threads: int
+    cwd: str
+    staging: str
+    sources: Sources | None
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    run_name: str
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    node_rank: int
+    node_count: int
+    gpus: tuple[int, ...]  # indices into the host's CUDA_VISIBLE_DEVICES
+    shares_gpu: bool  # true for all ranks if any two share one
+    pin: Pin
+    store_ip: str
+    store_port: int
+    staging: str  # empty where this host does not see the run directory
+    resume_from: str
+
+    def variables(self) -> dict[str, str]:
+        """torchrun's variables, and the pin."""
+        numbers = {
+            "RANK": self.rank,
+            "ROLE_RANK": self.rank,
+            "WORLD_SIZE": self.world_size,
+            "ROLE_WORLD_SIZE": self.world_size,
+            "LOCAL_RANK": self.local_rank,
+            "LOCAL_WORLD_SIZE": self.local_world_size,
+            "NODE_RANK": self.node_rank,
+            "GROUP_RANK": self.node_rank,
+            "GROUP_WORLD_SIZE": self.node_count,
+            "MASTER_PORT": self.store_port,
+            "TORCHELASTIC_RESTART_COUNT": 0,
+            "TORCHELASTIC_MAX_RESTARTS": 0,
+        }
+        names = {"MASTER_ADDR": self.store_ip, "ROLE_NAME": "default", "TORCHELASTIC_RUN_ID": self.run_name}
+        return {name: str(number) for name, number in numbers.items()} | names | self.pin.variables
+
+
+class Framework(Protocol):
+    """A framework's part in a run. It is pickled, and the driver must be able to hold it without importing the framework."""
+
+    @property
+    def preload(self) -> str: ...
+
+    @property
+    def start_timeout_s(self) -> float: ...
+
+    def backend(self, use_gpu: bool, shares_gpu: bool) -> Backend: ...
+
+    def connect(self, spec: WorkerSpec, store_fd: int | None) -> None:
+        """In each worker, before the user's code. One worker gets the store's listening socket."""
+
+    def disconnect(self) -> None:
+        """In each worker, once all have finished."""
+
+    def blames_peer(self, error: BaseException) -> bool:
+        """Whether the error is what a worker sees when another has died."""

@@ -1,0 +1,96 @@
+"""Shards a DataLoader, and feeds its batches to a device."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
+
+_KEPT_SETTINGS = (
+    "batch_size",
+    "collate_fn",
+    "drop_last",
+    "generator",
+    "in_order",
+    "multiprocessing_context",
+    "num_workers",
+    "persistent_workers",
+    "pin_memory",
+    "prefetch_factor",
+    "timeout",
+    "worker_init_fn",
+)
+
+
+def shard(loader: DataLoader[Any], rank: int, world_size: int) -> DataLoader[Any]:
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if isinstance(sampler, DistributedSampler) or isinstance(loader.dataset, IterableDataset):
+        return loader
+    if loader.batch_sampler is not None and loader.batch_size is None:
+        raise ValueError(
+            "prepare_data_loader cannot shard a loader that has its own batch_sampler. "
+            "Shard inside that sampler, and pass add_dist_sampler=False."
+        )
+    if rank == 0 and not isinstance(sampler, SequentialSampler | RandomSampler):
+        warnings.warn(
+            f"prepare_data_loader replaces the {type(sampler).__name__} with a DistributedSampler. "
+            "Pass add_dist_sampler=False to keep it.",
+            stacklevel=3,
+        )
+    shuffle = not isinstance(sampler, SequentialSampler)
+    settings = {name: getattr(loader, name) for name in _KEPT_SETTINGS if hasattr(loader, name)}
+    return DataLoader(loader.dataset, sampler=DistributedSampler(loader.dataset, world_size, rank, shuffle), **settings)
+
+
+class DeviceLoader(DataLoader[Any]):
+    """Has the attributes of the loader that it wraps."""
+
+    def __init__(self, loader: DataLoader[Any], device: torch.device, prefetch: bool) -> None:
+        self.__dict__.update(vars(loader))
+        self._loader = loader
+        self._device = device
+        self._prefetch = prefetch and device.type == "cuda"
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if self._prefetch:
+            return self._prefetched()
+        return (_map_tensors(batch, lambda tensor: tensor.to(self._device)) for batch in self._loader)
+
+    def _prefetched(self) -> Iterator[Any]:
+        copying = torch.cuda.Stream(self._device)
+        ahead: list[tuple[Any, Any]] = []
+        for batch in self._loader:
+            with torch.cuda.stream(copying):
+                moved = _map_tensors(batch, lambda tensor: tensor.to(self._device, non_blocking=True))
+                ahead.append((moved, copying.record_event()))
+            if len(ahead) > 1:
+                yield self._hand_over(*ahead.pop(0))
+        if ahead:
+            yield self._hand_over(*ahead.pop())
+
+    def _hand_over(self, batch: Any, copied: Any) -> Any:
+        computing = torch.cuda.current_stream(self._device)
+        computing.wait_event(copied)
+
+        def claim(tensor: torch.Tensor) -> torch.Tensor:
+            tensor.record_stream(computing)  # or the allocator could reuse its memory for the next copy
+            return tensor
+
+        return _map_tensors(batch, claim)
+
+
+def _map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {key: _map_tensors(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_map_tensors(item, change) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else items if isinstance(value, list) else tuple(items)
+    return value

@@ -124,7 +124,7 @@ def _with_links(report: Report, newer: Sequence[Link]) -> Report:
 
 def _ask(cluster: Cluster, requests: Mapping[int, messages.Request], kind: type[R]) -> list[R]:
     replies = cluster.exchange(requests)
-    checked = []
+    checked: list[R] = []
     for index in requests:
         reply = replies[index]
         if not isinstance(reply, kind):

@@ -66,7 +66,7 @@ class WorkerSpec:
 
 
 class Framework(Protocol):
-    """A framework's part in a run. It is pickled, and the driver must be able to hold it without importing the framework."""
+    """A framework's part in a run. It is pickled, and holding it must not import the framework."""
 
     @property
     def preload(self) -> str: ...

@@ -33,7 +33,7 @@ def _public_addresses(choice: Choice, names: Names) -> Iterator[Finding]:
             "Training traffic is neither authenticated nor encrypted.",
             (
                 Fix(
-                    "Let only the job's hosts through the firewall. Name the subnet in TRAINWIRE_NET_USE to accept this."
+                    "Let only the job's hosts through the firewall. To accept this, set TRAINWIRE_NET_USE."
                 ),
             ),
             tuple(exposed),

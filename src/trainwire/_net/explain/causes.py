@@ -100,7 +100,7 @@ class Causes:
                     f"{link.interface} on {source} overlaps {subnet}, so it swallows the packets meant for {target}."
                 )
                 return cause, [route, placeholder, Fix(f"Or give {link.interface} on {source} another subnet.")]
-            cause = f"Nobody answers for {link.ip} on {source}'s link: the hosts share a subnet's numbers, but not its wire."
+            cause = f"Nobody answers for {link.ip} on {source}'s link: the hosts share a subnet, but not a wire."
             return cause, [Fix(f"Check the cable, the switch port and the VLAN of {source} and {target}.")]
         who = f"A router beyond {source}" if link.source_ip else source
         return f"{who} has no route to {subnet}, or forbids it.", [route, placeholder]

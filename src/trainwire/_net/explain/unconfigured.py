@@ -63,7 +63,8 @@ def _tensorflow(report: Report, names: Names) -> str:
 
             problems = [_problem(report, names, target, ip, from_here) for ip in resolved]
             if all(problems):
-                return f"fails with host names in TF_CONFIG: {names[source]} takes {peer.name} for {resolved[0]}; {problems[0]}"
+                mistake = f"{names[source]} takes {peer.name} for {resolved[0]}"
+                return f"fails with host names in TF_CONFIG: {mistake}; {problems[0]}"
     return "works with host names in TF_CONFIG, on an open port"
 
 

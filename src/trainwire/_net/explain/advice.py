@@ -31,11 +31,7 @@ def _public_addresses(choice: Choice, names: Names) -> Iterator[Finding]:
             codes.PUBLIC_ADDRESS,
             f"only a public address works for {names.of(exposed)}: {listing(list(exposed.values()))}",
             "Training traffic is neither authenticated nor encrypted.",
-            (
-                Fix(
-                    "Let only the job's hosts through the firewall. To accept this, set TRAINWIRE_NET_USE."
-                ),
-            ),
+            (Fix("Let only the job's hosts through the firewall. To accept this, set TRAINWIRE_NET_USE."),),
             tuple(exposed),
         )
 

@@ -1,0 +1,31 @@
+"""These fail when PyTorch moves what trainwire leans on."""
+
+from tests.lab import networks
+from tests.support import write
+
+PINNED = """
+    import psutil, torch.distributed as dist, warnings
+    from trainwire._net.names import resolve
+    from trainwire.torch._private_api import pin_gloo, stop_reverse_lookups
+
+    warnings.simplefilter("error")
+    pin_gloo(["10.77.0.1"])
+    stop_reverse_lookups()
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.new_group(backend="gloo")
+    print([c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"])
+    store = dist.TCPStore("10.77.0.1", 0, is_master=True)
+    import subprocess
+    print("before:", subprocess.getoutput("nft list table inet dns"))
+    resolve("example.test", 0.5)
+    print("after:", subprocess.getoutput("nft list table inet dns"))
+"""
+
+
+def test_every_gloo_group_gets_the_second_address_and_the_store_asks_no_dns(lab):
+    (host,) = networks.hostile(lab, 1)
+    networks.silent_dns(lab)
+    before, _, after = host.sh(f"python {write(host.folder / 'pinned.py', PINNED)}").partition("after:")
+    assert before.startswith("['10.77.0.1', '10.77.0.1']")
+    assert "counter packets 0 " in before
+    assert "counter packets 0 " not in after  # the user's own look-ups still go out

@@ -39,7 +39,7 @@ def build(lab, rng):
     """Returns each host's addresses. A management network carries the meeting, and nothing else."""
     hosts = networks.lan(lab, rng.randint(2, 4))
     addresses = [[host.address] for host in hosts]
-    rules = [['iifname "eth0" tcp dport != 29500 tcp sport != 29500 drop'] for _ in hosts]
+    rules = [["tcp dport 29500 accept", "tcp sport 29500 accept", 'iifname "eth0" drop'] for _ in hosts]
     for network in range(rng.randint(1, 3)):
         six, mtu = rng.random() < 0.3, rng.choice([1500, 1500, 9000])
         ips = [f"fd0{network}::{n + 1}" if six else f"10.{network}.0.{n + 1}" for n in range(len(hosts))]

@@ -16,7 +16,8 @@ _REACH_S = 5.0
 
 
 def ray_is_connected() -> bool:
-    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized())
 
 
 def require_ray(because: str) -> None:

@@ -22,18 +22,19 @@ def describe_host(settings: Settings) -> Host:
         settings=settings,
         port_range=_port_range(),
         rdma=list_rdma_ports(Path("/sys/class/infiniband")),
-        has_gpu=Path("/dev/nvidiactl").exists(),
+        has_gpu=Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"),
     )
 
 
 def list_addresses() -> tuple[Address, ...]:
-    """The addresses of all running interfaces, in the kernel's order, which is also Gloo's and NCCL's."""
+    """The addresses of all interfaces that are up, in the kernel's order, which is also Gloo's and NCCL's."""
     stats = psutil.net_if_stats()
     found: list[Address] = []
     seen: set[tuple[str, int]] = set()
     for label, entries in psutil.net_if_addrs().items():
         interface = label.partition(":")[0]  # eth0:1 is an alias on eth0
-        if interface not in stats or not stats[interface].isup:
+        # Not `isup`, which follows the carrier: the kernel updates that up to a second late.
+        if interface not in stats or "up" not in stats[interface].flags.split(","):
             continue
         for entry in entries:
             if entry.family not in (socket.AF_INET, socket.AF_INET6):

@@ -74,7 +74,7 @@ def _from_document(document: Any) -> Report:
         raise ValueError(
             f"it has format {document.get('format')!r}, and this trainwire reads {FORMAT}; upgrade trainwire"
         )
-    report = msgspec.convert(document.get("measured"), Report)
+    report = msgspec.convert(document.get("measured"), Report, str_keys=True)
     _check(report)
     return report
 

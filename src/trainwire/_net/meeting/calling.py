@@ -10,7 +10,7 @@ import secrets
 import socket
 
 from trainwire._net.inventory import describe_host
-from trainwire._net.meeting.channel import HANDSHAKE_S, Channel, Join, MismatchError
+from trainwire._net.meeting.channel import HANDSHAKE_S, Channel, Join, MismatchError, use_small_packets
 from trainwire._net.meeting.terms import Place, Terms
 from trainwire._net.names import resolve
 from trainwire._net.probe import sockets
@@ -50,7 +50,7 @@ async def call(place: Place, secret: bytes) -> Channel:
 
 
 async def _call_address(ip: str, port: int, secret: bytes) -> Channel:
-    sock = socket.socket(sockets.socket_family(ip))
+    sock = use_small_packets(socket.socket(sockets.socket_family(ip)))
     try:
         sockets.prepare(sock)
         await asyncio.wait_for(sockets.connect(sock, ip, port), _CONNECT_S)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import hmac
 import os
 import socket
@@ -22,6 +23,7 @@ _MAGIC = b"trainwire"
 _HELLO = struct.Struct("!9sB16s")
 _LENGTH = struct.Struct("!I")
 _PROOF_BYTES = 16
+_SEGMENT_BYTES = 1200
 _SMALL_FRAME = 1 << 18
 _LARGE_FRAME = 256 << 20
 
@@ -64,6 +66,13 @@ class MismatchError(ConnectionError):
     """The other side is trainwire, but has another secret or version."""
 
 
+def use_small_packets(sock: socket.socket) -> socket.socket:
+    """A meeting must get through a network that loses large packets, in order to say so."""
+    with contextlib.suppress(OSError):  # macOS allows it only once connected
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, _SEGMENT_BYTES)
+    return sock
+
+
 class Channel:
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
@@ -97,7 +106,9 @@ class Channel:
 
     async def send(self, frame: Frame) -> None:
         body = msgspec.msgpack.encode(frame)
-        await sockets.send(self.sock, _LENGTH.pack(len(body)) + body)
+        data = _LENGTH.pack(len(body)) + body
+        for start in range(0, len(data), _SEGMENT_BYTES // 2):  # short writes, which offload does not merge
+            await sockets.send(self.sock, data[start : start + _SEGMENT_BYTES // 2])
 
     async def receive(self, seconds: float, large: bool = False) -> Frame:
         try:

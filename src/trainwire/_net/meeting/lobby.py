@@ -13,7 +13,16 @@ from dataclasses import dataclass
 from trainwire._net.explain import codes
 from trainwire._net.explain.words import listing, printable, ranks
 from trainwire._net.meeting.calling import call, introduce, process_id
-from trainwire._net.meeting.channel import HANDSHAKE_S, Aborted, Channel, Frame, Join, MismatchError, Waiting
+from trainwire._net.meeting.channel import (
+    HANDSHAKE_S,
+    Aborted,
+    Channel,
+    Frame,
+    Join,
+    MismatchError,
+    Waiting,
+    use_small_packets,
+)
 from trainwire._net.meeting.terms import MeetingError, Notify, Terms, failure
 from trainwire._net.probe import sockets
 from trainwire._net.probe.background import cancel
@@ -60,7 +69,7 @@ class Lobby:
     async def _listen(self) -> socket.socket:
         port = self._terms.chair[1]
         try:
-            return sockets.listen_everywhere(port)
+            return use_small_packets(sockets.listen_everywhere(port))
         except OSError as error:
             in_use = error.errno == errno.EADDRINUSE
             cause = "Another program, or an earlier run of this job, holds it." if in_use else f"{error.strerror}."

@@ -16,7 +16,21 @@ settings.load_profile("seeded")
 
 def pytest_configure():
     """The developer's own cluster and settings must not reach the tests."""
-    prefixes = ("RAY_", "GLOO_", "NCCL_", "TRAINWIRE_NET", "TRAINWIRE_ENGINE", "TRAINWIRE_SECRET", "OMP_NUM_THREADS")
+    prefixes = (
+        "RAY_",
+        "GLOO_",
+        "NCCL_",
+        "TRAINWIRE_NET",
+        "TRAINWIRE_ENGINE",
+        "TRAINWIRE_SECRET",
+        "OMP_NUM_THREADS",
+        "TF_CONFIG",
+        "SLURM_",
+        "OMPI_",
+        "PET_",
+        "MASTER_",
+        "RANK",
+    )
     for name in [name for name in os.environ if name.startswith(prefixes)]:
         del os.environ[name]
 

@@ -1,6 +1,7 @@
 """Multi-node training on addresses that were measured, not guessed."""
 
 from trainwire._config import NetworkConfig, RunConfig, ScalingConfig
+from trainwire._connect import connect
 from trainwire._errors import NetworkError, TrainingFailedError
 from trainwire._storage.checkpoint import Checkpoint
 from trainwire._storage.result import Result
@@ -17,6 +18,7 @@ __all__ = [
     "ScalingConfig",
     "TrainContext",
     "TrainingFailedError",
+    "connect",
     "get_checkpoint",
     "get_context",
     "report",

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 ENGINES = ("local", "ray")
+MEETING_TIMEOUT_S = 900.0
 
 
 @dataclass(kw_only=True)
@@ -106,6 +107,11 @@ def check_choice(argument: str, value: Any, choices: Collection[str]) -> None:
         f" Did you mean {by_lower[near]!r}?" for near in difflib.get_close_matches(str(value).lower(), by_lower, 1)
     )
     raise ValueError(f"{argument.format(value)}: it must be one of {', '.join(choices)}.{guess}")
+
+
+def check_seconds(argument: str, value: Any) -> None:
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"{argument.format(value)}: it must be a positive number of seconds.")
 
 
 def check_type(argument: str, value: Any, kind: type) -> None:

@@ -6,8 +6,12 @@ import argparse
 import math
 import sys
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from trainwire._config import NetworkConfig
+
+if TYPE_CHECKING:
+    from trainwire._launchers.schedulers import Flags
 
 MAX_HOSTS = 100_000
 
@@ -53,9 +57,22 @@ def add_host_options(parser: argparse.ArgumentParser, timeout_s: float) -> None:
 
 def add_network_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("network")
+    group.add_argument(
+        "--backend", choices=("gloo", "nccl", "grpc"), help="default: grpc for TensorFlow, nccl on GPUs, else gloo"
+    )
     for name, meaning in (("use", "the only"), ("avoid", "forbidden")):
         text = f"{meaning} interfaces, patterns or subnets, as in eth0,ib*,10.0.0.0/8"
         group.add_argument(f"--{name}", action="append", default=[], metavar="LIST", help=text)
+
+
+def command_words(remainder: list[str]) -> list[str]:
+    return remainder[1:] if remainder[:1] == ["--"] else remainder
+
+
+def flags_of(arguments: argparse.Namespace) -> Flags:
+    from trainwire._launchers.schedulers import Flags
+
+    return Flags(arguments.nnodes, arguments.node_rank, arguments.master_addr, arguments.master_port)
 
 
 def network_config(arguments: argparse.Namespace) -> NetworkConfig:

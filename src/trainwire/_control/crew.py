@@ -26,12 +26,17 @@ class Crew:
         self.engine = engine
         self.hosts = hosts
         self.names = Names(hosts)
-        self.contacts = [(host.known_as, host.known_ports) for host in hosts]
+        self.contacts = [host.contact for host in hosts]
         self._notify = notify
 
-    def exchange(self, requests: Mapping[int, messages.Request]) -> Mapping[int, messages.Reply]:
+    def await_agents(self) -> None:
+        self.exchange(dict.fromkeys(range(len(self.hosts)), messages.StopListening()), START_DEADLINE_S)
+
+    def exchange(
+        self, requests: Mapping[int, messages.Request], seconds: float = REPLY_DEADLINE_S
+    ) -> Mapping[int, messages.Reply]:
         calls = {host: self.engine.submit(host, HostAgent.probe, request) for host, request in requests.items()}
-        return self.gather(calls, "measure the network", REPLY_DEADLINE_S)
+        return self.gather(calls, "measure the network", seconds)
 
     def call(self, host: int, method: Callable[Concatenate[HostAgent, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         return self.gather({host: self.engine.submit(host, method, *args, **kwargs)}, "answer", REPLY_DEADLINE_S)[host]

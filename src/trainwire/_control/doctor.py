@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import msgspec
 
 from trainwire._config import NetworkConfig
+from trainwire._control.meet import Note, hold_meeting, measure
+from trainwire._launchers.job import LaunchedJob
 from trainwire._net.explain.examination import render_examination
 from trainwire._net.explain.verdict import judge
-from trainwire._net.meeting.chair import convene
-from trainwire._net.meeting.member import attend
+from trainwire._net.meeting.chair import Chair
 from trainwire._net.meeting.terms import MeetingError, Notify, Terms
 from trainwire._net.report import Backend, Record, Report
 from trainwire._net.saved import to_json
-from trainwire._net.survey import Cluster, add_checkups, survey
+from trainwire._net.survey import add_checkups, survey
 
 
 class Answer(Record, frozen=True):
@@ -40,29 +42,28 @@ class Doctor:
         from trainwire._engines.ray_core import RayEngine
 
         with contextlib.closing(RayEngine(secrets.token_bytes(32), self.notify)) as engine:
-            return self.explain(self._measure(Crew(engine, engine.visit_all(), self.notify)))
+            crew = Crew(engine, engine.visit_all(), self.notify)
+            crew.await_agents()
+            report = survey(crew, self.backend, tuple(self.network.use), tuple(self.network.avoid))
+            return self.explain(add_checkups(crew, report))
 
-    def examine_hosts(self, terms: Terms) -> Answer:
-        """`terms.note` must hold the style. Rank 0 words the answer, so that a large report need not travel."""
+    def examine_hosts(self, job: LaunchedJob | None, timeout_s: float) -> Answer:
+        """Rank 0 words each host's answer in that host's style, so that a large report need not travel."""
+        job = job or LaunchedJob("this host", Terms(1, 0, ("localhost",), 0), lambda placing: {})
+
+        def lead(chair: Chair, notes: Sequence[Note]) -> list[bytes]:
+            report = add_checkups(chair, measure(chair, job, self.backend, self.network))
+            answers = {style: msgspec.msgpack.encode(_answer(report, style)) for style in {n.purpose for n in notes}}
+            return [answers[note.purpose] for note in notes]
+
         try:
-            if terms.rank:
-                return msgspec.msgpack.decode(attend(terms, self.notify), type=Answer)
-            with convene(terms, self.notify) as chair:
-                report = self._measure(chair)
-                answers = {
-                    note: _answer(report, note.decode(errors="replace")) for note in {j.note for j in chair.joins}
-                }
-                encoded = {note: msgspec.msgpack.encode(answer) for note, answer in answers.items()}
-                chair.conclude([encoded[join.note] for join in chair.joins])
-                return answers[terms.note]
+            payload = hold_meeting(replace(job.terms, timeout_s=timeout_s), self.style, lead, self.notify)
         except MeetingError as error:
             return self.explain(Report(self.backend or "gloo", (), aborted=error.finding))
+        return msgspec.msgpack.decode(payload, type=Answer)
 
     def explain(self, report: Report) -> Answer:
         return _answer(report, self.style)
-
-    def _measure(self, cluster: Cluster) -> Report:
-        return add_checkups(cluster, survey(cluster, self.backend, tuple(self.network.use), tuple(self.network.avoid)))
 
 
 def _answer(report: Report, style: str) -> Answer:

@@ -7,16 +7,17 @@ from collections.abc import Sequence
 
 from trainwire._config import NetworkConfig
 from trainwire._control.crew import START_DEADLINE_S, Crew
+from trainwire._control.shipping import ship_checkpoint, ship_working_directory
 from trainwire._engines.base import Notify
 from trainwire._engines.gpus import number_devices
 from trainwire._net.explain.render import describe_choice
 from trainwire._net.explain.verdict import Verdict, judge
 from trainwire._net.explain.words import count
-from trainwire._net.pin import pin_for
+from trainwire._net.pin import Pin, pin_for, tf_config
+from trainwire._net.report import endpoint
 from trainwire._net.saved import to_json
 from trainwire._net.survey import survey
-from trainwire._storage.files import read_pieces
-from trainwire._storage.run_directory import NETWORK_FILE, RunDirectory
+from trainwire._storage.run_directory import LOG_FILE, NETWORK_FILE, RunDirectory
 from trainwire._worker.agent import HostAgent
 from trainwire._worker.process import Job
 from trainwire._worker.sources import collect_sources
@@ -40,7 +41,10 @@ class Launch:
         specs = self._worker_specs(verdict, sees_run, self._hand_out_checkpoint(sees_run))
         for spec in (spec for on_host in specs for spec in on_host):
             host = self._crew.names[spec.node_rank]
-            self._run.log.append("worker_placed", rank=spec.rank, host=host, addresses=list(spec.pin.ips))
+            extra = {"TF_CONFIG": spec.tf_config} if spec.tf_config else {}
+            self._run.log.append(
+                "worker_placed", None, rank=spec.rank, host=host, addresses=list(spec.pin.ips), **extra
+            )
         submit = self._crew.engine.submit
         starts = {host: submit(host, HostAgent.start_workers, self._job, on_host) for host, on_host in enumerate(specs)}
         self._crew.gather(starts, "start workers", START_DEADLINE_S)
@@ -48,7 +52,9 @@ class Launch:
 
     def _prepare_hosts(self) -> dict[int, bool]:
         engine = self._crew.engine
-        sources = None if engine.shares_interpreter else collect_sources()
+        sources = None if engine.shares_interpreter else collect_sources(self._job.script_folder)
+        if sources and self._job.script_folder:
+            ship_working_directory(self._crew, self._notify)
         calls = {}
         for index, (host, (visible, _)) in enumerate(zip(self._crew.hosts, self._devices, strict=True)):
             # A Ray node's GPUs belong to those who reserved them.
@@ -80,23 +86,33 @@ class Launch:
             return {}
         latest = self._run.checkpoints[-1][0]
         self._notify(f"resuming from {latest}")
-        paths = dict.fromkeys(sees_run, str(latest))
         lacking = [host for host, sees in sees_run.items() if not sees]
-        for piece in read_pieces(latest) if lacking else ():
-            calls = {host: self._crew.engine.submit(host, HostAgent.receive_checkpoint, piece) for host in lacking}
-            paths |= self._crew.gather(calls, "receive the checkpoint", START_DEADLINE_S)
-        return paths
+        return dict.fromkeys(sees_run, str(latest)) | ship_checkpoint(self._crew, lacking, latest)
+
+    def _tf_configs(self, pins: Sequence[Pin]) -> list[str]:
+        """By rank."""
+        if not self._job.framework.writes_tf_config:
+            return [""] * self._world_size
+        submit, hosts = self._crew.engine.submit, list(enumerate(self._crew.hosts))
+        calls = {index: submit(index, HostAgent.reserve_ports, len(host.gpus_by_worker)) for index, host in hosts}
+        ports = self._crew.gather(calls, "reserve ports", START_DEADLINE_S)
+        workers = [endpoint(pin.ips[0], port) for host, pin in enumerate(pins) for port in ports[host]]
+        self._notify(f"each worker's TF_CONFIG is in {self._run.path / LOG_FILE}")
+        return [tf_config({"worker": workers}, "worker", rank) for rank in range(self._world_size)]
 
     def _worker_specs(
         self, verdict: Verdict, sees_run: dict[int, bool], resume_from: dict[int, str]
     ) -> list[Sequence[WorkerSpec]]:
         assert verdict.choice
         store = verdict.choice.store
-        store_port = self._crew.call(store.host, HostAgent.open_store, store.address.ip)
+        store_port = 0
+        if self._job.framework.has_store:
+            store_port = self._crew.call(store.host, HostAgent.open_store, store.address.ip)
+        pins = [pin_for(verdict.report, verdict.choice, host) for host in range(len(self._devices))]
+        tf_configs = self._tf_configs(pins)
         specs: list[Sequence[WorkerSpec]] = []
         first_rank = 0
         for host, (_, by_worker) in enumerate(self._devices):
-            pin = pin_for(verdict.report, verdict.choice, host)
             specs.append(
                 [
                     WorkerSpec(
@@ -109,9 +125,10 @@ class Launch:
                         node_count=len(self._devices),
                         gpus=gpus,
                         shares_gpu=self._shares_gpu,
-                        pin=pin,
+                        pin=pins[host],
                         store_ip=store.address.ip,
                         store_port=store_port,
+                        tf_config=tf_configs[first_rank + local_rank],
                         staging=str(self._run.staging) if sees_run[host] else "",
                         resume_from=resume_from.get(host, ""),
                     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,14 +15,13 @@ from trainwire._worker.process import Job
 from trainwire._worker.specs import Framework
 
 
-class Trainer:
+class Trainer(abc.ABC):
     def __init__(
         self,
         train_loop_per_worker: Callable[..., Any],
         train_loop_config: Mapping[str, Any] | None,
         scaling_config: ScalingConfig | None,
         run_config: RunConfig | None,
-        framework: Framework,
     ) -> None:
         takes_config(train_loop_per_worker)
         check_type("scaling_config", scaling_config, ScalingConfig)
@@ -30,11 +30,13 @@ class Trainer:
         self.train_loop_config = train_loop_config
         self.scaling_config = scaling_config or ScalingConfig()
         self.run_config = run_config or RunConfig()
-        self._framework = framework
+
+    @abc.abstractmethod
+    def _framework(self) -> Framework: ...
 
     def fit(self) -> Result:
         """Runs the function on every worker. Raises TrainingFailedError unless it returns on all."""
         # Copying checks them again: they may have been changed since they were made.
         scaling, config = dataclasses.replace(self.scaling_config), dataclasses.replace(self.run_config)
-        job = Job(self._framework, pack_function(self.train_loop_per_worker, self.train_loop_config))
+        job = Job(self._framework(), pack_function(self.train_loop_per_worker, self.train_loop_config))
         return run_job(job, scaling, config)

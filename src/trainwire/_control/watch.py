@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Set
 from concurrent import futures
 
+from trainwire._boot._trainwire_torch import ONE_WAY_DEADLINE_S
 from trainwire._control.crew import Crew
 from trainwire._control.failures import Failure, root_cause, to_error
 from trainwire._control.recorder import Recorder
@@ -15,8 +16,8 @@ from trainwire._net.explain.words import ranks
 from trainwire._worker import events
 from trainwire._worker.agent import HostAgent
 from trainwire._worker.pool import Heard
+from trainwire._worker.specs import START_TIMEOUT_S
 
-ONE_WAY_DEADLINE_S = 10.0
 _POLL_S = 0.25
 _SETTLE_S = 0.3
 # How long to wait for the death behind a "connection reset", or for the rest of a checkpoint.
@@ -39,14 +40,14 @@ class Watch:
         self._polls: dict[int, tuple[futures.Future[Heard], float]] = {}
         self._silent: set[int] = set()
 
-    def until_finished(self, verdict: Verdict, start_timeout_s: float) -> None:
+    def until_finished(self, verdict: Verdict) -> None:
         """Raises TrainingFailedError unless every worker's function returns."""
-        self._await_start(self._loaded, "import the framework and the training code", start_timeout_s)
+        self._await_start(self._loaded, "import the framework and the training code")
         if verdict.choice and verdict.choice.one_way and not self._failures:
             self._pump_until(lambda: self._failed_or(self._connected), ONE_WAY_DEADLINE_S)
             if self._connected != self._all:
                 raise verdict.error()
-        self._await_start(self._connected, "connect", start_timeout_s)
+        self._await_start(self._connected, "connect")
 
         self._pump_until(lambda: bool(self._failures or self._returned))
         patience = 2 * _NOTICE_EVERY_S
@@ -61,11 +62,13 @@ class Watch:
     def _failed_or(self, reached: Set[int]) -> bool:
         return bool(self._failures) or reached == self._all
 
-    def _await_start(self, reached: Set[int], purpose: str, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
+    def _await_start(self, reached: Set[int], purpose: str) -> None:
+        deadline = time.monotonic() + START_TIMEOUT_S
         while not self._pump_until(lambda: self._failed_or(reached), min(_NOTICE_EVERY_S, deadline - time.monotonic())):
             if time.monotonic() >= deadline:
-                raise TrainingFailedError(f"After {seconds:g} s, {ranks(self._all - reached)} had yet to {purpose}.")
+                raise TrainingFailedError(
+                    f"After {START_TIMEOUT_S:g} s, {ranks(self._all - reached)} had yet to {purpose}."
+                )
             self._recorder.notify(f"waiting for {ranks(self._all - reached)} to {purpose}")
 
     def _settle(self) -> None:

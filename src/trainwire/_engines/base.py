@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 from trainwire._config import ScalingConfig
+from trainwire._net.survey import Contact
 from trainwire._worker.agent import HostAgent
 
 P = ParamSpec("P")
@@ -21,8 +22,7 @@ class PlacedHost:
     name: str
     gpus_by_worker: tuple[tuple[str, ...], ...]  # one entry for each worker; ids as in CUDA_VISIBLE_DEVICES
     threads: int = 1
-    known_as: str = ""
-    known_ports: tuple[int, ...] = ()
+    contact: Contact = field(default_factory=Contact)
 
 
 class Engine(Protocol):

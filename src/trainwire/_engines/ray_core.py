@@ -18,6 +18,7 @@ from trainwire._engines.base import Notify, P, PlacedHost, T
 from trainwire._engines.ray_actor import AgentActor, assigned_gpus
 from trainwire._errors import TrainingFailedError
 from trainwire._net.report import parse_ip
+from trainwire._net.survey import Contact
 from trainwire._worker.agent import HostAgent
 
 PLACEMENT_DEADLINE_S = 600.0
@@ -134,7 +135,11 @@ def _live_nodes() -> list[Node]:
 
 
 def _placed(node: Node, gpus: list[tuple[str, ...]], threads: int) -> PlacedHost:
+    return PlacedHost(node["NodeManagerHostname"], tuple(gpus), threads, contact_of(node))
+
+
+def contact_of(node: Node) -> Contact:
     known_as = ""
     with contextlib.suppress(ValueError):  # a node may go by a name
         known_as = str(parse_ip(node["NodeManagerAddress"]))
-    return PlacedHost(node["NodeManagerHostname"], tuple(gpus), threads, known_as, (node["NodeManagerPort"],))
+    return Contact(known_as, (node["NodeManagerPort"],))

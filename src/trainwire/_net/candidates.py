@@ -21,7 +21,7 @@ class Need:
 
 
 def needs_of(hosts: Sequence[Host], backend: Backend) -> list[Need]:
-    """Gloo's meshes, one for each entry of GLOO_SOCKET_IFNAME; then NCCL's, on a GPU job."""
+    """Gloo's meshes, one for each entry of GLOO_SOCKET_IFNAME; then NCCL's, on a GPU job. Or TensorFlow's."""
     plausible = plausible_addresses(hosts)
 
     def need(user: Backend, permits: Callable[[Host, Address], bool]) -> Need:
@@ -39,6 +39,8 @@ def needs_of(hosts: Sequence[Host], backend: Backend) -> list[Need]:
 
         return need("gloo", permits)
 
+    if backend == "grpc":
+        return [need("grpc", lambda host, address: True)]
     meshes = max(len(gloo_interfaces(host.settings)) for host in hosts) or 1
     needs = [gloo_mesh(position) for position in range(meshes)]
     if backend == "nccl":

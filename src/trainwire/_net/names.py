@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import ipaddress
 import socket
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 
 def resolve(name: str, seconds: float) -> tuple[str, ...] | None:
@@ -37,26 +35,3 @@ def resolve_all(names: Iterable[str], seconds: float) -> dict[str, tuple[str, ..
     for thread in threads:
         thread.join(max(0.0, deadline - time.monotonic()))
     return dict(answers)
-
-
-class _ResolverState(ctypes.Structure):
-    """The start of glibc's public `struct __res_state`."""
-
-    _fields_ = (("retrans", ctypes.c_int), ("retry", ctypes.c_int))
-
-
-@contextlib.contextmanager
-def dns_switched_off() -> Iterator[bool]:
-    """Makes this thread's DNS queries fail at once. Yields False where the C library is not glibc."""
-    libc = ctypes.CDLL(None)
-    if not hasattr(libc, "gnu_get_libc_version") or libc["__res_init"]() != 0:
-        yield False
-        return
-    get_state = libc["__res_state"]
-    get_state.restype = ctypes.POINTER(_ResolverState)
-    state = get_state().contents
-    attempts, state.retry = state.retry, 0
-    try:
-        yield True
-    finally:
-        state.retry = attempts

@@ -31,9 +31,11 @@ def ports_to_probe(host: Host, backend: Backend, seed: int) -> tuple[int, ...]:
 
     All hosts try for the same numbers, so that a host which answers in another's place can say who it is.
     """
+    if host.job_ports:
+        return host.job_ports
     low, high = host.port_range
-    if backend == "gloo":
-        high = (low + high) // 2  # Linux gives Gloo's SO_REUSEADDR listeners the lower half
+    if backend != "nccl":
+        high = (low + high) // 2  # Linux gives SO_REUSEADDR listeners the lower half
     inset = seed % max(1, (high - low) // 16)
     return (low + inset, high - inset)
 

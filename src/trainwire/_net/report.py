@@ -11,7 +11,7 @@ import msgspec
 
 FORMAT = 1
 
-Backend = Literal["gloo", "nccl"]
+Backend = Literal["gloo", "nccl", "grpc"]  # grpc: TensorFlow
 IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 IPNetwork = ipaddress.IPv4Network | ipaddress.IPv6Network
 
@@ -95,6 +95,7 @@ class Host(Record, frozen=True):
     has_gpu: bool = False
     known_as: str = ""  # the address at which the launcher knows this host
     known_ports: tuple[int, ...] = ()  # ports that the launcher uses, so likely open
+    job_ports: tuple[int, ...] = ()  # where the job will listen, if it does not take random ports
 
     def address(self, ip: str) -> Address | None:
         return next((address for address in self.addresses if address.ip == ip), None)

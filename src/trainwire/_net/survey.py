@@ -7,6 +7,7 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 from msgspec.structs import replace
@@ -23,21 +24,35 @@ _MAX_NAMES = 16
 R = TypeVar("R", bound=messages.Reply)
 
 
+@dataclass(frozen=True)
+class Contact:
+    """What the launcher knows of a host. `Host` explains the fields."""
+
+    known_as: str = ""
+    known_ports: tuple[int, ...] = ()
+    job_ports: tuple[int, ...] = ()
+
+
 class Cluster(Protocol):
     """Hosts that each run a `Prober` with the same secret."""
 
     @property
-    def contacts(self) -> Sequence[tuple[str, tuple[int, ...]]]:
-        """By host: the address at which the launcher knows it, and the ports that the launcher uses."""
+    def contacts(self) -> Sequence[Contact]: ...
 
     def exchange(self, requests: Mapping[int, messages.Request]) -> Mapping[int, messages.Reply]:
         """Has the named hosts handle their requests at the same time; raises after REPLY_DEADLINE_S."""
 
 
-def survey(cluster: Cluster, backend: Backend | None, use: tuple[str, ...] = (), avoid: tuple[str, ...] = ()) -> Report:
+def survey(
+    cluster: Cluster,
+    backend: Backend | None,
+    use: tuple[str, ...] = (),
+    avoid: tuple[str, ...] = (),
+    environ: Mapping[str, str] = os.environ,
+) -> Report:
     """Measures the cluster. With no backend named, NCCL counts where a GPU or a setting suggests it."""
     started = time.monotonic()
-    hosts = _describe(cluster, messages.Describe(forwarded_variables(os.environ), use, avoid))
+    hosts = _describe(cluster, messages.Describe(forwarded_variables(environ), use, avoid))
     if backend is None:
         backend = "nccl" if any(host.has_gpu or host.settings.nccl_ifname for host in hosts) else "gloo"
     report = Report(backend, hosts)
@@ -55,10 +70,7 @@ def add_checkups(cluster: Cluster, report: Report) -> Report:
 
 def _describe(cluster: Cluster, request: messages.Describe) -> tuple[Host, ...]:
     replies = _ask(cluster, dict.fromkeys(range(len(cluster.contacts)), request), messages.Described)
-    return tuple(
-        replace(reply.host, known_as=known_as, known_ports=known_ports)
-        for reply, (known_as, known_ports) in zip(replies, cluster.contacts, strict=True)
-    )
+    return tuple(replace(reply.host, **vars(contact)) for reply, contact in zip(replies, cluster.contacts, strict=True))
 
 
 def _measure(cluster: Cluster, report: Report) -> Report:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator
+import stat
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -17,6 +18,7 @@ class Piece(msgspec.Struct, frozen=True):
     offset: int = 0
     data: bytes | None = None  # None: `path` is a folder
     last: bool = True
+    executable: bool = False
 
 
 def read_pieces(folder: Path) -> Iterator[Piece]:
@@ -27,13 +29,26 @@ def read_pieces(folder: Path) -> Iterator[Piece]:
         relative = Path(parent).relative_to(folder)
         yield Piece(os.fsencode(relative))
         for name in names:
-            with Path(parent, name).open("rb") as file:
-                offset, last = 0, False
-                while not last:
-                    data = file.read(CHUNK_BYTES)
-                    last = len(data) < CHUNK_BYTES
-                    yield Piece(os.fsencode(relative / name), offset, data, last)
-                    offset += len(data)
+            yield from _file_pieces(folder, relative / name)
+
+
+def read_files(folder: Path, names: Iterable[str]) -> Iterator[Piece]:
+    """Only the named files, and the folders that hold them."""
+    paths = [Path(name) for name in names]
+    yield from (Piece(os.fsencode(parent)) for parent in {Path(), *(path.parent for path in paths)})
+    for path in paths:
+        yield from _file_pieces(folder, path)
+
+
+def _file_pieces(folder: Path, relative: Path) -> Iterator[Piece]:
+    executable = os.access(folder / relative, os.X_OK)
+    with (folder / relative).open("rb") as file:
+        offset, last = 0, False
+        while not last:
+            data = file.read(CHUNK_BYTES)
+            last = len(data) < CHUNK_BYTES
+            yield Piece(os.fsencode(relative), offset, data, last, executable)
+            offset += len(data)
 
 
 def write_piece(folder: Path, piece: Piece) -> None:
@@ -50,6 +65,8 @@ def write_piece(folder: Path, piece: Piece) -> None:
         if piece.last:
             file.flush()
             os.fsync(file.fileno())
+    if piece.executable:
+        target.chmod(target.stat().st_mode | stat.S_IXUSR)
 
 
 def merge_into(target: Path, source: Path) -> None:

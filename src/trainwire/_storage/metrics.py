@@ -24,6 +24,8 @@ def to_plain(value: Any) -> Any:
         return float(value)
     if hasattr(value, "tolist") and type(listed := value.tolist()) is not kind:  # tensors, and NumPy's types
         return to_plain(listed)
+    if hasattr(value, "numpy"):  # TensorFlow's tensors and variables
+        return to_plain(value.numpy())
     return str(value)
 
 

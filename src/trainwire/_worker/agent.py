@@ -19,6 +19,7 @@ from trainwire._worker.pool import Heard, WorkerPool
 from trainwire._worker.process import Job, job_file, spec_file
 from trainwire._worker.sources import search_path
 from trainwire._worker.specs import HostSpec, WorkerSpec
+from trainwire._worker.working_directory import Listing
 
 
 class HostAgent:
@@ -30,14 +31,28 @@ class HostAgent:
         self._scratch: Path | None = None
         self._pool: WorkerPool | None = None
         self._store: socket.socket | None = None
+        self._reserved: list[socket.socket] = []
+        self._copy: Path | None = None
+
+    def has_working_directory(self, listing: Listing) -> bool:
+        return self._has_working_dir or listing.is_here()
+
+    def receive_working_directory(self, piece: Piece) -> str:
+        # Apart from the scratch folder, which is deleted: the script may write its results here.
+        self._copy = self._copy or Path(tempfile.mkdtemp(prefix="trainwire-copy-"))
+        write_piece(self._copy, piece)
+        return str(self._copy)
 
     def prepare(self, spec: HostSpec) -> bool:
         """Starts importing the framework. Returns whether this host sees the run directory."""
         self._scratch = Path(tempfile.mkdtemp(prefix="trainwire-"))
         path, cwd = [os.path.abspath(entry) for entry in sys.path], os.getcwd()
         if spec.sources and not self._has_working_dir:
-            path = search_path(spec.sources, self._scratch)
-            cwd = spec.cwd if os.access(spec.cwd, os.X_OK) else cwd
+            root = Path(spec.sources.root)
+            if self._copy and root.is_relative_to(spec.cwd):
+                root = self._copy / root.relative_to(spec.cwd)
+            path = search_path(spec.sources, root, self._scratch)
+            cwd = str(self._copy or (spec.cwd if os.access(spec.cwd, os.X_OK) else cwd))
         env = {"OMP_NUM_THREADS": str(spec.threads), **self._environ, **spec.variables}
         self._pool = WorkerPool(self._scratch, spec.preload, path, cwd, env)
         return os.access(spec.staging, os.W_OK)
@@ -49,6 +64,13 @@ class HostAgent:
         """Binds the store's port now, so that no other program can take it, and only on the chosen address."""
         self._store = sockets.listen(ip, 0)
         return int(self._store.getsockname()[1])
+
+    def reserve_ports(self, count: int) -> list[int]:
+        self._reserved = [sockets.reserve_port() for _ in range(count)]
+        ports = [int(sock.getsockname()[1]) for sock in self._reserved]
+        if sys.platform != "linux":  # elsewhere a server cannot bind a port that is held
+            self._release_ports()
+        return ports
 
     def receive_checkpoint(self, piece: Piece) -> str:
         assert self._scratch
@@ -76,9 +98,14 @@ class HostAgent:
             self._pool.stop()
             self._pool = None
         self._prober.close()
+        self._release_ports()
         self._close_store()
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _release_ports(self) -> None:
+        while self._reserved:
+            self._reserved.pop().close()
 
     def _close_store(self) -> None:
         if self._store:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
+import runpy
 import sys
 import traceback
 from collections.abc import Callable
@@ -19,13 +20,14 @@ from trainwire._worker.events import Connected, Loaded, Raised, Returned, Sender
 from trainwire._worker.reporter import Reporter
 from trainwire._worker.specs import Framework, WorkerSpec
 
-_OWN_FOLDER = str(Path(__file__).parent)
+_OWN_FRAMES = (str(Path(__file__).parent), "<frozen runpy>", runpy.__file__)
 
 
 @dataclass(frozen=True)
 class Job:
     framework: Framework
     function: bytes  # pickled apart, so that a failure to load it can be reported
+    script_folder: str | None = None  # set for a script, whose working directory then travels too
 
 
 def job_file(scratch: Path) -> Path:
@@ -85,7 +87,7 @@ def _pickle_result(value: Any, rank: int) -> bytes | None:
 
 def _describe(error: BaseException, framework: Framework) -> Raised:
     frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_OWN_FRAMES):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames))
     summary = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0].strip()

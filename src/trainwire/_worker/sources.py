@@ -15,15 +15,15 @@ MAX_BYTES = 16 << 20
 MAX_FILES = 5000
 
 
-def collect_sources() -> Sources:
+def collect_sources(folder: str | None) -> Sources:
     """The modules and packages in the script's folder, those already imported first, up to the limits."""
     main = sys.modules["__main__"]
     is_script = getattr(main, "__file__", None) and main.__spec__ is None
-    root = Path(str(main.__file__)).resolve().parent if is_script else Path.cwd()
+    root = Path(folder) if folder else Path(str(main.__file__)).resolve().parent if is_script else Path.cwd()
     installed = (sys.prefix, sys.base_prefix, site.getusersitepackages())
 
     def is_users(path: str) -> bool:
-        return not any(Path(path).is_relative_to(folder) for folder in installed if not root.is_relative_to(folder))
+        return not any(Path(path).is_relative_to(prefix) for prefix in installed if not root.is_relative_to(prefix))
 
     files: dict[str, bytes] = {}
     size = 0
@@ -56,9 +56,8 @@ def _importable_from(folder: Path, depth: int = 0) -> Iterator[Path]:
             yield from _importable_from(marker.parent, depth + 1)
 
 
-def search_path(sources: Sources, scratch: Path) -> list[str]:
-    """sys.path for workers here. The script's own folder serves where it holds the same files."""
-    root = Path(sources.root)
+def search_path(sources: Sources, root: Path, scratch: Path) -> list[str]:
+    """sys.path for workers here. `root` serves as the script's folder if it holds the same files."""
     if not all(_holds(root / name, data) for name, data in sources.files.items()):
         root = scratch / "sources"
         for name, data in sources.files.items():

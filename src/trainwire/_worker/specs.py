@@ -7,6 +7,9 @@ from typing import Protocol
 
 from trainwire._net.pin import Pin
 from trainwire._net.report import Backend
+from trainwire._worker.inheritance import inherited_variables
+
+START_TIMEOUT_S = 1800.0
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class WorkerSpec:
     pin: Pin
     store_ip: str
     store_port: int
+    tf_config: str
     staging: str  # empty where this host does not see the run directory
     resume_from: str
 
@@ -62,7 +66,13 @@ class WorkerSpec:
             "TORCHELASTIC_MAX_RESTARTS": 0,
         }
         names = {"MASTER_ADDR": self.store_ip, "ROLE_NAME": "default", "TORCHELASTIC_RUN_ID": self.run_name}
-        return {name: str(number) for name, number in numbers.items()} | names | self.pin.variables
+        if self.tf_config:
+            names |= {"TF_CONFIG": self.tf_config, "grpc_proxy": ""}
+        return (
+            {name: str(number) for name, number in numbers.items()}
+            | names
+            | inherited_variables(self.pin, self.tf_config)
+        )
 
 
 class Framework(Protocol):
@@ -72,7 +82,10 @@ class Framework(Protocol):
     def preload(self) -> str: ...
 
     @property
-    def start_timeout_s(self) -> float: ...
+    def has_store(self) -> bool: ...
+
+    @property
+    def writes_tf_config(self) -> bool: ...
 
     def backend(self, use_gpu: bool, shares_gpu: bool) -> Backend: ...
 

@@ -1,4 +1,4 @@
-"""Makes the default process group in a worker, on the measured addresses."""
+"""The store and the default process group of a worker."""
 
 from __future__ import annotations
 
@@ -8,38 +8,40 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from trainwire._boot._trainwire_torch import pin_on_import
 from trainwire._worker.specs import WorkerSpec
 from trainwire.torch._loop import get_device
-from trainwire.torch._private_api import pin_gloo, stop_reverse_lookups
 
 _store: dist.Store | None = None  # outlives the group, for code that destroys that and makes its own
 
 
-def join(spec: WorkerSpec, store_fd: int | None, backend: str, timeout_s: float) -> None:
+def open_store(spec: WorkerSpec, store_fd: int | None, timeout_s: float) -> dist.Store:
+    """Leaves the worker as torchrun would: ready for `init_process_group`."""
     global _store
-    device = get_device()
-    os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
     if "TORCH_NCCL_BLOCKING_WAIT" not in os.environ:
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-    if device.type == "cuda":
-        if not torch.cuda.is_available():
-            raise RuntimeError(f"use_gpu=True, but PyTorch {torch.__version__} finds no CUDA device on this host.")
-        torch.cuda.set_device(device)
-
-    pin_gloo(spec.pin.ips)
-    stop_reverse_lookups()
-    timeout = timedelta(seconds=timeout_s)
+    pin_on_import()
     _store = dist.TCPStore(
         spec.store_ip,
         spec.store_port,
         is_master=store_fd is not None,
-        timeout=timeout,
+        timeout=timedelta(seconds=timeout_s),
         wait_for_workers=False,
         master_listen_fd=store_fd,
     )
-    # As under torchrun: a later init_process_group("env://") joins this store instead of binding its port.
-    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-    store = dist.PrefixStore("trainwire", _store)
+    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # env:// then joins this store instead of binding its port
+    return _store
+
+
+def join(spec: WorkerSpec, store_fd: int | None, backend: str, timeout_s: float) -> None:
+    device = get_device()
+    os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
+    if device.type == "cuda":
+        if not torch.cuda.is_available():
+            raise RuntimeError(f"use_gpu=True, but PyTorch {torch.__version__} finds no CUDA device on this host.")
+        torch.cuda.set_device(device)
+    store = dist.PrefixStore("trainwire", open_store(spec, store_fd, timeout_s))
+    timeout = timedelta(seconds=timeout_s)
     dist.init_process_group(backend, store=store, rank=spec.rank, world_size=spec.world_size, timeout=timeout)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from trainwire._net.candidates import count_holders
 from trainwire._net.explain import codes
 from trainwire._net.explain.faults import outside_addresses
-from trainwire._net.explain.firewall import firewall_fixes
+from trainwire._net.explain.firewall import firewall_fixes, span_of
 from trainwire._net.explain.words import Names, listing
 from trainwire._net.reach import Option
 from trainwire._net.report import Fix, Link, Outcome, Report, endpoint
@@ -76,10 +76,11 @@ class Causes:
         return cause, firewall_fixes(self._report, self._picks, failed)
 
     def _ports_blocked(self, failed: Sequence[Link]) -> Explanation:
-        low, high = self._report.hosts[failed[0].target].port_range
-        cause = (
-            "A firewall lets only some ports through. Opening the master port is not enough: "
-            f"Gloo and NCCL listen on random ports in {low}-{high}."
+        host = self._report.hosts[failed[0].target]
+        cause = "A firewall lets only some ports through. " + (
+            f"The job listens on {span_of(host.job_ports)}."
+            if host.job_ports
+            else f"Opening the master port is not enough: workers listen on random ports in {span_of(host.port_range)}."
         )
         return cause, firewall_fixes(self._report, self._picks, failed)
 
@@ -110,7 +111,7 @@ class Causes:
         hidden = sorted({link.target for link in failed} & outside.keys())
         seen = [f"{self._names[i]} holds {self._picks[i].address.ip} but is known as {outside[i]}" for i in hidden]
         cause = (
-            f"NAT: {listing(seen)}. Gloo and NCCL give their peers the address that a host holds, "
+            f"NAT: {listing(seen)}. Workers give their peers the address that a host holds, "
             "on random ports, so a forwarded master port is not enough."
         )
         return cause, [

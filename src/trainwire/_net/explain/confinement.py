@@ -86,7 +86,7 @@ def no_common_family(report: Report, lacking: dict[int, list[int]]) -> Finding:
     return Finding(
         code=codes.NO_COMMON_FAMILY,
         headline=f"there is no IPv4 address on {names.of(lacking[4])}, and no IPv6 address on {names.of(lacking[6])}",
-        cause="Gloo and NCCL need all hosts on one address family.",
+        cause="The job needs all hosts on one address family.",
         fixes=(Fix(f"Give {names.of(lacking[family])} an IPv{family} address that the other hosts can reach."),),
         hosts=tuple(lacking[family]),
         tried=_inventories(report, [lacking[4][0], lacking[6][0]]),

@@ -66,7 +66,9 @@ def _exports(report: Report, choice: Choice, shown: range) -> str:
         for host in shown
     ]
     lines = ["To train without trainwire", table(rows)]
-    if stuck := {pick.host for mesh in choice.meshes for pick in mesh.picks if pick.address.secondary}:
+    if report.backend == "grpc":
+        lines += section("  Note", ["Write the addresses above into TF_CONFIG."])
+    elif stuck := {pick.host for mesh in choice.meshes for pick in mesh.picks if pick.address.secondary}:
         note = (
             f"No variable can name an interface's second address, so these lines may not suffice on {names.of(stuck)}."
         )

@@ -25,18 +25,21 @@ def firewall_fixes(report: Report, picks: Sequence[Option], failed: Sequence[Lin
         # One command for all hosts, which also covers the pairs that a sample left out.
         everyone = _collapse({pick.address.ip for pick in picks}.union(*peers.values()))
 
-    ranges = [report.hosts[link.target].port_range for link in failed]
-    ports = (min(low for low, _ in ranges), max(high for _, high in ranges))
+    targets = [report.hosts[link.target] for link in failed]
+    needed = {port for host in targets for port in host.job_ports or host.port_range}
+    ports = (min(needed), max(needed))
     where: dict[str, list[int]] = defaultdict(list)
     for (host, hook), ips in sorted(peers.items()):
         for command in _commands(report.firewalls.get(host, Firewall()), hook, everyone or _collapse(ips), ports):
             where[command].append(host)
 
     elsewhere = "If the filter is elsewhere" if where else "No host has a firewall of its own, so look between them"
-    advice = (
-        f"{elsewhere} (a security group, router or network policy): allow TCP {ports[0]}-{ports[1]} among the hosts."
-    )
+    advice = f"{elsewhere} (a security group, router or network policy): allow TCP {span_of(ports)} among the hosts."
     return [*(Fix(command, tuple(hosts)) for command, hosts in where.items()), Fix(advice)]
+
+
+def span_of(ports: Sequence[int]) -> str:
+    return str(ports[0]) if min(ports) == max(ports) else f"{min(ports)}-{max(ports)}"
 
 
 def _collapse(ips: Iterable[str]) -> list[str]:
@@ -47,28 +50,29 @@ def _collapse(ips: Iterable[str]) -> list[str]:
 
 
 def _commands(firewall: Firewall, hook: str, peers: list[str], ports: tuple[int, int]) -> list[str]:
-    low, high = ports
+    span = span_of(ports)
+    colon_span = span.replace("-", ":")
     six = family_of(peers[0]) == 6
     inbound = hook == "input"
     iptables = (
         f"sudo {'ip6tables' if six else 'iptables'} -I {hook.upper()} -p tcp "
-        f"{'-s' if inbound else '-d'} {','.join(peers)} --dport {low}:{high} -j ACCEPT"
+        f"{'-s' if inbound else '-d'} {','.join(peers)} --dport {colon_span} -j ACCEPT"
     )
     if firewall.chains is None and not inbound:
         return []
     if firewall.manager == "ufw":
-        return [f"sudo ufw prepend allow proto tcp from {peer} to any port {low}:{high}" for peer in peers]
+        return [f"sudo ufw prepend allow proto tcp from {peer} to any port {colon_span}" for peer in peers]
     if firewall.manager == "firewalld":
-        rule = "rule family={} source address={} port port={}-{} protocol=tcp accept"
+        rule = "rule family={} source address={} port port={} protocol=tcp accept"
         family = "ipv6" if six else "ipv4"
-        return [f"sudo firewall-cmd --add-rich-rule='{rule.format(family, peer, low, high)}'" for peer in peers]
+        return [f"sudo firewall-cmd --add-rich-rule='{rule.format(family, peer, span)}'" for peer in peers]
     if firewall.chains is None:
         return [iptables]
 
     # In nftables a packet must pass every chain on its hook, so each one needs the rule.
     protocol = "ip6" if six else "ip"
     addresses = peers[0] if len(peers) == 1 else shlex.quote("{ " + ", ".join(peers) + " }")
-    match = f"{protocol} {'saddr' if inbound else 'daddr'} {addresses} tcp dport {low}-{high} accept"
+    match = f"{protocol} {'saddr' if inbound else 'daddr'} {addresses} tcp dport {span} accept"
     return [
         iptables
         if (chain.table, chain.name) == ("filter", hook.upper()) and chain.family == protocol

@@ -1,4 +1,4 @@
-"""Dials a meeting place, and introduces this process."""
+"""Dials a meeting place, listens at one, and introduces this process."""
 
 from __future__ import annotations
 
@@ -8,15 +8,17 @@ import hashlib
 import os
 import secrets
 import socket
+from collections.abc import Sequence
 
+from trainwire._net.explain import codes
 from trainwire._net.inventory import describe_host
 from trainwire._net.meeting.channel import HANDSHAKE_S, Channel, Join, MismatchError, use_small_packets
-from trainwire._net.meeting.terms import Place, Terms
+from trainwire._net.meeting.terms import Terms, failure
 from trainwire._net.names import resolve
 from trainwire._net.probe import sockets
 from trainwire._net.report import Settings, parse_ip
 
-_LOOKUP_S = 3.0
+LOOKUP_S = 3.0
 _CONNECT_S = 2.5
 _PROCESS = secrets.token_hex(8)
 
@@ -29,27 +31,43 @@ def introduce(terms: Terms, sees_chair_as: str = "") -> Join:
     host = describe_host(Settings())
     # No one of these tells machines apart: clones share names, and containers share boot ids.
     machine = hashlib.sha256(repr((host.network_stack, host.name, host.addresses)).encode()).hexdigest()
-    return Join(terms.size, terms.rank, host.name, machine, process_id(), sees_chair_as, terms.note)
+    return Join(terms.size, terms.rank, terms.job, host.name, machine, process_id(), sees_chair_as, terms.note)
 
 
-async def call(place: Place, secret: bytes) -> Channel:
-    """One attempt. The text of the ConnectionError says what happened."""
-    name, port = place
-    ips = await asyncio.to_thread(resolve, name, _LOOKUP_S)
-    problem = f"the name {name} does not resolve here" if ips == () else f"the look-up of {name} gets no answer"
-    for ip in ips or ():
-        try:
-            return await _call_address(ip, port, secret)
-        except MismatchError:
-            raise
-        except (OSError, asyncio.TimeoutError) as error:
-            problem = _word(error)
-            if parse_ip(ip).is_loopback:
-                problem += f"; {name} is this host itself" + ("" if name == ip else f" ({ip})")
-    raise ConnectionError(problem)
+def listen_for_calls(port: int) -> socket.socket:
+    try:
+        return use_small_packets(sockets.listen_everywhere(port))
+    except OSError as error:
+        in_use = error.errno == errno.EADDRINUSE
+        raise failure(
+            codes.PORT_IN_USE,
+            f"{socket.gethostname()} cannot listen on port {port}",
+            "The port is in use: by another program, another job, or a process here with the same rank."
+            if in_use
+            else f"{error.strerror}.",
+            f"Stop what holds it (ss -ltnp 'sport = :{port}' names it), or give the job another port.",
+        ) from None
 
 
-async def _call_address(ip: str, port: int, secret: bytes) -> Channel:
+async def call(hosts: Sequence[str], port: int, terms: Terms) -> Channel:
+    """One attempt at each address. The text of the ConnectionError says what happened."""
+    problems = []
+    for name in hosts:
+        ips = await asyncio.to_thread(resolve, name, LOOKUP_S)
+        if not ips:
+            problems.append(f"the name {name} does not resolve" if ips == () else f"the look-up of {name} stalls")
+        for ip in ips or ():
+            try:
+                return await _call_address(ip, port, terms)
+            except MismatchError:
+                raise
+            except (OSError, asyncio.TimeoutError) as error:
+                itself = f"; {name} leads to this host itself" if parse_ip(ip).is_loopback else ""
+                problems.append(_word(error) + itself)
+    raise ConnectionError(problems[0])
+
+
+async def _call_address(ip: str, port: int, terms: Terms) -> Channel:
     sock = use_small_packets(socket.socket(sockets.socket_family(ip)))
     try:
         sockets.prepare(sock)
@@ -58,9 +76,11 @@ async def _call_address(ip: str, port: int, secret: bytes) -> Channel:
             raise ConnectionRefusedError(errno.ECONNREFUSED, "")
         channel = Channel(sock)
         try:
-            await asyncio.wait_for(channel.authenticate(secret, as_caller=True), HANDSHAKE_S)
+            await asyncio.wait_for(channel.authenticate(terms, as_caller=True), HANDSHAKE_S)
         except (ConnectionResetError, asyncio.TimeoutError):
             raise ConnectionError("something other than trainwire listens there") from None
+        if terms.rank != 0 and not channel.peer_is_chair:
+            raise ConnectionError(f"a process answers there that is not {terms.label(0)} either")
         return channel
     except BaseException:
         sock.close()

@@ -5,30 +5,30 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import socket
 from collections.abc import Iterator, Mapping, Sequence
 
 from trainwire._net import messages
 from trainwire._net.explain import codes
-from trainwire._net.meeting.channel import Aborted, Conclusion, Frame, HostError, Join, Welcome, probe_secret
+from trainwire._net.meeting.calling import listen_for_calls
+from trainwire._net.meeting.channel import Aborted, Conclusion, Frame, HostError, Welcome, probe_secret
 from trainwire._net.meeting.lobby import Lobby, tell
 from trainwire._net.meeting.terms import MeetingError, Notify, Terms, failure
 from trainwire._net.probe.background import BackgroundLoop
 from trainwire._net.probe.prober import Prober
 from trainwire._net.report import parse_ip
-from trainwire._net.survey import REPLY_DEADLINE_S
+from trainwire._net.survey import REPLY_DEADLINE_S, Contact
 
 
 @contextlib.contextmanager
-def convene(terms: Terms, notify: Notify) -> Iterator[Chair]:
+def convene(terms: Terms, notify: Notify, listener: socket.socket | None = None) -> Iterator[Chair]:
     """Yields once all members are in. A MeetingError, from here or from the block, reaches them all."""
     seed, lobby = os.urandom(32), Lobby(terms, notify)
-    with (
-        contextlib.closing(BackgroundLoop()) as loop,
-        contextlib.closing(Prober(probe_secret(terms.secret, seed))) as prober,
-    ):
+    prober = Prober(probe_secret(terms.secret, seed))
+    with contextlib.closing(BackgroundLoop()) as loop, contextlib.closing(prober):
         try:
             if terms.size > 1:
-                loop.run(lobby.fill())
+                loop.run(lobby.fill(listener or listen_for_calls(terms.port)))
             loop.run(lobby.tell_all(Welcome(seed)))
             yield Chair(terms, lobby, loop, prober)
         except MeetingError as error:
@@ -44,26 +44,24 @@ class Chair:
 
     def __init__(self, terms: Terms, lobby: Lobby, loop: BackgroundLoop, prober: Prober) -> None:
         self._terms = terms
-        self._members = lobby.members
+        self._members = dict(enumerate((member for _, member in sorted(lobby.members.items())), 1))
         self._loop = loop
         self._prober = prober
-        self.joins: list[Join] = [lobby.own, *(lobby.members[rank].join for rank in range(1, terms.size))]
-        leaders: dict[str, int] = {}
-        for rank, join in enumerate(self.joins):
-            leaders.setdefault(join.machine, rank)
-        self._leaders = list(leaders.values())
-        hosts = {machine: index for index, machine in enumerate(leaders)}
+        self.joins = [lobby.own, *(member.join for member in self._members.values())]
+        hosts = {machine: index for index, machine in enumerate(dict.fromkeys(join.machine for join in self.joins))}
         self.host_of_rank = [hosts[join.machine] for join in self.joins]
+        self.ranks_of_host: list[list[int]] = [[] for _ in hosts]
+        for rank, host in enumerate(self.host_of_rank):
+            self.ranks_of_host[host].append(rank)
 
-        elsewhere = [self.joins[rank].sees_chair_as for rank in self._leaders[1:]]
-        known_as = [*elsewhere[:1], *(self._members[rank].channel.peer_ip for rank in self._leaders[1:])] or [""]
-        self.contacts = [(_valid_ip(ip), (terms.chair[1],)) for ip in known_as]
+        others = [self._members[ranks[0]] for ranks in self.ranks_of_host[1:]]
+        known_as = [others[0].join.sees_chair_as if others else "", *(member.channel.peer_ip for member in others)]
+        self.contacts = [Contact(_valid_ip(ip), (terms.port,)) for ip in known_as]
 
     def exchange(self, requests: Mapping[int, messages.Request]) -> Mapping[int, messages.Reply]:
         async def ask_all() -> list[messages.Reply]:
-            return await asyncio.gather(
-                *(self._ask(self._leaders[host], request) for host, request in requests.items())
-            )
+            asks = (self._ask(self.ranks_of_host[host][0], request) for host, request in requests.items())
+            return await asyncio.gather(*asks)
 
         return dict(zip(requests, self._loop.run(ask_all()), strict=True))
 

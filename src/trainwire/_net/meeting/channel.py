@@ -11,6 +11,7 @@ import struct
 
 import msgspec
 
+from trainwire._net.meeting.terms import Terms
 from trainwire._net.messages import Message, Reply, Request
 from trainwire._net.probe import sockets
 from trainwire._net.probe.protocol import sign
@@ -20,7 +21,7 @@ VERSION = 1
 HANDSHAKE_S = 10.0
 
 _MAGIC = b"trainwire"
-_HELLO = struct.Struct("!9sB16s")
+_HELLO = struct.Struct("!9sB?16s")
 _LENGTH = struct.Struct("!I")
 _PROOF_BYTES = 16
 _SEGMENT_BYTES = 1200
@@ -31,6 +32,7 @@ _LARGE_FRAME = 256 << 20
 class Join(Message, frozen=True):
     size: int
     rank: int
+    job: str
     name: str
     machine: str  # equal for the processes of one host
     process: str
@@ -77,14 +79,15 @@ class Channel:
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
         self.peer_ip = sockets.plain_ip(sock.getpeername()[0])
+        self.peer_is_chair = False
 
-    async def authenticate(self, secret: bytes, as_caller: bool) -> None:
+    async def authenticate(self, terms: Terms, as_caller: bool) -> None:
         """The caller speaks and proves itself first, so a stranger learns nothing about the secret."""
-        mine = os.urandom(16)
-        hello = _HELLO.pack(_MAGIC, VERSION, mine)
+        secret, mine = terms.secret, os.urandom(16)
+        hello = _HELLO.pack(_MAGIC, VERSION, terms.rank == 0, mine)
         if as_caller:
             await sockets.send(self.sock, hello)
-        magic, version, theirs = _HELLO.unpack(await sockets.receive(self.sock, _HELLO.size))
+        magic, version, self.peer_is_chair, theirs = _HELLO.unpack(await sockets.receive(self.sock, _HELLO.size))
         if magic != _MAGIC:
             raise ConnectionError("something other than trainwire answered")
         if not as_caller:

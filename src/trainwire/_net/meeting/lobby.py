@@ -4,34 +4,27 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import errno
+import itertools
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from trainwire._net.explain import codes
-from trainwire._net.explain.words import listing, printable, ranks
+from trainwire._net.explain.words import listing, printable
 from trainwire._net.meeting.calling import call, introduce, process_id
-from trainwire._net.meeting.channel import (
-    HANDSHAKE_S,
-    Aborted,
-    Channel,
-    Frame,
-    Join,
-    MismatchError,
-    Waiting,
-    use_small_packets,
-)
-from trainwire._net.meeting.terms import MeetingError, Notify, Terms, failure
+from trainwire._net.meeting.channel import HANDSHAKE_S, Aborted, Channel, Frame, Join, MismatchError, Waiting
+from trainwire._net.meeting.terms import ANY_RANK, MeetingError, Notify, Terms, failure
 from trainwire._net.probe import sockets
 from trainwire._net.probe.background import cancel
-from trainwire._net.report import endpoint
 
-_FIRST_NOTICE_S = 3.0
-_NOTICE_EVERY_S = 20.0
+FIRST_NOTICE_S = 3.0
+NOTICE_EVERY_S = 20.0
+_LAST_CALL_S = 30.0  # torchrun's own
+_REACH_OUT_EVERY_S = 0.5
 # After a disagreement, long enough for hosts that started together to hear of it too.
 _LINGER_S = 2.0
+_OWN_PORTS = "give each job a port of its own"
 
 
 @dataclass(frozen=True)
@@ -53,43 +46,37 @@ class Lobby:
         self._error: MeetingError | None = None
         self._turned_away: list[str] = []
 
-    async def fill(self) -> None:
+    async def fill(self, listener: socket.socket) -> None:
         """Raises MeetingError. The port is free again when it returns."""
+        terms = self._terms
         acceptor = sockets.Acceptor(self._answer, HANDSHAKE_S)
-        acceptor.add(await self._listen())
-        rival = asyncio.ensure_future(self._look_for_rival())
+        acceptor.add(listener)
+        places = [(terms.chair_hosts, terms.port), *(((seat.host,), seat.port) for seat in terms.seats[1:])]
+        calls = [asyncio.ensure_future(self._reach_out(rank, *place)) for rank, place in enumerate(places)]
         try:
             await self._wait_for_all()
         finally:
-            await cancel({rival, *acceptor.tasks})
+            await cancel({*calls, *acceptor.tasks})
 
     async def tell_all(self, frame: Frame) -> None:
         await asyncio.gather(*(tell(member.channel, frame) for member in self.members.values()))
 
-    async def _listen(self) -> socket.socket:
-        port = self._terms.chair[1]
-        try:
-            return use_small_packets(sockets.listen_everywhere(port))
-        except OSError as error:
-            in_use = error.errno == errno.EADDRINUSE
-            cause = "Another program, or an earlier run of this job, holds it." if in_use else f"{error.strerror}."
-            raise failure(
-                codes.PORT_IN_USE,
-                f"{self.own.name} cannot listen on port {port}",
-                cause,
-                f"Stop what holds it (ss -ltnp 'sport = :{port}' names it), or give every host another port.",
-            ) from None
-
     async def _wait_for_all(self) -> None:
-        started = time.monotonic()
-        deadline, next_notice = started + self._terms.timeout_s, started + _FIRST_NOTICE_S
+        terms, started = self._terms, time.monotonic()
+        deadline, next_notice = started + terms.timeout_s, started + FIRST_NOTICE_S
         while not self._error and (missing := self._missing()):
+            has_enough = 0 < terms.enough <= terms.size - len(missing)
+            if has_enough:
+                deadline = min(deadline, time.monotonic() + _LAST_CALL_S)
             if time.monotonic() >= deadline:
+                if has_enough:
+                    return
                 raise self._never_came(missing)
             if time.monotonic() >= next_notice:
-                next_notice += _NOTICE_EVERY_S
-                text = f"waiting up to {deadline - time.monotonic():.0f} s for {ranks(missing)} to start"
-                self._notify(text)
+                advice = terms.advice(missing) if next_notice < started + NOTICE_EVERY_S else []
+                next_notice += NOTICE_EVERY_S
+                text = f"waiting up to {deadline - time.monotonic():.0f} s for {terms.label(*missing)} to start"
+                self._notify("\n  ".join([text, *advice]))
                 await self.tell_all(Waiting(text))
             with contextlib.suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), min(deadline, next_notice) - time.monotonic())
@@ -111,33 +98,65 @@ class Lobby:
     async def _answer(self, sock: socket.socket, trust: Callable[[], None]) -> None:
         channel = Channel(sock)
         try:
-            await channel.authenticate(self._terms.secret, as_caller=False)
+            await channel.authenticate(self._terms, as_caller=False)
         except MismatchError as error:
-            if len(self._turned_away) < 4:
-                self._turned_away.append(f"{channel.peer_ip} was turned away: it {error}")
-                self._notify(self._turned_away[-1])
-            return
-        join = await channel.receive(HANDSHAKE_S)
-        if not isinstance(join, Join) or join.process == process_id():
+            self._note_turned_away(f"{channel.peer_ip} was turned away: it {error}")
             return
         trust()
-        member = Member(join, Channel(sock.dup()))  # the acceptor closes its own copy
-        self._error = self._error or self._objection(member)
+        await self._admit(channel)
+
+    async def _reach_out(self, rank: int, hosts: Sequence[str], port: int) -> None:
+        """Finds a member that cannot find us. Rank 0's own place should lead here, and not to a rival."""
+        while not self._error:
+            await asyncio.sleep(_REACH_OUT_EVERY_S)
+            if rank in self.members:
+                continue
+            with contextlib.suppress(OSError):
+                channel = await call(hosts, port, self._terms)
+                with channel.sock:
+                    if not channel.peer_is_chair:
+                        await self._admit(channel)
+                        continue
+                    await channel.send(self.own)
+                    answer = await channel.receive(HANDSHAKE_S)
+                if isinstance(answer, Aborted):
+                    self._error = MeetingError(answer.finding)
+                    self._changed.set()
+
+    async def _admit(self, channel: Channel) -> None:
+        """The caller closes `channel`; a member keeps a copy."""
+        join, terms = await channel.receive(HANDSHAKE_S), self._terms
+        if not isinstance(join, Join) or join.process == process_id():
+            return
+        visitor = Member(join, channel)
+        if join.job != terms.job:
+            self._note_turned_away(f"{visitor} was turned away: it belongs to another job")
+            headline = f"another job ({terms.job or 'unnamed'}, not {join.job or 'unnamed'}) meets at {terms.place}"
+            refusal = failure(codes.HOSTS_DISAGREE, headline, "Two jobs use one port.", f"{_OWN_PORTS.capitalize()}.")
+            await tell(channel, Aborted(refusal.finding))
+            return
+        self._error = self._error or self._objection(visitor)
         self._changed.set()
         if self._error:
-            with member.channel.sock:
-                await tell(member.channel, Aborted(self._error.finding))
-        else:
-            self.members[join.rank] = member
+            await tell(channel, Aborted(self._error.finding))
+            return
+        free = (rank for rank in itertools.count(1) if rank not in self.members)
+        if (rank := next(free) if join.rank == ANY_RANK else join.rank) < terms.size:
+            self.members[rank] = Member(join, Channel(channel.sock.dup()))
+
+    def _note_turned_away(self, text: str) -> None:
+        if len(self._turned_away) < 4:
+            self._turned_away.append(text)
+            self._notify(text)
 
     def _objection(self, member: Member) -> MeetingError | None:
         join, terms = member.join, self._terms
-        if join.size != terms.size or not 0 <= join.rank < terms.size:
+        if join.size != terms.size or not ANY_RANK <= join.rank < terms.size:
             return failure(
                 codes.HOSTS_DISAGREE,
-                f"{self.own.name} counts {terms.size} members, and {member} counts {join.size}",
-                "They were given different sizes, or they are two jobs that use one port.",
-                "Give every host the same size; or give each job a port of its own.",
+                f"{self.own.name} counts {terms.size} members in the job, and {member} counts {join.size}",
+                "They were given different sizes or lists, or they are two jobs that use one port.",
+                f"Give every host the same; or {_OWN_PORTS}.",
             )
         if join.rank in self.members:
             self._forget_departed()
@@ -146,34 +165,19 @@ class Lobby:
                 codes.HOSTS_DISAGREE,
                 f"{self.members.get(join.rank, self.own.name)} and {member} both claim to be {terms.label(join.rank)}",
                 "They were given the same number, or they belong to two jobs that use one port.",
-                f"Number the hosts from 0 to {terms.size - 1}; or give each job a port of its own.",
+                f"Give each its own number, from 0; or {_OWN_PORTS}.",
             )
         return None
-
-    async def _look_for_rival(self) -> None:
-        """The meeting place should lead here. If it leads to another rank 0, both would wait in vain."""
-        while not self._error:
-            await asyncio.sleep(0.5)
-            with contextlib.suppress(OSError):
-                channel = await call(self._terms.chair, self._terms.secret)
-                with channel.sock:
-                    await channel.send(self.own)
-                    try:
-                        frame = await channel.receive(HANDSHAKE_S)
-                    except ConnectionResetError:
-                        return  # it was this very process
-                if isinstance(frame, Aborted):
-                    self._error = MeetingError(frame.finding)
-                    self._changed.set()
 
     def _never_came(self, missing: list[int]) -> MeetingError:
         terms = self._terms
         present = [f"{terms.label(rank)} on {member}" for rank, member in sorted(self.members.items())]
         return failure(
             codes.HOST_MISSING,
-            f"{ranks(missing)} did not show up within {terms.timeout_s:g} s",
-            f"It was not started, was given another address or port, or cannot reach {endpoint(*terms.chair)}.",
-            "Run the same command on every host, each with its own rank. A host that cannot connect says why.",
+            f"{terms.label(*missing)} did not show up within {terms.timeout_s:g} s",
+            f"It was not started, was given another address or port, or cannot reach {terms.place}.",
+            *terms.advice(missing),
+            "If it was started, its own output says why it cannot connect.",
             tried=(f"present: {listing([f'{terms.label(0)} on {self.own.name}', *present])}", *self._turned_away),
         )
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import socket
 import time
+from collections.abc import Callable
 
 from trainwire._net import messages
 from trainwire._net.explain import codes
 from trainwire._net.explain.words import printable
-from trainwire._net.meeting.calling import call, introduce
+from trainwire._net.meeting.calling import call, introduce, listen_for_calls
 from trainwire._net.meeting.channel import (
+    HANDSHAKE_S,
     Aborted,
     Channel,
     Conclusion,
@@ -20,14 +23,13 @@ from trainwire._net.meeting.channel import (
     Welcome,
     probe_secret,
 )
+from trainwire._net.meeting.lobby import FIRST_NOTICE_S, NOTICE_EVERY_S
 from trainwire._net.meeting.terms import MeetingError, Notify, Terms, failure
-from trainwire._net.probe.background import BackgroundLoop
+from trainwire._net.probe import sockets
+from trainwire._net.probe.background import BackgroundLoop, cancel
 from trainwire._net.probe.prober import Prober
-from trainwire._net.report import endpoint
 from trainwire._net.survey import REPLY_DEADLINE_S
 
-_FIRST_NOTICE_S = 3.0
-_NOTICE_EVERY_S = 20.0
 _SILENCE_S = 3 * REPLY_DEADLINE_S
 
 
@@ -40,7 +42,7 @@ def attend(terms: Terms, notify: Notify) -> bytes:
         except OSError as error:
             raise failure(
                 codes.HOST_MISSING,
-                f"{terms.label(0)} at {endpoint(*terms.chair)} left before the network was measured",
+                f"{terms.label(0)} at {terms.place} left before the network was measured",
                 f"The connection to it ended: {error}.",
                 "See that host's output, and start the job again.",
             ) from None
@@ -49,11 +51,34 @@ def attend(terms: Terms, notify: Notify) -> bytes:
 
 
 async def _find_chair(terms: Terms, notify: Notify) -> Channel:
-    started, where = time.monotonic(), f"{terms.label(0)} at {endpoint(*terms.chair)}"
-    next_notice = _FIRST_NOTICE_S
+    """Dials the chair. With a seat, also lets the chair dial in, for when its name is wrong here."""
+    found: asyncio.Future[Channel] = asyncio.get_running_loop().create_future()
+
+    async def answer(sock: socket.socket, trust: Callable[[], None]) -> None:
+        channel = Channel(sock)
+        await channel.authenticate(terms, as_caller=False)
+        if channel.peer_is_chair and not found.done():
+            found.set_result(Channel(sock.dup()))
+
+    acceptor = sockets.Acceptor(answer, HANDSHAKE_S)
+    if terms.seats:
+        acceptor.add(listen_for_calls(terms.seats[terms.rank].port))
+    dialling = asyncio.ensure_future(_dial_chair(terms, notify))
+    try:
+        await asyncio.wait([found, dialling], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await cancel({dialling, *acceptor.tasks})
+    if found.done() and not dialling.cancelled() and not dialling.exception():
+        dialling.result().sock.close()
+    return found.result() if found.done() else dialling.result()
+
+
+async def _dial_chair(terms: Terms, notify: Notify) -> Channel:
+    started, where = time.monotonic(), f"{terms.label(0)} at {terms.place}"
+    next_notice = FIRST_NOTICE_S
     while True:
         try:
-            return await call(terms.chair, terms.secret)
+            return await call(terms.chair_hosts, terms.port, terms)
         except MismatchError as error:
             raise failure(
                 codes.HOSTS_DISAGREE,
@@ -69,12 +94,14 @@ async def _find_chair(terms: Terms, notify: Notify) -> Channel:
                 codes.HOST_MISSING,
                 f"{terms.label(0)} did not show up within {terms.timeout_s:g} s",
                 "It was not started, or this host cannot reach it at that address and port.",
-                f"Start it, give every host an address of it that they can reach, and open TCP port {terms.chair[1]}.",
-                tried=(f"{endpoint(*terms.chair)}: {problem}",),
+                *terms.advice([0]),
+                f"If it was started, give this host an address of it that works, and open TCP port {terms.port}.",
+                tried=(f"{terms.place}: {problem}",),
             )
         if waited >= next_notice:
-            next_notice = waited + _NOTICE_EVERY_S
-            notify(f"waiting up to {terms.timeout_s - waited:.0f} s for {where} ({problem})")
+            advice = terms.advice([0]) if next_notice == FIRST_NOTICE_S else []
+            next_notice = waited + NOTICE_EVERY_S
+            notify("\n  ".join([f"waiting up to {terms.timeout_s - waited:.0f} s for {where} ({problem})", *advice]))
         await asyncio.sleep(min(0.01 + waited / 20, 0.5))
 
 

@@ -3,28 +3,53 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from trainwire._net.report import Finding, Fix
+from trainwire._net.explain.words import listing, ranks
+from trainwire._net.report import Finding, Fix, endpoint
 
 SECRET_VARIABLE = "TRAINWIRE_SECRET"
+ANY_RANK = -1
 
 Notify = Callable[[str], None]
-Place = tuple[str, int]  # a host name or address, and a port
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A member with a listed address. It listens there, so either side can find the other."""
+
+    label: str
+    host: str
+    port: int
+    how_to_start: str
 
 
 @dataclass(frozen=True)
 class Terms:
     size: int
-    rank: int
-    chair: Place  # where rank 0 listens
-    timeout_s: float
+    rank: int  # ANY_RANK: the chair hands one out
+    chair_hosts: tuple[str, ...]  # names or addresses, any of which may lead to rank 0
+    port: int
+    timeout_s: float = 60.0
     note: bytes = b""  # for the chair's caller to read
+    job: str = ""  # the launcher's id for the job, where it has one
+    enough: int = 0  # an elastic job starts with this many, after a last call
+    seats: tuple[Seat, ...] = ()
+    how_to_start: str = "Run the same command on every host, each with its own rank."
+    suspicion: str = ""  # what looks wrong here, to be said if the others do not turn up
     secret: bytes = field(default_factory=lambda: os.environb.get(SECRET_VARIABLE.encode(), b""), repr=False)
 
-    def label(self, rank: int) -> str:
-        return f"rank {rank}"
+    @property
+    def place(self) -> str:
+        return endpoint(self.chair_hosts[0], self.port)
+
+    def label(self, *members: int) -> str:
+        return listing([self.seats[rank].label for rank in members]) if self.seats else ranks(members)
+
+    def advice(self, missing: Sequence[int]) -> list[str]:
+        steps = [self.seats[rank].how_to_start for rank in missing[:3]] if self.seats else [self.how_to_start]
+        return [self.suspicion, *steps] if self.suspicion else steps
 
 
 class MeetingError(Exception):

@@ -39,7 +39,7 @@ class BackgroundLoop:
         self._cleanup.close()
 
 
-async def cancel(tasks: Iterable[asyncio.Task[Any]]) -> None:
+async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
     pending = set(tasks)
     while pending:  # before Python 3.12, wait_for can swallow a cancellation
         for task in pending:

@@ -52,6 +52,16 @@ def listen_everywhere(port: int) -> socket.socket:
     return listen("0.0.0.0", port)
 
 
+def reserve_port() -> socket.socket:
+    """Bound but not listening: Linux then gives the port to nobody by chance, yet lets a server ask for it."""
+    sock = socket.socket(socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if sock.family == socket.AF_INET6:
+        sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+    sock.bind(("", 0))
+    return sock
+
+
 def can_bind(ip: str) -> bool:
     """False too for an IPv6 address that is listed but still checked for duplicates, or failed that check."""
     try:

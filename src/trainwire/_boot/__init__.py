@@ -1,0 +1,4 @@
+"""Code that runs inside the user's own Python, which may be older than ours and lack trainwire.
+
+This folder goes on PYTHONPATH, so its modules import only the standard library and the framework.
+"""

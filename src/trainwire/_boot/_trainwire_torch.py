@@ -1,0 +1,192 @@
+"""Everything that leans on PyTorch's private names or undocumented behaviour."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import os
+import socket
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+# "INTERFACES=IPS": the addresses hold while GLOO_SOCKET_IFNAME is still what trainwire set.
+GLOO_VARIABLE = "TRAINWIRE_GLOO_PIN"
+# What to say if the first group has not formed in time, on a network that works one way only.
+DOUBT_VARIABLE = "TRAINWIRE_DOUBT"
+ONE_WAY_DEADLINE_S = 10.0
+
+_NAMELESS_IP = "127.116.119.1"  # on loopback, and in no hosts file
+_OWN_NAME_S = 0.1
+
+
+def pin_on_import() -> None:
+    """Pins PyTorch now if it is imported, or else as soon as it is."""
+    if "torch.distributed" in sys.modules:
+        _pin(sys.modules["torch.distributed"])
+    else:
+        sys.meta_path.insert(0, _ImportWatch())
+
+
+class _ImportWatch:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != "torch.distributed":
+            return None
+        sys.meta_path.remove(self)
+        spec: Any = importlib.util.find_spec(name)
+        execute = spec.loader.exec_module
+
+        def execute_and_pin(module: Any) -> None:
+            execute(module)
+            _pin(module)
+
+        spec.loader.exec_module = execute_and_pin
+        return spec
+
+
+def _pin(dist: Any) -> None:
+    if dist.is_available() and not getattr(dist, "_trainwire_pinned", False):
+        dist._trainwire_pinned = True
+        _pin_gloo(dist)
+        _stop_reverse_lookups(dist)
+        _bound_getfqdn()
+
+
+def _pin_gloo(dist: Any) -> None:
+    """Gives every Gloo group made from now on the exact addresses.
+
+    GLOO_SOCKET_IFNAME can only name an interface's first address, and `init_process_group` and `new_group`
+    drop Gloo's options. So the class that they call is replaced.
+    """
+    try:
+        real = dist.distributed_c10d.ProcessGroupGloo
+        _ = (real._Options()._devices, real._Options()._threads, real.create_device)
+    except (AttributeError, TypeError):
+        warnings.warn("trainwire cannot give Gloo an exact address in this PyTorch, only an interface.", stacklevel=1)
+        return
+
+    class Pinning(type(real)):  # type: ignore[misc]
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            timeout = args[3] if len(args) > 3 else kwargs.get("timeout", dist.default_pg_timeout)
+            ips = _pinned_ips()
+            if not ips or "options" in kwargs or isinstance(timeout, real._Options):
+                return real(*args, **kwargs)
+            options = real._Options()
+            options._devices = [real.create_device(hostname=ip) for ip in ips]
+            options._threads = 2 * len(ips)  # PyTorch's own rule
+            options._timeout = timeout
+            kwargs.pop("timeout", None)
+            with _deadline_if_in_doubt():
+                return real(*args[:3], **kwargs, options=options)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, real)
+
+    pinned = Pinning("ProcessGroupGloo", (real,), {"__module__": real.__module__})
+    dist.ProcessGroupGloo = dist.distributed_c10d.ProcessGroupGloo = pinned
+
+
+def _pinned_ips() -> list[str]:
+    interfaces, _, listed = os.environ.get(GLOO_VARIABLE, "").rpartition("=")
+    if not listed or interfaces != os.environ.get("GLOO_SOCKET_IFNAME"):
+        return []  # the script has since made a choice of its own
+    return listed.split(",")
+
+
+@contextlib.contextmanager
+def _deadline_if_in_doubt() -> Iterator[None]:
+    def give_up() -> None:
+        os.write(2, os.environ[DOUBT_VARIABLE].encode() + b"\n")
+        os._exit(1)
+
+    if DOUBT_VARIABLE not in os.environ:
+        yield
+        return
+    # Ranks reach this point seconds apart, when one imports or loads data more slowly.
+    timer = threading.Timer(3 * ONE_WAY_DEADLINE_S, give_up)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+    del os.environ[DOUBT_VARIABLE]
+
+
+def _stop_reverse_lookups(dist: Any) -> None:
+    """Keeps a silent DNS server from stalling the store for 10 s or more.
+
+    PyTorch looks up a name for each store connection, only to print it, and stops for good after the first
+    failure. So this makes one fail at once, on a throwaway store.
+    """
+    with _dns_switched_off() as is_off, _stderr_muted(), contextlib.suppress(OSError, RuntimeError, TypeError):
+        if is_off:
+            listener = socket.create_server((_NAMELESS_IP, 0))
+            dist.TCPStore(
+                _NAMELESS_IP,
+                listener.getsockname()[1],
+                is_master=True,
+                timeout=timedelta(seconds=5),
+                wait_for_workers=False,
+                master_listen_fd=listener.detach(),
+                use_libuv=False,  # libuv's server thread would make a look-up of its own
+            )
+
+
+class _ResolverState(ctypes.Structure):
+    """The start of glibc's public `struct __res_state`."""
+
+    _fields_ = (("retrans", ctypes.c_int), ("retry", ctypes.c_int))
+
+
+@contextlib.contextmanager
+def _dns_switched_off() -> Iterator[bool]:
+    """Makes this thread's DNS queries fail at once. Yields False where the C library is not glibc."""
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "gnu_get_libc_version") or libc["__res_init"]() != 0:
+        yield False
+        return
+    get_state = libc["__res_state"]
+    get_state.restype = ctypes.POINTER(_ResolverState)
+    state = get_state().contents
+    attempts, state.retry = state.retry, 0
+    try:
+        yield True
+    finally:
+        state.retry = attempts
+
+
+@contextlib.contextmanager
+def _stderr_muted() -> Iterator[None]:
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as null:
+            os.dup2(null.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
+def _bound_getfqdn() -> None:
+    """torchrun asks again and again for this host's full name, for its logs. Past a moment, the short one will do."""
+    real = socket.getfqdn
+
+    @functools.lru_cache(maxsize=None)  # noqa: UP033 - Python 3.8 has no functools.cache
+    def own_name(name: str) -> str:
+        answer = [socket.gethostname()]
+        thread = threading.Thread(target=lambda: answer.append(real(name)), daemon=True)
+        thread.start()
+        thread.join(_OWN_NAME_S)
+        return answer[-1]
+
+    def getfqdn(name: str = "") -> str:
+        asked_by_torch = sys._getframe(1).f_globals.get("__name__", "").startswith("torch.distributed.")
+        return own_name(name) if asked_by_torch and name in ("", socket.gethostname()) else real(name)
+
+    socket.getfqdn = getfqdn

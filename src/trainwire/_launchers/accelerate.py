@@ -1,0 +1,104 @@
+"""Reads an `accelerate launch` command line and its configuration file."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from trainwire._launchers.job import (
+    DEFAULT_PORT,
+    LaunchedJob,
+    Placing,
+    check_rank,
+    numbered_terms,
+    port_number,
+    split_address,
+    whole_number,
+)
+
+_READ = ("num_machines", "machine_rank", "main_process_ip", "main_process_port", "config_file")
+_CONFIG_LIMIT = 1 << 20
+
+
+def from_accelerate(
+    command: Sequence[str],
+    environ: Mapping[str, str],
+    flagged: LaunchedJob | None,
+    scheduled: Callable[[], LaunchedJob | None],
+) -> LaunchedJob | None:
+    """trainwire's own flags win. A scheduler's job serves where accelerate is given no hosts."""
+    start = _options_start(command)
+    if start is None:
+        return None
+    given, kept = _take_options(command[start:])
+    options = _read_config(given.get("config_file"), environ) | given
+    if outer := flagged or (None if options.get("main_process_ip") else scheduled()):
+        terms = outer.terms
+    else:
+        size = whole_number(options.get("num_machines", 1), "accelerate's num_machines", 1)
+        rank = whole_number(options.get("machine_rank", 0), "accelerate's machine_rank")
+        check_rank(rank, size, "accelerate's machine_rank", "num_machines")
+        if size > 1 and not options.get("main_process_ip"):
+            raise ValueError(f"accelerate is given {size} machines, but no main_process_ip.")
+        port = port_number(options.get("main_process_port", DEFAULT_PORT), "accelerate's main_process_port")
+        host, port = split_address(options.get("main_process_ip", "localhost"), "accelerate's main_process_ip", port)
+        terms = numbered_terms(size, rank, host, port)
+
+    def rewrite(placing: Placing) -> list[str]:
+        if placing.size == 1:
+            return list(command)
+        ours = {"num_machines": placing.size, "machine_rank": placing.rank}
+        added = {**given, **ours, "main_process_ip": placing.store_ip, "main_process_port": terms.port}
+        return [*command[:start], *(f"--{name}={value}" for name, value in added.items()), *kept]
+
+    # On CPUs accelerate starts one process a machine, and expects these from an MPI launcher.
+    return LaunchedJob("accelerate's settings", terms, lambda p: p.rank_variables() if p.size > 1 else {}, rewrite)
+
+
+def _options_start(command: Sequence[str]) -> int | None:
+    for index, word in enumerate(command):
+        if os.path.basename(word) == "accelerate-launch" or word == "accelerate.commands.launch":
+            return index + 1
+        if os.path.basename(word) == "accelerate" and list(command[index + 1 : index + 2]) == ["launch"]:
+            return index + 2
+    return None
+
+
+def _take_options(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """Our options, and all other words. What follows the script is the script's own."""
+    options: dict[str, str] = {}
+    kept: list[str] = []
+    rest = iter(words)
+    for word in rest:
+        flag, has_value, value = word.partition("=")
+        if flag.startswith("--") and (name := flag[2:].replace("-", "_")) in _READ:
+            options[name] = value if has_value else next(rest, "")
+            continue
+        # A word that is neither an option nor an option's value is the script or module.
+        follows_option = bool(kept) and kept[-1].startswith("-") and "=" not in kept[-1]
+        kept.append(word)
+        if word.endswith(".py") or not (word.startswith("-") or follows_option):
+            kept.extend(rest)
+    return options, kept
+
+
+def _read_config(named: str | None, environ: Mapping[str, str]) -> dict[str, str]:
+    cache = environ.get("XDG_CACHE_HOME") or "~/.cache"
+    default = Path(environ.get("HF_HOME") or f"{cache}/huggingface", "accelerate", "default_config.yaml")
+    path = Path(named or default).expanduser()
+    if not named and not path.is_file():
+        return {}
+    try:
+        with path.open("rb") as file:
+            data = file.read(_CONFIG_LIMIT)
+    except OSError as error:
+        raise ValueError(f"Cannot read accelerate's config_file {path}: {error.strerror}.") from None
+    # Only four top-level scalars are needed, from YAML or JSON.
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    found = re.findall(
+        rf"""(?:^|[{{,])\s*["']?({"|".join(_READ[:4])})["']?\s*:[ \t]*["']?([^\s"',}}#]*)""", text, re.MULTILINE
+    )
+    return {name: value for name, value in found if value not in ("", "null", "~")}

@@ -1,0 +1,118 @@
+"""Reads a torchrun command line, and points it at the measured addresses."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from trainwire._launchers.job import (
+    DEFAULT_PORT,
+    LaunchedJob,
+    Placing,
+    check_rank,
+    numbered_terms,
+    port_number,
+    split_address,
+    whole_number,
+)
+from trainwire._net.meeting.terms import ANY_RANK, Terms
+from trainwire._net.report import endpoint
+
+_C10D_PORT = 29400
+_MODULES = ("torch.distributed.run", "torch.distributed.launch")
+_SWITCHES = ("standalone", "module", "no-python", "run-path", "virtual-local-rank", "use-env", "help")
+_READ = ("nnodes", "node-rank", "master-addr", "master-port", "rdzv-backend", "rdzv-endpoint", "rdzv-id", "rdzv-conf")
+
+
+def _options_start(command: Sequence[str]) -> int | None:
+    """Where torchrun's options begin, after any wrapper such as `uv run` or `python -m`."""
+    for index, word in enumerate(command):
+        if os.path.basename(word) == "torchrun" or word in _MODULES:
+            return index + 1
+        if word.endswith((".py", ".sh")):
+            break
+    return None
+
+
+def from_torchrun(
+    command: Sequence[str],
+    environ: Mapping[str, str],
+    flagged: LaunchedJob | None,
+    scheduled: Callable[[], LaunchedJob | None],
+) -> LaunchedJob | None:
+    """trainwire's own flags win. A scheduler's job serves where torchrun is given no hosts."""
+    start = _options_start(command)
+    if start is None:
+        return None
+    options, script = _parse(command, start, environ)
+    backend, alone = options.get("rdzv-backend", "static"), options.get("nnodes") in ("1", "1:1")
+    names_hosts = alone or options.keys() & {"master-addr", "rdzv-endpoint", "standalone"}
+    if outer := flagged or (None if names_hosts else scheduled()):
+        if options.get("nnodes", str(outer.terms.size)).rpartition(":")[2] != str(outer.terms.size):
+            raise ValueError(
+                f"torchrun is given --nnodes {options['nnodes']}, but by {outer.source} there are {outer.terms.size}."
+            )
+        terms, backend = outer.terms, "static"
+    elif "standalone" in options or alone or "nnodes" not in options:
+        terms, backend = Terms(1, 0, ("localhost",), DEFAULT_PORT), "alone"
+    elif backend in ("static", "c10d"):
+        terms = _static_terms(options) if backend == "static" else _c10d_terms(options)
+    else:
+        raise ValueError(f"torchrun --rdzv-backend {backend} is not supported. Use c10d or static.")
+
+    def rewrite(placing: Placing) -> list[str]:
+        # Of a repeated option the last counts, so the user's own need not be removed.
+        added = [f"--local-addr={placing.pin.ips[0]}"]
+        if backend != "alone":
+            added += [f"--rdzv-backend={backend}", f"--rdzv-endpoint={endpoint(placing.store_ip, terms.port)}"]
+        if backend == "static":
+            added += [f"--nnodes={placing.size}", f"--node-rank={placing.rank}"]
+        if backend == "c10d":
+            conf = [options.get("rdzv-conf", ""), f"is_host={int(placing.rank == 0)}"]
+            conf += ["last_call_timeout=1"] * (placing.size < terms.size)  # the meeting has made that call
+            added.append(f"--rdzv-conf={','.join(filter(None, conf))}")
+        return [*command[:script], *added, *command[script:]]
+
+    return LaunchedJob("torchrun's arguments", terms, lambda placing: {}, rewrite)
+
+
+def _parse(command: Sequence[str], start: int, environ: Mapping[str, str]) -> tuple[dict[str, str], int]:
+    """The options that matter here, and the position of the script."""
+    from_environment = {name: environ.get("PET_" + name.upper().replace("-", "_")) for name in _READ}
+    options = {name: value for name, value in from_environment.items() if value}
+    index = start
+    while index < len(command) and command[index].startswith("-") and command[index] != "--":
+        flag, has_value, value = command[index].partition("=")
+        typed = flag.lstrip("-").replace("_", "-")
+        # argparse takes any unique beginning of an option's name.
+        matches = [name for name in (*_SWITCHES, *_READ) if flag.startswith("--") and name.startswith(typed)]
+        name = matches[0] if len(matches) == 1 else typed
+        is_joined_short = re.fullmatch(r"-[rt].+", flag) is not None
+        if name not in _SWITCHES and flag not in ("-m", "-h") and not has_value and not is_joined_short:
+            index += 1
+            value = command[index] if index < len(command) else ""
+        options[name] = value
+        index += 1
+    return options, index
+
+
+def _static_terms(options: Mapping[str, str]) -> Terms:
+    size = whole_number(options["nnodes"].rpartition(":")[2], "torchrun --nnodes", 1)
+    rank = whole_number(options.get("node-rank", 0), "torchrun --node-rank")
+    check_rank(rank, size, "torchrun --node-rank", "--nnodes")
+    port = port_number(options.get("master-port", DEFAULT_PORT), "torchrun --master-port")
+    where = options.get("rdzv-endpoint") or options.get("master-addr", "127.0.0.1")
+    host, port = split_address(where, "torchrun --master-addr or --rdzv-endpoint", port)
+    advice = "Run the same command on every host, each with its own --node-rank."
+    return numbered_terms(size, rank, host, port, job=options.get("rdzv-id", ""), how_to_start=advice)
+
+
+def _c10d_terms(options: Mapping[str, str]) -> Terms:
+    low, _, high = options["nnodes"].partition(":")
+    enough, size = (whole_number(text, "torchrun --nnodes", 1) for text in (low, high or low))
+    host, port = split_address(options.get("rdzv-endpoint") or "localhost", "torchrun --rdzv-endpoint", _C10D_PORT)
+    is_host = re.search(r"\bis_host=(1|true|t|yes|y)\b", options.get("rdzv-conf", ""), re.IGNORECASE)
+    advice = f"Run the same command on {size} hosts, one of which is {host}."
+    rank = 0 if is_host else ANY_RANK
+    return numbered_terms(size, rank, host, port, job=options.get("rdzv-id", ""), enough=enough, how_to_start=advice)

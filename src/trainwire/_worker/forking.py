@@ -1,0 +1,38 @@
+"""What makes it safe to import a framework once and fork workers from it."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+_CUDA_ERROR_NOT_INITIALIZED = 3
+
+
+def import_for_workers(modules: Sequence[str], reseed: Callable[[], object] = lambda: None) -> bool:
+    """Returns whether this process may still fork."""
+    if sys.platform != "linux":
+        return True  # macOS's system libraries do not survive a fork, so each worker imports for itself
+    for module in modules:
+        importlib.import_module(module)
+    server = os.getpid()
+
+    def reseed_worker() -> None:
+        # Workers must not share the random state that the import made. What they fork is their own affair.
+        if os.getppid() == server:
+            reseed()
+            if "numpy.random" in sys.modules:
+                sys.modules["numpy.random"].seed()
+
+    os.register_at_fork(after_in_child=reseed_worker)
+    return not _cuda_has_started()
+
+
+def _cuda_has_started() -> bool:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED)

@@ -1,0 +1,20 @@
+"""The variables that carry a pin into a process, and into every Python that it starts."""
+
+from __future__ import annotations
+
+import os
+
+from trainwire._boot import _trainwire_torch
+from trainwire._net.pin import Pin
+
+# Holds the TF_CONFIG that was measured, so that `connect()` can tell whether the script has set another.
+DONE_VARIABLE = "TRAINWIRE_CONNECTED"
+
+
+def inherited_variables(pin: Pin, tf_config: str) -> dict[str, str]:
+    variables = {**pin.variables, DONE_VARIABLE: tf_config}
+    if interfaces := pin.variables.get("GLOO_SOCKET_IFNAME"):
+        variables[_trainwire_torch.GLOO_VARIABLE] = f"{interfaces}={','.join(pin.ips)}"
+        search_path = [os.path.dirname(_trainwire_torch.__file__), os.environ.get("PYTHONPATH", "")]
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
+    return variables

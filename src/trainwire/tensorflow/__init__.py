@@ -1,0 +1,9 @@
+"""TensorFlow training. Importing this does not import TensorFlow: only workers need it.
+
+The Keras callback is in `trainwire.tensorflow.keras`.
+"""
+
+from trainwire.tensorflow._loop import prepare_dataset_shard
+from trainwire.tensorflow._trainer import TensorflowConfig, TensorflowTrainer
+
+__all__ = ["TensorflowConfig", "TensorflowTrainer", "prepare_dataset_shard"]

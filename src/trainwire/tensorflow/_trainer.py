@@ -1,0 +1,42 @@
+"""The TensorFlow trainer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from trainwire._config import RunConfig, ScalingConfig, check_type
+from trainwire._control.trainer import Trainer
+from trainwire._worker.specs import Framework
+from trainwire.tensorflow._framework import Tensorflow
+from trainwire.tensorflow._keras_version import check_keras, keras_use
+
+
+@dataclass
+class TensorflowConfig:
+    """Has no settings, like Ray Train's."""
+
+
+class TensorflowTrainer(Trainer):
+    """Runs a function on each of several workers, with TF_CONFIG set for `MultiWorkerMirroredStrategy`.
+
+    The function takes no argument, or one: `train_loop_config`.
+    """
+
+    def __init__(
+        self,
+        train_loop_per_worker: Callable[..., Any],
+        *,
+        train_loop_config: Mapping[str, Any] | None = None,
+        tensorflow_config: TensorflowConfig | None = None,
+        scaling_config: ScalingConfig | None = None,
+        run_config: RunConfig | None = None,
+    ) -> None:
+        check_type("tensorflow_config", tensorflow_config, TensorflowConfig)
+        super().__init__(train_loop_per_worker, train_loop_config, scaling_config, run_config)
+
+    def _framework(self) -> Framework:
+        use = keras_use(self.train_loop_per_worker) if self.scaling_config.num_workers > 1 else None
+        check_keras(use)
+        return Tensorflow(keras_use=use)

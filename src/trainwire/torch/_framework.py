@@ -1,0 +1,45 @@
+"""PyTorch's part in a run, as the driver holds it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from trainwire._net.report import Backend
+from trainwire._worker.specs import START_TIMEOUT_S, WorkerSpec
+
+_PEER_ERRORS = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|Read error|Connection was likely closed"
+    r"|ncclRemoteError|remote process exited|NCCL communicator was aborted"
+)
+
+
+@dataclass(frozen=True)
+class Torch:
+    group_backend: str | None = None
+    timeout_s: float = START_TIMEOUT_S
+    makes_group: bool = True  # False for a script, which makes its own
+    writes_tf_config: bool = False
+    preload = "trainwire.torch._preload"
+    has_store = True
+
+    def backend(self, use_gpu: bool, shares_gpu: bool) -> Backend:
+        if self.group_backend:
+            return "nccl" if "nccl" in self.group_backend.lower() else "gloo"
+        return "nccl" if use_gpu and not shares_gpu else "gloo"
+
+    def connect(self, spec: WorkerSpec, store_fd: int | None) -> None:
+        from trainwire.torch._process_group import join, open_store
+
+        if self.makes_group:
+            join(spec, store_fd, self.group_backend or self.backend(bool(spec.gpus), spec.shares_gpu), self.timeout_s)
+        else:
+            open_store(spec, store_fd, self.timeout_s)
+
+    def disconnect(self) -> None:
+        from trainwire.torch._process_group import leave
+
+        leave()
+
+    def blames_peer(self, error: BaseException) -> bool:
+        return isinstance(error, RuntimeError) and _PEER_ERRORS.search(str(error)) is not None

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.lab import Lab, networks
 
-JOB = Path(__file__).with_name("trainer_job.py")
+JOB = Path(__file__).with_name("ddp_job.py")
 PACKAGES = ("trainwire", "ray.train")
 
 
@@ -21,7 +21,7 @@ def main() -> None:
         networks.second_network(lab, mbit=5000)
         lab.start_ray()
         for package in PACKAGES * parser.parse_args().repeats:
-            output = lab.hosts[0].sh(["python", JOB, package, time.time()])
+            output = lab.hosts[0].sh(["python", JOB, time.time(), package])
             samples[package].append([float(figure) for figure in re.findall(r"FIGURES (\S+) (\S+)", output)[0]])
     for index, measure in enumerate(("launch to first step, s", "steps per second")):
         ours, theirs = ([sample[index] for sample in samples[package]] for package in PACKAGES)

@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-DOCTOR = "trainwire doctor --nnodes $NNODES --node-rank $NODE_RANK --master-addr $HEAD_ADDR"
+JOBS = ROOT / "tests" / "jobs"
+FLAGS = "--nnodes $NNODES --node-rank $NODE_RANK --master-addr $HEAD_ADDR"
+DOCTOR = f"trainwire doctor {FLAGS}"
 
 
 def require(condition, reason):
@@ -47,3 +49,9 @@ def apply_printed_fixes(lab, output):
         for host in lab.hosts:
             if where == "every host" or host.name in re.findall(r"\w+", where):
                 host.sh(command)
+
+
+def assert_all_print(results, text):
+    for result in results:
+        assert result.code == 0, result.output
+        assert text in result.output, result.output

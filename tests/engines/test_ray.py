@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.lab import Lab, networks, unavailable
-from tests.support import ROOT, apply_printed_fixes, eventually, json_in, require, write
+from tests.support import JOBS, ROOT, apply_printed_fixes, eventually, json_in, require, write
 
 PRELUDE = """
 import json, os, pathlib, socket, sys, tempfile, time
@@ -32,7 +32,8 @@ SUM = 'print("hosts:", fit(lambda: gathered(socket.gethostname()), num_workers=i
 def cluster():
     require(not unavailable(), unavailable())
     with Lab() as lab:
-        networks.hostile(lab)
+        for host in networks.hostile(lab):
+            host.env |= dict.fromkeys(["http_proxy", "https_proxy"], "http://10.77.0.1:3128")
         lab.start_ray(cpus=2, gpus=2)
         yield lab
 
@@ -160,3 +161,46 @@ def test_workers_that_are_cut_off_are_explained_and_train_after_the_printed_fix(
     assert "NetworkError: Cannot train: node2 and node3 cannot reach each other." in output
     apply_printed_fixes(lab, output)
     assert "hosts: ['node1', 'node2', 'node3']" in succeed(lab, SUM, N="3")
+
+
+def test_run_ships_the_working_directory_to_the_host_that_lacks_it(cluster):
+    head = cluster.hosts[0]
+    write(head.path("/mnt/job/data/word.txt"), "shipped")
+    write(head.path("/mnt/job/code/train.py"), "import summing; print(open('data/word.txt').read())")
+    write(head.path("/mnt/job/code/summing.py"), (JOBS / "torch_sum.py").read_text())
+    output = head.sh("cd /mnt/job; trainwire run --workers 2 --strategy STRICT_SPREAD code/train.py")
+    assert (output.count("SUM 3 of 2"), output.count("] shipped"), output.count("works in a copy")) == (2, 2, 1)
+
+
+def test_the_keras_example_learns_across_hosts_behind_a_proxy(cluster):
+    require(cluster.hosts[0].path("/usr/share/datasets/fashion-mnist").is_dir(), "needs dataset-fashion-mnist")
+    output = cluster.hosts[0].sh(f"python {ROOT}/examples/keras_cnn.py")
+    assert "2 workers on 2 hosts" in output
+    assert float(output.rpartition("accuracy=")[2]) > 0.7
+
+
+def test_ray_trains_own_trainer_gets_the_measured_addresses(cluster):
+    body = """
+        import ray.train.torch, trainwire.ray
+        scaling = ray.train.ScalingConfig(num_workers=2, placement_strategy="STRICT_SPREAD")
+        trainer = ray.train.torch.TorchTrainer(
+            lambda: gathered(os.environ["MASTER_ADDR"]), scaling_config=scaling,
+            torch_config=trainwire.ray.TorchConfig(),
+            run_config=ray.train.RunConfig(storage_path=os.environ["HOME"]),
+        )
+        print("store:", trainer.fit().return_value)
+    """
+    assert "store: ['10.77.0.1', '10.77.0.1']" in succeed(cluster, body)
+
+
+def test_ray_trains_own_tensorflow_trainer_gets_them_too(cluster):
+    body = f"""
+        import ray.train.tensorflow, runpy, trainwire.ray
+        ray.train.tensorflow.TensorflowTrainer(
+            lambda: runpy.run_path("{JOBS / "tensorflow_sum.py"}")["strategy"].num_replicas_in_sync,
+            scaling_config=ray.train.ScalingConfig(num_workers=2, placement_strategy="STRICT_SPREAD"),
+            tensorflow_config=trainwire.ray.TensorflowConfig(),
+            run_config=ray.train.RunConfig(storage_path=os.environ["HOME"]),
+        ).fit()
+    """
+    assert "SUM 3 of 2" in succeed(cluster, body)

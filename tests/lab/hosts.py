@@ -67,7 +67,7 @@ class Host:
         self.pid = pid
         self.folder = folder
         self.address = ""
-        self.env = {"HOME": str(folder), "PATH": _PATH}
+        self.env = {"HOME": str(folder), "PATH": _PATH, "TMPDIR": "/mnt"}
         self.ray_options = []
 
     def start(self, command, **env):

@@ -23,7 +23,10 @@ def python(*arguments, **options):
 
 def test_importing_trainwire_or_asking_for_help_loads_no_framework():
     heavy = "{'torch', 'tensorflow', 'ray', 'numpy'}"
-    result = python("-c", f"import sys, trainwire.torch, trainwire._cli.main; print({heavy} & set(sys.modules))")
+    result = python(
+        "-c",
+        f"import sys, trainwire.torch, trainwire.tensorflow, trainwire._cli.main; print({heavy} & set(sys.modules))",
+    )
     assert result.stdout == "set()\n"
 
 

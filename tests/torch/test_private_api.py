@@ -4,13 +4,13 @@ from tests.lab import networks
 from tests.support import write
 
 PINNED = """
-    import psutil, torch.distributed as dist, warnings
+    import os, psutil, torch.distributed as dist, warnings
     from trainwire._net.names import resolve
-    from trainwire.torch._private_api import pin_gloo, stop_reverse_lookups
+    from trainwire._boot._trainwire_torch import pin_on_import
 
     warnings.simplefilter("error")
-    pin_gloo(["10.77.0.1"])
-    stop_reverse_lookups()
+    os.environ.update(GLOO_SOCKET_IFNAME="ens1", TRAINWIRE_GLOO_PIN="ens1=10.77.0.1")
+    pin_on_import()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     dist.new_group(backend="gloo")
     print([c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"])

@@ -1,0 +1,32 @@
+import subprocess
+import sys
+
+from tests.support import JOBS, write
+
+
+def run(tmp_path, *arguments):
+    command = [sys.executable, "-m", "trainwire", "run", "--storage-path", tmp_path / "runs", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+
+
+def test_a_torchrun_script_runs_unmodified(tmp_path):
+    result = run(tmp_path, "--workers", "3", JOBS / "torch_sum.py", "--connect")
+    assert sorted(result.stdout.splitlines()) == [f"[rank {rank}] SUM 6 of 3" for rank in range(3)], result.stderr
+
+
+def test_a_tf_config_script_runs_unmodified(tmp_path):
+    result = run(tmp_path, "--workers", "2", JOBS / "tensorflow_sum.py")
+    assert (result.returncode, result.stdout.count("SUM 3 of 2")) == (0, 2), result.stderr
+
+
+def test_a_module_gets_its_arguments_and_its_failure_is_the_exit_code(tmp_path):
+    write(tmp_path / "kit" / "__main__.py", "import sys; print(__name__, sys.argv[1:]); sys.exit(3)")
+    result = run(tmp_path, "-m", "kit", "--workers", "a b")
+    assert (result.returncode, result.stdout) == (1, "[rank 0] __main__ ['--workers', 'a b']\n")
+    assert "SystemExit: 3" in result.stderr
+
+
+def test_a_script_that_is_not_there_is_refused(tmp_path):
+    result = run(tmp_path, "python", "train.py")
+    assert (result.returncode, (tmp_path / "runs").exists()) == (2, False)
+    assert "Leave out `python`" in result.stderr

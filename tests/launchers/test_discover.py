@@ -1,0 +1,74 @@
+import pytest
+from torch.distributed.run import get_args_parser, parse_args
+
+from tests.support import write
+from trainwire._launchers.discover import discover
+from trainwire._launchers.job import Placing
+from trainwire._launchers.schedulers import Flags, first_host
+from trainwire._launchers.torchrun import _SWITCHES
+from trainwire._net.pin import Pin
+
+PLACING = Placing(1, 2, 0, 1, 1, Pin(("10.0.0.2",), {}), "10.0.0.1", (), ())
+SLURM = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "gpu[07-08]", "MASTER_PORT": "1234"}
+
+
+def place(command, environ):
+    terms = discover(Flags(), command.split(), environ).terms
+    return terms.size, terms.rank, terms.place
+
+
+@pytest.mark.parametrize(
+    ("command", "environ"),
+    [
+        ("torchrun --nnodes 2 --node-rank 1 --master-addr gpu07 --master-port 1234 a.py --nnodes 9", {}),
+        ("uv run python -m torch.distributed.run --nnode=2 -r 3 --node_rank=1 --rdzv_endpoint gpu07:1234 -m a", {}),
+        ("torchrun a.py", {"PET_NNODES": "2", "PET_NODE_RANK": "1", "PET_RDZV_ENDPOINT": "gpu07:1234"}),
+        ("torchrun --nproc-per-node 8 a.py", SLURM),
+    ],
+)
+def test_torchrun_is_read_and_its_own_parser_agrees_with_the_rewrite(command, environ):
+    assert place(command, environ) == (2, 1, "gpu07:1234")
+    words = discover(Flags(), command.split(), environ).command(PLACING)
+    parsed = parse_args(words[next(i for i, word in enumerate(words) if word.startswith("-") and word != "-m") :])
+    assert (parsed.nnodes, parsed.node_rank, parsed.rdzv_endpoint) == ("2", 1, "10.0.0.1:1234")
+    assert parsed.training_script_args == (["--nnodes", "9"] if command.endswith("9") else [])
+
+
+def test_every_switch_of_torchrun_is_known():
+    switches = {action.dest.replace("_", "-") for action in get_args_parser()._actions if action.nargs == 0}
+    assert switches <= set(_SWITCHES)
+
+
+def test_accelerates_flags_override_its_config_file(tmp_path):
+    text = "machine_rank: 0\nmain_process_ip: 'gpu07'  # head\r\nmain_process_port: 1234\nnum_machines: 2\n"
+    command = (
+        f"accelerate launch --config_file {write(tmp_path / 'a.yaml', text)} --machine_rank 1 a.py --machine_rank 5"
+    )
+    assert place(command, {}) == (2, 1, "gpu07:1234")
+    words = discover(Flags(), command.split(), {}).command(PLACING)
+    assert "--main_process_ip=10.0.0.1" in words
+    assert words[-3:] == ["a.py", "--machine_rank", "5"]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [("gpu[01-03,07],cpu9", "gpu01"), ("cpu9, gpu[1-2]", "cpu9"), ("r[2-3]n[08,10].ib", "r2n08.ib"), ("a b,", "a")],
+)
+def test_slurm_node_lists(nodes, first):
+    assert first_host(nodes) == first
+
+
+@pytest.mark.parametrize(
+    ("command", "environ", "cause"),
+    [
+        ("a", SLURM | {"SLURM_STEP_NODELIST": "gpu[01-"}, "node list 'gpu.01-'"),
+        ("a", {"RANK": "2", "WORLD_SIZE": "2", "MASTER_ADDR": "a"}, "RANK is 2, but WORLD_SIZE is 2"),
+        ("a", {"RANK": "0", "WORLD_SIZE": "2"}, "Set MASTER_ADDR"),
+        ("torchrun --nnodes 2 --node-rank 2 --master-addr a a.py", {}, "ranks start at 0"),
+        ("torchrun --nnodes 2 --rdzv-backend etcd --rdzv-endpoint a a.py", {}, "etcd is not supported"),
+        ("torchrun --nnodes 3 a.py", SLURM, "by Slurm there are 2"),
+    ],
+)
+def test_a_broken_description_names_its_cause(command, environ, cause):
+    with pytest.raises(ValueError, match=cause):
+        place(command, environ)

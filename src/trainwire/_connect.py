@@ -23,6 +23,7 @@ def connect(
     Call it in every process, before `init_process_group` or the strategy, and after any assignment to TF_CONFIG.
     Without arguments it learns the job as `trainwire exec` does. Raises NetworkError if the job cannot start.
     """
+    from trainwire._control.gathering import Wishes
     from trainwire._control.pinning import connect_process
     from trainwire._launchers.schedulers import Flags
 
@@ -32,7 +33,7 @@ def connect(
     check_type("connect(master_addr)", master_addr, str)
     check_seconds("connect(timeout_s={!r})", timeout_s)
     flags = Flags(nnodes, node_rank, master_addr, master_port)
-    connect_process(flags, backend, network or NetworkConfig(), timeout_s, _notify)
+    connect_process(flags, Wishes(backend, network or NetworkConfig(), timeout_s), _notify)
 
 
 def _notify(text: str) -> None:

@@ -152,6 +152,34 @@ def test_the_doctor_takes_the_same_sources(lab):
     assert_all_print([process.wait() for process in started], "node2   grpc   10.77.0.2")
 
 
+def test_each_hosts_own_flag_holds_on_that_host(lab):
+    networks.lan(lab)
+    networks.second_network(lab)
+    command = f"trainwire exec {FLAGS} --use $USE -- sh -c 'echo on $GLOO_SOCKET_IFNAME'"
+    common = {"NNODES": "2", "HEAD_ADDR": "10.77.0.1"}
+    uses = enumerate(["eth0", "data0"])
+    started = [lab.hosts[rank].start(command, NODE_RANK=str(rank), USE=use, **common) for rank, use in uses]
+    assert [process.wait().output.splitlines()[-1] for process in started] == ["on eth0", "on data0"]
+
+
+def test_a_tensorflow_port_in_use_on_another_host_is_named(lab):
+    _, second = networks.lan(lab)
+    second.start(["python", "-m", "http.server", "29500"])
+    eventually(lambda: "29500" in second.sh("ss -ltn"))
+    results = lab.run_each(f"trainwire exec {FLAGS} -- python {TENSORFLOW}")
+    assert all(result.code == 1 and "node2 cannot listen on port 29500" in result.output for result in results)
+
+
+def test_a_late_host_joins_an_elastic_job_that_is_running(lab):
+    hosts = networks.hostile(lab)
+    script = write(hosts[0].folder / "a.sh", f"[ $WORLD_SIZE = 1 ] && echo alone && exec sleep 99; exec python {TORCH}")
+    rendezvous = "--nnodes 1:2 --rdzv-backend c10d --rdzv-endpoint 10.77.0.1:29400 --max-restarts 1"
+    command = f"trainwire exec --timeout 5 -- torchrun {rendezvous} --no-python sh {script}"
+    first = hosts[0].start(command)
+    eventually(lambda: "alone" in first.output)
+    assert_all_print([hosts[1].run(command), first.wait()], "SUM 3 of 2")
+
+
 def alone(*command, **options):
     flags = ["--nnodes", "1", "--node-rank", "0", "--master-addr", "127.0.0.1"]
     return subprocess.Popen([sys.executable, "-m", "trainwire", "exec", *flags, "--", *command], text=True, **options)

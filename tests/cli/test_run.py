@@ -30,3 +30,14 @@ def test_a_script_that_is_not_there_is_refused(tmp_path):
     result = run(tmp_path, "python", "train.py")
     assert (result.returncode, (tmp_path / "runs").exists()) == (2, False)
     assert "Leave out `python`" in result.stderr
+
+
+def test_a_script_may_end_with_os_exit_or_leave_work_to_a_thread(tmp_path):
+    script = """
+        import os, threading
+        if os.environ["RANK"] == "1":
+            os._exit(0)
+        threading.Timer(1.5, print, ["saved"]).start()
+    """
+    result = run(tmp_path, "--workers", "2", "--backend", "grpc", write(tmp_path / "a.py", script))
+    assert (result.returncode, result.stdout) == (0, "[rank 0] saved\n")

@@ -6,6 +6,7 @@ from trainwire._launchers.discover import discover
 from trainwire._launchers.job import Placing
 from trainwire._launchers.schedulers import Flags, first_host
 from trainwire._launchers.torchrun import _SWITCHES
+from trainwire._net.meeting.terms import ANY_RANK
 from trainwire._net.pin import Pin
 
 PLACING = Placing(1, 2, 0, 1, 1, Pin(("10.0.0.2",), {}), "10.0.0.1", (), ())
@@ -72,3 +73,22 @@ def test_slurm_node_lists(nodes, first):
 def test_a_broken_description_names_its_cause(command, environ, cause):
     with pytest.raises(ValueError, match=cause):
         place(command, environ)
+
+
+def test_a_launcher_in_a_one_node_batch_script_is_the_whole_job():
+    batch = {"SLURM_PROCID": "0", "SLURM_NTASKS": "4", "SLURM_JOB_NUM_NODES": "1", "SLURM_JOB_NODELIST": "gpu07"}
+    assert place("torchrun --nproc-per-node 4 a.py", batch)[0] == 1
+
+
+def test_accelerate_with_c10d_needs_no_ranks():
+    command = "accelerate launch --num_machines 2 --rdzv_backend c10d --main_process_ip gpu07 a.py"
+    assert place(command, {})[1] == ANY_RANK
+    assert "--rdzv_backend=static" in discover(Flags(), command.split(), {}).command(PLACING)
+
+
+@pytest.mark.parametrize(
+    ("text", "source"), [("import os, torch.nn as nn", "Slurm"), ("from tensorflow import keras", "TF_CONFIG")]
+)
+def test_a_platforms_tf_config_does_not_capture_a_pytorch_script(tmp_path, text, source):
+    environ = SLURM | {"TF_CONFIG": '{"cluster": {"worker": ["a:1",]}, "environment": null}'}
+    assert discover(Flags(), ["python", str(write(tmp_path / "a.py", text))], environ).source == source

@@ -21,13 +21,17 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from trainwire._control.gathering import Wishes
     from trainwire._control.pinning import exec_command
 
     if not (command := command_words(arguments.command)):
         raise ValueError("give a command, as in: trainwire exec -- torchrun ... train.py")
     try:
         exec_command(
-            command, flags_of(arguments), arguments.backend, network_config(arguments), arguments.timeout, notify
+            command,
+            flags_of(arguments),
+            Wishes(arguments.backend, network_config(arguments), arguments.timeout),
+            notify,
         )
     except OSError as error:
         notify(str(error))

@@ -83,11 +83,14 @@ def _module_source(name: str) -> Path:
 
 
 def _framework(source: Path, backend: str | None) -> Framework:
-    from trainwire._launchers.discover import imported_framework
+    from trainwire._launchers.scripts import imported_frameworks, read_script
     from trainwire.tensorflow._framework import Tensorflow
+    from trainwire.tensorflow._keras_version import check_keras, keras_use_in_script
     from trainwire.torch._framework import Torch
 
-    imported = imported_framework(source) if backend is None else "tensorflow" if backend == "grpc" else "torch"
-    if imported == "tensorflow" or (imported is None and not importlib.util.find_spec("torch")):
-        return Tensorflow(preload="")
-    return Torch(backend, makes_group=False, writes_tf_config=imported is None)
+    text = read_script(source)
+    imported = {"tensorflow" if backend == "grpc" else "torch"} if backend else imported_frameworks(text)
+    if imported == {"tensorflow"} or (not imported and not importlib.util.find_spec("torch")):
+        check_keras(use := keras_use_in_script(text))
+        return Tensorflow(use, preload="")
+    return Torch(backend, makes_group=False, writes_tf_config=imported != {"torch"})

@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import msgspec
 
 from trainwire._config import NetworkConfig
-from trainwire._control.meet import Note, hold_meeting, measure
+from trainwire._control.gathering import Wishes, hold_meeting
 from trainwire._launchers.job import LaunchedJob
 from trainwire._net.explain.examination import render_examination
 from trainwire._net.explain.verdict import judge
 from trainwire._net.meeting.chair import Chair
-from trainwire._net.meeting.terms import MeetingError, Notify, Terms
+from trainwire._net.meeting.terms import AlreadyRunningError, MeetingError, Notify, Terms
 from trainwire._net.report import Backend, Record, Report
 from trainwire._net.saved import to_json
 from trainwire._net.survey import add_checkups, survey
@@ -51,13 +51,15 @@ class Doctor:
         """Rank 0 words each host's answer in that host's style, so that a large report need not travel."""
         job = job or LaunchedJob("this host", Terms(1, 0, ("localhost",), 0), lambda placing: {})
 
-        def lead(chair: Chair, notes: Sequence[Note]) -> list[bytes]:
-            report = add_checkups(chair, measure(chair, job, self.backend, self.network))
-            answers = {style: msgspec.msgpack.encode(_answer(report, style)) for style in {n.purpose for n in notes}}
-            return [answers[note.purpose] for note in notes]
+        def lead(chair: Chair, report: Report, styles: Sequence[str]) -> list[bytes]:
+            report = add_checkups(chair, report)
+            answers = {style: msgspec.msgpack.encode(_answer(report, style)) for style in set(styles)}
+            return [answers[style] for style in styles]
 
         try:
-            payload = hold_meeting(replace(job.terms, timeout_s=timeout_s), self.style, lead, self.notify)
+            payload = hold_meeting(job, Wishes(self.backend, self.network, timeout_s), self.style, lead, self.notify)
+        except AlreadyRunningError:
+            raise ValueError(f"a job is running at {job.terms.place}; give the doctor another port") from None
         except MeetingError as error:
             return self.explain(Report(self.backend or "gloo", (), aborted=error.finding))
         return msgspec.msgpack.decode(payload, type=Answer)

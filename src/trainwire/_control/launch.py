@@ -53,14 +53,20 @@ class Launch:
     def _prepare_hosts(self) -> dict[int, bool]:
         engine = self._crew.engine
         sources = None if engine.shares_interpreter else collect_sources(self._job.script_folder)
-        if sources and self._job.script_folder:
+        if sources and self._job.is_script:
             ship_working_directory(self._crew, self._notify)
         calls = {}
         for index, (host, (visible, _)) in enumerate(zip(self._crew.hosts, self._devices, strict=True)):
             # A Ray node's GPUs belong to those who reserved them.
             variables = {"CUDA_VISIBLE_DEVICES": ",".join(visible)} if visible or sources else {}
             spec = HostSpec(
-                self._job.framework.preload, variables, host.threads, os.getcwd(), str(self._run.staging), sources
+                self._job.framework.preload,
+                variables,
+                host.threads,
+                os.getcwd(),
+                str(self._run.staging),
+                sources,
+                self._job.is_script,
             )
             calls[index] = engine.submit(index, HostAgent.prepare, spec)
         return self._crew.gather(calls, "start", START_DEADLINE_S)
@@ -105,7 +111,7 @@ class Launch:
     ) -> list[Sequence[WorkerSpec]]:
         assert verdict.choice
         store = verdict.choice.store
-        store_port = 0
+        store_port, doubt = 0, verdict.doubt() if self._job.is_script else ""  # the watch covers a trainer
         if self._job.framework.has_store:
             store_port = self._crew.call(store.host, HostAgent.open_store, store.address.ip)
         pins = [pin_for(verdict.report, verdict.choice, host) for host in range(len(self._devices))]
@@ -128,6 +134,7 @@ class Launch:
                         pin=pins[host],
                         store_ip=store.address.ip,
                         store_port=store_port,
+                        doubt=doubt,
                         tf_config=tf_configs[first_rank + local_rank],
                         staging=str(self._run.staging) if sees_run[host] else "",
                         resume_from=resume_from.get(host, ""),

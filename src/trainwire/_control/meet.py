@@ -1,41 +1,30 @@
-"""Hosts that the user's own launcher started meet, measure, and each get their placing."""
+"""Turns a meeting's report into each process's placing."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
-from trainwire._config import NetworkConfig
+from trainwire._control.gathering import TRAIN, Wishes, hold_meeting, tensorflow_ports
 from trainwire._errors import NetworkError
 from trainwire._launchers.job import LaunchedJob, Placing
-from trainwire._launchers.tf_config import check_lists_agree
 from trainwire._net.explain import codes
 from trainwire._net.explain.render import describe_choice
 from trainwire._net.explain.verdict import Verdict, judge
 from trainwire._net.explain.words import count
-from trainwire._net.meeting.calling import LOOKUP_S, listen_for_calls
-from trainwire._net.meeting.chair import Chair, convene
-from trainwire._net.meeting.member import attend
-from trainwire._net.meeting.terms import ANY_RANK, MeetingError, Notify, Terms, failure
+from trainwire._net.inventory import list_addresses
+from trainwire._net.meeting.calling import LOOKUP_S
+from trainwire._net.meeting.chair import Chair
+from trainwire._net.meeting.terms import AlreadyRunningError, MeetingError, Notify, Terms
 from trainwire._net.names import resolve
 from trainwire._net.pin import Pin, pin_for
-from trainwire._net.probe.sockets import can_bind
-from trainwire._net.report import Backend, Record, Report
-from trainwire._net.survey import survey
+from trainwire._net.probe.sockets import route_source
+from trainwire._net.report import Record, Report
 
 # TF_CONFIG for more would not fit the 128 KiB that Linux allows one variable.
 _MAX_TF_TASKS = 2000
 _NO_PIN = Pin((), {"grpc_proxy": ""})
-
-
-class Note(Record, frozen=True):
-    """What each member tells the chair."""
-
-    purpose: str
-    seats: tuple[tuple[str, str, int], ...]
 
 
 class Outcome(Record, frozen=True):
@@ -45,17 +34,18 @@ class Outcome(Record, frozen=True):
     code: str = ""
 
 
-def meet(job: LaunchedJob, backend: Backend | None, network: NetworkConfig, notify: Notify) -> Outcome:
+def meet(job: LaunchedJob, wishes: Wishes, notify: Notify) -> Outcome:
     """Raises NetworkError, with the same text on every host."""
     if job.alone:
         return Outcome(Placing(0, 1, 0, 1, 0, _NO_PIN, "", (), ()))
 
-    def lead(chair: Chair, notes: Sequence[Note]) -> list[bytes]:
-        report = measure(chair, job, backend, network)
+    def lead(chair: Chair, report: Report, purposes: Sequence[str]) -> list[bytes]:
         return [msgspec.msgpack.encode(outcome) for outcome in _outcomes(chair, job, judge(report))]
 
     try:
-        outcome = msgspec.msgpack.decode(hold_meeting(job.terms, "train", lead, notify), type=Outcome)
+        outcome = msgspec.msgpack.decode(hold_meeting(job, wishes, TRAIN, lead, notify), type=Outcome)
+    except AlreadyRunningError:
+        outcome = _unmeasured(job.terms, 1, "the job is running already")
     except MeetingError as error:
         raise judge(Report("gloo", (), aborted=error.finding)).error() from None
     if outcome.placing is None:
@@ -65,59 +55,21 @@ def meet(job: LaunchedJob, backend: Backend | None, network: NetworkConfig, noti
     return outcome
 
 
-def hold_meeting(
-    terms: Terms, purpose: str, lead: Callable[[Chair, Sequence[Note]], Sequence[bytes]], notify: Notify
-) -> bytes:
-    """Returns this process's share of what `lead`, which runs on rank 0 alone, returns. Raises MeetingError."""
-    note = Note(purpose, tuple((seat.label, seat.host, seat.port) for seat in terms.seats))
-    terms, listener = dataclasses.replace(terms, note=msgspec.msgpack.encode(note)), None
-    if terms.rank == ANY_RANK and any(map(can_bind, resolve(terms.chair_hosts[0], LOOKUP_S) or ())):
-        with contextlib.suppress(MeetingError):  # of several processes on that host, the first takes the chair
-            listener = listen_for_calls(terms.port)
-            terms = dataclasses.replace(terms, rank=0)
-    if terms.rank:
-        return attend(terms, notify)
-    with convene(terms, notify, listener) as chair:
-        return chair.conclude(lead(chair, _checked_notes(chair, purpose)))
-
-
-def measure(chair: Chair, job: LaunchedJob, backend: Backend | None, network: NetworkConfig) -> Report:
-    backend = backend or ("grpc" if job.is_tensorflow else None)
-    if backend == "grpc":
-        ports = _tensorflow_ports(chair, job.terms)
-        chair.contacts = [
-            dataclasses.replace(contact, job_ports=tuple(ports[rank] for rank in ranks))
-            for contact, ranks in zip(chair.contacts, chair.ranks_of_host, strict=True)
-        ]
-    return survey(chair, backend, tuple(network.use), tuple(network.avoid))
-
-
-def _checked_notes(chair: Chair, purpose: str) -> list[Note]:
-    notes = []
-    for join in chair.joins:
-        try:
-            notes.append(msgspec.msgpack.decode(join.note, type=Note))
-        except msgspec.DecodeError:
-            notes.append(Note("unknown", ()))
-        if (notes[-1].purpose == "train") != (purpose == "train") or len(notes[-1].seats) != len(notes[0].seats):
-            raise failure(
-                codes.HOSTS_DISAGREE,
-                f"{join.name} and {chair.joins[0].name} run different commands",
-                "One runs the doctor and the other a job, or only one of them has TF_CONFIG.",
-                "Run the same command on every host.",
-            )
-    check_lists_agree([note.seats for note in notes], [join.name for join in chair.joins])
-    return notes
-
-
-def _tensorflow_ports(chair: Chair, terms: Terms) -> list[int]:
-    if terms.seats:
-        return [seat.port for seat in terms.seats]
-    return [terms.port + chair.ranks_of_host[host].index(rank) for rank, host in enumerate(chair.host_of_rank)]
+def _unmeasured(terms: Terms, rank: int, because: str) -> Outcome:
+    """For a host of an elastic job with nobody to measure against: the address that leads to the rendezvous."""
+    store_ip = next(iter(resolve(terms.chair_hosts[0], LOOKUP_S) or ()), "127.0.0.1")
+    source = route_source(store_ip)
+    address = min(list_addresses(), key=lambda own: (own.is_loopback, own.ip != source, own.family))
+    placing = Placing(
+        rank, 1, 0, 1, rank, Pin((address.ip,), {"GLOO_SOCKET_IFNAME": address.interface}), store_ip, (), ()
+    )
+    return Outcome(placing, (f"{because}, so nothing was measured; using {address.ip} on {address.interface}",))
 
 
 def _outcomes(chair: Chair, job: LaunchedJob, verdict: Verdict) -> list[Outcome]:
     report, choice, size = verdict.report, verdict.choice, len(chair.joins)
+    if size == 1 < job.terms.size:  # loopback would shut out the hosts that join later
+        return [_unmeasured(job.terms, 0, "no other host has come yet")]
     error = verdict.error() if verdict.diagnosis.findings else NetworkError("")
     if choice:
         pins = [pin_for(report, choice, host) for host in range(len(report.hosts))]
@@ -134,13 +86,13 @@ def _outcomes(chair: Chair, job: LaunchedJob, verdict: Verdict) -> list[Outcome]
     else:
         return [Outcome(None, error=str(error), code=error.code)] * size
 
-    ports = tuple(_tensorflow_ports(chair, job.terms)) if ips else ()
-    store_ips = _store_ips(chair, verdict)
+    ports = tuple(tensorflow_ports(chair, job.terms)) if ips else ()
+    store_ips, doubt = _store_ips(chair, verdict), verdict.doubt()
     outcomes = []
     for rank, host in enumerate(chair.host_of_rank):
         here = chair.ranks_of_host[host]
         placing = Placing(rank, size, here.index(rank), len(here), host, pins[host], store_ips[host], ips, ports)
-        outcomes.append(Outcome(placing, lines if rank == here[0] else (), str(error) if choice else ""))
+        outcomes.append(Outcome(placing, lines if rank == here[0] else (), doubt))
     return outcomes
 
 

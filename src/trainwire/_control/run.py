@@ -60,7 +60,7 @@ def _train(
     with contextlib.closing(open_engine(choice, secrets.token_bytes(32), recorder.notify)) as engine:
         crew = Crew(engine, engine.place(scaling), recorder.notify)
         verdict = Launch(crew, run, job, recorder.notify).start(network)
-        Watch(crew, recorder, scaling.num_workers).until_finished(verdict)
+        Watch(crew, recorder, scaling.num_workers, job.is_script).until_finished(verdict)
 
 
 def _note_end(run: RunDirectory, recorder: Recorder, console: Console, error: BaseException) -> None:

@@ -26,7 +26,7 @@ def ship_working_directory(crew: Crew, notify: Notify) -> None:
             f"{listing.root} is missing on {crew.names.of(lacking)}, and holds {excess}, which is too much to send. "
             "Run from a smaller folder, or put it on shared storage."
         )
-    copies = _send(crew, lacking, HostAgent.receive_working_directory, read_files(listing.root, listing.files))
+    copies = _send(crew, lacking, HostAgent.receive_working_directory, read_files(listing.root, listing.entries))
     for host in lacking[:3]:
         notify(f"{crew.names[host]} works in a copy of {listing.root}, which stays at {copies[host]}")
 

@@ -28,7 +28,8 @@ _SILENT_HOST_S = 15.0
 
 
 class Watch:
-    def __init__(self, crew: Crew, recorder: Recorder, world_size: int) -> None:
+    def __init__(self, crew: Crew, recorder: Recorder, world_size: int, is_script: bool) -> None:
+        self._is_script = is_script
         self._crew = crew
         self._recorder = recorder
         self._all = frozenset(range(world_size))
@@ -85,9 +86,15 @@ class Watch:
         """Lets exit handlers run and files close."""
         for host in range(len(self._crew.hosts)):
             self._crew.engine.submit(host, HostAgent.release)
-        if not self._pump_until(lambda: self._failed_or(self._exited), _EXIT_S / 6):
-            self._recorder.notify(f"training is done; giving {ranks(self._all - self._exited)} {_EXIT_S:.0f} s to exit")
-            self._pump_until(lambda: self._failed_or(self._exited), _EXIT_S)
+        started, patience = time.monotonic(), _EXIT_S / 4
+        while not self._pump_until(lambda: self._failed_or(self._exited), patience):
+            late = ranks(self._all - self._exited)
+            # A script's threads are part of its work, as under torchrun. A function's work ends when it returns.
+            if not self._is_script and time.monotonic() - started >= _EXIT_S:
+                self._recorder.notify(f"ending {late}: a thread or exit handler still ran after {_EXIT_S:.0f} s")
+                return
+            self._recorder.notify(f"waiting for the threads and exit handlers of {late}")
+            patience *= 3
 
     def _pump_until(self, done: Callable[[], bool], seconds: float = float("inf")) -> bool:
         deadline = time.monotonic() + seconds
@@ -114,6 +121,8 @@ class Watch:
         self._recorder.flush()
 
     def _handle(self, rank: int | None, host: str, event: events.Event) -> None:
+        if self._is_script and rank is not None and rank not in self._returned and event == events.Exited(0, False):
+            self._handle(rank, host, events.Returned(None))  # os._exit(0)
         self._recorder.record(rank, host, event)
         if isinstance(event, events.Raised | events.Exited) and rank not in self._returned:
             self._failures.setdefault(rank, Failure(rank, host, event, self._recorder.last_lines(rank, host)))

@@ -18,8 +18,10 @@ from trainwire._launchers.job import (
     split_address,
     whole_number,
 )
+from trainwire._net.meeting.terms import ANY_RANK, Terms
 
-_READ = ("num_machines", "machine_rank", "main_process_ip", "main_process_port", "config_file")
+_IN_CONFIG = ("num_machines", "machine_rank", "main_process_ip", "main_process_port", "rdzv_backend")
+_READ = (*_IN_CONFIG, "num_processes", "config_file")
 _CONFIG_LIMIT = 1 << 20
 
 
@@ -35,27 +37,37 @@ def from_accelerate(
         return None
     given, kept = _take_options(command[start:])
     options = _read_config(given.get("config_file"), environ) | given
-    if outer := flagged or (None if options.get("main_process_ip") else scheduled()):
+    size = whole_number(options.get("num_machines", 1), "accelerate's num_machines", 1)
+    names_hosts = options.get("main_process_ip") or given.get("num_machines") == "1"
+    if outer := flagged or (None if names_hosts else scheduled()):
         terms = outer.terms
+        if terms.size > size and "num_processes" not in given:
+            raise ValueError(
+                f"By {outer.source} there are {terms.size} machines. Give accelerate their total --num_processes."
+            )
     else:
-        size = whole_number(options.get("num_machines", 1), "accelerate's num_machines", 1)
-        rank = whole_number(options.get("machine_rank", 0), "accelerate's machine_rank")
-        check_rank(rank, size, "accelerate's machine_rank", "num_machines")
-        if size > 1 and not options.get("main_process_ip"):
-            raise ValueError(f"accelerate is given {size} machines, but no main_process_ip.")
-        port = port_number(options.get("main_process_port", DEFAULT_PORT), "accelerate's main_process_port")
-        host, port = split_address(options.get("main_process_ip", "localhost"), "accelerate's main_process_ip", port)
-        terms = numbered_terms(size, rank, host, port)
+        terms = _own_terms(options, size) if size > 1 else Terms(1, 0, ("localhost",), DEFAULT_PORT)
 
     def rewrite(placing: Placing) -> list[str]:
         if placing.size == 1:
             return list(command)
         ours = {"num_machines": placing.size, "machine_rank": placing.rank}
         added = {**given, **ours, "main_process_ip": placing.store_ip, "main_process_port": terms.port}
+        added["rdzv_backend"] = "static"  # the meeting has handed out the ranks
         return [*command[:start], *(f"--{name}={value}" for name, value in added.items()), *kept]
 
     # On CPUs accelerate starts one process a machine, and expects these from an MPI launcher.
     return LaunchedJob("accelerate's settings", terms, lambda p: p.rank_variables() if p.size > 1 else {}, rewrite)
+
+
+def _own_terms(options: Mapping[str, str], size: int) -> Terms:
+    if not options.get("main_process_ip"):
+        raise ValueError(f"accelerate is given {size} machines, but no main_process_ip.")
+    rank = whole_number(options.get("machine_rank", 0), "accelerate's machine_rank")
+    check_rank(rank, size, "accelerate's machine_rank", "num_machines")
+    port = port_number(options.get("main_process_port", DEFAULT_PORT), "accelerate's main_process_port")
+    host, port = split_address(options["main_process_ip"], "accelerate's main_process_ip", port)
+    return numbered_terms(size, ANY_RANK if options.get("rdzv_backend") == "c10d" else rank, host, port)
 
 
 def _options_start(command: Sequence[str]) -> int | None:
@@ -96,9 +108,9 @@ def _read_config(named: str | None, environ: Mapping[str, str]) -> dict[str, str
             data = file.read(_CONFIG_LIMIT)
     except OSError as error:
         raise ValueError(f"Cannot read accelerate's config_file {path}: {error.strerror}.") from None
-    # Only four top-level scalars are needed, from YAML or JSON.
+    # Only a few top-level scalars are needed, from YAML or JSON.
     text = data.decode(json.detect_encoding(data), errors="replace")
     found = re.findall(
-        rf"""(?:^|[{{,])\s*["']?({"|".join(_READ[:4])})["']?\s*:[ \t]*["']?([^\s"',}}#]*)""", text, re.MULTILINE
+        rf"""(?:^|[{{,])\s*["']?({"|".join(_IN_CONFIG)})["']?\s*:[ \t]*["']?([^\s"',}}#]*)""", text, re.MULTILINE
     )
     return {name: value for name, value in found if value not in ("", "null", "~")}

@@ -23,6 +23,7 @@ from trainwire._net.report import endpoint
 
 # Below the ports that Linux hands out, so that only another job can be in the way.
 _DERIVED_PORTS = range(20000, 30000)
+_BESIDE_TORCHRUN = 97  # not 1: people give their second job the next port
 _HOST = r"(?:[\w.-]|\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\])+"
 
 Environ = Mapping[str, str]
@@ -53,7 +54,7 @@ def from_rank_variables(flags: Flags, environ: Environ) -> LaunchedJob | None:
     host, port = _master(flags, environ, "" if size > 1 else "localhost", DEFAULT_PORT)
     # torchrun's own store holds the job's port already.
     taken = environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    meeting_port = flags.master_port or port + taken
+    meeting_port = flags.master_port or (port + _BESIDE_TORCHRUN * (1 if port < 65000 else -1) if taken else port)
     job_port = port_number(environ["MASTER_PORT"], "MASTER_PORT") if taken else meeting_port
     job = _job("RANK and MASTER_ADDR", numbered_terms(size, rank, host, meeting_port), job_port)
 

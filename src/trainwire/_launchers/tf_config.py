@@ -107,13 +107,18 @@ def _load(text: str) -> dict[str, Any]:
     return {str(key).strip(): item for key, item in value.items()}
 
 
+class _JsonNames(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(json.loads(node.id))  # null, true or false; any other raises ValueError
+
+
 def _parse(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         problem = str(error)
     try:  # single quotes and trailing commas are good Python
-        value = ast.literal_eval(text)
+        value = ast.literal_eval(_JsonNames().visit(ast.parse(text, mode="eval")))
         value = value[0] if isinstance(value, tuple) and len(value) == 1 else value
         return json.loads(json.dumps(value))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -174,7 +179,7 @@ def _is_here(task: Task) -> bool:
 def _check_localhost(tasks: Sequence[Task], own: Task) -> None:
     """A task that is listed by name or address, beside another's localhost, shows a list copied between hosts."""
     local = next((task for task in tasks if task is not own and means_this_host(task.host)), None)
-    if local and not means_this_host(own.host):
+    if local and not means_this_host(own.host) and not (local.port != own.port and all(map(_is_here, tasks))):
         raise ValueError(
             f"TF_CONFIG lists {local.label} at {local.host}, which on this host means this host. "
             f"List it by an address that all hosts can reach."

@@ -48,6 +48,8 @@ def from_torchrun(
     options, script = _parse(command, start, environ)
     backend, alone = options.get("rdzv-backend", "static"), options.get("nnodes") in ("1", "1:1")
     names_hosts = alone or options.keys() & {"master-addr", "rdzv-endpoint", "standalone"}
+    if flagged and flagged.terms.size > 1 and "standalone" in options:
+        raise ValueError(f"torchrun --standalone means one host, but --nnodes is {flagged.terms.size}.")
     if outer := flagged or (None if names_hosts else scheduled()):
         if options.get("nnodes", str(outer.terms.size)).rpartition(":")[2] != str(outer.terms.size):
             raise ValueError(

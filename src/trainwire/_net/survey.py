@@ -6,7 +6,7 @@ import os
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -14,7 +14,8 @@ from msgspec.structs import replace
 
 from trainwire._net import messages, plan
 from trainwire._net.choose import choose
-from trainwire._net.report import Backend, Host, Link, Outcome, Report
+from trainwire._net.explain.confinement import port_in_use
+from trainwire._net.report import Backend, Finding, Host, Link, Outcome, Report
 from trainwire._net.settings import forwarded_variables
 
 REPLY_DEADLINE_S = 60.0
@@ -80,6 +81,8 @@ def _measure(cluster: Cluster, report: Report) -> Report:
         for index, ips in enumerate(plan.addresses_to_probe(hosts, report.backend))
     }
     listening = _ask(cluster, requests, messages.Listening)
+    if busy := next(_busy_ports(hosts, listening), None):
+        return replace(report, aborted=busy)
     dials, hopeless = plan.plan_dials(hosts, listening)
     report = replace(report, links=(*hopeless, *_dial(cluster, dict(enumerate(dials)), patient=False)))
     if not _is_sound(report):
@@ -87,6 +90,13 @@ def _measure(cluster: Cluster, report: Report) -> Report:
         if not _is_sound(report):
             return _add_firewalls(cluster, report)
     return _add_speeds(cluster, report)
+
+
+def _busy_ports(hosts: Sequence[Host], listening: Sequence[messages.Listening]) -> Iterator[Finding]:
+    for host, listens in zip(hosts, listening, strict=True):
+        yield from (
+            port_in_use(host.name, port) for port in host.job_ports if listens.ips and port not in listens.ports
+        )
 
 
 def _is_sound(report: Report) -> bool:

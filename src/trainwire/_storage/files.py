@@ -19,6 +19,7 @@ class Piece(msgspec.Struct, frozen=True):
     data: bytes | None = None  # None: `path` is a folder
     last: bool = True
     executable: bool = False
+    link: bytes | None = None
 
 
 def read_pieces(folder: Path) -> Iterator[Piece]:
@@ -33,11 +34,14 @@ def read_pieces(folder: Path) -> Iterator[Piece]:
 
 
 def read_files(folder: Path, names: Iterable[str]) -> Iterator[Piece]:
-    """Only the named files, and the folders that hold them."""
-    paths = [Path(name) for name in names]
-    yield from (Piece(os.fsencode(parent)) for parent in {Path(), *(path.parent for path in paths)})
-    for path in paths:
-        yield from _file_pieces(folder, path)
+    """Only the named entries, each after the folder that holds it. A link to a folder stays a link."""
+    yield Piece(b".")
+    for name in names:
+        path = folder / name
+        if not path.is_dir():
+            yield from _file_pieces(folder, Path(name))
+        else:
+            yield Piece(os.fsencode(name), link=os.fsencode(os.readlink(path)) if path.is_symlink() else None)
 
 
 def _file_pieces(folder: Path, relative: Path) -> Iterator[Piece]:
@@ -56,6 +60,9 @@ def write_piece(folder: Path, piece: Piece) -> None:
     if relative.is_absolute() or ".." in relative.parts:
         raise ValueError(f"{relative} leads out of {folder}")
     target = folder / relative
+    if piece.link is not None:
+        target.symlink_to(os.fsdecode(piece.link))
+        return
     if piece.data is None:
         target.mkdir(parents=True, exist_ok=True)
         return

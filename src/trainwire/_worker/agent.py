@@ -38,8 +38,7 @@ class HostAgent:
         return self._has_working_dir or listing.is_here()
 
     def receive_working_directory(self, piece: Piece) -> str:
-        # Apart from the scratch folder, which is deleted: the script may write its results here.
-        self._copy = self._copy or Path(tempfile.mkdtemp(prefix="trainwire-copy-"))
+        self._copy = self._copy or _lasting_folder()
         write_piece(self._copy, piece)
         return str(self._copy)
 
@@ -51,7 +50,8 @@ class HostAgent:
             root = Path(spec.sources.root)
             if self._copy and root.is_relative_to(spec.cwd):
                 root = self._copy / root.relative_to(spec.cwd)
-            path = search_path(spec.sources, root, self._scratch)
+            unpacked = self._scratch / "sources"
+            path = search_path(spec.sources, root, _lasting_folder if spec.is_script else lambda: unpacked)
             cwd = str(self._copy or (spec.cwd if os.access(spec.cwd, os.X_OK) else cwd))
         env = {"OMP_NUM_THREADS": str(spec.threads), **self._environ, **spec.variables}
         self._pool = WorkerPool(self._scratch, spec.preload, path, cwd, env)
@@ -111,3 +111,8 @@ class HostAgent:
         if self._store:
             self._store.close()
             self._store = None
+
+
+def _lasting_folder() -> Path:
+    """Not deleted after the run, since a script may write its results beside itself."""
+    return Path(tempfile.mkdtemp(prefix="trainwire-copy-"))

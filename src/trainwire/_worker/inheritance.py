@@ -11,8 +11,11 @@ from trainwire._net.pin import Pin
 DONE_VARIABLE = "TRAINWIRE_CONNECTED"
 
 
-def inherited_variables(pin: Pin, tf_config: str) -> dict[str, str]:
+def inherited_variables(pin: Pin, tf_config: str, doubt: str = "") -> dict[str, str]:
+    """With a `doubt`, a process whose first Gloo group does not form in time prints it and exits."""
     variables = {**pin.variables, DONE_VARIABLE: tf_config}
+    if doubt:
+        variables[_trainwire_torch.DOUBT_VARIABLE] = doubt
     if interfaces := pin.variables.get("GLOO_SOCKET_IFNAME"):
         variables[_trainwire_torch.GLOO_VARIABLE] = f"{interfaces}={','.join(pin.ips)}"
         search_path = [os.path.dirname(_trainwire_torch.__file__), os.environ.get("PYTHONPATH", "")]

@@ -29,6 +29,10 @@ class Job:
     function: bytes  # pickled apart, so that a failure to load it can be reported
     script_folder: str | None = None  # set for a script, whose working directory then travels too
 
+    @property
+    def is_script(self) -> bool:
+        return self.script_folder is not None
+
 
 def job_file(scratch: Path) -> Path:
     return scratch / "job.pickle"

@@ -6,7 +6,7 @@ import itertools
 import os
 import site
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from trainwire._worker.specs import Sources
@@ -56,10 +56,10 @@ def _importable_from(folder: Path, depth: int = 0) -> Iterator[Path]:
             yield from _importable_from(marker.parent, depth + 1)
 
 
-def search_path(sources: Sources, root: Path, scratch: Path) -> list[str]:
+def search_path(sources: Sources, root: Path, spare_folder: Callable[[], Path]) -> list[str]:
     """sys.path for workers here. `root` serves as the script's folder if it holds the same files."""
     if not all(_holds(root / name, data) for name, data in sources.files.items()):
-        root = scratch / "sources"
+        root = spare_folder()
         for name, data in sources.files.items():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_bytes(data)

@@ -29,6 +29,7 @@ class HostSpec:
     cwd: str
     staging: str
     sources: Sources | None
+    is_script: bool
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class WorkerSpec:
     store_ip: str
     store_port: int
     tf_config: str
+    doubt: str  # see `inherited_variables`
     staging: str  # empty where this host does not see the run directory
     resume_from: str
 
@@ -71,7 +73,7 @@ class WorkerSpec:
         return (
             {name: str(number) for name, number in numbers.items()}
             | names
-            | inherited_variables(self.pin, self.tf_config)
+            | inherited_variables(self.pin, self.tf_config, self.doubt)
         )
 
 

@@ -34,7 +34,7 @@ class _Backend(ray_torch.TorchConfig().backend_cls):  # type: ignore[misc]
         assert verdict.choice
         if verdict.choice.store.host != 0:
             raise verdict.error()  # Ray puts the store on rank 0, which not all can reach
-        doubt = str(verdict.error()) if verdict.choice.one_way else ""
+        doubt = verdict.doubt()
         calls = [worker_group.execute_single_async(rank, _pin, pin, doubt) for rank, pin in enumerate(pins)]
         ray.get(calls, timeout=REPLY_DEADLINE_S)
         super().on_start(_WithStoreAddress(worker_group, pins[0].ips[0]), backend_config)
@@ -60,7 +60,5 @@ class _WithStoreAddress:
 
 
 def _pin(pin: Pin, doubt: str) -> None:
-    os.environ.update(inherited_variables(pin, os.environ.get("TF_CONFIG", "")))
-    if doubt:
-        os.environ[_trainwire_torch.DOUBT_VARIABLE] = doubt
+    os.environ.update(inherited_variables(pin, os.environ.get("TF_CONFIG", ""), doubt))
     _trainwire_torch.pin_on_import()

@@ -31,6 +31,8 @@ class Tensorflow:
 
     def connect(self, spec: WorkerSpec, store_fd: int | None) -> None:
         check_keras(self.keras_use)
+        if self.keras_use:
+            prefer_legacy_keras()
         os.environ.setdefault("TF_NUM_INTRAOP_THREADS", os.environ["OMP_NUM_THREADS"])
         if spec.gpus:  # the strategy takes every GPU that it sees
             visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")

@@ -33,6 +33,11 @@ def keras_use(function: Callable[..., Any]) -> KerasUse | None:
     return "tf.keras" if any("keras" in name.split(".") for name in names) and "tf_keras" not in origins else None
 
 
+def keras_use_in_script(source: str) -> KerasUse | None:
+    fits = all(word in source for word in (".fit(", "MultiWorkerMirroredStrategy", "keras"))
+    return "tf.keras" if fits else None
+
+
 def check_keras(use: KerasUse | None) -> None:
     """Raises ValueError. On a driver without TensorFlow it passes, and the workers check for themselves."""
     if use is None or os.environ.get(VARIABLE) == "0" or _major_version("keras") < 3:

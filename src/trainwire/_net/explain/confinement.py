@@ -111,6 +111,15 @@ def second_address(report: Report, stuck: dict[int, Address]) -> Finding:
     )
 
 
+def port_in_use(host: str, port: int) -> Finding:
+    return Finding(
+        code=codes.PORT_IN_USE,
+        headline=f"{host} cannot listen on port {port}",
+        cause="The port is in use: by another program, another job, or a process there with the same rank.",
+        fixes=(Fix(f"Stop what holds it (ss -ltnp 'sport = :{port}' names it), or give the job another port."),),
+    )
+
+
 def _inventories(report: Report, hosts: list[int]) -> tuple[str, ...]:
     names = Names(report.hosts)
     return tuple(

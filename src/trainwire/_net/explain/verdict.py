@@ -24,6 +24,10 @@ class Verdict:
             render_diagnosis(self.report, self.diagnosis, "Cannot train"), self.diagnosis.findings[0].code
         )
 
+    def doubt(self) -> str:
+        """What to say if a job that is only tried does not start. Empty for any other."""
+        return str(self.error()) if self.choice and self.choice.one_way else ""
+
     def warnings(self) -> list[str]:
         texts = [render_warning(self.report, finding) for finding in self.advice]
         if self.choice and self.choice.one_way:

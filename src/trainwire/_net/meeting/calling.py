@@ -10,15 +10,18 @@ import secrets
 import socket
 from collections.abc import Sequence
 
-from trainwire._net.explain import codes
+from msgspec.structs import replace
+
+from trainwire._net.explain.confinement import port_in_use
 from trainwire._net.inventory import describe_host
 from trainwire._net.meeting.channel import HANDSHAKE_S, Channel, Join, MismatchError, use_small_packets
-from trainwire._net.meeting.terms import Terms, failure
+from trainwire._net.meeting.terms import MeetingError, Terms
 from trainwire._net.names import resolve
 from trainwire._net.probe import sockets
 from trainwire._net.report import Settings, parse_ip
 
 LOOKUP_S = 3.0
+OCCUPIED = "something other than trainwire listens there; has the job started already?"
 _CONNECT_S = 2.5
 _PROCESS = secrets.token_hex(8)
 
@@ -30,7 +33,9 @@ def process_id() -> str:
 def introduce(terms: Terms, sees_chair_as: str = "") -> Join:
     host = describe_host(Settings())
     # No one of these tells machines apart: clones share names, and containers share boot ids.
-    machine = hashlib.sha256(repr((host.network_stack, host.name, host.addresses)).encode()).hexdigest()
+    # Link-local addresses come and go with containers.
+    lasting = [address.ip for address in host.addresses if not parse_ip(address.ip).is_link_local]
+    machine = hashlib.sha256(repr((host.network_stack, host.name, lasting)).encode()).hexdigest()
     return Join(terms.size, terms.rank, terms.job, host.name, machine, process_id(), sees_chair_as, terms.note)
 
 
@@ -38,15 +43,9 @@ def listen_for_calls(port: int) -> socket.socket:
     try:
         return use_small_packets(sockets.listen_everywhere(port))
     except OSError as error:
+        finding = port_in_use(socket.gethostname(), port)
         in_use = error.errno == errno.EADDRINUSE
-        raise failure(
-            codes.PORT_IN_USE,
-            f"{socket.gethostname()} cannot listen on port {port}",
-            "The port is in use: by another program, another job, or a process here with the same rank."
-            if in_use
-            else f"{error.strerror}.",
-            f"Stop what holds it (ss -ltnp 'sport = :{port}' names it), or give the job another port.",
-        ) from None
+        raise MeetingError(finding if in_use else replace(finding, cause=f"{error.strerror}.")) from None
 
 
 async def call(hosts: Sequence[str], port: int, terms: Terms) -> Channel:
@@ -78,7 +77,7 @@ async def _call_address(ip: str, port: int, terms: Terms) -> Channel:
         try:
             await asyncio.wait_for(channel.authenticate(terms, as_caller=True), HANDSHAKE_S)
         except (ConnectionResetError, asyncio.TimeoutError):
-            raise ConnectionError("something other than trainwire listens there") from None
+            raise ConnectionError(OCCUPIED) from None
         if terms.rank != 0 and not channel.peer_is_chair:
             raise ConnectionError(f"a process answers there that is not {terms.label(0)} either")
         return channel

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from trainwire._net import messages
 from trainwire._net.explain import codes
 from trainwire._net.explain.words import printable
-from trainwire._net.meeting.calling import call, introduce, listen_for_calls
+from trainwire._net.meeting.calling import OCCUPIED, call, introduce, listen_for_calls
 from trainwire._net.meeting.channel import (
     HANDSHAKE_S,
     Aborted,
@@ -24,7 +24,7 @@ from trainwire._net.meeting.channel import (
     probe_secret,
 )
 from trainwire._net.meeting.lobby import FIRST_NOTICE_S, NOTICE_EVERY_S
-from trainwire._net.meeting.terms import MeetingError, Notify, Terms, failure
+from trainwire._net.meeting.terms import AlreadyRunningError, MeetingError, Notify, Terms, failure
 from trainwire._net.probe import sockets
 from trainwire._net.probe.background import BackgroundLoop, cancel
 from trainwire._net.probe.prober import Prober
@@ -89,6 +89,8 @@ async def _dial_chair(terms: Terms, notify: Notify) -> Channel:
         except OSError as error:
             problem = str(error)
         waited = time.monotonic() - started
+        if terms.enough and problem.startswith(OCCUPIED) and waited >= FIRST_NOTICE_S:
+            raise AlreadyRunningError
         if waited >= terms.timeout_s:
             raise failure(
                 codes.HOST_MISSING,
@@ -120,12 +122,15 @@ def _take_part(terms: Terms, loop: BackgroundLoop, channel: Channel, notify: Not
             elif isinstance(frame, Welcome):
                 prober = cleanup.enter_context(contextlib.closing(Prober(probe_secret(terms.secret, frame.seed))))
             elif isinstance(frame, messages.Request) and prober:
-                loop.run(channel.send(_handle(prober, frame)))
+                loop.run(channel.send(_handle(terms, prober, frame)))
             else:
                 raise ConnectionError("it spoke out of turn")
 
 
-def _handle(prober: Prober, request: messages.Request) -> messages.Reply | HostError:
+def _handle(terms: Terms, prober: Prober, request: messages.Request) -> messages.Reply | HostError:
+    if isinstance(request, messages.Describe):
+        # Every host has run its own command, so the chair's settings are only the chair's.
+        request = messages.Describe({}, terms.use, terms.avoid)
     try:
         return prober.handle(request)
     except (OSError, ValueError) as error:

@@ -33,6 +33,8 @@ class Terms:
     port: int
     timeout_s: float = 60.0
     note: bytes = b""  # for the chair's caller to read
+    use: tuple[str, ...] = ()
+    avoid: tuple[str, ...] = ()
     job: str = ""  # the launcher's id for the job, where it has one
     enough: int = 0  # an elastic job starts with this many, after a last call
     seats: tuple[Seat, ...] = ()
@@ -56,6 +58,10 @@ class MeetingError(Exception):
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding.headline)
         self.finding = finding
+
+
+class AlreadyRunningError(Exception):
+    """The launcher of an elastic job holds the port, and admits latecomers itself."""
 
 
 def failure(code: str, headline: str, cause: str, *fixes: str, tried: tuple[str, ...] = ()) -> MeetingError:

@@ -1,0 +1,109 @@
+"""Hosts that the user's own launcher started meet, check that they agree, and measure."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from trainwire._config import NetworkConfig
+from trainwire._launchers.job import LaunchedJob
+from trainwire._launchers.tf_config import check_lists_agree
+from trainwire._net.explain import codes
+from trainwire._net.meeting.calling import LOOKUP_S, listen_for_calls
+from trainwire._net.meeting.chair import Chair, convene
+from trainwire._net.meeting.member import attend
+from trainwire._net.meeting.terms import ANY_RANK, MeetingError, Notify, Terms, failure
+from trainwire._net.names import resolve
+from trainwire._net.probe.sockets import can_bind
+from trainwire._net.report import Backend, Record, Report
+from trainwire._net.settings import forwarded_variables
+from trainwire._net.survey import survey
+
+TRAIN = "train"  # any other purpose is a style of the doctor's
+
+Lead = Callable[[Chair, Report, Sequence[str]], Sequence[bytes]]
+
+
+@dataclass(frozen=True)
+class Wishes:
+    backend: Backend | None
+    network: NetworkConfig
+    timeout_s: float
+
+
+class _Note(Record, frozen=True):
+    purpose: str
+    backend: Backend | None = None
+    seats: tuple[tuple[str, str, int], ...] = ()
+
+
+def hold_meeting(job: LaunchedJob, wishes: Wishes, purpose: str, lead: Lead, notify: Notify) -> bytes:
+    """`lead` runs on rank 0, and gets each rank's purpose. Returns this rank's share of its answers."""
+    forwarded_variables(os.environ)  # refuses a malformed setting before any host is kept waiting
+    note = _Note(purpose, wishes.backend, tuple((seat.label, seat.host, seat.port) for seat in job.terms.seats))
+    use, avoid = tuple(wishes.network.use), tuple(wishes.network.avoid)
+    terms = replace(job.terms, note=msgspec.msgpack.encode(note), timeout_s=wishes.timeout_s, use=use, avoid=avoid)
+    terms, listener = _take_chair_if_due(terms, notify) if terms.rank == ANY_RANK else (terms, None)
+    if terms.rank:
+        return attend(terms, notify)
+
+    with convene(terms, notify, listener) as chair:
+        notes = _checked_notes(chair)
+        backend = next((note.backend for note in notes if note.backend), "grpc" if job.is_tensorflow else None)
+        if backend == "grpc":
+            ports = tensorflow_ports(chair, terms)
+            chair.contacts = [
+                replace(contact, job_ports=tuple(ports[rank] for rank in ranks))
+                for contact, ranks in zip(chair.contacts, chair.ranks_of_host, strict=True)
+            ]
+        return chair.conclude(lead(chair, survey(chair, backend, use, avoid), [note.purpose for note in notes]))
+
+
+def tensorflow_ports(chair: Chair, terms: Terms) -> list[int]:
+    if terms.seats:
+        return [seat.port for seat in terms.seats]
+    return [terms.port + chair.ranks_of_host[host].index(rank) for rank, host in enumerate(chair.host_of_rank)]
+
+
+def _take_chair_if_due(terms: Terms, notify: Notify) -> tuple[Terms, socket.socket | None]:
+    """Where ranks are not given, the first process on the endpoint's own host takes the chair."""
+    name, deadline = terms.chair_hosts[0], time.monotonic() + terms.timeout_s
+    ips = ("127.0.0.1",) if name == socket.gethostname() else resolve(name, LOOKUP_S)
+    if not ips:
+        notify(f"waiting up to {terms.timeout_s:.0f} s for the name {name} to resolve")
+    while not ips and time.monotonic() < deadline:
+        time.sleep(1)
+        ips = resolve(name, LOOKUP_S)
+    if any(map(can_bind, ips or ())):
+        with contextlib.suppress(MeetingError):
+            return replace(terms, rank=0), listen_for_calls(terms.port)
+    return terms if ips else replace(terms, timeout_s=1.0), None
+
+
+def _checked_notes(chair: Chair) -> list[_Note]:
+    notes = [_read_note(join.note) for join in chair.joins]
+    first = notes[0]
+    for join, note in zip(chair.joins, notes, strict=True):
+        same_purpose = (note.purpose == TRAIN) == (first.purpose == TRAIN)
+        if not same_purpose or len(note.seats) != len(first.seats) or len({note.backend, first.backend} - {None}) > 1:
+            raise failure(
+                codes.HOSTS_DISAGREE,
+                f"{join.name} and {chair.joins[0].name} run different commands",
+                "One runs the doctor and the other a job, only one has TF_CONFIG, or their backends differ.",
+                "Run the same command on every host.",
+            )
+    check_lists_agree([note.seats for note in notes], [join.name for join in chair.joins])
+    return notes
+
+
+def _read_note(data: bytes) -> _Note:
+    try:
+        return msgspec.msgpack.decode(data, type=_Note)
+    except msgspec.DecodeError:
+        return _Note("unknown")

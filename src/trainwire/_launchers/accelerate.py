@@ -109,8 +109,8 @@ def _read_config(named: str | None, environ: Mapping[str, str]) -> dict[str, str
     except OSError as error:
         raise ValueError(f"Cannot read accelerate's config_file {path}: {error.strerror}.") from None
     # Only a few top-level scalars are needed, from YAML or JSON.
-    text = data.decode(json.detect_encoding(data), errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace").replace("\r", "\n")
     found = re.findall(
-        rf"""(?:^|[{{,])\s*["']?({"|".join(_IN_CONFIG)})["']?\s*:[ \t]*["']?([^\s"',}}#]*)""", text, re.MULTILINE
+        rf"""(?:^|[{{,])\s*["']?({"|".join(_IN_CONFIG)})["']?\s*:[^\S\n]*["']?([^\s"',}}#]*)""", text, re.MULTILINE
     )
     return {name: value for name, value in found if value not in ("", "null", "~")}

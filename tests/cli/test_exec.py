@@ -93,7 +93,7 @@ def test_when_workers_are_cut_off_every_host_says_the_same_and_the_command_never
     assert not any((host.folder / "started").exists() for host in lab.hosts)
 
 
-@pytest.mark.parametrize(("closed", "trains"), [(0, False), (1, True)])
+@pytest.mark.parametrize(("closed", "trains"), [pytest.param(0, False, marks=pytest.mark.slow), (1, True)])
 def test_a_one_way_firewall_is_tried_and_then_trains_or_is_explained(lab, closed, trains):
     networks.only_ports(networks.lan(lab)[closed], "29500")
     results = lab.run_each(f"trainwire exec {FLAGS} -- python {TORCH}")
@@ -122,6 +122,13 @@ def test_tf_configs_that_disagree_are_refused_on_both_hosts(lab, second_list, se
     for result in [process.wait() for process in started]:
         assert result.code == 1
         assert cause in result.output
+
+
+def test_behind_nat_a_tf_config_of_forwarded_ports_is_left_to_work(lab):
+    networks.behind_nat(lab)
+    workers, command = ["10.77.0.1:29501", "10.77.0.2:29501"], f"trainwire exec -- python {TENSORFLOW}"
+    started = [host.start(command, TF_CONFIG=tf_config(workers, index)) for index, host in enumerate(lab.hosts)]
+    assert_all_print([process.wait() for process in started], "SUM 3 of 2")
 
 
 def test_a_script_started_on_one_host_only_says_what_to_run_where(lab):

@@ -204,3 +204,16 @@ def test_ray_trains_own_tensorflow_trainer_gets_them_too(cluster):
         ).fit()
     """
     assert "SUM 3 of 2" in succeed(cluster, body)
+
+
+def test_a_one_way_firewall_that_gloo_cannot_cross_is_tried_and_then_explained(lab):
+    _, second = networks.lan(lab)
+    # Of two hosts, Gloo lets the higher address dial. Ray's own ports on the head stay open.
+    head = lab.hosts[0]
+    head.ray_options = ["--node-manager-port=6700", "--object-manager-port=6701", "--runtime-env-agent-port=6702"]
+    head.ray_options += ["--min-worker-port=10002", "--max-worker-port=10999"]
+    networks.only_ports(head, "6379, 6700-6702, 10002-10999")
+    lab.start_ray()
+    output = start(lab, SUM, N="2").wait().output
+    assert "Warning, the job may not start" in output
+    assert f"NetworkError: Cannot train: {second.name} cannot reach node1, though the reverse works." in output

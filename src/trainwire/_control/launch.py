@@ -111,7 +111,8 @@ class Launch:
     ) -> list[Sequence[WorkerSpec]]:
         assert verdict.choice
         store = verdict.choice.store
-        store_port, doubt = 0, verdict.doubt() if self._job.is_script else ""  # the watch covers a trainer
+        doubt = verdict.doubt() if self._job.is_script else ""  # the watch covers a trainer
+        store_port = 0
         if self._job.framework.has_store:
             store_port = self._crew.call(store.host, HostAgent.open_store, store.address.ip)
         pins = [pin_for(verdict.report, verdict.choice, host) for host in range(len(self._devices))]

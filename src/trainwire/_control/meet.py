@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 import msgspec
@@ -9,11 +10,12 @@ import msgspec
 from trainwire._control.gathering import TRAIN, Wishes, hold_meeting, tensorflow_ports
 from trainwire._errors import NetworkError
 from trainwire._launchers.job import LaunchedJob, Placing
+from trainwire._net.candidates import needs_of
 from trainwire._net.explain import codes
 from trainwire._net.explain.render import describe_choice
 from trainwire._net.explain.verdict import Verdict, judge
 from trainwire._net.explain.words import count
-from trainwire._net.inventory import list_addresses
+from trainwire._net.inventory import describe_host
 from trainwire._net.meeting.calling import LOOKUP_S
 from trainwire._net.meeting.chair import Chair
 from trainwire._net.meeting.terms import AlreadyRunningError, MeetingError, Notify, Terms
@@ -21,6 +23,7 @@ from trainwire._net.names import resolve
 from trainwire._net.pin import Pin, pin_for
 from trainwire._net.probe.sockets import route_source
 from trainwire._net.report import Record, Report
+from trainwire._net.settings import read_settings
 
 # TF_CONFIG for more would not fit the 128 KiB that Linux allows one variable.
 _MAX_TF_TASKS = 2000
@@ -40,12 +43,14 @@ def meet(job: LaunchedJob, wishes: Wishes, notify: Notify) -> Outcome:
         return Outcome(Placing(0, 1, 0, 1, 0, _NO_PIN, "", (), ()))
 
     def lead(chair: Chair, report: Report, purposes: Sequence[str]) -> list[bytes]:
+        if len(chair.joins) == 1 < job.terms.size:  # loopback would shut out the hosts that join later
+            return [msgspec.msgpack.encode(_unmeasured(job.terms, wishes, 0, "no other host has come yet"))]
         return [msgspec.msgpack.encode(outcome) for outcome in _outcomes(chair, job, judge(report))]
 
     try:
         outcome = msgspec.msgpack.decode(hold_meeting(job, wishes, TRAIN, lead, notify), type=Outcome)
     except AlreadyRunningError:
-        outcome = _unmeasured(job.terms, 1, "the job is running already")
+        outcome = _unmeasured(job.terms, wishes, 1, "the job is running already")
     except MeetingError as error:
         raise judge(Report("gloo", (), aborted=error.finding)).error() from None
     if outcome.placing is None:
@@ -55,11 +60,14 @@ def meet(job: LaunchedJob, wishes: Wishes, notify: Notify) -> Outcome:
     return outcome
 
 
-def _unmeasured(terms: Terms, rank: int, because: str) -> Outcome:
+def _unmeasured(terms: Terms, wishes: Wishes, rank: int, because: str) -> Outcome:
     """For a host of an elastic job with nobody to measure against: the address that leads to the rendezvous."""
     store_ip = next(iter(resolve(terms.chair_hosts[0], LOOKUP_S) or ()), "127.0.0.1")
     source = route_source(store_ip)
-    address = min(list_addresses(), key=lambda own: (own.is_loopback, own.ip != source, own.family))
+    host = describe_host(read_settings(os.environ, tuple(wishes.network.use), tuple(wishes.network.avoid)))
+    if not (allowed := needs_of([host], "gloo")[0].allowed[0]):
+        raise judge(Report("gloo", (host,))).error()
+    address = min(allowed, key=lambda own: (own.is_loopback, own.ip != source, own.family))
     placing = Placing(
         rank, 1, 0, 1, rank, Pin((address.ip,), {"GLOO_SOCKET_IFNAME": address.interface}), store_ip, (), ()
     )
@@ -68,8 +76,6 @@ def _unmeasured(terms: Terms, rank: int, because: str) -> Outcome:
 
 def _outcomes(chair: Chair, job: LaunchedJob, verdict: Verdict) -> list[Outcome]:
     report, choice, size = verdict.report, verdict.choice, len(chair.joins)
-    if size == 1 < job.terms.size:  # loopback would shut out the hosts that join later
-        return [_unmeasured(job.terms, 0, "no other host has come yet")]
     error = verdict.error() if verdict.diagnosis.findings else NetworkError("")
     if choice:
         pins = [pin_for(report, choice, host) for host in range(len(report.hosts))]

@@ -88,7 +88,7 @@ def _outcomes(chair: Chair, job: LaunchedJob, verdict: Verdict) -> list[Outcome]
     elif error.code == codes.BEHIND_NAT and job.terms.seats:
         # TensorFlow dials what is listed, so forwarded ports can carry it.
         pins, ips = [_NO_PIN] * len(report.hosts), ()
-        lines = ("the hosts are behind NAT, so the addresses in TF_CONFIG stay as they are, unchecked",)
+        lines = ("the hosts are behind NAT, so the other tasks' addresses in TF_CONFIG stay as they are, unchecked",)
     else:
         return [Outcome(None, error=str(error), code=error.code)] * size
 

@@ -52,7 +52,10 @@ def from_tf_config(environ: Mapping[str, str]) -> LaunchedJob | None:
         return {"TF_CONFIG": tf_config(cluster, own_type, own_index, **others)}
 
     def variables(placing: Placing) -> dict[str, str]:
-        return write(placing.ips)
+        # Behind NAT nothing is measured, and a task must still dial itself, which few routers turn back.
+        return write(
+            placing.ips or ["127.0.0.1" if task.label == f"{own_type} {own_index}" else task.host for task in tasks]
+        )
 
     if own_type == _EVALUATOR:
         return LaunchedJob("TF_CONFIG", Terms(1, 0, ("localhost",), 0), variables, is_tensorflow=True, alone=True)

@@ -20,6 +20,7 @@ from trainwire._net.meeting.terms import ANY_RANK, Terms
 from trainwire._net.report import endpoint
 
 _C10D_PORT = 29400
+_NO_SHARED_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 _MODULES = ("torch.distributed.run", "torch.distributed.launch")
 _SWITCHES = ("standalone", "module", "no-python", "run-path", "virtual-local-rank", "use-env", "help")
 _READ = ("nnodes", "node-rank", "master-addr", "master-port", "rdzv-backend", "rdzv-endpoint", "rdzv-id", "rdzv-conf")
@@ -76,7 +77,10 @@ def from_torchrun(
             added.append(f"--rdzv-conf={','.join(filter(None, conf))}")
         return [*command[:script], *added, *command[script:]]
 
-    return LaunchedJob("torchrun's arguments", terms, lambda placing: {}, rewrite)
+    # With a shared store, torchrun publishes the master's address only once, and a latecomer waits for it in vain.
+    is_elastic = 0 < terms.enough < terms.size
+    variables = {_NO_SHARED_STORE: environ.get(_NO_SHARED_STORE, "1")} if is_elastic else {}
+    return LaunchedJob("torchrun's arguments", terms, lambda placing: dict(variables), rewrite)
 
 
 def _parse(command: Sequence[str], start: int, environ: Mapping[str, str]) -> tuple[dict[str, str], int]:

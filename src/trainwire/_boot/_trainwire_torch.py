@@ -95,6 +95,11 @@ def _pinned_ips() -> list[str]:
     interfaces, _, listed = os.environ.get(GLOO_VARIABLE, "").rpartition("=")
     if not listed or interfaces != os.environ.get("GLOO_SOCKET_IFNAME"):
         return []  # the script has since made a choice of its own
+    try:
+        for ip in listed.split(","):
+            socket.create_server((ip, 0), family=socket.AF_INET6 if ":" in ip else socket.AF_INET).close()
+    except OSError:
+        return []  # the variables have been carried to another host
     return listed.split(",")
 
 

@@ -23,6 +23,7 @@ def pytest_configure():
         "TRAINWIRE_NET",
         "TRAINWIRE_ENGINE",
         "TRAINWIRE_SECRET",
+        "TRAINWIRE_VERBOSITY",
         "OMP_NUM_THREADS",
         "TF_CONFIG",
         "SLURM_",

@@ -1,9 +1,6 @@
 import re
-import sys
 
 from tests.support import events_of
-from trainwire._control.console import Console
-from trainwire._worker.events import Output
 
 
 def test_lines_are_prefixed_whole_and_in_order_and_bars_end_as_one_line(fit, capsys):
@@ -27,14 +24,3 @@ def test_lines_are_prefixed_whole_and_in_order_and_bars_end_as_one_line(fit, cap
     assert "\r" not in err
     assert len(err.splitlines()) < 20
     assert len(events_of(result.path, "output")) == 1002
-
-
-def test_on_a_terminal_each_ranks_bar_is_redrawn_below_the_lines(capsys, monkeypatch):
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    console = Console()
-    console.show("rank 1", Output("stderr", "10%", True))
-    console.show("rank 0", Output("stderr", "20%", True))
-    console.refresh()
-    console.show("rank 0", Output("stderr", "100%", False))
-    console.refresh()
-    assert capsys.readouterr().err == "[rank 0] 20%\n[rank 1] 10%\n\x1b[2A\x1b[J[rank 0] 100%\n[rank 1] 10%\n"

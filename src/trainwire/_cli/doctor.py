@@ -8,7 +8,16 @@ import os
 import sys
 from pathlib import Path
 
-from trainwire._cli.common import add_host_options, add_network_options, command_words, flags_of, network_config, notify
+from trainwire._cli.common import (
+    add_host_options,
+    add_network_options,
+    check_page_path,
+    command_words,
+    flags_of,
+    network_config,
+    notify,
+    write_page,
+)
 
 NAME = "doctor"
 HELP = "check whether hosts can train together, and say why not"
@@ -19,6 +28,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--address", metavar="HOST:PORT", help="a Ray cluster (default: RAY_ADDRESS)")
     parser.add_argument("--from", dest="saved", type=Path, metavar="FILE", help="explain a saved report")
     parser.add_argument("--json", action="store_true", help="print a versioned report")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page, for whoever runs the cluster")
     parser.add_argument("-v", "--verbose", action="store_true", help="show every address and link")
     add_host_options(parser, timeout_s=60)
     add_network_options(parser)
@@ -27,7 +37,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trainwire._control.doctor import Doctor
+    from trainwire._control.doctor import WITH_PAGE, Doctor
     from trainwire._launchers.discover import discover
     from trainwire._net.saved import load
     from trainwire._net.settings import forwarded_variables
@@ -39,9 +49,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.saved and (arguments.use or arguments.avoid or arguments.backend):
         raise ValueError("--use, --avoid and --backend shape a measurement, so they cannot go with --from")
     forwarded_variables(os.environ)
+    check_page_path(arguments.html)
 
     style = "json" if arguments.json else "verbose" if arguments.verbose else "plain"
-    doctor = Doctor(style, arguments.backend, network_config(arguments), notify)
+    doctor = Doctor(style + WITH_PAGE * bool(arguments.html), arguments.backend, network_config(arguments), notify)
     if arguments.saved:
         answer = doctor.explain(load(arguments.saved))
     elif not on_hosts and (arguments.address or os.environ.get("RAY_ADDRESS")):
@@ -53,4 +64,6 @@ def run(arguments: argparse.Namespace) -> int:
         answer = doctor.examine_hosts(job, arguments.timeout)
     sys.stdout.write(answer.text + "\n")
     sys.stdout.flush()
+    if arguments.html:
+        write_page(arguments.html, answer.page)
     return 0 if answer.can_train else 1

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from trainwire import TrainingFailedError, __version__
-from trainwire._cli import doctor, execute, run
+from trainwire._cli import completion, doctor, execute, logs, run, show, status
 from trainwire._cli.common import notify
 
 
@@ -18,10 +18,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"trainwire {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (run, execute, doctor):
+    for command in (run, execute, doctor, status, logs, show, completion):
         command.add_to(
             commands.add_parser(command.NAME, help=command.HELP, description=command.__doc__, allow_abbrev=False)
         )
+    completion.answer_shell(parser)
     arguments = parser.parse_args(argv)
     try:
         return int(arguments.run(arguments))

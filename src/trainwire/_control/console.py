@@ -3,28 +3,48 @@
 from __future__ import annotations
 
 import contextlib
-import shutil
+import os
 import sys
 import time
-from typing import TextIO
+from typing import Any
 
+from trainwire._config import check_choice
+from trainwire._storage.event_log import EventLog
+from trainwire._view import events, live, words
+from trainwire._view.colour import Palette, is_terminal
+from trainwire._view.screen import Footer, write
+from trainwire._view.state import RunState
 from trainwire._worker.events import Output
 
+VERBOSITY_VARIABLE = "TRAINWIRE_VERBOSITY"
+
 _MAX_BARS = 8
-# In a pipe or a notebook a bar cannot be redrawn, so it appears as a line now and then.
+_REDRAW_EVERY_S = 0.1
+# In a pipe or a notebook nothing can be redrawn, so bars and progress appear as a line now and then.
 _BAR_EVERY_S = 10.0
+_PROGRESS_EVERY_S = 30.0
 
 
 class Console:
     def __init__(self) -> None:
+        self._verbosity = os.environ.get(VERBOSITY_VARIABLE) or "normal"
+        check_choice(VERBOSITY_VARIABLE + "={!r}", self._verbosity, ("quiet", "normal", "verbose"))
         self._bars: dict[str, str] = {}
         self._bar_printed: dict[str, float] = {}
-        self._drawn = 0
-        self._can_redraw = bool(sys.stderr and sys.stderr.isatty())
+        self._palette = Palette.of(sys.stderr)
+        self._footer = Footer() if is_terminal(sys.stderr) else None
+        self._run: RunState | None = None
+        self._shown_at = time.monotonic()
+        self._has_news = False
+
+    def follow(self, log: EventLog) -> None:
+        """Call it before `run_started` is appended."""
+        log.listeners.append(self._hear)
 
     def notify(self, text: str) -> None:
-        self._print(sys.stderr, f"trainwire: {text}")
-        self.refresh()
+        if self._verbosity != "quiet":
+            _say(text)
+            self.refresh()
 
     def show(self, speaker: str, output: Output) -> None:
         line = f"[{speaker}] {output.text}"
@@ -33,39 +53,54 @@ class Console:
         if not output.transient or not output.text:
             self._bars.pop(key, None)
         if not output.transient:
-            self._print(stream, line)
-        elif output.text and self._can_redraw:
+            write(stream, line + "\n")
+        elif output.text and self._footer:
             self._bars[key] = line
         elif output.text and time.monotonic() - self._bar_printed.setdefault(key, time.monotonic()) >= _BAR_EVERY_S:
             self._bar_printed[key] = time.monotonic()
-            self._print(stream, line)
+            write(stream, line + "\n")
 
     def refresh(self) -> None:
-        """Draws the live bars below all that has been printed."""
-        self._erase_bars()
-        width = shutil.get_terminal_size().columns - 1
-        keys = sorted(self._bars, key=lambda key: (len(key), key))[:_MAX_BARS]
-        _write(sys.stderr, "".join(self._bars[key][:width] + "\n" for key in keys))
-        self._drawn = len(keys)
+        waited = time.monotonic() - self._shown_at
+        run = self._run if self._run and self._run.is_live and self._verbosity != "quiet" else None
+        if run:
+            run.advance(time.time())
+        if self._footer and (waited >= _REDRAW_EVERY_S or not self._footer.is_drawn):
+            width, height = self._footer.room()
+            keys = sorted(self._bars, key=lambda key: (len(key), key))[:_MAX_BARS]
+            lines = [words.one_line(self._bars[key], width) for key in keys]
+            lines += live.panel(run, width, self._palette) if run else []
+            self._footer.draw(lines[max(len(lines) - height, 0) :])
+            self._shown_at += waited
+        elif run and not self._footer and self._has_news and waited >= _PROGRESS_EVERY_S:
+            _say(live.progress_line(run))
+            self._shown_at, self._has_news = self._shown_at + waited, False
 
     def close(self) -> None:
-        self._bars.clear()
-        self.refresh()
+        if self._footer:
+            self._footer.close()
 
-    def _print(self, stream: TextIO, line: str) -> None:
-        self._erase_bars()
-        _write(stream, line + "\n")
+    def _hear(self, record: dict[str, Any]) -> None:
+        event = None
+        with contextlib.suppress(ValueError):  # a view must not end the training
+            event = events.parse(record)
+        if isinstance(event, events.RunStarted):
+            self._run = RunState(event)
+        if not event or not self._run:
+            return
+        self._run.apply(event)
+        self._has_news |= isinstance(event, events.Report)
+        if self._verbosity == "quiet":
+            _say(words.inert(live.alarm(event)))
+        elif self._verbosity == "verbose":
+            _say(words.one_line(live.detail(self._run, event)))
+        if isinstance(event, events.Phase):  # nothing else redraws while the driver waits for hosts
+            self._shown_at -= _REDRAW_EVERY_S
+            self.refresh()
+        if isinstance(event, events.RunEnded) and event.status == "finished" and self._run.leader:
+            self.notify(f"finished in {live.progress_line(self._run)}")
 
-    def _erase_bars(self) -> None:
-        if self._drawn:
-            _write(sys.stderr, f"\x1b[{self._drawn}A\x1b[J")
-            self._drawn = 0
 
-
-def _write(stream: TextIO | None, text: str) -> None:
-    # A reader that has gone, as with `| head`, or an ASCII terminal must not end the training.
-    with contextlib.suppress(OSError):
-        if stream:
-            encoding = getattr(stream, "encoding", None) or "utf-8"
-            stream.write(text.encode(encoding, "replace").decode(encoding))
-            stream.flush()
+def _say(text: str) -> None:
+    if text:
+        write(sys.stderr, f"trainwire: {text}\n")

@@ -20,15 +20,18 @@ from trainwire._net.report import Backend, Record, Report
 from trainwire._net.saved import to_json
 from trainwire._net.survey import add_checkups, survey
 
+WITH_PAGE = "+page"
+
 
 class Answer(Record, frozen=True):
     text: str
     can_train: bool
+    page: str = ""
 
 
 @dataclass(frozen=True)
 class Doctor:
-    style: str  # "plain", "verbose" or "json"
+    style: str  # "plain", "verbose" or "json", perhaps followed by WITH_PAGE
     backend: Backend | None
     network: NetworkConfig
     notify: Notify
@@ -69,6 +72,10 @@ class Doctor:
 
 
 def _answer(report: Report, style: str) -> Answer:
-    verdict = judge(report)
+    verdict, page = judge(report), ""
+    if style.endswith(WITH_PAGE):
+        from trainwire._view.page import network_page
+
+        style, page = style.removesuffix(WITH_PAGE), network_page(verdict)
     text = to_json(verdict) if style == "json" else render_examination(verdict, verbose=style == "verbose")
-    return Answer(text, verdict.choice is not None)
+    return Answer(text, verdict.choice is not None, page)

@@ -31,6 +31,7 @@ def run_job(job: Job, scaling: ScalingConfig, config: RunConfig) -> Result:
         contextlib.closing(RunDirectory(config.storage_path, config.name)) as run,
         contextlib.closing(Console()) as console,
     ):
+        console.follow(run.log)
         recorder = Recorder(run, console, scaling.num_workers)
         try:
             run.log.append(

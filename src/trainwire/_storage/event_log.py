@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from trainwire._storage.metrics import from_json_safe, to_json_safe
+import msgspec
+
+from trainwire._storage.metrics import NON_FINITE, from_json_safe, to_json_safe
 
 FORMAT = 1
+
+_MAX_HEADER_BYTES = 4096
+_BLOCK_BYTES = 1 << 18
+_NON_FINITE_KEY = NON_FINITE.encode()
+_encode = json.JSONEncoder(allow_nan=False).encode
+_decode = msgspec.json.Decoder().decode
 
 
 class EventLog:
     def __init__(self, path: Path) -> None:
+        self.listeners: list[Callable[[dict[str, Any]], None]] = []
         self._file = path.open("a+b")
         if self._file.seek(0, os.SEEK_END) == 0:
             self.append("log", format=FORMAT)
@@ -26,8 +36,14 @@ class EventLog:
             self._file.write(b"\n")
 
     def append(self, event: str, at: float | None = None, **fields: Any) -> None:
-        record = {"event": event, "time": round(at or time.time(), 6), **to_json_safe(fields)}
-        self._file.write(json.dumps(record, allow_nan=False).encode() + b"\n")
+        record = {"event": event, "time": round(at or time.time(), 6), **fields}
+        try:
+            line = _encode(record)
+        except ValueError:
+            line = _encode(to_json_safe(record))
+        self._file.write(line.encode() + b"\n")
+        for listener in self.listeners:
+            listener(record)
 
     def flush(self, durably: bool = False) -> None:
         self._file.flush()
@@ -38,18 +54,77 @@ class EventLog:
         self._file.close()
 
 
+class LogReader:
+    """Reads a log that may still be growing. Each `read` goes on where the last one stopped."""
+
+    def __init__(self, path: Path) -> None:
+        self.damaged_lines = 0
+        self._path = path
+        self._offset = 0
+
+    def read(self, skim: Collection[str] = ()) -> Iterator[dict[str, Any]]:
+        """Raises ValueError for a file that is not our log, or is newer.
+
+        Far from the log's end, an event named in `skim` is left out where its rank soon has another of that name.
+        """
+        prefixes = tuple(_encode({"event": name})[:-1].encode() for name in skim)
+        with self._path.open("rb") as file:
+            if not self._offset and (header := file.readline(_MAX_HEADER_BYTES)):
+                record = self._check_header(header)
+                self._offset = len(header)
+                yield record
+            tail = file.seek(0, os.SEEK_END) - _BLOCK_BYTES
+            file.seek(self._offset)
+            while lines := file.readlines(_BLOCK_BYTES):
+                if is_unfinished := not lines[-1].endswith(b"\n") and not _parse(lines[-1]):
+                    lines.pop()  # the writer is in mid-line
+                self._offset += sum(map(len, lines))
+                for line in _skimmed(lines, prefixes) if prefixes and self._offset < tail else lines:
+                    if event := _parse(line):
+                        yield event
+                    else:
+                        self.damaged_lines += not line.isspace()
+                if is_unfinished:
+                    return
+
+    def _check_header(self, line: bytes) -> dict[str, Any]:
+        if not json.detect_encoding(line).startswith("utf-8"):
+            raise ValueError(f"{self._path} is not in UTF-8, as a trainwire event log is")
+        record = _parse(line.removeprefix(codecs.BOM_UTF8))
+        if not record or record["event"] != "log":
+            raise ValueError(f"{self._path} is not a trainwire event log")
+        if record.get("format") != FORMAT:
+            raise ValueError(f"{self._path} has format {record.get('format')!r}, and this trainwire reads {FORMAT}")
+        return record
+
+
 def read_events(path: Path) -> Iterator[dict[str, Any]]:
     """Skips a line that a crash tore. Raises ValueError for a file that is not our log, or is newer."""
-    with path.open("rb") as file:
-        for number, line in enumerate(file):
-            try:
-                record = json.loads(line)
-            except ValueError:
-                record = None
-            is_event = isinstance(record, dict) and "event" in record
-            if number == 0 and not (is_event and record["event"] == "log"):
-                raise ValueError(f"{path} is not a trainwire event log")
-            if number == 0 and record.get("format") != FORMAT:
-                raise ValueError(f"{path} has format {record.get('format')!r}, and this trainwire reads {FORMAT}")
-            if is_event:
-                yield from_json_safe(record)
+    return LogReader(path).read()
+
+
+def _skimmed(lines: list[bytes], prefixes: tuple[bytes, ...]) -> list[bytes]:
+    seen: set[bytes] = set()
+    kept = []
+    for line in reversed(lines):
+        if not line.startswith(prefixes):
+            seen.clear()
+        elif len(parts := line.split(b",", 3)) == 4:  # the name, the time, the rank and the rest
+            if (key := parts[0] + parts[2]) in seen:
+                continue
+            seen.add(key)
+        kept.append(line)
+    return kept[::-1]
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    try:
+        try:
+            record = _decode(line)
+        except ValueError:  # msgspec is several times faster, but refuses text with a lone surrogate
+            record = json.loads(line)
+        if _NON_FINITE_KEY in line:
+            record = from_json_safe(record)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) and isinstance(record.get("event"), str) else None

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-_NON_FINITE = "$float"
+NON_FINITE = "$float"
+_NUMBERS = frozenset((float, int, bool))
 _INT_RANGE = range(-(2**63), 2**64)
 
 
 def to_plain(value: Any) -> Any:
     kind = type(value)
-    if kind is float or kind is str or kind is bool or value is None:
+    if kind is float or kind is bool or value is None:
         return value
+    if kind is str:
+        return _valid_text(value)
     if isinstance(value, int):
         return int(value) if int(value) in _INT_RANGE else str(value)
     if isinstance(value, Mapping):
-        return {str(key): to_plain(item) for key, item in value.items()}
+        return {_valid_text(str(key)): to_plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [to_plain(item) for item in value]
     if isinstance(value, float):
@@ -26,21 +29,46 @@ def to_plain(value: Any) -> Any:
         return to_plain(listed)
     if hasattr(value, "numpy"):  # TensorFlow's tensors and variables
         return to_plain(value.numpy())
-    return str(value)
+    if hasattr(value, "as_integer_ratio"):  # Decimal, Fraction and NumPy's longdouble
+        return float(value)
+    return _valid_text(str(value))
+
+
+def _valid_text(text: str) -> str:
+    """A file name that is not UTF-8 holds surrogates, which cannot be sent."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def flatten(metrics: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested names are joined by a slash, and a tensor of one element counts as that element."""
+    for name, value in metrics.items():
+        while type(value) is list and len(value) == 1:
+            value = value[0]
+        if type(value) is dict:
+            yield from flatten(value, f"{prefix}{name}/")
+        else:
+            yield prefix + name, value
+
+
+def numbers_in(metrics: Mapping[str, Any]) -> Mapping[str, float]:
+    """What can be plotted."""
+    if _NUMBERS.issuperset(map(type, metrics.values())):
+        return metrics
+    return {name: value for name, value in flatten(metrics) if type(value) in _NUMBERS}
 
 
 def to_json_safe(value: Any) -> Any:
     """JSON has no NaN or infinity, and a diverged loss is just what a user needs to see."""
     if isinstance(value, float):
-        return value if math.isfinite(value) else {_NON_FINITE: str(value)}
+        return value if math.isfinite(value) else {NON_FINITE: str(value)}
     if isinstance(value, dict):
         return {key: to_json_safe(item) for key, item in value.items()}
-    return [to_json_safe(item) for item in value] if isinstance(value, list) else value
+    return [to_json_safe(item) for item in value] if isinstance(value, (list, tuple)) else value
 
 
 def from_json_safe(value: Any) -> Any:
     if isinstance(value, dict):
-        if len(value) == 1 and value.get(_NON_FINITE) in ("nan", "inf", "-inf"):
-            return float(value[_NON_FINITE])
+        if len(value) == 1 and value.get(NON_FINITE) in ("nan", "inf", "-inf"):
+            return float(value[NON_FINITE])
         return {key: from_json_safe(item) for key, item in value.items()}
     return [from_json_safe(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,44 @@
+"""Prints what a run's workers printed, and what trainwire said."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from trainwire._cli.common import MAX_HOSTS, notify, whole_number
+from trainwire._cli.runs import add_run_options, log_of, say
+
+NAME = "logs"
+HELP = "print a run's output"
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    add_run_options(parser, "print each line's event, one JSON object a line")
+    parser.add_argument(
+        "--rank",
+        type=whole_number(0, MAX_HOSTS),
+        action="append",
+        default=[],
+        metavar="R",
+        help="only this rank; may be repeated",
+    )
+    parser.add_argument("-f", "--follow", action="store_true", help="go on until the run ends")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from trainwire._view import words
+    from trainwire._view.history import History
+    from trainwire._view.transcript import transcript
+
+    history, warned = History(log_of(arguments)), False
+    for line in transcript(history, set(arguments.rank), arguments.follow, arguments.json):
+        if line is not None:
+            say(line, flush=False)
+            continue
+        sys.stdout.flush()
+        if not warned and (warned := history.latest.state in ("dead", "unknown")):
+            notify(words.inert(f"the driver: {words.driver(history.latest)}"))
+    if history.damaged_lines:
+        notify(f"damaged lines skipped: {history.damaged_lines}")
+    return 0

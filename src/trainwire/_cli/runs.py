@@ -1,0 +1,36 @@
+"""What the commands that read a run share."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def add_run_options(parser: argparse.ArgumentParser, json_help: str, optional: bool = False) -> None:
+    run = parser.add_argument("name", nargs="?" if optional else None, metavar="RUN", help="a run's name or directory")
+    run.completer = _complete_run  # type: ignore[attr-defined]
+    parser.add_argument("--storage-path", metavar="DIR", help="where names are found (default: ~/trainwire_results)")
+    parser.add_argument("--json", action="store_true", help=json_help)
+
+
+def log_of(arguments: argparse.Namespace) -> Path:
+    from trainwire._view.find import find_log, storage_folder
+
+    return find_log(arguments.name, storage_folder(arguments.storage_path))
+
+
+def say(text: str, flush: bool = True) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "replace").decode(encoding), flush=flush)
+
+
+def _complete_run(prefix: str, parsed_args: argparse.Namespace, **_: Any) -> list[str]:
+    from argcomplete.completers import DirectoriesCompleter
+
+    from trainwire._view.find import name_of, recent_logs, storage_folder
+
+    storage = storage_folder(parsed_args.storage_path)
+    names = [name for log in recent_logs(storage) if (name := name_of(log, storage)).startswith(prefix)]
+    return names or list(DirectoriesCompleter()(prefix))

@@ -1,0 +1,40 @@
+"""Sums up a run. With --html it also writes one self-contained page: metric plots, the timeline, failures, the
+placement and the network."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from trainwire._cli.common import check_page_path, write_page
+from trainwire._cli.runs import add_run_options, log_of, say
+
+NAME = "show"
+HELP = "sum up a run, as text or as a page"
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    add_run_options(parser, "print a versioned document")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="write the page")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from trainwire._view import documents
+    from trainwire._view.colour import Palette
+    from trainwire._view.curves import Curves
+    from trainwire._view.history import History
+    from trainwire._view.text import render_summary
+
+    check_page_path(arguments.html)
+    history = History(log_of(arguments), Curves()).catch_up()
+    if arguments.html:
+        from trainwire._view.page import run_page
+
+        write_page(arguments.html, run_page(history))
+    if arguments.json:
+        say(documents.to_json("run", documents.in_full(history)))
+    else:
+        say(render_summary(history, Palette.of(sys.stdout)))
+    return 0

@@ -1,0 +1,132 @@
+"""The log's events with their types, so that a damaged one is dropped here and nothing later need doubt it."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any
+
+import msgspec
+
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
+
+
+def _name_in_log(class_name: str) -> str:
+    return re.sub(r"\B([A-Z])", r"_\1", class_name).lower()
+
+
+class Event(msgspec.Struct, frozen=True, tag_field="event", tag=_name_in_log):
+    time: Seconds
+
+
+class RunStarted(Event, frozen=True):
+    name: str
+    workers: int
+    engine: str = ""
+    pid: int = 0
+    host: str = ""
+
+
+class RunEnded(Event, frozen=True):
+    status: str
+    error: str | None = None
+
+
+class AttemptStarted(Event, frozen=True):
+    attempt: int
+    workers: int
+
+
+class Phase(Event, frozen=True):
+    name: str
+
+
+class Notice(Event, frozen=True):
+    text: str
+
+
+class WorkerPlaced(Event, frozen=True):
+    rank: int
+    host: str
+    addresses: tuple[str, ...] = ()
+    device: str = ""
+
+
+class WorkerStarted(Event, frozen=True):
+    rank: int
+    pid: int
+
+
+class WorkerReturned(Event, frozen=True):
+    rank: int
+
+
+class WorkerRaised(Event, frozen=True):
+    rank: int
+    traceback: str = ""
+
+
+class WorkerExited(Event, frozen=True):
+    rank: int
+    code: int
+    out_of_memory: bool = False
+
+
+class Output(Event, frozen=True):
+    rank: int | None
+    host: str
+    text: str
+
+
+class Report(Event, frozen=True):
+    rank: int
+    report: int
+    metrics: dict[str, Any]
+
+
+class Checkpoint(Event, frozen=True):
+    name: str
+    metrics: dict[str, Any] = {}
+    bytes: int | None = None
+
+
+class CheckpointRemoved(Event, frozen=True):
+    name: str
+    reason: str = ""
+
+
+class Failure(Event, frozen=True):
+    kind: str
+    summary: str
+    rank: int | None = None
+    host: str | None = None
+    detail: str | None = None
+
+
+class Resized(Event, frozen=True):
+    workers: int
+
+
+class Recovered(Event, frozen=True):
+    seconds: Seconds
+
+
+class Stall(Event, frozen=True):
+    text: str
+
+
+class Straggler(Event, frozen=True):
+    text: str
+
+
+class Stacks(Event, frozen=True):
+    text: str
+    ranks: list[dict[str, Any]] = []
+
+
+_KNOWN = {_name_in_log(kind.__name__): kind for kind in Event.__subclasses__()}
+
+
+def parse(record: dict[str, Any]) -> Event | None:
+    """None for an event that this version does not know. Raises ValueError for a damaged one."""
+    kind = _KNOWN.get(record["event"])
+    return msgspec.convert(record, kind, strict=False) if kind else None

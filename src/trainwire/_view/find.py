@@ -1,0 +1,70 @@
+"""Finds the event logs of stored runs."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from trainwire._storage.run_directory import DEFAULT_STORAGE, LOG_FILE
+
+_MAX_DEPTH = 5  # a run's name may hold slashes
+_MAX_FOLDERS = 50_000
+
+
+def storage_folder(given: str | None) -> Path:
+    return _folder(given or DEFAULT_STORAGE)
+
+
+def find_log(run: str, storage: Path) -> Path:
+    """`run` is a run directory, its log, or a name. Raises ValueError, with the nearest names."""
+    given = _folder(run)
+    for path in (given / LOG_FILE, storage / run / LOG_FILE, given):
+        if os.path.isfile(path):
+            return path
+    logs = recent_logs(storage)
+    if same_name := [log for log in logs if log.parent.as_posix().endswith(f"/{run}")]:
+        return same_name[0]
+    near = difflib.get_close_matches(run, [name_of(log, storage) for log in logs], 3)
+    hint = f"Did you mean {' or '.join(near)}?" if near else "Give its directory, or --storage-path."
+    raise ValueError(f"there is no run {run!r}, here or in {storage}. {hint}")
+
+
+def name_of(log: Path, storage: Path) -> str:
+    return str(log.parent.relative_to(storage))
+
+
+def recent_logs(storage: Path) -> list[Path]:
+    """The last written comes first."""
+    return [log for _, log in sorted(_logs_under(storage), reverse=True)]
+
+
+def _logs_under(storage: Path) -> Iterator[tuple[float, Path]]:
+    level, visited = [storage], 0
+    for _ in range(_MAX_DEPTH):
+        folders, level = [folder for parent in level for folder in _folders_in(parent)], []
+        if (visited := visited + len(folders)) > _MAX_FOLDERS:
+            raise ValueError(f"{storage} holds over {_MAX_FOLDERS:,} folders; give the run's own directory")
+        for folder in folders:
+            try:
+                yield (folder / LOG_FILE).stat().st_mtime, folder / LOG_FILE
+            except OSError:
+                level.append(folder)
+
+
+def _folders_in(parent: Path) -> list[Path]:
+    with contextlib.suppress(OSError), os.scandir(parent) as entries:
+        return [Path(entry) for entry in entries if entry.is_dir()]
+    return []
+
+
+def _folder(text: str) -> Path:
+    text = text.removeprefix("file://")
+    if "://" in text:
+        raise ValueError(
+            f"{text} is not a folder. A run in remote storage keeps a copy of its log in {DEFAULT_STORAGE} on the "
+            "driver's host: run the command there, with the run's name."
+        )
+    return Path(os.path.abspath(os.path.expanduser(text)))

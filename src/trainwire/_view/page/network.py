@@ -1,0 +1,93 @@
+"""Arranges a network report for the page."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trainwire._net.explain.causes import observation
+from trainwire._net.explain.render import describe_choice
+from trainwire._net.explain.unconfigured import predict
+from trainwire._net.explain.verdict import Verdict
+from trainwire._net.explain.words import Names, count, speed
+from trainwire._net.report import Link, Report
+from trainwire._view.page.heat_map import HeatMap, Measure, heat_map
+
+_LISTED = 6
+
+
+def _milliseconds(value: float) -> str:
+    return f"{value:.{3 if value < 0.1 else 2 if value < 10 else 0}f} ms"
+
+
+_ROUND_TRIP = Measure("Round trip", lambda link: link.rtt_ms, _milliseconds, more_is_worse=True)
+_SPEED = Measure("Speed", lambda link: link.mbit, speed, more_is_worse=False)
+
+
+@dataclass(frozen=True)
+class Interface:
+    """All the dials to the interfaces of one name."""
+
+    name: str
+    tried: int
+    working: int
+    round_trip: str
+    speed: str
+
+
+@dataclass(frozen=True)
+class Network:
+    verdict: Verdict
+    names: Names
+    state: str
+    headline: str
+    maps: list[HeatMap]
+    chosen: set[tuple[int, str]]  # hosts and their addresses
+    interfaces: list[Interface]
+    broken: list[tuple[int, int]]  # the hosts with most failed dials, and how many
+    slowest: list[str]
+    predictions: dict[str, str]
+
+
+def describe_network(verdict: Verdict) -> Network:
+    report, choice, names = verdict.report, verdict.choice, Names(verdict.report.hosts)
+    if choice:
+        state, lead = ("interrupted", "May train") if choice.one_way else ("finished", "Can train")
+        headline = f"{lead}: {count(len(report.hosts), 'host')}, {describe_choice(report, choice)}."
+    else:
+        state, headline = "failed", f"Cannot train: {verdict.diagnosis.findings[0].headline}."
+    picks = verdict.diagnosis.picks or (choice.meshes[-1].picks if choice else ())
+    links = [link for pick in picks for link in pick.links]
+    measures = [_ROUND_TRIP, _SPEED] if any(link.mbit for link in links) else [_ROUND_TRIP]
+    failures = Counter(end for link in links if not link.ok for end in (link.source, link.target))
+    timed = sorted(((link.rtt_ms, link) for link in links if link.ok and link.rtt_ms), key=lambda pair: -pair[0])
+    return Network(
+        verdict,
+        names,
+        state,
+        headline,
+        maps=[heat_map(links, len(report.hosts), measure) for measure in measures if links],
+        chosen={(pick.host, pick.address.ip) for mesh in (choice.meshes if choice else ()) for pick in mesh.picks},
+        interfaces=_interfaces(report),
+        broken=failures.most_common(_LISTED),
+        slowest=[f"{observation(link, names)}, {_milliseconds(rtt_ms)}" for rtt_ms, link in timed[:_LISTED]],
+        predictions=predict(report, choice),
+    )
+
+
+def _interfaces(report: Report) -> list[Interface]:
+    names = [{address.ip: address.interface for address in host.addresses} for host in report.hosts]
+    by_name: dict[str, list[Link]] = defaultdict(list)
+    for link in report.links:
+        by_name[names[link.target][link.ip]].append(link)
+    return [
+        Interface(name, len(links), sum(link.ok for link in links), _median(links, _ROUND_TRIP), _median(links, _SPEED))
+        for name, links in by_name.items()
+    ]
+
+
+def _median(links: Sequence[Link], measure: Measure) -> str:
+    values = [value for link in links if link.ok and (value := measure.of(link))]
+    return measure.spell(statistics.median(values)) if values else ""

@@ -1,0 +1,77 @@
+"""Keeps a few lines at the foot of a terminal, below all that is printed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, TextIO
+
+from trainwire._view.colour import is_terminal
+
+_ERASE_BELOW = "\x1b[J"
+_WRAP_OFF, _WRAP_ON = "\x1b[?7l", "\x1b[?7h"
+
+
+class Footer:
+    """The cursor rests above the lines. So output that bypasses `sys.stdout` may cover them, but is never erased."""
+
+    def __init__(self) -> None:
+        self._terminal = sys.stderr
+        self._drawn: list[str] = []
+        self._in_mid_line = False
+        self._redirections = contextlib.ExitStack()
+        if is_terminal(sys.stdout):
+            self._redirections.enter_context(contextlib.redirect_stdout(_Watched(sys.stdout, self._give_way)))
+        self._redirections.enter_context(contextlib.redirect_stderr(_Watched(sys.stderr, self._give_way)))
+
+    @property
+    def is_drawn(self) -> bool:
+        return bool(self._drawn)
+
+    def room(self) -> tuple[int, int]:
+        """Columns and lines."""
+        columns = lines = 0
+        with contextlib.suppress(OSError, ValueError):
+            columns, lines = os.get_terminal_size(self._terminal.fileno())
+        return (columns or 80) - 1, max((lines or 24) - 2, 0)
+
+    def draw(self, lines: list[str]) -> None:
+        if lines == self._drawn or self._in_mid_line:
+            return
+        # Wide characters make a line longer than it counts, and one that wrapped would spoil the way back up.
+        body = "".join(f"\n{line}" for line in lines)
+        write(self._terminal, _ERASE_BELOW + (f"{_WRAP_OFF}{body}{_WRAP_ON}\r\x1b[{len(lines)}A" if lines else ""))
+        self._drawn = lines
+
+    def close(self) -> None:
+        self.draw([])
+        self._redirections.close()
+
+    def _give_way(self, text: str) -> None:
+        if text:
+            self.draw([])
+            self._in_mid_line = not text.endswith("\n")
+
+
+class _Watched:
+    def __init__(self, stream: TextIO, before_write: Callable[[str], None]) -> None:
+        self._stream = stream
+        self._before_write = before_write
+
+    def write(self, text: str) -> int:
+        self._before_write(text)
+        return self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def write(stream: TextIO | None, text: str) -> None:
+    # A reader that has gone, as with `| head`, or an ASCII terminal must not end the training.
+    with contextlib.suppress(OSError):
+        if stream:
+            encoding = getattr(stream, "encoding", None) or "utf-8"
+            stream.write(text.encode(encoding, "replace").decode(encoding))
+            stream.flush()

@@ -1,0 +1,227 @@
+"""Folds one run's events into its state. Memory does not grow with reports, output or checkpoints."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainwire._view import events
+
+KEPT = 200  # of each thing that a long run has without end
+
+TRAIN = "train"
+RECOVER = "recover"  # from a failure until the next attempt is placed
+START = "start"  # all of the start-up, in a log without phases
+
+
+@dataclass
+class Worker:
+    rank: int
+    host: str = ""
+    addresses: tuple[str, ...] = ()
+    device: str = ""
+    pid: int | None = None
+    state: str = "starting"
+    reports: int = 0
+    last_report: float | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_active(self) -> bool:
+        return self.state in ("starting", "running")
+
+    @property
+    def has_failed(self) -> bool:
+        return not self.is_active and self.state not in ("finished", "stopped")
+
+
+@dataclass
+class Span:
+    phase: str
+    start: float
+    seconds: float = 0.0
+
+
+@dataclass
+class Attempt:
+    number: int
+    workers: int
+    phases: list[Span]
+
+
+@dataclass
+class Incident:
+    """A failure, or a resize."""
+
+    time: float
+    attempt: int
+    kind: str
+    summary: str
+    rank: int | None = None
+    host: str | None = None
+    detail: str = ""
+    recovery_seconds: float | None = None
+
+
+class RunState:
+    def __init__(self, start: events.RunStarted) -> None:
+        self.start = start
+        self.state = "running"
+        self.error = ""
+        self.last_event = start.time
+        self.attempts = deque([Attempt(0, start.workers, [Span(START, start.time)])], maxlen=KEPT)
+        self.workers: dict[int, Worker] = {}  # of the latest attempt
+        self.incidents: deque[Incident] = deque(maxlen=KEPT)
+        self.failures = 0
+        self.checkpoints: dict[str, events.Checkpoint] = {}  # those not removed, oldest first
+        self.checkpoints_saved = 0
+        self.warnings: deque[tuple[float, str]] = deque(maxlen=KEPT)
+        self.leader: Worker | None = None  # the lowest rank that reports, whose metrics stand for the run
+        self._pace: deque[events.Report] = deque(maxlen=50)
+        self._has_phases = False
+
+    @property
+    def attempt(self) -> Attempt:
+        return self.attempts[-1]
+
+    @property
+    def phase(self) -> str:
+        return self.attempt.phases[-1].phase
+
+    @property
+    def is_live(self) -> bool:
+        return self.state == "running"
+
+    @property
+    def may_be_live(self) -> bool:
+        return self.state in ("running", "unknown")
+
+    @property
+    def seconds(self) -> float:
+        return self.last_event - self.start.time
+
+    @property
+    def last_checkpoint(self) -> events.Checkpoint | None:
+        return next(reversed(self.checkpoints.values()), None)
+
+    @property
+    def reports_per_second(self) -> float | None:
+        seconds = self._pace[-1].time - self._pace[0].time if self._pace else 0
+        return (self._pace[-1].report - self._pace[0].report) / seconds if seconds > 0 else None
+
+    def apply(self, event: events.Event) -> None:
+        if isinstance(event, events.Report):  # stamped by the worker's clock, which may be wrong
+            self._report(event)
+            return
+        self.advance(event.time)
+        match event:
+            case events.Phase():
+                self._enter_phase(event.name)
+            case events.AttemptStarted():
+                if event.attempt != self.attempt.number:
+                    self._open_attempt(START)
+                self.attempt.number, self.attempt.workers = event.attempt, event.workers
+                self.workers = {}
+                self._pace.clear()
+            case events.WorkerPlaced():
+                self.workers[event.rank] = Worker(event.rank, event.host, event.addresses, event.device)
+            case events.WorkerStarted():
+                self._worker(event.rank).pid = event.pid
+                self._mark(event.rank, "running")
+                if not self._has_phases and self.phase == START:
+                    self.attempt.phases.append(Span(TRAIN, self.last_event))
+            case events.WorkerReturned():
+                self._mark(event.rank, "finished")
+            case events.WorkerRaised():
+                self._mark(event.rank, "raised")
+            case events.WorkerExited():
+                self._mark(event.rank, _exit_words(event))
+            case events.Checkpoint():
+                self._checkpoint(event)
+            case events.CheckpointRemoved():
+                self.checkpoints.pop(event.name, None)
+                if event.reason == "damaged":
+                    self.warnings.append((event.time, f"{event.name} was damaged, and is no longer used"))
+            case events.Failure():
+                self.failures += 1
+                if event.rank is not None:
+                    self._mark(event.rank, event.kind)
+                self._interrupt(event.kind, event.summary, event.rank, event.host, event.detail or "")
+            case events.Resized():
+                self._interrupt("resized", f"The number of workers changed to {event.workers}.")
+            case events.Recovered() if self.incidents:
+                self.incidents[-1].recovery_seconds = event.seconds
+            case events.Stall() | events.Straggler():
+                self.warnings.append((event.time, event.text))
+            case events.RunEnded():
+                self.end(event.status, event.error or "")
+
+    def advance(self, now: float) -> None:
+        self.last_event = max(self.last_event, now)
+        span = self.attempt.phases[-1]
+        span.seconds = self.last_event - span.start
+
+    def end(self, state: str, error: str = "") -> None:
+        """For a run whose log just stops, its last report is its last sign of life."""
+        if state in ("dead", "unknown"):
+            self.advance(max((worker.last_report or 0 for worker in self.workers.values()), default=0))
+        self.state, self.error = state, error
+        if not self.may_be_live:
+            self._stop_workers()
+
+    def _report(self, event: events.Report) -> None:
+        worker = self._worker(event.rank)
+        worker.reports, worker.last_report, worker.metrics = event.report + 1, event.time, event.metrics
+        if self.leader is None or event.rank <= self.leader.rank:
+            self.leader = worker
+            self._pace.append(event)
+
+    def _enter_phase(self, name: str) -> None:
+        self._has_phases = True
+        if self.phase == START:
+            self.attempt.phases[-1].phase = name
+        elif name == "place":
+            self._open_attempt(name)
+        else:
+            self.attempt.phases.append(Span(name, self.last_event))
+
+    def _open_attempt(self, phase: str) -> None:
+        self.attempts.append(Attempt(self.attempt.number + 1, self.attempt.workers, [Span(phase, self.last_event)]))
+        self._stop_workers()
+
+    def _interrupt(
+        self, kind: str, summary: str, rank: int | None = None, host: str | None = None, detail: str = ""
+    ) -> None:
+        self.incidents.append(Incident(self.last_event, self.attempt.number, kind, summary, rank, host, detail))
+        if self.phase != RECOVER:
+            self.attempt.phases.append(Span(RECOVER, self.last_event))
+
+    def _checkpoint(self, event: events.Checkpoint) -> None:
+        self.checkpoints_saved += 1
+        self.checkpoints.pop(event.name, None)
+        self.checkpoints[event.name] = event
+        if len(self.checkpoints) > KEPT:
+            del self.checkpoints[next(iter(self.checkpoints))]
+
+    def _worker(self, rank: int) -> Worker:
+        return self.workers.get(rank) or self.workers.setdefault(rank, Worker(rank))
+
+    def _mark(self, rank: int, state: str) -> None:
+        """How a worker's work ended matters more than how its process then did."""
+        if (worker := self._worker(rank)).is_active:
+            worker.state = state
+
+    def _stop_workers(self) -> None:
+        for rank in self.workers:
+            self._mark(rank, "stopped")
+
+
+def _exit_words(event: events.WorkerExited) -> str:
+    if event.out_of_memory:
+        return "out of memory"
+    with contextlib.suppress(ValueError):
+        return f"killed by {signal.Signals(-event.code).name}"
+    return f"exited with {event.code}"

@@ -1,0 +1,125 @@
+"""What `status` and `show` print."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from trainwire._net.explain.render import table
+from trainwire._net.explain.words import count
+from trainwire._view import words
+from trainwire._view.colour import Palette
+from trainwire._view.curves import Curves
+from trainwire._view.history import History
+from trainwire._view.state import RECOVER, TRAIN, RunState
+
+_MARGIN = 12
+_LATEST = 5
+
+
+def render_status(history: History, palette: Palette) -> str:
+    run = history.latest
+    rows = [
+        [
+            str(rank),
+            worker.host,
+            ",".join(worker.addresses),
+            worker.device,
+            worker.state,
+            str(worker.reports),
+            "" if worker.last_report is None else words.ago(worker.last_report),
+            words.metrics(worker.metrics, 3),
+        ]
+        for rank, worker in sorted(run.workers.items())
+    ]
+    heading = ["rank", "host", "address", "device", "state", "reports", "last report", "metrics"]
+    return _join(_overview(history, palette), _table(heading, rows), words.inert(run.error.partition("\n")[0]))
+
+
+def render_summary(history: History, palette: Palette) -> str:
+    run = history.latest
+    start_ups = [
+        ", ".join(
+            f"{span.phase} {words.duration(span.seconds)}"
+            for span in attempt.phases
+            if span.phase not in (TRAIN, RECOVER)
+        )
+        for attempt in run.attempts
+    ]
+    earlier = [
+        f"{words.moment(other.start.time)}  {other.state} after {words.duration(other.seconds)}"
+        for other in list(history.runs)[:-1]
+    ]
+    lines = [_overview(history, palette), *_section("Start-up", start_ups), *_section("Earlier", earlier)]
+    return _join("\n".join(lines), _metrics(history.curves) if history.curves else "", words.inert(run.error))
+
+
+def render_list(runs: Sequence[tuple[str, RunState | str]]) -> str:
+    """A run that cannot be read comes with the reason in place of its state."""
+    rows = [
+        [
+            name,
+            run.state,
+            words.moment(run.start.time),
+            words.duration(run.seconds),
+            str(run.attempt.workers),
+            str(run.attempt.number),
+            run.last_checkpoint.name if run.last_checkpoint else "",
+        ]
+        if isinstance(run, RunState)
+        else [name, "unreadable", "", "", "", "", ""]
+        for name, run in runs
+    ]
+    return _table(["run", "state", "started", "for", "workers", "restarts", "last checkpoint"], rows)
+
+
+def _overview(history: History, palette: Palette) -> str:
+    run = history.latest
+    state = f"running ({words.activity(run)})" if run.is_live else words.one_line(run.state)
+    headline = (
+        f"{words.one_line(run.start.name)}: {palette.state(run.state, state)} "
+        f"{'for' if run.is_live else 'after'} {words.duration(run.seconds)}, {words.crew(run)}"
+    )
+    saved, damaged = run.last_checkpoint, history.damaged_lines
+    incidents = [
+        f"{words.moment(incident.time)}  {incident.summary} ({incident.kind}; {words.recovery(run, incident)})"
+        for incident in run.incidents
+    ]
+    warnings = [f"{words.moment(then)}  {text.strip()}".partition("\n")[0] for then, text in run.warnings]
+    lines = [
+        *_section("Directory", [str(history.folder)]),
+        *_section("Started", [words.moment(run.start.time)]),
+        *_section("Driver", [words.driver(run)]),
+        *_section("Progress", [f"{words.progress(run)}  {words.metrics(run.leader.metrics) if run.leader else ''}"]),
+        *_section("Checkpoint", [f"{words.checkpoint(saved)}, {words.ago(saved.time)}"] if saved else []),
+        *_section("Restarts", [str(run.attempt.number)] if run.attempt.number else []),
+        *_section("Failures" if run.failures else "Resizes", incidents),
+        *_section("Warnings", warnings),
+        *_section("Log", [f"{count(damaged, 'damaged line')} skipped"] if damaged else []),
+    ]
+    return "\n".join([headline, *lines])
+
+
+def _metrics(curves: Curves) -> str:
+    rows = []
+    for name, curve in curves.by_name.items():
+        extremes = [words.value(extreme) if math.isfinite(extreme) else "" for extreme in (curve.low, curve.high)]
+        rows.append([name, words.value(curve.latest), *extremes, str(curve.non_finite or "")])
+    return _table([f"metric of rank {curves.rank}", "last", "lowest", "highest", "NaN or inf"], rows)
+
+
+def _section(title: str, lines: Sequence[str]) -> list[str]:
+    shown = [f"({len(lines) - _LATEST} before these)"] * (len(lines) > _LATEST) + list(lines[-_LATEST:])
+    return [
+        (title if number == 0 else "").ljust(_MARGIN) + words.one_line(line).rstrip()
+        for number, line in enumerate(shown)
+    ]
+
+
+def _table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    cells = [[words.one_line(cell) or "-" for cell in row] for row in rows]
+    return table([heading, *cells]) if cells else ""
+
+
+def _join(*blocks: str) -> str:
+    return "\n\n".join(filter(None, blocks))

@@ -1,0 +1,190 @@
+"""`status`, `logs` and `show`, on stored runs."""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from tests.support import ROOT, eventually
+from tests.view.runs import MadeUpRun, document, eventful, trainwire
+from trainwire._view import driver, history
+
+OLD = ROOT / "tests" / "data" / "run-format-1"
+
+
+@pytest.fixture
+def live(tmp_path):
+    """A run whose lock is held, as by its driver."""
+    run = MadeUpRun(tmp_path / "run").start().train(range(3))
+    run.log.flush()
+    with (run.folder / ".lock").open("a") as run.lock:
+        fcntl.flock(run.lock, fcntl.LOCK_EX)
+        yield run
+    run.close()
+
+
+def test_a_log_from_before_phases_and_attempts_shows_properly(capsys):
+    run = document(capsys, "show", OLD)
+    assert (run["state"], run["restarts"], run["metrics"]) == ("finished", 0, {"epoch": 1, "loss": 0.5})
+    assert [span["phase"] for span in run["attempts"][0]["phases"]] == ["start", "train"]
+    assert run["metric_ranges"]["loss"] == {"last": 0.5, "lowest": 0.5, "highest": 0.5, "non_finite": 1}
+    assert re.search(r"0 +node1 +127.0.0.1 +- +finished +2 .* loss=0.5", trainwire(capsys, "status", OLD)[1])
+
+
+def test_status_follows_a_failure_and_its_recovery(capsys, live):
+    live.kill(1).log.flush()
+    run = document(capsys, "status", live.folder)
+    assert (run["state"], run["phase"]) == ("running", "recover")
+    assert [rank["state"] for rank in run["ranks"]] == ["running", "killed by SIGKILL"]
+    assert "killed by SIGKILL. (killed; recovering)" in trainwire(capsys, "status", live.folder)[1]
+
+    live.start().add("recovered", seconds=6.5).train([7]).log.flush()
+    run = document(capsys, "status", live.folder)
+    assert (run["phase"], run["restarts"]) == ("train", 1)
+    assert [(rank["device"], rank["reports"]) for rank in run["ranks"]] == [("cuda:0", 1)] * 2
+    (failure,) = run["failures"]
+    assert (failure["rank"], failure["host"], failure["recovery_seconds"]) == (1, "node1", 6.5)
+    assert [span["seconds"] for span in run["attempts"][1]["phases"][:4]] == [1, 1, 3, 1]
+
+
+def test_a_run_is_dead_once_nothing_holds_its_lock_and_a_later_run_of_its_name_says_so(capsys, live):
+    live.lock.close()
+    run = document(capsys, "status", live.folder)
+    assert (run["state"], run["seconds"], run["ranks"][0]["state"]) == ("dead", 9.5, "stopped")
+    MadeUpRun(live.folder).start().end("failed", error="Rank 0 raised")
+    run = document(capsys, "status", live.folder)
+    assert (run["state"], run["error"], run["metrics"]) == ("failed", "Rank 0 raised", None)
+    assert [earlier["state"] for earlier in run["earlier_runs"]] == ["dead"]
+
+
+def test_a_driver_on_another_host_is_not_called_dead_where_locks_do_not_travel(capsys, live, monkeypatch):
+    live.lock.close()
+    mount = SimpleNamespace(mountpoint=str(live.folder.parent), fstype="nfs", opts="rw,nolock")
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: [mount])
+    assert document(capsys, "status", live.folder)["state"] == "unknown"
+
+
+def test_without_locks_the_drivers_process_decides(capsys, live, monkeypatch):
+    monkeypatch.setattr(driver, "holds_lock", lambda folder: None)
+    for started, state in ((time.time(), "running"), (1000.0, "dead")):  # the second is an id that was used again
+        live.log.append("run_started", started, name="run", workers=1, pid=os.getpid(), host=socket.gethostname())
+        live.log.flush()
+        assert document(capsys, "status", live.folder)["state"] == state
+
+
+def test_stacks_are_asked_of_the_driver_and_not_awaited_for_ever(capsys, live, monkeypatch):
+    def answer():
+        eventually((live.folder / ".want-stacks").exists)
+        live.add("stacks", text="ranks 0-1 in backward", ranks=[]).log.flush()
+
+    live.add("stacks", text="stale", ranks=[]).log.flush()
+    threading.Thread(target=answer).start()
+    code, out, _ = trainwire(capsys, "status", live.folder, "--stacks")
+    assert (code, out.splitlines()[-1]) == (0, "ranks 0-1 in backward")
+
+    monkeypatch.setattr(history, "STACKS_DEADLINE_S", 0.2)
+    code, _, err = trainwire(capsys, "status", live.folder, "--stacks")
+    assert (code, "gave no stacks" in err, (live.folder / ".want-stacks").exists()) == (1, True, False)
+
+
+def test_recent_runs_are_listed_and_found_by_name(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    storage = tmp_path / "trainwire_results"
+    assert trainwire(capsys, "status")[1].startswith("No runs")
+    shutil.copytree(OLD, storage / "old")
+    os.utime(eventful(storage / "team" / "resnet", 2, 10) / "events.jsonl", (0, time.time() + 5))
+    (storage / "other").mkdir()
+    (storage / "other" / "events.jsonl").write_text("{}\n")
+    rows = [line.split()[:2] for line in trainwire(capsys, "status")[1].splitlines()[1:]]
+    assert rows == [["team/resnet", "finished"], ["other", "unreadable"], ["old", "finished"]]
+    assert len(document(capsys, "status", storage / "team")["runs"]) == 1
+    assert document(capsys, "status", "resnet")["restarts"] == 1
+    assert "Did you mean team/resnet?" in trainwire(capsys, "logs", "team/resnt")[2]
+
+
+def test_logs_follow_one_rank_through_a_half_written_line_until_the_driver_dies(capsys, live):
+    line = json.dumps({"event": "output", "time": live.now, "rank": 1, "host": "h", "text": "\x1b[2Jlate\x07"}) + "\n"
+
+    def go_on():
+        with (live.folder / "events.jsonl").open("a", buffering=1) as file:
+            for part in (line[:30], line[30:]):
+                print(part, end="", file=file, flush=True)
+                time.sleep(0.25)
+        live.lock.close()
+
+    for rank in (0, 1):
+        live.add("output", rank=rank, host="h", stream="stdout", text="early").log.flush()
+    threading.Thread(target=go_on).start()
+    code, out, err = trainwire(capsys, "logs", live.folder, "--rank", 1, "--follow")
+    assert (code, out) == (0, "[rank 1] early\n[rank 1] late?\n")
+    assert "is gone" in err
+    assert "damaged" not in err
+
+
+def test_skimming_a_long_log_changes_nothing_that_status_says(capsys, tmp_path):
+    run = MadeUpRun(tmp_path).start().train(range(3000), ranks=[1]).train(range(9000), ranks=[0])
+    folder = run.end()
+    skimmed, read = document(capsys, "status", folder), document(capsys, "show", folder)
+    assert [rank["reports"] for rank in skimmed["ranks"]] == [12000, 3000]
+    assert skimmed == {name: read[name] for name in skimmed}
+
+
+@pytest.mark.parametrize(
+    ("save", "damaged"),
+    [
+        (lambda text: text.replace("\n", "\r\n\r\n").rstrip().encode("utf-8-sig"), 0),
+        (lambda text: text.encode() + b'{"event": "news", "time": 1}\n{"event": "rep', 0),
+        (lambda text: text.replace('"report": 0', '"report": []', 1).encode() + b"\0\xff\n[]\n", 3),
+    ],
+    ids=["notepad", "newer and torn", "damaged"],
+)
+def test_a_log_that_has_been_through_things_is_read(capsys, tmp_path, save, damaged):
+    (tmp_path / "copy").write_bytes(save((OLD / "events.jsonl").read_text()))
+    run = document(capsys, "show", tmp_path / "copy")
+    assert (run["state"], run["metrics"]["loss"], run["damaged_lines"]) == ("finished", 0.5, damaged)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("status --stacks", "needs a run"),
+        ("status nothing", "there is no run 'nothing'"),
+        ("status s3://bucket/run", "the run's name"),
+        ("logs run --rank 1", "from 0 to 0"),
+        ("show run/network.json", "not a trainwire event log"),
+        ("show run --html run/events.jsonl", "stays as it is"),
+        ("show run --html no/such.html", "--html"),
+    ],
+)
+def test_bad_usage_exits_with_2(capsys, tmp_path, monkeypatch, arguments, message):
+    shutil.copytree(OLD, tmp_path / "run")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    code, _, err = trainwire(capsys, *arguments.split())
+    assert code == 2
+    assert message in err
+
+
+def test_bash_completes_commands_options_and_run_names(tmp_path):
+    shutil.copytree(OLD, tmp_path / "trainwire_results" / "resnet")
+    script = """
+        eval "$(trainwire completion bash)"
+        function=$(complete -p trainwire | sed 's/.*-F //; s/ .*//')
+        for COMP_LINE in "trainwire sta" "trainwire logs --fo" "trainwire show res"; do
+            COMP_POINT=${#COMP_LINE}; $function trainwire; echo $COMPREPLY
+        done
+    """
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    env = os.environ | {"HOME": str(tmp_path), "PATH": path}
+    result = subprocess.run(["bash", "-c", script], env=env, cwd=tmp_path, capture_output=True, text=True)
+    assert result.stdout.split() == ["status", "--follow", "resnet"], result.stderr

@@ -1,0 +1,115 @@
+"""The driver's own output, on an emulated terminal and in a pipe."""
+
+import contextlib
+import io
+import sys
+
+import pyte
+import pytest
+
+from tests.view.runs import MadeUpRun
+from trainwire._control import console as console_module
+from trainwire._control.console import Console
+from trainwire._worker.events import Output
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+    @property
+    def screen(self):
+        screen = pyte.Screen(80, 24)
+        pyte.Stream(screen).feed(self.getvalue().replace("\n", "\r\n"))
+        return screen
+
+    @property
+    def lines(self):
+        return [line.rstrip() for line in self.screen.display if line.strip()]
+
+
+@pytest.fixture
+def watched(tmp_path, monkeypatch):
+    @contextlib.contextmanager
+    def watched(stream, **variables):
+        for name, value in {"TERM": "xterm", "NO_COLOR": "", **variables}.items():
+            monkeypatch.setenv(name, value)
+        with (
+            contextlib.redirect_stdout(stream),
+            contextlib.redirect_stderr(stream),
+            contextlib.closing(Console()) as console,
+            contextlib.closing(MadeUpRun(tmp_path, follower=console.follow)) as run,
+        ):
+            yield console, run.start()
+
+    monkeypatch.setattr(console_module, "_REDRAW_EVERY_S", 0)
+    return watched
+
+
+def test_the_view_stays_below_all_output_and_erases_none_of_it(watched):
+    terminal = Terminal()
+    with watched(terminal) as (console, run):
+        run.kill(1).start().add("recovered", seconds=6.5).add("checkpoint", name="best", metrics={}, bytes=2048)
+        run.train(range(4), lambda step: {"loss": 0.25, "\x1b[2J" + "幅" * 39: 1})
+        for number in range(30):
+            console.show("rank 0", Output("stdout", f"line {number}", False))
+            console.show("rank 1", Output("stderr", f"{number}%", True))
+            console.refresh()
+        print("from a callback,\nin", end="")
+        console.refresh()
+        print(" parts")
+        console.refresh()
+        terminal.write("from a library\n")
+        run.train([4])
+        console.refresh()
+        *_, bar, state, metrics, checkpoint, restarts = terminal.lines
+        assert (bar, metrics) == ("[rank 1] 29%", "  loss=0.2")
+        assert state.startswith("training")
+        assert state.endswith("2 workers on 2 hosts, 5 reports since the restart (1.0/s)")
+        assert checkpoint.startswith("  best (2.0 KiB)")
+        assert restarts == "  1 restart, recovered in 6.5 s: Rank 1 on node1 was killed by SIGKILL."
+        console.close()
+        assert sys.stdout is terminal
+    assert terminal.lines[-5:] == [
+        "[rank 0] line 28",
+        "[rank 0] line 29",
+        "from a callback,",
+        "in parts",
+        "from a library",
+    ]
+
+
+@pytest.mark.parametrize(("no_color", "colours"), [("", {"default", "cyan"}), ("1", {"default"})])
+def test_no_color_is_honoured(watched, no_color, colours):
+    terminal = Terminal()
+    with watched(terminal, NO_COLOR=no_color):
+        assert terminal.lines[0].startswith("training")
+        assert {cell.fg for row in terminal.screen.buffer.values() for cell in row.values()} == colours
+
+
+@pytest.mark.parametrize(
+    ("verbosity", "said"),
+    [
+        ("quiet", {"[rank 0] hello", "killed by SIGKILL"}),
+        ("normal", {"[rank 0] hello", "a notice", "2 reports (1.0/s), loss=0.5"}),
+        ("verbose", {"[rank 0] hello", "a notice", "2 reports (1.0/s), loss=0.5", "rank 0 reported loss=1", "cuda:0"}),
+    ],
+)
+def test_a_pipe_gets_plain_lines_as_many_as_were_asked_for(watched, monkeypatch, verbosity, said):
+    monkeypatch.setattr(console_module, "_PROGRESS_EVERY_S", 0)
+    pipe = io.StringIO()
+    with watched(pipe, TRAINWIRE_VERBOSITY=verbosity) as (console, run):
+        run.train(range(2))
+        console.show("rank 0", Output("stdout", "hello", False))
+        console.notify("a notice")
+        console.refresh()
+        run.kill(1)
+    everything = said | {"a notice", "killed by SIGKILL", "rank 0 reported loss=1", "cuda:0", "\x1b"}
+    assert {text for text in everything if text in pipe.getvalue()} == said
+    assert pipe.getvalue().count("2 reports") <= 1
+
+
+def test_a_misspelt_verbosity_is_refused(monkeypatch):
+    monkeypatch.setenv("TRAINWIRE_VERBOSITY", "quite")
+    with pytest.raises(ValueError, match="Did you mean 'quiet'"):
+        Console()

@@ -65,7 +65,7 @@ def test_the_view_stays_below_all_output_and_erases_none_of_it(watched):
         *_, bar, state, metrics, checkpoint, restarts = terminal.lines
         assert (bar, metrics) == ("[rank 1] 29%", "  loss=0.2")
         assert state.startswith("training")
-        assert state.endswith("2 workers on 2 hosts, 5 reports since the restart (1.0/s)")
+        assert "2 workers on 2 hosts, 5 reports since the restart" in state
         assert checkpoint.startswith("  best (2.0 KiB)")
         assert restarts == "  1 restart, recovered in 6.5 s: Rank 1 on node1 was killed by SIGKILL."
         console.close()

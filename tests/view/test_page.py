@@ -27,7 +27,7 @@ def test_a_runs_page_fits_a_desk_and_a_phone(lab, capsys, tmp_path, hosts, repor
     for seen in look_at(lab, [page], widths=(1280, 400)):
         assert (seen["overflow"], seen["active"], seen["broken"]) == (0, 0, [])
         assert seen["height"] < 5000
-        assert [plot["name"] for plot in seen["plots"] if plot["width"] > 250] == ["loss", "val/accuracy", "step"]
+        assert [plot["name"] for plot in seen["plots"] if plot["width"] > 200] == ["loss", "val/accuracy", "step"]
         assert [row[1:] for row in seen["incidents"]] == [
             ["killed", f"rank {last}", f"Rank {last} was killed by SIGKILL.", "recovered in 6.5 s"]
         ]

@@ -1,5 +1,5 @@
-"""Prints the code that makes a shell complete commands, options and run names. For bash or zsh, put
-`eval "$(trainwire completion bash)"` in its start-up file; for fish, `trainwire completion fish | source`."""
+"""Prints the code that makes a shell complete commands, options and run names. For bash, put
+`eval "$(trainwire completion bash)"` in its start-up file, and likewise for zsh. For fish, pipe it to `source`."""
 
 from __future__ import annotations
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import signal
 from collections import deque
 from dataclasses import dataclass, field
@@ -50,6 +51,10 @@ class Attempt:
     number: int
     workers: int
     phases: list[Span]
+
+    @property
+    def start_up(self) -> list[Span]:
+        return list(itertools.takewhile(lambda span: span.phase not in (TRAIN, RECOVER), self.phases))
 
 
 @dataclass

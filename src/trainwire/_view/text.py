@@ -11,7 +11,7 @@ from trainwire._view import words
 from trainwire._view.colour import Palette
 from trainwire._view.curves import Curves
 from trainwire._view.history import History
-from trainwire._view.state import RECOVER, TRAIN, RunState
+from trainwire._view.state import RunState
 
 _MARGIN = 12
 _LATEST = 5
@@ -39,11 +39,7 @@ def render_status(history: History, palette: Palette) -> str:
 def render_summary(history: History, palette: Palette) -> str:
     run = history.latest
     start_ups = [
-        ", ".join(
-            f"{span.phase} {words.duration(span.seconds)}"
-            for span in attempt.phases
-            if span.phase not in (TRAIN, RECOVER)
-        )
+        ", ".join(f"{span.phase} {words.duration(span.seconds)}" for span in attempt.start_up)
         for attempt in run.attempts
     ]
     earlier = [

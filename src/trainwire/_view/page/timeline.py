@@ -34,17 +34,14 @@ def timeline(run: RunState) -> Timeline:
         return [Bar(span, _share(span.start - origin, seconds), _share(span.seconds, seconds)) for span in spans]
 
     whole = bars([span for attempt in run.attempts for span in attempt.phases], run.start.time, run.seconds)
-    starts = [
-        (attempt, [span for span in attempt.phases if span.phase not in (TRAIN, RECOVER)])
-        for attempt in list(run.attempts)[-_START_UPS:]
-    ]
-    lengths = [sum(span.seconds for span in spans) for _, spans in starts]
+    attempts = list(run.attempts)[-_START_UPS:]
+    lengths = [sum(span.seconds for span in attempt.start_up) for attempt in attempts]
     return Timeline(
         whole,
         marks=[(_share(incident.time - run.start.time, run.seconds), incident) for incident in run.incidents],
         start_ups=[
-            (attempt, seconds, bars(spans, attempt.phases[0].start, max(lengths)))
-            for (attempt, spans), seconds in zip(starts, lengths, strict=True)
+            (attempt, seconds, bars(attempt.start_up, attempt.phases[0].start, max(lengths)))
+            for attempt, seconds in zip(attempts, lengths, strict=True)
         ],
         legend=[phase for phase in PHASES if any(bar.style == phase for bar in whole)],
     )

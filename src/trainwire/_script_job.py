@@ -46,8 +46,14 @@ def _module_source(name: str) -> Path:
 
 
 def _framework(source: Path, backend: str | None) -> Framework:
-
+    """A framework's folder may hold `_script.py`, whose `claim` gives its Framework for a script that is its own."""
     text = read_script(source)
+    for file in sorted(Path(__file__).parent.glob("*/_script.py")):
+        claimed: Framework | None = importlib.import_module(f"trainwire.{file.parent.name}._script").claim(
+            text, backend
+        )
+        if claimed:
+            return claimed
     imported = {"tensorflow" if backend == "grpc" else "torch"} if backend else imported_frameworks(text)
     if imported == {"tensorflow"} or (not imported and not importlib.util.find_spec("torch")):
         check_keras(use := keras_use_in_script(text))

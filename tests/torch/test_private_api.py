@@ -6,11 +6,11 @@ from tests.support import write
 PINNED = """
     import os, psutil, torch.distributed as dist, warnings
     from trainwire._net.names import resolve
-    from trainwire._boot._trainwire_torch import pin_on_import
+    from trainwire._boot._trainwire_hooks import pin_frameworks
 
     warnings.simplefilter("error")
     os.environ.update(GLOO_SOCKET_IFNAME="ens1", TRAINWIRE_GLOO_PIN="ens1=10.77.0.1")
-    pin_on_import()
+    pin_frameworks()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     dist.new_group(backend="gloo")
     print([c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import importlib.util
 import os
 import socket
 import sys
@@ -25,31 +24,7 @@ _NAMELESS_IP = "127.116.119.1"  # on loopback, and in no hosts file
 _OWN_NAME_S = 0.1
 
 
-def pin_on_import() -> None:
-    """Pins PyTorch now if it is imported, or else as soon as it is."""
-    if "torch.distributed" in sys.modules:
-        _pin(sys.modules["torch.distributed"])
-    else:
-        sys.meta_path.insert(0, _ImportWatch())
-
-
-class _ImportWatch:
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch.distributed":
-            return None
-        sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(name)
-        execute = spec.loader.exec_module
-
-        def execute_and_pin(module: Any) -> None:
-            execute(module)
-            _pin(module)
-
-        spec.loader.exec_module = execute_and_pin
-        return spec
-
-
-def _pin(dist: Any) -> None:
+def pin(dist: Any) -> None:
     if dist.is_available() and not getattr(dist, "_trainwire_pinned", False):
         dist._trainwire_pinned = True
         _pin_gloo(dist)

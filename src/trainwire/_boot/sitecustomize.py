@@ -6,7 +6,7 @@ import sys
 
 
 def _start() -> None:
-    importlib.import_module("_trainwire_torch").pin_on_import()
+    importlib.import_module("_trainwire_hooks").pin_frameworks()
 
     # Step aside, and let the sitecustomize that this one hides have its turn.
     here = os.path.dirname(os.path.abspath(__file__))

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from trainwire._boot import _trainwire_torch
+from trainwire._boot._trainwire_hooks import pin_frameworks
 from trainwire._control.gathering import Wishes
 from trainwire._control.meet import Outcome, meet
 from trainwire._launchers.discover import discover
@@ -50,7 +50,7 @@ def connect_process(flags: Flags, wishes: Wishes, notify: Notify) -> None:
         notify("no launcher and no TF_CONFIG name other hosts, so there is nothing to connect")
         return
     os.environ.update(_variables(job, meet(job, wishes, notify)))
-    _trainwire_torch.pin_on_import()
+    pin_frameworks()
 
 
 def _variables(job: LaunchedJob, outcome: Outcome) -> dict[str, str]:

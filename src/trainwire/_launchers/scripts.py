@@ -21,7 +21,11 @@ def read_script(path: Path) -> str:
         return ""
 
 
-def imported_frameworks(source: str) -> set[str]:
+def imported_packages(source: str) -> set[str]:
     imports = [name for package, listed in _IMPORTS.findall(source) for name in (package or listed).split(",")]
-    packages = {re.split(r"[. \t]", name.strip())[0] for name in imports}
+    return {re.split(r"[. \t]", name.strip())[0] for name in imports}
+
+
+def imported_frameworks(source: str) -> set[str]:
+    packages = imported_packages(source)
     return {framework for package, framework in _FRAMEWORKS.items() if package in packages}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from trainwire._boot import _trainwire_torch
+from trainwire._boot import _trainwire_hooks, _trainwire_torch
 from trainwire._net.pin import Pin
 
 # Holds the TF_CONFIG that was measured, so that `connect()` can tell whether the script has set another.
@@ -18,6 +18,8 @@ def inherited_variables(pin: Pin, tf_config: str, doubt: str = "") -> dict[str, 
         variables[_trainwire_torch.DOUBT_VARIABLE] = doubt
     if interfaces := pin.variables.get("GLOO_SOCKET_IFNAME"):
         variables[_trainwire_torch.GLOO_VARIABLE] = f"{interfaces}={','.join(pin.ips)}"
-        search_path = [os.path.dirname(_trainwire_torch.__file__), os.environ.get("PYTHONPATH", "")]
+    if pin.ips:
+        variables[_trainwire_hooks.ADDRESS_VARIABLE] = pin.ips[0]
+        search_path = [os.path.dirname(_trainwire_hooks.__file__), os.environ.get("PYTHONPATH", "")]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     return variables

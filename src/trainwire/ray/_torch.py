@@ -10,7 +10,7 @@ from typing import Any
 import ray
 from ray.train import torch as ray_torch
 
-from trainwire._boot import _trainwire_torch
+from trainwire._boot._trainwire_hooks import pin_frameworks
 from trainwire._net.pin import Pin
 from trainwire._net.survey import REPLY_DEADLINE_S
 from trainwire._worker.inheritance import inherited_variables
@@ -61,4 +61,4 @@ class _WithStoreAddress:
 
 def _pin(pin: Pin, doubt: str) -> None:
     os.environ.update(inherited_variables(pin, os.environ.get("TF_CONFIG", ""), doubt))
-    _trainwire_torch.pin_on_import()
+    pin_frameworks()

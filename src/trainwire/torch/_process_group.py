@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from trainwire._boot._trainwire_torch import pin_on_import
+from trainwire._boot._trainwire_hooks import pin_frameworks
 from trainwire._worker.specs import WorkerSpec
 from trainwire.torch._loop import get_device
 
@@ -20,7 +20,7 @@ def open_store(spec: WorkerSpec, store_fd: int | None, timeout_s: float) -> dist
     global _store
     if "TORCH_NCCL_BLOCKING_WAIT" not in os.environ:
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-    pin_on_import()
+    pin_frameworks()
     _store = dist.TCPStore(
         spec.store_ip,
         spec.store_port,

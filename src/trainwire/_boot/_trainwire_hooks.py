@@ -1,0 +1,63 @@
+"""Pins each framework as soon as it is imported.
+
+A folder of trainwire that is named after a framework takes part by holding `_on_import.py`, with `pin(module)`. Like
+the modules here, that file may import only the standard library and its framework.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from typing import Any
+
+# The address that was chosen for this host.
+ADDRESS_VARIABLE = "TRAINWIRE_ADDRESS"
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+
+
+def pin_frameworks() -> None:
+    """`pin` may be called more than once for a module."""
+    root = os.path.dirname(_HERE)
+    files = {name: os.path.join(root, name, "_on_import.py") for name in os.listdir(root)}
+    files["torch.distributed"] = os.path.join(_HERE, "_trainwire_torch.py")
+    for name, file in files.items():
+        if not os.path.isfile(file):
+            continue
+        if sys.modules.get(name):
+            _pin(sys.modules[name], file)
+        else:
+            sys.meta_path.insert(0, _ImportWatch(name, file))
+
+
+class _ImportWatch:
+    """It stays until the module is run: libraries look a framework up without importing it, to see if it is there."""
+
+    def __init__(self, name: str, file: str) -> None:
+        self._name = name
+        self._file = file
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != self._name or self not in sys.meta_path:
+            return None
+        later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec is None or not spec.has_location:
+            return spec
+        execute = spec.loader.exec_module
+
+        def execute_and_pin(module: Any) -> None:
+            execute(module)
+            if module.__name__ == name:  # a zip file's modules share one loader
+                _pin(module, self._file)
+
+        spec.loader.exec_module = execute_and_pin
+        return spec
+
+
+def _pin(module: Any, file: str) -> None:
+    spec: Any = importlib.util.spec_from_file_location(f"_trainwire_pin_{module.__name__.partition('.')[0]}", file)
+    pinner = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(pinner)
+    pinner.pin(module)

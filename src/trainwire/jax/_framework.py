@@ -1,0 +1,75 @@
+"""JAX's part in a run, as the driver holds it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+import socket
+from dataclasses import dataclass
+
+from trainwire._boot._trainwire_hooks import pin_frameworks
+from trainwire._net.report import Backend, endpoint
+from trainwire._worker.forking import import_for_workers
+from trainwire._worker.specs import START_TIMEOUT_S, Framework, WorkerSpec
+
+_PEER_ERRORS = re.compile(
+    r"Gloo .*(Connection (closed|reset) by peer|Broken pipe|Read error|Socket closed)"
+    r"|another task died|Coordination\w*(Service| service)|remote process exited",
+    re.DOTALL,
+)
+
+
+def preload() -> bool:
+    return import_for_workers(["jax"])
+
+
+@dataclass(frozen=True)
+class Jax(Framework):
+    is_script: bool = False  # a script calls `jax.distributed.initialize` itself
+    has_store = True  # its port goes to JAX's coordinator
+    writes_tf_config = False
+
+    @property
+    def preload(self) -> str:  # type: ignore[override]
+        return "" if self.is_script else __name__  # a script may set variables that the import reads
+
+    def backend(self, use_gpu: bool, shares_gpu: bool) -> Backend:
+        return "nccl" if use_gpu else "gloo"
+
+    def connect(self, spec: WorkerSpec, store_fd: int | None) -> None:
+        if store_fd is not None:
+            # The coordinator must bind the port itself. This frees it even while the agent still has its copy.
+            with socket.socket(fileno=store_fd) as held, contextlib.suppress(OSError):
+                held.shutdown(socket.SHUT_RDWR)
+        if spec.gpus:
+            os.environ["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, spec.gpus))
+        pin_frameworks()
+        if not self.is_script:
+            _initialize(spec)
+
+    def disconnect(self) -> None:
+        """JAX leaves its cluster by itself, at exit."""
+
+    def blames_peer(self, error: BaseException) -> bool:
+        return isinstance(error, RuntimeError | ValueError) and _PEER_ERRORS.search(str(error)) is not None
+
+
+def _initialize(spec: WorkerSpec) -> None:
+    import jax
+
+    if not spec.gpus and not os.environ.get("JAX_PLATFORMS"):
+        jax.config.update("jax_platforms", "cpu")  # it would otherwise take most of every GPU's memory
+    coordinator, on_termination = endpoint(spec.store_ip, spec.store_port), signal.getsignal(signal.SIGTERM)
+    jax.distributed.initialize(
+        coordinator,
+        spec.world_size,
+        spec.rank,
+        cluster_detection_method="deactivate",
+        initialization_timeout=int(START_TIMEOUT_S),
+        coordinator_bind_address=coordinator,
+    )
+    signal.signal(signal.SIGTERM, on_termination)  # JAX has put in a handler that swallows it
+    if spec.gpus and jax.default_backend() == "cpu":
+        raise RuntimeError(f"use_gpu=True, but JAX {jax.__version__} finds no GPU on this host.")

@@ -22,10 +22,11 @@ def python(*arguments, **options):
 
 
 def test_importing_trainwire_or_asking_for_help_loads_no_framework():
-    heavy = "{'torch', 'tensorflow', 'ray', 'numpy'}"
+    heavy = "{'torch', 'tensorflow', 'jax', 'jinja2', 'ray', 'numpy'}"
     result = python(
         "-c",
-        f"import sys, trainwire.torch, trainwire.tensorflow, trainwire._cli.main; print({heavy} & set(sys.modules))",
+        "import sys, trainwire.torch, trainwire.tensorflow, trainwire.jax, trainwire._cli.main;"
+        f"print({heavy} & set(sys.modules))",
     )
     assert result.stdout == "set()\n"
 

@@ -28,12 +28,9 @@ def preload() -> bool:
 @dataclass(frozen=True)
 class Jax(Framework):
     is_script: bool = False  # a script calls `jax.distributed.initialize` itself
+    preload: str = __name__  # empty for a script, which may set variables that the import reads
     has_store = True  # its port goes to JAX's coordinator
     writes_tf_config = False
-
-    @property
-    def preload(self) -> str:  # type: ignore[override]
-        return "" if self.is_script else __name__  # a script may set variables that the import reads
 
     def backend(self, use_gpu: bool, shares_gpu: bool) -> Backend:
         return "nccl" if use_gpu else "gloo"

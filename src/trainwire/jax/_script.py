@@ -17,5 +17,5 @@ def claim(source: str, backend: str | None) -> Jax | None:
         return None
     installed = {name for name in ("jax", "torch", "tensorflow") if importlib.util.find_spec(name)}
     if "jax" in imported_packages(source) or (installed == {"jax"} and not imported_frameworks(source)):
-        return Jax(is_script=True)
+        return Jax(is_script=True, preload="")
     return None

@@ -48,11 +48,12 @@ def test_status_follows_a_failure_and_its_recovery(capsys, live):
     assert [rank["state"] for rank in run["ranks"]] == ["running", "killed by SIGKILL"]
     assert "killed by SIGKILL. (killed; recovering)" in trainwire(capsys, "status", live.folder)[1]
 
-    live.start().add("recovered", seconds=6.5).train([7]).log.flush()
+    live.start().add("resized", workers=2).add("recovered", seconds=6.5).train([7]).log.flush()
     run = document(capsys, "status", live.folder)
     assert (run["phase"], run["restarts"]) == ("train", 1)
     assert [(rank["device"], rank["reports"]) for rank in run["ranks"]] == [("cuda:0", 1)] * 2
-    (failure,) = run["failures"]
+    failure, resize = run["failures"]
+    assert (resize["kind"], resize["recovery_seconds"]) == ("resized", None)
     assert (failure["rank"], failure["host"], failure["recovery_seconds"]) == (1, "node1", 6.5)
     assert [span["seconds"] for span in run["attempts"][1]["phases"][:4]] == [1, 1, 3, 1]
 
@@ -109,6 +110,8 @@ def test_recent_runs_are_listed_and_found_by_name(capsys, tmp_path, monkeypatch)
     assert rows == [["team/resnet", "finished"], ["other", "unreadable"], ["old", "finished"]]
     assert len(document(capsys, "status", storage / "team")["runs"]) == 1
     assert document(capsys, "status", "resnet")["restarts"] == 1
+    (storage / "old").rename(storage / "remote-0123456789ab")
+    assert document(capsys, "status", "remote")["state"] == "finished"
     assert "Did you mean team/resnet?" in trainwire(capsys, "logs", "team/resnt")[2]
 
 

@@ -99,7 +99,9 @@ def test_a_pipe_gets_plain_lines_as_many_as_were_asked_for(watched, monkeypatch,
     monkeypatch.setattr(console_module, "_PROGRESS_EVERY_S", 0)
     pipe = io.StringIO()
     with watched(pipe, TRAINWIRE_VERBOSITY=verbosity) as (console, run):
-        run.train(range(2))
+        run.train([0])
+        console.refresh()
+        run.train([1])
         console.show("rank 0", Output("stdout", "hello", False))
         console.notify("a notice")
         console.refresh()

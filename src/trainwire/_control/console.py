@@ -35,6 +35,7 @@ class Console:
         self._footer = Footer() if is_terminal(sys.stderr) else None
         self._run: RunState | None = None
         self._shown_at = time.monotonic()
+        self._unread: dict[int, dict[str, Any]] = {}  # each rank's latest report
         self._has_news = False
 
     def follow(self, log: EventLog) -> None:
@@ -63,7 +64,8 @@ class Console:
     def refresh(self) -> None:
         waited = time.monotonic() - self._shown_at
         run = self._run if self._run and self._run.is_live and self._verbosity != "quiet" else None
-        if run:
+        if run and waited >= _REDRAW_EVERY_S:
+            self._catch_up()
             run.advance(time.time())
         if self._footer and (waited >= _REDRAW_EVERY_S or not self._footer.is_drawn):
             width, height = self._footer.room()
@@ -81,6 +83,17 @@ class Console:
             self._footer.close()
 
     def _hear(self, record: dict[str, Any]) -> None:
+        if record["event"] == "report" and self._verbosity != "verbose":
+            self._unread[record["rank"]] = record  # most are replaced before anybody looks
+        elif record["event"] != "output":
+            self._catch_up()
+            self._apply(record)
+
+    def _catch_up(self) -> None:
+        while self._unread:
+            self._apply(self._unread.popitem()[1])
+
+    def _apply(self, record: dict[str, Any]) -> None:
         event = None
         with contextlib.suppress(ValueError):  # a view must not end the training
             event = events.parse(record)

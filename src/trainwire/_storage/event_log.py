@@ -19,7 +19,6 @@ FORMAT = 1
 _MAX_HEADER_BYTES = 4096
 _BLOCK_BYTES = 1 << 18
 _NON_FINITE_KEY = NON_FINITE.encode()
-_encode = json.JSONEncoder(allow_nan=False).encode
 _decode = msgspec.json.Decoder().decode
 
 
@@ -37,11 +36,7 @@ class EventLog:
 
     def append(self, event: str, at: float | None = None, **fields: Any) -> None:
         record = {"event": event, "time": round(at or time.time(), 6), **fields}
-        try:
-            line = _encode(record)
-        except ValueError:
-            line = _encode(to_json_safe(record))
-        self._file.write(line.encode() + b"\n")
+        self._file.write(_encode(record) + b"\n")
         for listener in self.listeners:
             listener(record)
 
@@ -67,7 +62,7 @@ class LogReader:
 
         Far from the log's end, an event named in `skim` is left out where its rank soon has another of that name.
         """
-        prefixes = tuple(_encode({"event": name})[:-1].encode() for name in skim)
+        prefixes = tuple(_encode({"event": name})[:-1] for name in skim)
         with self._path.open("rb") as file:
             if not self._offset and (header := file.readline(_MAX_HEADER_BYTES)):
                 record = self._check_header(header)
@@ -101,6 +96,17 @@ class LogReader:
 def read_events(path: Path) -> Iterator[dict[str, Any]]:
     """Skips a line that a crash tore. Raises ValueError for a file that is not our log, or is newer."""
     return LogReader(path).read()
+
+
+def _encode(record: dict[str, Any]) -> bytes:
+    """msgspec is several times faster, but writes NaN as null, and leaves characters that some take for line ends."""
+    try:
+        line = msgspec.json.encode(record)
+        if line.isascii() and b"null" not in line:
+            return msgspec.json.format(line, indent=0)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    return json.dumps(to_json_safe(record), allow_nan=False).encode()
 
 
 def _skimmed(lines: list[bytes], prefixes: tuple[bytes, ...]) -> list[bytes]:

@@ -47,7 +47,7 @@ def flatten(metrics: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
         if type(value) is dict:
             yield from flatten(value, f"{prefix}{name}/")
         else:
-            yield prefix + name, value
+            yield f"{prefix}{name}", value
 
 
 def numbers_in(metrics: Mapping[str, Any]) -> Mapping[str, float]:

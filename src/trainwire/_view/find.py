@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -25,7 +26,9 @@ def find_log(run: str, storage: Path) -> Path:
         if os.path.isfile(path):
             return path
     logs = recent_logs(storage)
-    if same_name := [log for log in logs if log.parent.as_posix().endswith(f"/{run}")]:
+    # The working copy of a remote run is named by the last part of its name, and a digest.
+    ending = re.compile(rf"/({re.escape(run)}|{re.escape(Path(run).name)}-[0-9a-f]{{12}})$")
+    if same_name := [log for log in logs if ending.search(log.parent.as_posix())]:
         return same_name[0]
     near = difflib.get_close_matches(run, [name_of(log, storage) for log in logs], 3)
     hint = f"Did you mean {' or '.join(near)}?" if near else "Give its directory, or --storage-path."

@@ -17,7 +17,7 @@ def panel(run: RunState, width: int, palette: Palette) -> list[str]:
     if saved := run.last_checkpoint:
         lines.append(palette.faint(words.one_line(f"  {words.checkpoint(saved)}, {words.ago(saved.time)}", width)))
     if run.incidents:
-        last = run.incidents[-1]
+        last = run.last_failure or run.incidents[-1]
         text = f"  {count(run.attempt.number, 'restart')}, {words.recovery(run, last)}: {last.summary}"
         lines.append(palette.warning(words.one_line(text, width)))
     return lines

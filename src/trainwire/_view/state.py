@@ -16,6 +16,7 @@ KEPT = 200  # of each thing that a long run has without end
 TRAIN = "train"
 RECOVER = "recover"  # from a failure until the next attempt is placed
 START = "start"  # all of the start-up, in a log without phases
+RESIZED = "resized"
 
 
 @dataclass
@@ -80,7 +81,7 @@ class RunState:
         self.attempts = deque([Attempt(0, start.workers, [Span(START, start.time)])], maxlen=KEPT)
         self.workers: dict[int, Worker] = {}  # of the latest attempt
         self.incidents: deque[Incident] = deque(maxlen=KEPT)
-        self.failures = 0
+        self.last_failure: Incident | None = None
         self.checkpoints: dict[str, events.Checkpoint] = {}  # those not removed, oldest first
         self.checkpoints_saved = 0
         self.warnings: deque[tuple[float, str]] = deque(maxlen=KEPT)
@@ -151,14 +152,15 @@ class RunState:
                 if event.reason == "damaged":
                     self.warnings.append((event.time, f"{event.name} was damaged, and is no longer used"))
             case events.Failure():
-                self.failures += 1
                 if event.rank is not None:
                     self._mark(event.rank, event.kind)
-                self._interrupt(event.kind, event.summary, event.rank, event.host, event.detail or "")
+                self.last_failure = self._note(event.kind, event.summary, event.rank, event.host, event.detail or "")
+                if self.phase != RECOVER:
+                    self.attempt.phases.append(Span(RECOVER, self.last_event))
             case events.Resized():
-                self._interrupt("resized", f"The number of workers changed to {event.workers}.")
-            case events.Recovered() if self.incidents:
-                self.incidents[-1].recovery_seconds = event.seconds
+                self._note(RESIZED, f"The number of workers changed to {event.workers}.")
+            case events.Recovered() if self.last_failure:
+                self.last_failure.recovery_seconds = event.seconds
             case events.Stall() | events.Straggler():
                 self.warnings.append((event.time, event.text))
             case events.RunEnded():
@@ -197,12 +199,11 @@ class RunState:
         self.attempts.append(Attempt(self.attempt.number + 1, self.attempt.workers, [Span(phase, self.last_event)]))
         self._stop_workers()
 
-    def _interrupt(
+    def _note(
         self, kind: str, summary: str, rank: int | None = None, host: str | None = None, detail: str = ""
-    ) -> None:
+    ) -> Incident:
         self.incidents.append(Incident(self.last_event, self.attempt.number, kind, summary, rank, host, detail))
-        if self.phase != RECOVER:
-            self.attempt.phases.append(Span(RECOVER, self.last_event))
+        return self.incidents[-1]
 
     def _checkpoint(self, event: events.Checkpoint) -> None:
         self.checkpoints_saved += 1

@@ -89,7 +89,7 @@ def _overview(history: History, palette: Palette) -> str:
         *_section("Progress", [f"{words.progress(run)}  {words.metrics(run.leader.metrics) if run.leader else ''}"]),
         *_section("Checkpoint", [f"{words.checkpoint(saved)}, {words.ago(saved.time)}"] if saved else []),
         *_section("Restarts", [str(run.attempt.number)] if run.attempt.number else []),
-        *_section("Failures" if run.failures else "Resizes", incidents),
+        *_section("Failures" if run.last_failure else "Resizes", incidents),
         *_section("Warnings", warnings),
         *_section("Log", [f"{count(damaged, 'damaged line')} skipped"] if damaged else []),
     ]

@@ -11,7 +11,7 @@ from typing import Any
 from trainwire._net.explain.words import count
 from trainwire._storage.metrics import flatten
 from trainwire._view import events
-from trainwire._view.state import RECOVER, START, TRAIN, Incident, RunState
+from trainwire._view.state import RECOVER, RESIZED, START, TRAIN, Incident, RunState
 
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
@@ -100,9 +100,11 @@ def checkpoint(saved: events.Checkpoint) -> str:
 
 
 def recovery(run: RunState, incident: Incident) -> str:
+    if incident.kind == RESIZED:
+        return "restarted"
     if incident.recovery_seconds is not None:
         return f"recovered in {duration(incident.recovery_seconds)}"
-    if incident is not run.incidents[-1] or (incident.attempt < run.attempt.number and run.phase == TRAIN):
+    if incident is not run.last_failure or (incident.attempt < run.attempt.number and run.phase == TRAIN):
         return "restarted"
     return "recovering" if run.is_live else "not recovered"
 

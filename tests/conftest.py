@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 from tests.lab import Lab, unavailable
 from tests.support import require
 from trainwire import RunConfig, ScalingConfig
+from trainwire._control.trainer import Trainer
 from trainwire.torch import TorchTrainer
 
 settings.register_profile(
@@ -43,16 +44,25 @@ def lab():
         yield lab
 
 
-@pytest.fixture
-def fit(tmp_path):
-    """Trains on the local engine, in the run directory tmp_path/run."""
-
-    def fit(function, workers=2, config=None, **scaling):
-        return TorchTrainer(
+def fitter(trainer, tmp_path):
+    def fit(function, workers=2, config=None, run=None, **scaling):
+        return trainer(
             function,
             train_loop_config=config,
             scaling_config=ScalingConfig(num_workers=workers, **scaling),
-            run_config=RunConfig("run", tmp_path),
+            run_config=RunConfig("run", tmp_path, **(run or {})),
         ).fit()
 
     return fit
+
+
+@pytest.fixture
+def fit(tmp_path):
+    """Trains with PyTorch on the local engine, in the run directory tmp_path/run."""
+    return fitter(TorchTrainer, tmp_path)
+
+
+@pytest.fixture
+def plain_fit(tmp_path):
+    """The same with no framework, which saves seconds."""
+    return fitter(Trainer, tmp_path)

@@ -1,25 +1,79 @@
 """Multi-node training on addresses that were measured, not guessed."""
 
-from trainwire._config import NetworkConfig, RunConfig, ScalingConfig
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
+from trainwire._config import CheckpointConfig, FailureConfig, NetworkConfig, RunConfig, ScalingConfig
 from trainwire._connect import connect
-from trainwire._errors import NetworkError, TrainingFailedError
-from trainwire._storage.checkpoint import Checkpoint
+from trainwire._control.callbacks import UserCallback
+from trainwire._control.datasets import DataConfig
+from trainwire._control.worker_group import WorkerGroup
+from trainwire._errors import (
+    ControllerError,
+    NetworkError,
+    PreemptionError,
+    PreemptionInfo,
+    TrainingFailedError,
+    WorkerGroupError,
+)
+from trainwire._storage.checkpoint import (
+    Checkpoint,
+    CheckpointConsistencyMode,
+    CheckpointUploadMode,
+    ReportedCheckpoint,
+    ReportedCheckpointStatus,
+)
 from trainwire._storage.result import Result
-from trainwire._worker.context import TrainContext, get_checkpoint, get_context, report
+from trainwire._worker.context import (
+    TrainContext,
+    annotate,
+    get_all_reported_checkpoints,
+    get_checkpoint,
+    get_context,
+    get_dataset_shard,
+    get_preemption_info,
+    report,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Checkpoint",
+    "CheckpointConfig",
+    "CheckpointConsistencyMode",
+    "CheckpointUploadMode",
+    "ControllerError",
+    "DataConfig",
+    "FailureConfig",
     "NetworkConfig",
     "NetworkError",
+    "PreemptionError",
+    "PreemptionInfo",
+    "ReportedCheckpoint",
+    "ReportedCheckpointStatus",
     "Result",
     "RunConfig",
     "ScalingConfig",
     "TrainContext",
     "TrainingFailedError",
+    "UserCallback",
+    "WorkerGroup",
+    "WorkerGroupError",
+    "annotate",
     "connect",
+    "get_all_reported_checkpoints",
     "get_checkpoint",
     "get_context",
+    "get_dataset_shard",
+    "get_preemption_info",
     "report",
 ]
+
+_SUBMODULES = ("collective", "tensorflow", "torch")
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """So that `train.torch` works after `import trainwire as train`."""
+    if name not in _SUBMODULES:
+        raise AttributeError(f"module 'trainwire' has no attribute {name!r}")
+    return _importlib.import_module(f"trainwire.{name}")

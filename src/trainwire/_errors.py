@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 
 class TrainingFailedError(RuntimeError):
@@ -23,3 +24,45 @@ class NetworkError(TrainingFailedError):
     def __init__(self, message: str, code: str = "") -> None:
         super().__init__(message)
         self.code = code
+
+
+class WorkerGroupError(TrainingFailedError):
+    """A worker raised, died or hung, or its host was lost."""
+
+    __module__ = "trainwire"
+
+
+class ControllerError(TrainingFailedError):
+    """The fault was not a worker's: no room on the cluster, storage that failed, or a callback that raised."""
+
+    __module__ = "trainwire"
+
+    def __init__(self, message: str, controller_failure: BaseException | None = None) -> None:
+        super().__init__(message)
+        self.controller_failure = controller_failure or RuntimeError(message)
+
+
+@dataclass(frozen=True)
+class PreemptionInfo:
+    """Which hosts are about to go, by Ray's node id, and when: in Unix milliseconds, or None if unknown."""
+
+    deadline_ms: int | None
+    preempted_node_to_ranks: dict[str, list[int]]
+
+    @property
+    def preempted_node_ids(self) -> list[str]:
+        return sorted(self.preempted_node_to_ranks)
+
+    @property
+    def preempted_ranks(self) -> list[int]:
+        return sorted(rank for ranks in self.preempted_node_to_ranks.values() for rank in ranks)
+
+
+class PreemptionError(TrainingFailedError):
+    """The run was pre-empted, and may not restart."""
+
+    __module__ = "trainwire"
+
+    def __init__(self, message: str, preemption_info: PreemptionInfo | None = None) -> None:
+        super().__init__(message)
+        self.preemption_info = preemption_info

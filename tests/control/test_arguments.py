@@ -3,7 +3,7 @@ import threading
 import pytest
 
 import trainwire
-from trainwire import NetworkConfig, RunConfig, ScalingConfig
+from trainwire import CheckpointConfig, FailureConfig, NetworkConfig, RunConfig, ScalingConfig
 from trainwire.torch import TorchConfig, TorchTrainer
 
 
@@ -27,10 +27,19 @@ from trainwire.torch import TorchConfig, TorchTrainer
             "scaling_config must be a ScalingConfig",
         ),
         (lambda: TorchTrainer(lambda: None, torch_config=TorchConfig("nccl")), "use_gpu=True"),
-        (
-            lambda: TorchTrainer(lambda: None, run_config=RunConfig(storage_path="s3://a/b")).fit(),
-            "storage_path.*s3://",
-        ),
+        (lambda: TorchTrainer(print, run_config=RunConfig(storage_path="s4://a/b")).fit(), "storage_path.*s4://"),
+        (lambda: ScalingConfig(num_workers=(3, 2)), r"N or \(least, most\)"),
+        (lambda: ScalingConfig(num_workers=10**9), "at most 100,000"),
+        (lambda: ScalingConfig(num_workers=3, workers_per_host=2), "does not divide"),
+        (lambda: ScalingConfig(num_workers=2, label_selector=[{}]), "a list needs 2 entries"),
+        (lambda: ScalingConfig(label_selector={"zone": "in(a"}), "label_selector.*write 'a'"),
+        (lambda: ScalingConfig(use_tpu=True), "use_tpu.*not supported"),
+        (lambda: FailureConfig(-2), "max_failures=-2"),
+        (lambda: CheckpointConfig(0), "num_to_keep=0"),
+        (lambda: RunConfig(callbacks=[print]), "not an instance of a UserCallback"),
+        (lambda: TorchTrainer(print, datasets={"train": [1]}), r"datasets\['train'\] must be a ray.data.Dataset"),
+        (lambda: TorchTrainer(print, validation_config=object()), "validation_config is not supported"),
+        (lambda: TorchTrainer(print, run_config=RunConfig(worker_runtime_env={"pip": []})).fit(), "only Ray.*'pip'"),
     ],
 )
 def test_a_bad_argument_is_refused_by_name(make, message):
@@ -55,7 +64,7 @@ def test_storage_that_cannot_be_written_is_refused(tmp_path):
 
 def test_what_one_machine_cannot_give_is_refused(fit, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
-    with pytest.raises(ValueError, match="2 x 1 GPU do not fit the 1 visible"):
+    with pytest.raises(ValueError, match="need 2 GPU; the cluster has 1 GPU. num_workers=1 fits"):
         fit(lambda: None, use_gpu=True)
     with pytest.raises(ValueError, match="STRICT_SPREAD"):
         fit(lambda: None, placement_strategy="STRICT_SPREAD")

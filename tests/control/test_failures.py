@@ -11,7 +11,7 @@ import pytest
 import trainwire
 from tests.support import events_of, eventually, write
 from trainwire import TrainingFailedError
-from trainwire._control.failures import Failure, to_error
+from trainwire._control.failures import Failure, to_fault
 from trainwire._worker.events import Exited, Raised
 
 
@@ -67,11 +67,12 @@ def test_a_kill_that_the_kernel_counted_is_reported_as_out_of_memory(lab):
     host = lab.host("node1")
     host.sh("echo 'oom_kill 7' >vmstat; mount --bind vmstat /proc/vmstat")
     script = """
-        import os, pathlib, trainwire.torch
+        import os, pathlib
+        from trainwire._control.trainer import Trainer
         def train():
             pathlib.Path("vmstat").write_text("oom_kill 8")
             os.kill(os.getpid(), 9)
-        trainwire.torch.TorchTrainer(train).fit()
+        Trainer(train).fit()
     """
     assert (
         "Rank 0 on node1 ran out of memory, and the kernel"
@@ -88,13 +89,14 @@ def test_a_framework_that_does_not_import_is_reported(fit, tmp_path, monkeypatch
 
 def test_a_death_outranks_the_connection_errors_that_arrived_before_it():
     echo = Raised("RuntimeError: Connection closed by peer", "...", None, blames_peer=True)
-    error = to_error([Failure(0, "a", echo), Failure(1, "a", echo), Failure(2, "b", Exited(-11, False))])
+    error = to_fault([Failure(0, "a", echo), Failure(1, "a", echo), Failure(2, "b", Exited(-11, False))])
     assert str(error) == "Rank 2 on b was killed by SIGSEGV.\n\nAfterwards, ranks 0-1 lost the connection to a peer"
 
 
 STUBBORN = """
     import ctypes, os, signal, subprocess, sys
-    import trainwire, trainwire.torch
+    import trainwire
+    from trainwire._control.trainer import Trainer
 
     def train():
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -104,7 +106,7 @@ STUBBORN = """
 
     scaling, run = trainwire.ScalingConfig(num_workers=2), trainwire.RunConfig("run", sys.argv[1])
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    trainwire.torch.TorchTrainer(train, scaling_config=scaling, run_config=run).fit()
+    Trainer(train, scaling_config=scaling, run_config=run).fit()
 """
 
 

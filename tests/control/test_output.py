@@ -3,7 +3,7 @@ import re
 from tests.support import events_of
 
 
-def test_lines_are_prefixed_whole_and_in_order_and_bars_end_as_one_line(fit, capsys):
+def test_lines_are_prefixed_whole_and_in_order_and_bars_end_as_one_line(plain_fit, capsys):
     def chatter():
         import os
 
@@ -13,7 +13,7 @@ def test_lines_are_prefixed_whole_and_in_order_and_bars_end_as_one_line(fit, cap
             print("line", number, end=" ")
             os.write(1, ("é" * 3000 + "\n").encode())
 
-    result = fit(chatter)
+    result = plain_fit(chatter)
     out, err = capsys.readouterr()
     for rank in (0, 1):
         mine = [line for line in out.splitlines() if line.startswith(f"[rank {rank}] ")]

@@ -114,7 +114,7 @@ def test_the_local_engine_can_be_chosen_outright(cluster):
 
 def test_a_failure_names_the_remote_host(cluster):
     output = start(cluster, 'fit(lambda: gathered(1 / (os.environ["RANK"] == "0")))').wait().output
-    assert "TrainingFailedError: Rank 1 on node2 raised ZeroDivisionError" in output
+    assert "WorkerGroupError: Rank 1 on node2 raised ZeroDivisionError" in output
 
 
 def test_gpus_that_ray_reserved_lead_to_nccl_and_a_clear_word_on_what_it_cannot_use(cluster):
@@ -188,9 +188,10 @@ def test_ray_trains_own_trainer_gets_the_measured_addresses(cluster):
             torch_config=trainwire.ray.TorchConfig(),
             run_config=ray.train.RunConfig(storage_path=os.environ["HOME"]),
         )
-        print("store:", trainer.fit().return_value)
+        print(f"store: {trainer.fit().return_value}")
     """
-    assert "store: ['10.77.0.1', '10.77.0.1']" in succeed(cluster, body)
+    output = succeed(cluster, body)
+    assert re.search(r"store: \[('10\.77\.0\.[12]'), \1\]", output), output  # Ray picks rank 0's host
 
 
 def test_ray_trains_own_tensorflow_trainer_gets_them_too(cluster):

@@ -1,36 +1,50 @@
 import contextlib
+import itertools
 import math
+import multiprocessing
+import os
 import shutil
+import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from tests.support import ROOT, write
-from trainwire import Checkpoint
+from trainwire import Checkpoint, CheckpointConfig, Result
 from trainwire._storage import files
+from trainwire._storage.checkpoints import share_folder
 from trainwire._storage.event_log import read_events
 from trainwire._storage.metrics import to_plain
-from trainwire._storage.run_directory import RunDirectory, share_folder
+from trainwire._storage.run_directory import RunDirectory
+from trainwire._storage.shelves import LocalShelf
 
 
 def opened(storage):
     return contextlib.closing(RunDirectory(storage, "run"))
 
 
-def commit(run, text, name=None):
-    write(share_folder(run.staging, 0, 0) / "weights", text)
-    return run.commit(0, [0], name, {"text": text})
+def commit(run, text, name=None, keep=None):
+    writer = files.FolderWriter(share_folder(run.staging, 0, 0))
+    for piece in (files.Piece(b"."), files.Piece(b"weights", data=text.encode())):
+        writer.write(piece)
+    entry, _ = run.checkpoints.commit({writer.folder: writer.manifest}, name, {"text": text}, CheckpointConfig(keep))
+    run.log.append("checkpoint", name=entry.name, metrics=entry.metrics)
+    return run.path / entry.name
 
 
-def test_a_run_stored_in_format_1_opens(tmp_path):
-    shutil.copytree(ROOT / "tests" / "data" / "run-format-1", tmp_path / "run")
-    with opened(tmp_path) as run:
-        assert [(path.name, metrics["epoch"]) for path, metrics in run.checkpoints] == [
-            ("checkpoint_000000", 0),
-            ("best", 1),
-        ]
-        assert math.isnan(run.checkpoints[0][1]["loss"])
+def latest(run):
+    return (run.checkpoints.latest_sound(lambda *_: None) / "weights").read_text()
+
+
+def test_a_run_stored_in_format_1_opens():
+    result = Result.from_path(ROOT / "tests" / "data" / "run-format-1")
+    assert [(Path(best.path).name, metrics["epoch"]) for best, metrics in result.best_checkpoints] == [
+        ("checkpoint_000000", 0),
+        ("best", 1),
+    ]
+    assert math.isnan(result.best_checkpoints[0][1]["loss"])
 
 
 def test_a_line_torn_by_a_crash_loses_nothing_else(tmp_path):
@@ -38,9 +52,46 @@ def test_a_line_torn_by_a_crash_loses_nothing_else(tmp_path):
         commit(run, "first")
     with (run.path / "events.jsonl").open("a") as log:
         log.write('{"event": "repo')
+    assert Result.from_path(run.path).metrics == {"text": "first"}
     with opened(tmp_path) as run:
         commit(run, "second")
     assert [event["event"] for event in read_events(run.path / "events.jsonl")] == ["log", "checkpoint", "checkpoint"]
+
+
+@pytest.mark.parametrize("name", [None, "latest"])
+@pytest.mark.parametrize("crash_at", range(7))
+def test_a_crash_at_any_step_of_a_commit_leaves_a_whole_checkpoint(tmp_path, name, crash_at):
+    def die_midway():
+        steps = itertools.count()
+
+        def dying(real):
+            return lambda *args, **kwargs: os._exit(0) if next(steps) == crash_at else real(*args, **kwargs)
+
+        run = RunDirectory(tmp_path, "run")
+        commit(run, "old", name, keep=1)
+        Path.rename, Path.replace, shutil.rmtree = map(dying, (Path.rename, Path.replace, shutil.rmtree))
+        commit(run, "new", name, keep=1)
+
+    (child := multiprocessing.get_context("fork").Process(target=die_midway)).start()
+    child.join()
+    result = Result.from_path(tmp_path / "run")
+    assert Path(result.checkpoint.path, "weights").read_text() == result.metrics["text"] == ("old", "new")[crash_at > 1]
+    with opened(tmp_path) as run:
+        assert latest(run) == result.metrics["text"]
+    assert not list(run.path.glob(".staging*"))
+
+
+def test_a_damaged_index_is_rebuilt_from_the_log_and_a_newer_one_is_refused(tmp_path, capsys):
+    with opened(tmp_path) as run:
+        commit(run, "first")
+    index = LocalShelf(run.path).read("checkpoints.json")
+    (run.path / "checkpoints.json").write_bytes(index[:30])
+    with opened(tmp_path) as run:
+        assert latest(run) == "first"
+    assert "checkpoints.json is damaged" in capsys.readouterr().out
+    (run.path / "checkpoints.json").write_bytes(index.replace(b'"format":1', b'"format":2'))
+    with pytest.raises(ValueError, match="has format 2"):
+        RunDirectory(tmp_path, "run")
 
 
 def test_a_newer_format_is_refused_and_left_untouched(tmp_path):
@@ -59,15 +110,17 @@ def test_a_name_used_again_is_replaced(tmp_path):
     with opened(tmp_path) as run:
         commit(run, "old", "latest")
         assert (commit(run, "new", "latest") / "weights").read_text() == "new"
-        assert run.checkpoints == [(run.path / "latest", {"text": "new"})]
+        assert [(entry.name, entry.metrics) for entry in run.checkpoints.entries] == [("latest", {"text": "new"})]
 
 
 @pytest.mark.parametrize("size", [0, 5, files.CHUNK_BYTES, 2 * files.CHUNK_BYTES + 1])
 def test_a_folder_survives_being_sent_in_pieces(tmp_path, size):
     (tmp_path / "a" / "empty").mkdir(parents=True)
     (tmp_path / "a" / "weights").write_bytes(data := np.random.default_rng(0).bytes(size))
+    writer = files.FolderWriter(tmp_path / "b")
     for piece in files.read_pieces(tmp_path / "a"):
-        files.write_piece(tmp_path / "b", piece)
+        writer.write(piece)
+    assert writer.manifest == {"weights": (size, zlib.crc32(data))}
     assert (tmp_path / "b" / "weights").read_bytes() == data
     assert (tmp_path / "b" / "empty").is_dir()
 

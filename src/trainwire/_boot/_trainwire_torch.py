@@ -170,3 +170,18 @@ def _bound_getfqdn() -> None:
         return own_name(name) if asked_by_torch and name in ("", socket.gethostname()) else real(name)
 
     socket.getfqdn = getfqdn
+
+
+def count_collectives() -> Any:
+    """How many the default group has begun, or None."""
+    try:
+        return sys.modules["torch.distributed.distributed_c10d"]._world.default_pg._get_sequence_number_for_group()
+    except (KeyError, AttributeError, RuntimeError):
+        return None
+
+
+def count_groups() -> int:
+    try:
+        return len(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map)
+    except (KeyError, AttributeError):
+        return 0

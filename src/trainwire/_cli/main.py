@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from trainwire import TrainingFailedError, __version__
-from trainwire._cli import completion, doctor, execute, logs, run, show, status
+from trainwire._cli import completion, doctor, execute, logs, plan, run, show, status
 from trainwire._cli.common import notify
 
 
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"trainwire {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (run, execute, doctor, status, logs, show, completion):
+    for command in (run, execute, plan, doctor, status, logs, show, completion):
         command.add_to(
             commands.add_parser(command.NAME, help=command.HELP, description=command.__doc__, allow_abbrev=False)
         )

@@ -6,8 +6,9 @@ from __future__ import annotations
 import argparse
 import os
 
-from trainwire._cli.common import MAX_HOSTS, add_network_options, command_words, network_config, whole_number
-from trainwire._config import ENGINES, STRATEGIES, RunConfig, ScalingConfig
+from trainwire._cli.common import add_network_options, command_words, network_config, seconds
+from trainwire._cli.scaling import add_scaling_options, scaling_config
+from trainwire._config import FailureConfig, RunConfig
 
 NAME = "run"
 HELP = "run a training script on this machine or on Ray"
@@ -15,11 +16,6 @@ HELP = "run a training script on this machine or on Ray"
 
 def add_to(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGUMENT ...]"
-    parser.add_argument("--workers", type=whole_number(1, MAX_HOSTS), default=1, metavar="N", help="default: 1")
-    parser.add_argument("--cpus", type=float, metavar="C", help="CPUs for each worker")
-    parser.add_argument("--gpus", type=float, default=0, metavar="G", help="GPUs for each worker (default: none)")
-    parser.add_argument("--strategy", choices=STRATEGIES, default="PACK", help="placement on Ray (default: PACK)")
-    parser.add_argument("--engine", choices=ENGINES, help="default: ray if RAY_ADDRESS is set")
     parser.add_argument("--name", help="the run's name")
     parser.add_argument("--storage-path", metavar="DIR", help="default: ~/trainwire_results")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
@@ -28,6 +24,11 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         volume.add_argument(
             f"-{level[0]}", f"--{level}", dest="verbosity", action="store_const", const=level, help=meaning
         )
+    parser.add_argument(
+        "--max-restarts", "--max_restarts", type=int, default=0, metavar="N", help="-1 for no limit (default: 0)"
+    )
+    parser.add_argument("--hang-timeout", type=seconds, metavar="S", help="count so long without progress as a failure")
+    add_scaling_options(parser, can_wait=True)
     add_network_options(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.set_defaults(run=run)
@@ -42,14 +43,13 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("give a script, as in: trainwire run --workers 2 train.py")
     if arguments.verbosity:
         os.environ[VERBOSITY_VARIABLE] = arguments.verbosity
-    scaling = ScalingConfig(
-        num_workers=arguments.workers,
-        use_gpu=arguments.gpus > 0,
-        resources_per_worker={"GPU": arguments.gpus, **({} if arguments.cpus is None else {"CPU": arguments.cpus})},
-        placement_strategy=arguments.strategy,
-    )
+    scaling = scaling_config(arguments)
     config = RunConfig(
-        arguments.name, arguments.storage_path, engine=arguments.engine, network=network_config(arguments)
+        arguments.name,
+        arguments.storage_path,
+        failure_config=FailureConfig(arguments.max_restarts, hang_timeout_s=arguments.hang_timeout),
+        engine=arguments.engine,
+        network=network_config(arguments),
     )
     run_job(script_job(words[0], arguments.is_module, words[1:], arguments.backend), scaling, config)
     return 0

@@ -11,6 +11,7 @@ import msgspec
 
 from trainwire._config import NetworkConfig
 from trainwire._control.gathering import Wishes, hold_meeting
+from trainwire._engines.base import PlacedHost
 from trainwire._launchers.job import LaunchedJob
 from trainwire._net.explain.examination import render_examination
 from trainwire._net.explain.verdict import judge
@@ -44,8 +45,10 @@ class Doctor:
         from trainwire._control.crew import Crew
         from trainwire._engines.ray_core import RayEngine
 
-        with contextlib.closing(RayEngine(secrets.token_bytes(32), self.notify)) as engine:
-            crew = Crew(engine, engine.visit_all(), self.notify)
+        with contextlib.closing(RayEngine(secrets.token_bytes(32))) as engine:
+            crew = Crew(engine, [PlacedHost(node) for node in engine.look().nodes], self.notify)
+            for host in crew.hosts:
+                engine.start_agent(host.node.id)
             crew.await_agents()
             report = survey(crew, self.backend, tuple(self.network.use), tuple(self.network.avoid))
             return self.explain(add_checkups(crew, report))

@@ -8,7 +8,8 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trainwire._errors import TrainingFailedError
+from trainwire._control.policy import Fault
+from trainwire._errors import WorkerGroupError
 from trainwire._net.explain.words import ranks
 from trainwire._worker.events import Exited, Raised
 
@@ -33,7 +34,7 @@ def root_cause(failures: Sequence[Failure]) -> Failure:
     return min(failures, key=lambda failure: (failure.is_echo, failure.is_echo and isinstance(failure.event, Raised)))
 
 
-def to_error(failures: Sequence[Failure]) -> TrainingFailedError:
+def to_fault(failures: Sequence[Failure]) -> Fault:
     root = root_cause(failures)
     ordered = [root, *(failure for failure in failures if failure is not root)]
     blocks = [f"{_headline(root)}\n\n{_evidence(root)}".strip()]
@@ -44,7 +45,8 @@ def to_error(failures: Sequence[Failure]) -> TrainingFailedError:
             others.setdefault(what, []).append(failure.rank)
     blocks += [f"Afterwards, {ranks(numbers)} {what}" for what, numbers in list(others.items())[:3]]
     causes = {failure.rank: _exception(failure) for failure in ordered if failure.rank is not None}
-    return TrainingFailedError("\n\n".join(blocks), causes)
+    error = WorkerGroupError("\n\n".join(blocks), causes)
+    return Fault("raised" if isinstance(root.event, Raised) else "killed", error, root.rank, root.host)
 
 
 def _headline(failure: Failure) -> str:

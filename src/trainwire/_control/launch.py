@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import pickle
 from collections.abc import Sequence
+from pathlib import Path
 
 from trainwire._config import NetworkConfig
+from trainwire._control.courier import Courier
 from trainwire._control.crew import START_DEADLINE_S, Crew
-from trainwire._control.shipping import ship_checkpoint, ship_working_directory
-from trainwire._engines.base import Notify
+from trainwire._control.datasets import Shards
+from trainwire._control.setting import Setting
 from trainwire._engines.gpus import number_devices
 from trainwire._net.explain.render import describe_choice
 from trainwire._net.explain.verdict import Verdict, judge
@@ -17,44 +21,77 @@ from trainwire._net.pin import Pin, pin_for, tf_config
 from trainwire._net.report import endpoint
 from trainwire._net.saved import to_json
 from trainwire._net.survey import survey
-from trainwire._storage.run_directory import LOG_FILE, NETWORK_FILE, RunDirectory
-from trainwire._worker.agent import HostAgent
-from trainwire._worker.process import Job
+from trainwire._storage.index import Entry
+from trainwire._storage.run_directory import LOG_FILE, NETWORK_FILE
+from trainwire._worker.agent import CHECKPOINTS_FOLDER, HostAgent
 from trainwire._worker.sources import collect_sources
 from trainwire._worker.specs import HostSpec, WorkerSpec
 
 
 class Launch:
-    def __init__(self, crew: Crew, run: RunDirectory, job: Job, notify: Notify) -> None:
+    def __init__(self, setting: Setting, crew: Crew, courier: Courier, staging: Path, attempt: int) -> None:
+        self.inboxes: dict[int, str] = {}  # of the hosts that do not see the run directory
+        self._setting = setting
+        self._job = setting.job
+        self._notify = setting.recorder.notify
         self._crew = crew
-        self._run = run
-        self._job = job
-        self._notify = notify
-        self._world_size = sum(len(host.gpus_by_worker) for host in crew.hosts)
+        self._courier = courier
+        self._staging = staging
+        self._attempt = attempt
+        self._world_size = len(crew.host_of_rank)
         self._devices = [number_devices(host.gpus_by_worker) for host in crew.hosts]
         self._shares_gpu = any(sum(map(len, by_worker)) > len(visible) for visible, by_worker in self._devices)
+        self._backend = self._job.framework.backend(any(visible for visible, _ in self._devices), self._shares_gpu)
 
-    def start(self, network: NetworkConfig) -> Verdict:
-        # The hosts import the framework while the network is measured.
-        sees_run = self._prepare_hosts()
-        verdict = self._measure(network)
-        specs = self._worker_specs(verdict, sees_run, self._hand_out_checkpoint(sees_run))
-        for spec in (spec for on_host in specs for spec in on_host):
-            host = self._crew.names[spec.node_rank]
-            extra = {"TF_CONFIG": spec.tf_config} if spec.tf_config else {}
-            self._run.log.append(
-                "worker_placed", None, rank=spec.rank, host=host, addresses=list(spec.pin.ips), **extra
-            )
-        submit = self._crew.engine.submit
-        starts = {host: submit(host, HostAgent.start_workers, self._job, on_host) for host, on_host in enumerate(specs)}
-        self._crew.gather(starts, "start workers", START_DEADLINE_S)
+    def prepare(self) -> Verdict | None:
+        """The hosts import the framework while the network is measured. Raises NetworkError."""
+        self._prepare_hosts()
+        if self._backend is None:
+            return None
+        self._setting.recorder.note("phase", name="measure")
+        if self._shares_gpu and self._backend == "gloo":
+            self._notify("workers share a GPU, which NCCL does not allow, so they use Gloo")
+        verdict = self.measure()
+        if verdict.choice is None:
+            raise verdict.error()
+        workers, hosts = count(self._world_size, "worker"), count(len(self._crew.hosts), "host")
+        self._notify(f"{workers} on {hosts}, {describe_choice(verdict.report, verdict.choice)}")
+        for warning in verdict.warnings():
+            self._notify(warning)
         return verdict
 
-    def _prepare_hosts(self) -> dict[int, bool]:
-        engine = self._crew.engine
-        sources = None if engine.shares_interpreter else collect_sources(self._job.script_folder)
+    def measure(self) -> Verdict:
+        network = self._setting.config.network or NetworkConfig()
+        verdict = judge(survey(self._crew, self._backend, tuple(network.use), tuple(network.avoid)))
+        (self._setting.run.path / NETWORK_FILE).write_text(to_json(verdict), encoding="utf-8")
+        return verdict
+
+    def start(self, verdict: Verdict | None, shards: Shards) -> None:
+        hosts = range(len(self._crew.hosts))
+        pins = [
+            pin_for(verdict.report, verdict.choice, h) if verdict and verdict.choice else Pin((), {}) for h in hosts
+        ]
+        if len(pins) > 1:
+            self._courier.addresses = {host: pin.ips[0] for host, pin in enumerate(pins) if pin.ips}
+        specs = self._worker_specs(verdict, pins, shards)
+        for spec in specs:
+            self._setting.run.log.append(
+                "worker_placed",
+                None,
+                rank=spec.rank,
+                host=self._crew.names[spec.node_rank],
+                addresses=list(spec.pin.ips),
+                device=f"cuda:{spec.gpus[0]}" if spec.gpus else "cpu",
+                **({"TF_CONFIG": spec.tf_config} if spec.tf_config else {}),
+            )
+        on_host = {host: [spec for spec in specs if spec.node_rank == host] for host in hosts}
+        starts = {host: self._crew.submit(host, HostAgent.start_workers, self._job, on_host[host]) for host in hosts}
+        self._crew.gather(starts, "start workers", START_DEADLINE_S)
+
+    def _prepare_hosts(self) -> None:
+        sources = None if self._crew.engine.shares_interpreter else collect_sources(self._job.script_folder)
         if sources and self._job.is_script:
-            ship_working_directory(self._crew, self._notify)
+            self._courier.ship_working_directory(self._notify)
         calls = {}
         for index, (host, (visible, _)) in enumerate(zip(self._crew.hosts, self._devices, strict=True)):
             # A Ray node's GPUs belong to those who reserved them.
@@ -64,84 +101,81 @@ class Launch:
                 variables,
                 host.threads,
                 os.getcwd(),
-                str(self._run.staging),
+                str(self._staging),
                 sources,
                 self._job.is_script,
             )
-            calls[index] = engine.submit(index, HostAgent.prepare, spec)
-        return self._crew.gather(calls, "start", START_DEADLINE_S)
+            calls[index] = self._crew.submit(index, HostAgent.prepare, spec)
+        for index, (sees_run, scratch) in self._crew.gather(calls, "start", START_DEADLINE_S).items():
+            if not sees_run:
+                self.inboxes[index] = f"{scratch}/{CHECKPOINTS_FOLDER}/{self._attempt}"
 
-    def _measure(self, network: NetworkConfig) -> Verdict:
-        use_gpu = any(visible for visible, _ in self._devices)
-        backend = self._job.framework.backend(use_gpu, self._shares_gpu)
-        if self._shares_gpu and backend == "gloo":
-            self._notify("workers share a GPU, which NCCL does not allow, so they use Gloo")
-        verdict = judge(survey(self._crew, backend, tuple(network.use), tuple(network.avoid)))
-        (self._run.path / NETWORK_FILE).write_text(to_json(verdict), encoding="utf-8")
-        if verdict.choice is None:
-            raise verdict.error()
-        workers, hosts = count(self._world_size, "worker"), count(len(self._crew.hosts), "host")
-        self._notify(f"{workers} on {hosts}, {describe_choice(verdict.report, verdict.choice)}")
-        for warning in verdict.warnings():
-            self._notify(warning)
-        return verdict
-
-    def _hand_out_checkpoint(self, sees_run: dict[int, bool]) -> dict[int, str]:
+    def _hand_out_checkpoint(self) -> dict[int, str]:
         """By host: where the checkpoint to resume from lies."""
-        if not self._run.checkpoints:
+        checkpoints, first = self._setting.run.checkpoints, self._setting.inputs.first_checkpoint
+
+        def warn(entry: Entry, damage: str) -> None:
+            self._setting.recorder.note("checkpoint_removed", name=entry.name, reason="damaged")
+            self._notify(f"warning: {checkpoints.shelf.place_of(entry)} is damaged, and will not be used: {damage}")
+
+        if folder := checkpoints.latest_sound(warn):
+            self._notify(f"resuming from {checkpoints.shelf.place_of(checkpoints.entries[-1])}")
+        elif first:
+            # Hosts that see the run directory need not see this, so it is copied in.
+            self._notify(f"starting from {first.path}")
+            folder = Path(first.to_directory(self._staging / "first"))
+        else:
             return {}
-        latest = self._run.checkpoints[-1][0]
-        self._notify(f"resuming from {latest}")
-        lacking = [host for host, sees in sees_run.items() if not sees]
-        return dict.fromkeys(sees_run, str(latest)) | ship_checkpoint(self._crew, lacking, latest)
+        sent = self._courier.push_to_all(folder, {host: f"{inbox}/resume" for host, inbox in self.inboxes.items()})
+        return dict.fromkeys(range(len(self._crew.hosts)), str(folder)) | sent
 
     def _tf_configs(self, pins: Sequence[Pin]) -> list[str]:
         """By rank."""
         if not self._job.framework.writes_tf_config:
             return [""] * self._world_size
-        submit, hosts = self._crew.engine.submit, list(enumerate(self._crew.hosts))
+        submit, hosts = self._crew.submit, list(enumerate(self._crew.hosts))
         calls = {index: submit(index, HostAgent.reserve_ports, len(host.gpus_by_worker)) for index, host in hosts}
         ports = self._crew.gather(calls, "reserve ports", START_DEADLINE_S)
         workers = [endpoint(pin.ips[0], port) for host, pin in enumerate(pins) for port in ports[host]]
-        self._notify(f"each worker's TF_CONFIG is in {self._run.path / LOG_FILE}")
+        self._notify(f"each worker's TF_CONFIG is in {self._setting.run.path / LOG_FILE}")
         return [tf_config({"worker": workers}, "worker", rank) for rank in range(self._world_size)]
 
-    def _worker_specs(
-        self, verdict: Verdict, sees_run: dict[int, bool], resume_from: dict[int, str]
-    ) -> list[Sequence[WorkerSpec]]:
-        assert verdict.choice
-        store = verdict.choice.store
-        doubt = verdict.doubt() if self._job.is_script else ""  # the watch covers a trainer
+    def _worker_specs(self, verdict: Verdict | None, pins: Sequence[Pin], shards: Shards) -> list[WorkerSpec]:
+        run, resume_from = self._setting.run, self._hand_out_checkpoint()
+        store = verdict.choice.store if verdict and verdict.choice else None
         store_port = 0
-        if self._job.framework.has_store:
+        if store and self._job.framework.has_store:
             store_port = self._crew.call(store.host, HostAgent.open_store, store.address.ip)
-        pins = [pin_for(verdict.report, verdict.choice, host) for host in range(len(self._devices))]
+        doubt = verdict.doubt() if verdict and self._job.is_script else ""  # the watch covers a trainer
         tf_configs = self._tf_configs(pins)
-        specs: list[Sequence[WorkerSpec]] = []
-        first_rank = 0
-        for host, (_, by_worker) in enumerate(self._devices):
-            specs.append(
-                [
-                    WorkerSpec(
-                        run_name=self._run.name,
-                        rank=first_rank + local_rank,
-                        world_size=self._world_size,
-                        local_rank=local_rank,
-                        local_world_size=len(by_worker),
-                        node_rank=host,
-                        node_count=len(self._devices),
-                        gpus=gpus,
-                        shares_gpu=self._shares_gpu,
-                        pin=pins[host],
-                        store_ip=store.address.ip,
-                        store_port=store_port,
-                        doubt=doubt,
-                        tf_config=tf_configs[first_rank + local_rank],
-                        staging=str(self._run.staging) if sees_run[host] else "",
-                        resume_from=resume_from.get(host, ""),
-                    )
-                    for local_rank, gpus in enumerate(by_worker)
-                ]
+        storage = b""
+        with contextlib.suppress(Exception):  # a custom file system need not pickle
+            storage = pickle.dumps(run.storage)
+        seats = [(host, *seat) for host, (_, by_worker) in enumerate(self._devices) for seat in enumerate(by_worker)]
+        return [
+            WorkerSpec(
+                run_name=run.name,
+                run_path=str(run.path),
+                storage=storage,
+                attempt=self._attempt,
+                max_restarts=self._setting.config.failure_config.max_failures,
+                rank=rank,
+                world_size=self._world_size,
+                local_rank=local_rank,
+                local_world_size=len(self._devices[host][1]),
+                node_rank=host,
+                node_count=len(self._devices),
+                gpus=gpus,
+                shares_gpu=self._shares_gpu,
+                pin=pins[host],
+                store_ip=store.address.ip if store else "",
+                store_port=store_port,
+                doubt=doubt,
+                tf_config=tf_configs[rank],
+                staging="" if host in self.inboxes else str(self._staging),
+                resume_from=resume_from.get(host, ""),
+                shards=shards.packed_for(rank),
+                metadata=self._setting.inputs.metadata,
             )
-            first_rank += len(by_worker)
-        return specs
+            for rank, (host, local_rank, gpus) in enumerate(seats)
+        ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import io
 import sys
@@ -12,6 +11,7 @@ from typing import Any
 import cloudpickle
 
 from trainwire._worker.ray_link import load_ray_object
+from trainwire._worker.script import WithConfig
 
 _ARGUMENT = "train_loop_per_worker"
 
@@ -31,9 +31,9 @@ def takes_config(function: Callable[..., Any]) -> bool:
 
 
 def pack_function(function: Callable[..., Any], config: Mapping[str, Any] | None) -> bytes:
-    call = functools.partial(function, {} if config is None else config) if takes_config(function) else function
+    call = WithConfig(function, {} if config is None else config) if takes_config(function) else function
     try:
-        return _dumps(call)
+        return pack(call)
     except Exception as error:
         culprit = next(_unpicklable_parts(function, config), _ARGUMENT)
         raise TypeError(
@@ -51,7 +51,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def _dumps(value: Any) -> bytes:
+def pack(value: Any) -> bytes:
     buffer = io.BytesIO()
     _Pickler(buffer).dump(value)
     return buffer.getvalue()
@@ -68,6 +68,6 @@ def _unpicklable_parts(function: Callable[..., Any], config: Mapping[str, Any] |
         }
     for name, value in parts.items():
         try:
-            _dumps(value)
+            pack(value)
         except Exception:
             yield name

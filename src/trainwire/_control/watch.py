@@ -1,93 +1,131 @@
-"""Follows the workers from their start to their exit."""
+"""Follows an attempt's workers from their start to their exit."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Set
-from concurrent import futures
 
 from trainwire._boot._trainwire_torch import ONE_WAY_DEADLINE_S
 from trainwire._control.crew import Crew
-from trainwire._control.failures import Failure, root_cause, to_error
-from trainwire._control.recorder import Recorder
-from trainwire._errors import TrainingFailedError
+from trainwire._control.desk import Desk
+from trainwire._control.failures import Failure, root_cause, to_fault
+from trainwire._control.health.links import LinkWatch
+from trainwire._control.health.preemption import Preemption
+from trainwire._control.health.sentry import Sentry
+from trainwire._control.keeper import Keeper
+from trainwire._control.policy import Fault
+from trainwire._control.polls import Polls
+from trainwire._control.setting import Setting
+from trainwire._errors import WorkerGroupError
 from trainwire._net.explain.verdict import Verdict
 from trainwire._net.explain.words import ranks
 from trainwire._worker import events
-from trainwire._worker.agent import HostAgent
-from trainwire._worker.pool import Heard
 from trainwire._worker.specs import START_TIMEOUT_S
 
-_POLL_S = 0.25
 _SETTLE_S = 0.3
 # How long to wait for the death behind a "connection reset", or for the rest of a checkpoint.
 _SETTLE_AT_MOST_S = 3.0
+_UPLOAD_AFTER_FAILURE_S = 120.0
 _EXIT_S = 60.0
 _NOTICE_EVERY_S = 30.0
-_SILENT_HOST_S = 15.0
+_CLEAN_EXIT = events.Exited(0, False)
 
 
 class Watch:
-    def __init__(self, crew: Crew, recorder: Recorder, world_size: int, is_script: bool) -> None:
-        self._is_script = is_script
+    def __init__(self, setting: Setting, crew: Crew, keeper: Keeper, desk: Desk, links: LinkWatch) -> None:
+        self.preemption = Preemption(setting, crew, keeper)
+        self.pids: dict[int, int] = {}
+        self._is_script = setting.job.is_script
+        self._recorder = setting.recorder
         self._crew = crew
-        self._recorder = recorder
-        self._all = frozenset(range(world_size))
-        self._loaded: set[int] = set()
+        self._keeper = keeper
+        self._desk = desk
+        self._links = links
+        self._sentry = Sentry(setting, crew, links)
+        self._polls = Polls(crew, setting.recorder.notify)
+        self._all = frozenset(range(len(crew.host_of_rank)))
         self._connected: set[int] = set()
         self._returned: set[int] = set()
         self._exited: set[int] = set()
         self._failures: dict[int | None, Failure] = {}
-        self._polls: dict[int, tuple[futures.Future[Heard], float]] = {}
-        self._silent: set[int] = set()
+        keeper.on_row = self._sentry.hear_row
 
-    def until_finished(self, verdict: Verdict) -> None:
-        """Raises TrainingFailedError unless every worker's function returns."""
-        self._await_start(self._loaded, "import the framework and the training code")
-        if verdict.choice and verdict.choice.one_way and not self._failures:
-            self._pump_until(lambda: self._failed_or(self._connected), ONE_WAY_DEADLINE_S)
-            if self._connected != self._all:
-                raise verdict.error()
+    def until_connected(self, verdict: Verdict | None) -> None:
+        self._recorder.note("phase", name="import")
+        self._await_start(self.pids.keys(), "import the framework and the training code")
+        self._recorder.note("phase", name="connect")
+        is_in_doubt = verdict and verdict.choice and verdict.choice.one_way
+        if verdict and is_in_doubt and not self.until(lambda: self._connected == self._all, ONE_WAY_DEADLINE_S):
+            raise verdict.error()
         self._await_start(self._connected, "connect")
+        self._recorder.note("phase", name="train")
 
-        self._pump_until(lambda: bool(self._failures or self._returned))
-        patience = 2 * _NOTICE_EVERY_S
-        while not self._pump_until(lambda: self._failed_or(self._returned), patience):
-            self._recorder.notify(f"{ranks(self._returned)} finished; waiting for {ranks(self._all - self._returned)}")
-            patience *= 2
-        if self._failures:
-            self._settle()
-            raise to_error(list(self._failures.values()))
+    def until_finished(self, interrupt: Callable[[], None]) -> None:
+        """Raises unless every worker's function returns. `interrupt` may raise too, while all still run."""
+
+        def has_one_returned() -> bool:
+            if not self._returned and not self.preemption.has_begun:
+                interrupt()
+            return bool(self._returned)
+
+        with self.preemption.catching_sigterm():
+            self.until(has_one_returned)
+            patience = 2 * _NOTICE_EVERY_S
+            while not self.until(lambda: self._returned == self._all, patience):
+                late = ranks(self._all - self._returned)
+                self._recorder.notify(f"{ranks(self._returned)} finished; waiting for {late}")
+                patience *= 2
+            self.until(lambda: not self._keeper.is_busy)
         self._await_exit()
 
-    def _failed_or(self, reached: Set[int]) -> bool:
-        return bool(self._failures) or reached == self._all
+    def until(self, done: Callable[[], bool], seconds: float = float("inf")) -> bool:
+        """Raises a Fault if a worker fails first."""
+        try:
+            is_done = self._pump_until(lambda: bool(self._failures) or done(), seconds)
+            if self._failures:
+                raise self._settle()
+        except Fault as fault:
+            if self.preemption.explains(fault) and fault.kind != "preempted":
+                preempted = self.preemption.fault()
+                preempted.node = fault.node
+                raise preempted from None
+            raise
+        return is_done
 
     def _await_start(self, reached: Set[int], purpose: str) -> None:
         deadline = time.monotonic() + START_TIMEOUT_S
-        while not self._pump_until(lambda: self._failed_or(reached), min(_NOTICE_EVERY_S, deadline - time.monotonic())):
+        while not self.until(lambda: len(reached) == len(self._all), min(_NOTICE_EVERY_S, deadline - time.monotonic())):
+            late = ranks(self._all - set(reached))
             if time.monotonic() >= deadline:
-                raise TrainingFailedError(
-                    f"After {START_TIMEOUT_S:g} s, {ranks(self._all - reached)} had yet to {purpose}."
-                )
-            self._recorder.notify(f"waiting for {ranks(self._all - reached)} to {purpose}")
+                raise Fault("hang", WorkerGroupError(f"After {START_TIMEOUT_S:g} s, {late} had yet to {purpose}."))
+            self._recorder.notify(f"waiting for {late} to {purpose}")
+            self._links.check()
 
-    def _settle(self) -> None:
-        def has_all_it_needs() -> bool:
+    def _settle(self) -> Fault:
+        def root() -> Failure:
+            return root_cause(list(self._failures.values()))
+
+        def may_get_checkpoint() -> bool:
             failed = {rank for rank in self._failures if rank is not None}
-            unexplained = root_cause(list(self._failures.values())).is_echo
-            more_to_come = unexplained or self._recorder.ledger.can_complete_without(failed)
-            return not more_to_come or failed | self._returned == self._all
+            return self._keeper.is_busy or self._keeper.ledger.can_complete_without(failed)
 
-        self._pump_until(lambda: False, _SETTLE_S)
-        self._pump_until(has_all_it_needs, _SETTLE_AT_MOST_S)
+        def has_heard_all() -> bool:
+            return self._returned | self._failures.keys() >= self._all
+
+        # A death needs no more evidence. An exception may be the echo of one that has yet to arrive.
+        self._pump_until(lambda: has_heard_all() or not isinstance(root().event, events.Raised), _SETTLE_S)
+        self._pump_until(lambda: has_heard_all() or not (root().is_echo or may_get_checkpoint()), _SETTLE_AT_MOST_S)
+        self._pump_until(lambda: not (self._keeper.is_uploading and may_get_checkpoint()), _UPLOAD_AFTER_FAILURE_S)
+        if root().is_echo:
+            self._links.check()
+        return to_fault(list(self._failures.values()))
 
     def _await_exit(self) -> None:
         """Lets exit handlers run and files close."""
-        for host in range(len(self._crew.hosts)):
-            self._crew.engine.submit(host, HostAgent.release)
+        for rank in self._all:
+            self._crew.tell(rank, events.Release())
         started, patience = time.monotonic(), _EXIT_S / 4
-        while not self._pump_until(lambda: self._failed_or(self._exited), patience):
+        while not self._pump_until(lambda: bool(self._failures) or self._exited == self._all, patience):
             late = ranks(self._all - self._exited)
             # A script's threads are part of its work, as under torchrun. A function's work ends when it returns.
             if not self._is_script and time.monotonic() - started >= _EXIT_S:
@@ -96,7 +134,7 @@ class Watch:
             self._recorder.notify(f"waiting for the threads and exit handlers of {late}")
             patience *= 3
 
-    def _pump_until(self, done: Callable[[], bool], seconds: float = float("inf")) -> bool:
+    def _pump_until(self, done: Callable[[], bool], seconds: float) -> bool:
         deadline = time.monotonic() + seconds
         while not done():
             if time.monotonic() >= deadline:
@@ -105,32 +143,48 @@ class Watch:
         return True
 
     def _pump(self) -> None:
-        for host in range(len(self._crew.hosts)):
-            if host not in self._polls:
-                self._polls[host] = (self._crew.engine.submit(host, HostAgent.poll, _POLL_S), time.monotonic())
-        futures.wait([poll for poll, _ in self._polls.values()], _POLL_S, futures.FIRST_COMPLETED)
-        for host, (poll, asked) in list(self._polls.items()):
-            if poll.done():
-                del self._polls[host]
-                self._silent.discard(host)
-                for rank, event in self._crew.result(host, poll):
-                    self._handle(rank, self._crew.names[host], event)
-            elif time.monotonic() - asked > _SILENT_HOST_S and host not in self._silent:
-                self._silent.add(host)
-                self._recorder.notify(f"no word from {self._crew.names[host]}; the run ends if Ray declares it dead")
+        self._crew.send_orders()
+        hurry = self._keeper.is_busy or self._desk.has_questions or self.preemption.has_begun or bool(self._failures)
+        for host, rank, event in self._polls.hear(hurry):
+            self._handle(rank, self._crew.names[host], event)
+        self._keeper.tick()
+        self._desk.tick()
+        if not self._failures and self._returned != self._all:
+            done = self._returned | self._desk.idle.keys()
+            is_excused = self._keeper.is_busy or self._polls.has_late_host or self._connected != self._all
+            self._sentry.tick(self._polls.now, is_excused, done, self._keeper.ledger)
+            self.preemption.tick(done)
         self._recorder.flush()
 
     def _handle(self, rank: int | None, host: str, event: events.Event) -> None:
-        if self._is_script and rank is not None and rank not in self._returned and event == events.Exited(0, False):
+        if self._is_script and rank is not None and rank not in self._returned and event == _CLEAN_EXIT:
             self._handle(rank, host, events.Returned(None))  # os._exit(0)
         self._recorder.record(rank, host, event)
         if isinstance(event, events.Raised | events.Exited) and rank not in self._returned:
             self._failures.setdefault(rank, Failure(rank, host, event, self._recorder.last_lines(rank, host)))
-        milestones = {
-            events.Loaded: self._loaded,
-            events.Connected: self._connected,
-            events.Returned: self._returned,
-            events.Exited: self._exited,
-        }
-        if rank is not None and type(event) in milestones:
-            milestones[type(event)].add(rank)
+        if rank is None:
+            return
+        self._sentry.hear(rank, event)
+        match event:
+            case events.Reported():
+                self._keeper.add(rank, event)
+            case events.Asked(number, events.Share() as share):
+                self._keeper.receive(rank, number, share)
+            case events.Asked(number, events.AgreeOnPreemption(calls)):
+                self.preemption.hear_count(rank, number, calls)
+            case events.Asked(
+                number, events.Meet() | events.ListCheckpoints() | events.Fetch() | events.NextCall() as q
+            ):
+                self._desk.ask(rank, number, q)
+            case events.Terminated():
+                self.preemption.hear_sigterm(rank)
+            case events.Loaded():
+                self.pids[rank] = event.pid
+            case events.Connected():
+                self._connected.add(rank)
+            case events.Returned():
+                self._returned.add(rank)
+                self._keeper.ledger.finish(rank)
+                self._desk.finish(rank)
+            case events.Exited():
+                self._exited.add(rank)

@@ -2,36 +2,30 @@
 
 from __future__ import annotations
 
+import math
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Concatenate
+from typing import Any, Concatenate
 
-from trainwire._config import ScalingConfig, resources_of
-from trainwire._engines.base import P, PlacedHost, T
+import psutil
+
+from trainwire._engines.base import Gpus, P, T
 from trainwire._engines.gpus import share_out, visible_gpus
 from trainwire._net.inventory import read_kernel_file
+from trainwire._net.survey import Contact
+from trainwire._placement.model import Cluster, Node, Request, Resources
 from trainwire._worker.agent import HostAgent
 
+_NODE_ID = "local"
 
-def place_locally(scaling: ScalingConfig) -> PlacedHost:
-    """Raises ValueError for what one machine cannot give. CPUs may be oversubscribed."""
-    workers, resources = scaling.num_workers, resources_of(scaling)
-    if scaling.placement_strategy == "STRICT_SPREAD" and workers > 1:
-        raise ValueError(f"placement_strategy='STRICT_SPREAD' needs {workers} hosts, and the local engine has one.")
-    if custom := sorted(resources.keys() - {"CPU", "GPU", "memory"}):
-        raise ValueError(f"resources_per_worker: only a Ray cluster has {custom[0]!r}, and this run is local.")
-    gpus: list[tuple[str, ...]] | None = [()] * workers
-    if scaling.use_gpu:
-        found = visible_gpus()
-        gpus = share_out(found, workers, resources["GPU"])
-    if gpus is None:
-        raise ValueError(
-            f"use_gpu=True: {workers} x {resources['GPU']:g} GPU do not fit the {len(found)} visible here."
-        )
-    share = (scaling.resources_per_worker or {}).get("CPU") or usable_cpus() / workers
-    return PlacedHost(socket.gethostname(), tuple(gpus), threads=max(1, int(share)))
+
+def this_machine(with_gpus: bool) -> Node:
+    """Its CPUs may be oversubscribed. Looking for GPUs can take a second."""
+    total = {"CPU": usable_cpus(), "memory": psutil.virtual_memory().total}
+    total |= {"GPU": len(visible_gpus())} if with_gpus else {}
+    return Node(_NODE_ID, socket.gethostname(), total, {**total, "CPU": math.inf}, {}, True, Contact())
 
 
 def usable_cpus() -> float:
@@ -45,14 +39,30 @@ def usable_cpus() -> float:
 class LocalEngine:
     shares_interpreter = True
 
-    def __init__(self, secret: bytes) -> None:
-        self._agent = HostAgent(secret, dict(os.environ))
+    def __init__(self, secret: bytes, runtime_env: Mapping[str, Any], node: Node) -> None:
+        self._agent = HostAgent(secret, {**os.environ, **(runtime_env.get("env_vars") or {})})
+        self._node = node
 
-    def place(self, scaling: ScalingConfig) -> list[PlacedHost]:
-        return [place_locally(scaling)]
+    def look(self) -> Cluster:
+        return Cluster((self._node,))
+
+    def reserve(self, bundles: Mapping[str, Sequence[Resources]], seconds: float) -> dict[str, list[Gpus]]:
+        return {node: self._gpus(on_node) for node, on_node in bundles.items()}
+
+    def ask_for_more(self, request: Request | None, avoid: Sequence[str]) -> None:
+        """One machine does not grow."""
+
+    def threads_for(self, cpus: float | None, workers: int) -> int:
+        return max(1, int(cpus or self._node.total["CPU"] / workers))
+
+    def start_agent(self, node: str) -> None:
+        """It is there already."""
+
+    def release(self, node: str) -> None:
+        self._agent.stop()
 
     def submit(
-        self, host: int, method: Callable[Concatenate[HostAgent, P], T], *args: P.args, **kwargs: P.kwargs
+        self, node: str, method: Callable[Concatenate[HostAgent, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> Future[T]:
         future: Future[T] = Future()
         try:
@@ -61,8 +71,22 @@ class LocalEngine:
             future.set_exception(error)
         return future
 
+    def is_loss(self, error: BaseException) -> bool:
+        return False
+
     def explain(self, error: BaseException) -> str:
         return f"failed: {error}"
 
+    def answers(self, node: Node) -> bool:
+        return True
+
+    def draining(self) -> dict[str, int]:
+        return {}
+
     def close(self) -> None:
         self._agent.stop()
+
+    def _gpus(self, bundles: Sequence[Resources]) -> list[Gpus]:
+        each = bundles[0].get("GPU")
+        workers = bundles.count(bundles[0])
+        return (share_out(visible_gpus(), workers, each) if each else None) or [()] * len(bundles)

@@ -1,145 +1,156 @@
-"""Runs workers on a Ray cluster: a placement group holds their resources, and an actor on each node forks them."""
+"""Runs workers on a Ray cluster: a placement group on each node holds their resources, and an actor forks them."""
 
 from __future__ import annotations
 
-import contextlib
 import os
+import socket
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Concatenate
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from trainwire._config import ScalingConfig, resources_of
-from trainwire._engines.base import Notify, P, PlacedHost, T
+from trainwire._engines import ray_view
+from trainwire._engines.base import Gpus, P, T
 from trainwire._engines.ray_actor import AgentActor, assigned_gpus
-from trainwire._errors import TrainingFailedError
-from trainwire._net.report import parse_ip
-from trainwire._net.survey import Contact
+from trainwire._engines.ray_groups import Groups
+from trainwire._errors import ControllerError
+from trainwire._placement.model import Cluster, Node, Request, Resources
 from trainwire._worker.agent import HostAgent
 
-PLACEMENT_DEADLINE_S = 600.0
-_FIRST_NOTICE_S = 2.0
-_NOTICE_EVERY_S = 30.0
 _STOP_S = 6.0
-
-Node = dict[str, Any]
+_GPU_QUERY_S = 600.0  # it may wait for a runtime_env
+_KNOCKS = 5
+_KNOCK_S = 1.0
 
 
 class RayEngine:
-    """The group and the actors belong to the driver's job, so Ray removes them if the driver is killed."""
+    """Each node has a group of its own, so that losing one host costs no other its reservation.
+
+    The groups and the actors belong to the driver, so Ray removes them if it is killed.
+    """
 
     shares_interpreter = False
 
-    def __init__(self, secret: bytes, notify: Notify) -> None:
+    def __init__(self, secret: bytes, runtime_env: Mapping[str, Any] | None = None) -> None:
         self._secret = secret
-        self._notify = notify
-        self._group: Any = None
-        self._actors: list[Any] = []
+        self._runtime_env = dict(runtime_env or {})
+        self._groups = Groups()
+        self._reserved: dict[str, Any] = {}
+        self._demand: Any = None
+        self._actors: dict[str, Any] = {}
 
-    def place(self, scaling: ScalingConfig) -> list[PlacedHost]:
-        bundle = resources_of(scaling)
-        self._group = ray.util.placement_group([bundle] * scaling.num_workers, strategy=scaling.placement_strategy)
-        self._await_group(scaling)
-        bundles_on: dict[str, list[int]] = defaultdict(list)
-        for index, node_id in sorted(ray.util.placement_group_table(self._group)["bundles_to_node_id"].items()):
-            bundles_on[node_id].append(index)
-        nodes = [node for node in _live_nodes() if node["NodeID"] in bundles_on]
-        if len(nodes) < len(bundles_on):
-            raise TrainingFailedError("A node left the Ray cluster just as workers were placed on it.")
-        for node in nodes:
-            self._start_actor(PlacementGroupSchedulingStrategy(self._group, bundles_on[node["NodeID"]][0]))
-        gpus = self._gpus_of_bundles(scaling.num_workers, bundle.get("GPU", 0))
-        threads = max(1, int(bundle.get("CPU", 1)))
-        return [_placed(node, sorted(gpus[index] for index in bundles_on[node["NodeID"]]), threads) for node in nodes]
+    def look(self) -> Cluster:
+        if self._demand and self._groups.is_ready(self._demand):
+            self.ask_for_more(None, ())  # it holds the very room that the plan needs
+        return ray_view.look()
 
-    def visit_all(self) -> list[PlacedHost]:
-        """Starts an agent on every node, reserving nothing."""
-        nodes = _live_nodes()
-        for node in nodes:
-            self._start_actor(NodeAffinitySchedulingStrategy(node["NodeID"], soft=False))
-        return [_placed(node, [], 1) for node in nodes]
+    def reserve(self, bundles: Mapping[str, Sequence[Resources]], seconds: float) -> dict[str, list[Gpus]] | None:
+        for node, wanted in bundles.items():
+            self._reserved[node] = self._groups.create(wanted, "PACK", [{ray_view.NODE_ID_LABEL: node}] * len(wanted))
+        deadline = time.monotonic() + seconds
+        if all(self._reserved[node].wait(max(0.05, deadline - time.monotonic())) for node in bundles):
+            return self._gpus_of(bundles)
+        self._groups.remove([self._reserved.pop(node) for node in bundles])
+        return None
+
+    def ask_for_more(self, request: Request | None, avoid: Sequence[str]) -> None:
+        if request is None and self._demand:
+            self._groups.remove([self._demand])
+            self._demand = None
+        elif request and not self._demand:
+            self._demand = self._groups.create(*_as_demand(request, avoid))
+
+    def threads_for(self, cpus: float | None, workers: int) -> int:
+        return max(1, int(cpus or 1))
+
+    def start_agent(self, node: str) -> None:
+        actor: Any = ray.remote(num_cpus=0)(AgentActor)
+        where = NodeAffinitySchedulingStrategy(node, soft=False)
+        try:
+            actor = actor.options(scheduling_strategy=where, runtime_env=self._runtime_env or None)
+            self._actors[node] = actor.remote(self._secret, os.environ.get("OMP_NUM_THREADS"))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"RunConfig(worker_runtime_env): {error}") from None
+
+    def release(self, node: str) -> None:
+        if actor := self._actors.pop(node, None):
+            ray.kill(actor)
+        if node in self._reserved:
+            self._groups.remove([self._reserved.pop(node)])
 
     def submit(
-        self, host: int, method: Callable[Concatenate[HostAgent, P], T], *args: P.args, **kwargs: P.kwargs
+        self, node: str, method: Callable[Concatenate[HostAgent, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> Future[T]:
-        future: Future[T] = self._actors[host].call.remote(method, args, kwargs).future()
+        future: Future[T] = self._actors[node].call.remote(method, args, kwargs).future()
         return future
+
+    def is_loss(self, error: BaseException) -> bool:
+        return not isinstance(error, ray.exceptions.RayTaskError | OSError)
 
     def explain(self, error: BaseException) -> str:
         if isinstance(error, ray.exceptions.OutOfMemoryError) or "running low on memory" in str(error):
             return f"ran out of memory, and Ray ended its workers.\n\n{error}"
         if "No module named 'trainwire'" in str(error):
             return "lacks trainwire. Install it on every node, or name it in the `pip` list of a runtime_env."
-        if isinstance(error, ray.exceptions.RayTaskError):
-            return f"failed: {error.cause}"
+        if isinstance(error, ray.exceptions.RayTaskError | OSError):
+            return f"failed: {getattr(error, 'cause', error)}"
         return f"was lost.\n\n{error}"
+
+    def answers(self, node: Node) -> bool:
+        """The kernel accepts a connection to the raylet even while every process there is starved."""
+        if ray_view.is_client() or not node.contact.known_as:
+            return True
+        for _ in range(_KNOCKS):
+            due = time.monotonic() + _KNOCK_S
+            try:
+                socket.create_connection((node.contact.known_as, node.contact.known_ports[0]), _KNOCK_S).close()
+                return True
+            except ConnectionRefusedError:
+                return False
+            except OSError:
+                time.sleep(max(0.0, due - time.monotonic()))
+        return False
+
+    def draining(self) -> dict[str, int]:
+        return ray_view.draining()
 
     def close(self) -> None:
         if not ray.is_initialized():
             return
         try:
-            stops = [actor.call.remote(HostAgent.stop, (), {}) for actor in self._actors]
+            stops = [actor.call.remote(HostAgent.stop, (), {}) for actor in self._actors.values()]
             ray.wait(stops, num_returns=len(stops), timeout=_STOP_S)
         finally:
-            for actor in self._actors:
+            for actor in self._actors.values():
                 ray.kill(actor)
-            if self._group:
-                ray.util.remove_placement_group(self._group)
+            self._groups.close()
 
-    def _start_actor(self, where: Any) -> None:
-        actor: Any = ray.remote(num_cpus=0)(AgentActor)
-        self._actors.append(
-            actor.options(scheduling_strategy=where).remote(self._secret, os.environ.get("OMP_NUM_THREADS"))
-        )
+    def _gpus_of(self, bundles: Mapping[str, Sequence[Resources]]) -> dict[str, list[Gpus]]:
+        def ask(node: str, index: int, bundle: Resources) -> Any:
+            # Ray tells which GPUs a bundle holds only to something that runs in it.
+            where = PlacementGroupSchedulingStrategy(self._reserved[node], index)
+            task: Any = ray.remote(num_cpus=0, num_gpus=bundle["GPU"])(assigned_gpus)
+            return task.options(scheduling_strategy=where).remote()
 
-    def _await_group(self, scaling: ScalingConfig) -> None:
-        started, patience = time.monotonic(), _FIRST_NOTICE_S
-        while not self._group.wait(patience):
-            bundle, free, total = resources_of(scaling), ray.available_resources(), ray.cluster_resources()
-            wanted = " + ".join(f"{amount:g} {name}" for name, amount in bundle.items())
-            there = ", ".join(f"{free.get(name, 0):g} of {total.get(name, 0):g} {name}" for name in bundle)
-            state = (
-                f"{scaling.num_workers} x ({wanted}) under {scaling.placement_strategy}; "
-                f"the cluster has {there} free on {len(_live_nodes())} hosts"
-            )
-            left = PLACEMENT_DEADLINE_S - (time.monotonic() - started)
-            if left <= 0:
-                raise TrainingFailedError(f"After {PLACEMENT_DEADLINE_S:.0f} s, Ray still has no room for {state}.")
-            self._notify(f"waiting up to {left:.0f} s for {state}")
-            patience = min(_NOTICE_EVERY_S, left)
-
-    def _gpus_of_bundles(self, count: int, each: float) -> list[tuple[str, ...]]:
-        if not each:
-            return [()] * count
-        # Ray tells which GPUs a bundle holds only to something that runs in it.
-        ask: Any = ray.remote(num_cpus=0, num_gpus=each)(assigned_gpus)
-        strategies = [PlacementGroupSchedulingStrategy(self._group, index) for index in range(count)]
+        asked = {
+            node: [ask(node, index, bundle) if "GPU" in bundle else None for index, bundle in enumerate(wanted)]
+            for node, wanted in bundles.items()
+        }
         try:
-            answers = [ask.options(scheduling_strategy=strategy).remote() for strategy in strategies]
-            return list(ray.get(answers, timeout=PLACEMENT_DEADLINE_S))
+            return {node: [ray.get(r, timeout=_GPU_QUERY_S) if r else () for r in refs] for node, refs in asked.items()}
         except ray.exceptions.RayError as error:
-            raise TrainingFailedError(f"A GPU host {self.explain(error)}") from None
+            raise ControllerError(f"A GPU host {self.explain(error)}", error) from None
 
 
-def _live_nodes() -> list[Node]:
-    """The driver's node first, so that rank 0 writes its files where the user is."""
-    here = ray.get_runtime_context().get_node_id()
-    nodes = [node for node in ray.nodes() if node["Alive"]]
-    return sorted(
-        nodes, key=lambda node: (node["NodeID"] != here, len(node["NodeName"]), node["NodeName"], node["NodeID"])
-    )
-
-
-def _placed(node: Node, gpus: list[tuple[str, ...]], threads: int) -> PlacedHost:
-    return PlacedHost(node["NodeManagerHostname"], tuple(gpus), threads, contact_of(node))
-
-
-def contact_of(node: Node) -> Contact:
-    known_as = ""
-    with contextlib.suppress(ValueError):  # a node may go by a name
-        known_as = str(parse_ip(node["NodeManagerAddress"]))
-    return Contact(known_as, (node["NodeManagerPort"],))
+def _as_demand(request: Request, avoid: Sequence[str]) -> tuple[list[Resources], str, list[dict[str, str]]]:
+    unit = request.per_host or 1
+    bundle = {name: amount * unit for name, amount in request.each.items()}
+    if bundle.get("GPU", 0) > 1:
+        bundle["GPU"] = -(-bundle["GPU"] // 1)  # Ray takes no fraction above one
+    size = request.least // unit
+    elsewhere = {ray_view.NODE_ID_LABEL: f"!in({','.join(avoid)})"} if avoid else {}
+    selectors = [elsewhere | dict(request.selectors[index % len(request.selectors)]) for index in range(size)]
+    return [bundle] * size, "STRICT_SPREAD" if request.per_host else request.strategy, selectors

@@ -65,12 +65,12 @@ def survey(
 
 def add_checkups(cluster: Cluster, report: Report) -> Report:
     names = tuple(host.name for host in report.hosts[:_MAX_NAMES])
-    replies = _ask(cluster, dict.fromkeys(range(len(report.hosts)), messages.CheckUp(names)), messages.CheckedUp)
+    replies = ask(cluster, dict.fromkeys(range(len(report.hosts)), messages.CheckUp(names)), messages.CheckedUp)
     return replace(report, checkups=tuple(reply.checkup for reply in replies))
 
 
 def _describe(cluster: Cluster, request: messages.Describe) -> tuple[Host, ...]:
-    replies = _ask(cluster, dict.fromkeys(range(len(cluster.contacts)), request), messages.Described)
+    replies = ask(cluster, dict.fromkeys(range(len(cluster.contacts)), request), messages.Described)
     return tuple(replace(reply.host, **vars(contact)) for reply, contact in zip(replies, cluster.contacts, strict=True))
 
 
@@ -80,7 +80,7 @@ def _measure(cluster: Cluster, report: Report) -> Report:
         index: messages.Listen(index, ips, plan.ports_to_probe(hosts[index], report.backend, seed))
         for index, ips in enumerate(plan.addresses_to_probe(hosts, report.backend))
     }
-    listening = _ask(cluster, requests, messages.Listening)
+    listening = ask(cluster, requests, messages.Listening)
     if busy := next(_busy_ports(hosts, listening), None):
         return replace(report, aborted=busy)
     dials, hopeless = plan.plan_dials(hosts, listening)
@@ -106,7 +106,7 @@ def _is_sound(report: Report) -> bool:
 
 def _dial(cluster: Cluster, dials: Mapping[int, Sequence[messages.Dial]], patient: bool) -> list[Link]:
     requests = {source: messages.DialAll(tuple(planned), patient) for source, planned in dials.items()}
-    return [link for reply in _ask(cluster, requests, messages.Measured) for link in reply.links]
+    return [link for reply in ask(cluster, requests, messages.Measured) for link in reply.links]
 
 
 def _redial(cluster: Cluster, report: Report, listening: Sequence[messages.Listening]) -> Report:
@@ -124,7 +124,7 @@ def _add_speeds(cluster: Cluster, report: Report) -> Report:
     for _ in range(1 + _RETIMINGS):
         timed: list[Link] = []
         for links in plan.in_rounds(due):
-            replies = _ask(cluster, {link.source: messages.TimeLink(link) for link in links}, messages.Measured)
+            replies = ask(cluster, {link.source: messages.TimeLink(link) for link in links}, messages.Measured)
             timed += [link for reply in replies for link in reply.links]
         report = _with_links(report, timed)
         due = plan.doubtful_links([link for link in report.links if link.mbit is not None])
@@ -133,7 +133,7 @@ def _add_speeds(cluster: Cluster, report: Report) -> Report:
 
 def _add_firewalls(cluster: Cluster, report: Report) -> Report:
     involved = sorted({index for link in report.links if not link.ok for index in (link.source, link.target)})
-    replies = _ask(cluster, dict.fromkeys(involved, messages.ReadFirewall()), messages.FirewallRead)
+    replies = ask(cluster, dict.fromkeys(involved, messages.ReadFirewall()), messages.FirewallRead)
     return replace(report, firewalls={index: reply.firewall for index, reply in zip(involved, replies, strict=True)})
 
 
@@ -144,7 +144,7 @@ def _with_links(report: Report, newer: Sequence[Link]) -> Report:
     return replace(report, links=tuple(links.values()))
 
 
-def _ask(cluster: Cluster, requests: Mapping[int, messages.Request], kind: type[R]) -> list[R]:
+def ask(cluster: Cluster, requests: Mapping[int, messages.Request], kind: type[R]) -> list[R]:
     replies = cluster.exchange(requests)
     checked: list[R] = []
     for index in requests:

@@ -3,27 +3,40 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import json
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainwire._storage.paths import local_path
+from trainwire._config import check_type
+from trainwire._storage import remote
+from trainwire._storage.paths import Place, local_filesystem, locate, write_whole
 
-_METADATA_FILE = ".metadata.json"  # Ray's name, so that checkpoints move between the two
+METADATA_FILE = ".metadata.json"  # Ray's name, so that checkpoints move between the two
 
 
 class Checkpoint:
-    """A folder of files that a training function saved."""
+    """A folder of files that a training function saved: local, or at a URI, or in a pyarrow file system."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = str(local_path(path, "Checkpoint(path)"))
+    def __init__(self, path: str | os.PathLike[str], filesystem: Any = None) -> None:
+        self._place = locate(path, filesystem, "Checkpoint(path)")
 
     def __repr__(self) -> str:
-        return f"Checkpoint(path={self.path!r})"
+        return f"Checkpoint(path={str(self._place)!r})"
+
+    @property
+    def path(self) -> str:
+        return self._place.path
+
+    @property
+    def filesystem(self) -> Any:
+        """A pyarrow file system, so asking for it needs pyarrow."""
+        return self._place.filesystem or local_filesystem()
 
     @classmethod
     def from_directory(cls, path: str | os.PathLike[str]) -> Checkpoint:
@@ -31,30 +44,83 @@ class Checkpoint:
 
     def to_directory(self, path: str | os.PathLike[str] | None = None) -> str:
         """Copies the files into `path`, or into a new temporary folder, and returns where they are."""
-        with self.as_directory() as source:
-            target = tempfile.mkdtemp(prefix="checkpoint_") if path is None else str(local_path(path, "path"))
-            if os.path.realpath(target) != os.path.realpath(source):
-                shutil.copytree(source, target, dirs_exist_ok=True)
+        target = tempfile.mkdtemp(prefix="checkpoint_") if path is None else os.path.abspath(os.path.expanduser(path))
+        if self._place.filesystem:
+            remote.download_folder(self._place, Path(target))
+        elif os.path.realpath(source := self._folder()) != os.path.realpath(target):
+            shutil.copytree(source, target, dirs_exist_ok=True)
         return target
 
     @contextlib.contextmanager
     def as_directory(self) -> Iterator[str]:
-        """The files in place, to be read and not changed."""
-        if not os.path.isdir(self.path):
-            raise FileNotFoundError(f"The checkpoint {self.path} is not a folder on this host.")
-        yield self.path
+        """The files, to be read and not changed: in place, or downloaded for the time being."""
+        if self._place.filesystem:
+            with tempfile.TemporaryDirectory(prefix="checkpoint_") as folder:
+                yield self.to_directory(folder)
+        else:
+            yield str(self._folder())
 
     def get_metadata(self) -> dict[str, Any]:
-        with self.as_directory() as folder:
-            file = Path(folder, _METADATA_FILE)
-            return dict(json.loads(file.read_bytes())) if file.exists() else {}
+        if self._place.filesystem:
+            return dict(json.loads(remote.read_bytes(self._place / METADATA_FILE) or "{}"))
+        file = self._folder() / METADATA_FILE
+        return dict(json.loads(file.read_bytes())) if file.exists() else {}
 
     def set_metadata(self, metadata: dict[str, Any]) -> None:
-        text = json.dumps(metadata)
-        with self.as_directory() as folder:
-            draft = Path(folder, f"{_METADATA_FILE}.{os.getpid()}")
-            draft.write_text(text)
-            draft.replace(Path(folder, _METADATA_FILE))
+        data = json.dumps(metadata).encode()
+        if self._place.filesystem:
+            remote.write_bytes(self._place / METADATA_FILE, data)
+        else:
+            write_whole(self._folder() / METADATA_FILE, data)
 
     def update_metadata(self, metadata: dict[str, Any]) -> None:
         self.set_metadata({**self.get_metadata(), **metadata})
+
+    def _folder(self) -> Path:
+        if not os.path.isdir(self.path):
+            raise FileNotFoundError(f"The checkpoint {self.path} is not a folder on this host.")
+        return Path(self.path)
+
+
+def own_checkpoint(argument: str, value: Any) -> Checkpoint:
+    """Takes Ray's class too."""
+    if any(base.__module__.startswith("ray.") and base.__name__ == "Checkpoint" for base in type(value).__mro__):
+        return Checkpoint(value.path, value.filesystem)
+    check_type(argument, value, Checkpoint)
+    checked: Checkpoint = value
+    return checked
+
+
+def checkpoint_at(place: Place) -> Checkpoint:
+    return Checkpoint(place.path, place.filesystem)
+
+
+def local_folder(checkpoint: Checkpoint) -> Path | None:
+    """None for one in remote storage."""
+    return None if checkpoint._place.filesystem else checkpoint._folder()
+
+
+class CheckpointUploadMode(enum.Enum):
+    """Whether `report()` returns once the files are stored, or stores them in the background."""
+
+    ASYNC = "ASYNC"
+    SYNC = "SYNC"
+    NO_UPLOAD = "NO_UPLOAD"  # refused
+
+
+class CheckpointConsistencyMode(enum.Enum):
+    """The two mean the same, since there are no validation tasks."""
+
+    COMMITTED = "COMMITTED"
+    VALIDATED = "VALIDATED"
+
+
+class ReportedCheckpointStatus(enum.Enum):
+    COMMITTED = "COMMITTED"
+
+
+@dataclass
+class ReportedCheckpoint:
+    checkpoint: Checkpoint
+    metrics: dict[str, Any]
+    status: ReportedCheckpointStatus = ReportedCheckpointStatus.COMMITTED

@@ -5,12 +5,17 @@ from __future__ import annotations
 import os
 import shutil
 import stat
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from urllib.parse import quote, unquote_to_bytes
 
 import msgspec
 
 CHUNK_BYTES = 1 << 20
+_WRITE_BACK_BYTES = 32 * CHUNK_BYTES
+
+Manifest = dict[str, tuple[int, int]]  # by percent-encoded path: size and CRC-32
 
 
 class Piece(msgspec.Struct, frozen=True):
@@ -55,25 +60,81 @@ def _file_pieces(folder: Path, relative: Path) -> Iterator[Piece]:
             offset += len(data)
 
 
-def write_piece(folder: Path, piece: Piece) -> None:
-    relative = Path(os.fsdecode(piece.path))
-    if relative.is_absolute() or ".." in relative.parts:
-        raise ValueError(f"{relative} leads out of {folder}")
-    target = folder / relative
-    if piece.link is not None:
-        target.symlink_to(os.fsdecode(piece.link))
-        return
-    if piece.data is None:
-        target.mkdir(parents=True, exist_ok=True)
-        return
-    with target.open("r+b" if piece.offset else "wb") as file:
-        file.seek(piece.offset)
-        file.write(piece.data)
-        if piece.last:
+class FolderWriter:
+    """Puts pieces, which come in order, into a folder, and notes each file's size and checksum."""
+
+    def __init__(self, folder: Path, durable: bool = False) -> None:
+        self.folder = folder
+        self.manifest: Manifest = {}
+        self._durable = durable
+        self._checksum = 0
+
+    def write(self, piece: Piece) -> None:
+        relative = Path(os.fsdecode(piece.path))
+        if relative.is_absolute() or ".." in relative.parts:
+            raise ValueError(f"{relative} leads out of {self.folder}")
+        target = self.folder / relative
+        if piece.link is not None:
+            target.symlink_to(os.fsdecode(piece.link))
+        elif piece.data is None:
+            target.mkdir(parents=True, exist_ok=True)
+        else:
+            self._write_data(target, piece, piece.data)
+            if piece.last:
+                self.manifest[quote(piece.path)] = (piece.offset + len(piece.data), self._checksum)
+
+    def _write_data(self, target: Path, piece: Piece, data: bytes) -> None:
+        self._checksum = zlib.crc32(data, self._checksum if piece.offset else 0)
+        with target.open("r+b" if piece.offset else "wb") as file:
+            file.seek(piece.offset)
+            file.write(data)
             file.flush()
-            os.fsync(file.fileno())
-    if piece.executable:
-        target.chmod(target.stat().st_mode | stat.S_IXUSR)
+            if self._durable and piece.last:
+                os.fsync(file.fileno())
+            elif self._durable and piece.offset % _WRITE_BACK_BYTES == 0 and hasattr(os, "posix_fadvise"):
+                # This sets the disk to work now, and not only at the last piece.
+                start = max(0, piece.offset - _WRITE_BACK_BYTES)
+                os.posix_fadvise(file.fileno(), start, _WRITE_BACK_BYTES, os.POSIX_FADV_DONTNEED)
+        if piece.executable:
+            target.chmod(target.stat().st_mode | stat.S_IXUSR)
+
+
+def take_stock(folder: Path) -> tuple[int, int]:
+    """How many files `read_pieces` will find, and how many bytes."""
+    walk = os.walk(folder, followlinks=True)
+    sizes = [os.path.getsize(os.path.join(parent, name)) for parent, _, names in walk for name in names]
+    return len(sizes), sum(sizes)
+
+
+def stock_of(manifest: Manifest) -> tuple[int, int]:
+    return len(manifest), sum(size for size, _ in manifest.values())
+
+
+def find_damage(folder: Path, manifest: Manifest, by_checksum: bool = True) -> str:
+    """How the files differ from what was written; empty if they do not."""
+    if not folder.is_dir():
+        return "its folder is missing"
+    for quoted, (size, checksum) in manifest.items():
+        path = folder / name_of(quoted)
+        if not path.is_file():
+            return f"{quoted} is missing"
+        if path.stat().st_size != size:
+            return f"{quoted} has {path.stat().st_size:,} bytes, not {size:,}"
+        if by_checksum and _checksum_of(path) != checksum:
+            return f"{quoted} has been altered"
+    return ""
+
+
+def name_of(quoted: str) -> str:
+    return os.fsdecode(unquote_to_bytes(quoted))
+
+
+def _checksum_of(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while data := file.read(CHUNK_BYTES):
+            checksum = zlib.crc32(data, checksum)
+    return checksum
 
 
 def merge_into(target: Path, source: Path) -> None:

@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from trainwire._config import check_choice
+from trainwire._config import CheckpointConfig, check_choice
 from trainwire._errors import TrainingFailedError
-from trainwire._storage.checkpoint import Checkpoint
+from trainwire._storage import remote
+from trainwire._storage.checkpoint import Checkpoint, checkpoint_at
+from trainwire._storage.checkpoints import read_index
+from trainwire._storage.event_log import read_events
+from trainwire._storage.index import INDEX_FILE, Entry, by_merit
+from trainwire._storage.metrics import flatten
+from trainwire._storage.paths import Place, local_filesystem, locate
+from trainwire._storage.run_directory import LOG_FILE
+from trainwire._storage.shelves import LocalShelf, RemoteShelf, Shelf
 
 
 @dataclass(kw_only=True)
@@ -16,7 +30,8 @@ class Result:
     """What `fit()` returns.
 
     `metrics` are rank 0's at the latest checkpoint or, in a run without one, the last that it reported.
-    `best_checkpoints` lists every checkpoint with its metrics, oldest first. `return_value` is rank 0's.
+    `best_checkpoints` lists the kept checkpoints with their metrics, the best or newest last.
+    `return_value` is rank 0's.
     """
 
     metrics: dict[str, Any] | None
@@ -25,14 +40,84 @@ class Result:
     error: TrainingFailedError | None = None
     best_checkpoints: list[tuple[Checkpoint, dict[str, Any]]] = field(default_factory=list, repr=False)
     return_value: Any = None
+    _filesystem: Any = field(default=None, repr=False)
+
+    @property
+    def filesystem(self) -> Any:
+        """The pyarrow file system that `path` is in."""
+        return self._filesystem or local_filesystem()
+
+    @functools.cached_property
+    def metrics_dataframe(self) -> Any:
+        """A pandas row for each of rank 0's reports, read from the log when first asked for."""
+        import pandas
+
+        reports = (event["metrics"] for event in _events(Place(self.path, self._filesystem)) if _is_first_rank(event))
+        return pandas.DataFrame(dict(flatten(metrics)) for metrics in reports)
+
+    @classmethod
+    def from_path(cls, path: str | os.PathLike[str], storage_filesystem: Any = None) -> Result:
+        """Opens any run, finished or not, and changes nothing. `error` is set if it ended in failure."""
+        shelf = open_shelf(path, storage_filesystem)
+        if not holds_run(shelf):
+            raise RuntimeError(f"{shelf.place} is not a trainwire run directory: it has no {LOG_FILE}.")
+        last_metrics, error = None, None
+        for event in _events(shelf.place):
+            if _is_first_rank(event):
+                last_metrics = event["metrics"]
+            elif event["event"] in ("run_started", "run_ended"):
+                has_failed = event.get("status", "finished") != "finished"
+                error = TrainingFailedError(event.get("error") or "The run was interrupted.") if has_failed else None
+        entries = list(read_index(shelf, lambda: _events(shelf.place), warnings.warn).checkpoints)
+        while entries and (damage := shelf.damage_at_a_glance(entries[-1])):
+            warnings.warn(f"{shelf.place_of(entries.pop())} is damaged and left out: {damage}.", stacklevel=2)
+        return result_of(shelf, entries, CheckpointConfig(), last_metrics, error=error)
 
     def get_best_checkpoint(self, metric: str, mode: str) -> Checkpoint | None:
         check_choice("get_best_checkpoint(mode={!r})", mode, ("min", "max"))
         if not self.best_checkpoints:
             raise RuntimeError("The run reported no checkpoint.")
-        scored = [(checkpoint, metrics[metric]) for checkpoint, metrics in self.best_checkpoints if metric in metrics]
+        scores = ((checkpoint, dict(flatten(metrics)).get(metric)) for checkpoint, metrics in self.best_checkpoints)
+        scored = [pair for pair in scores if pair[1] is not None]
         if not scored:
-            known = sorted({name for _, metrics in self.best_checkpoints for name in metrics})
+            known = sorted({name for _, metrics in self.best_checkpoints for name, _ in flatten(metrics)})
             raise RuntimeError(f"No checkpoint has the metric {metric!r}. They have: {', '.join(known)}.")
         comparable = [pair for pair in scored if not (isinstance(pair[1], float) and math.isnan(pair[1]))]
         return (min if mode == "min" else max)(comparable, key=lambda pair: pair[1])[0] if comparable else None
+
+
+def result_of(
+    shelf: Shelf, entries: Sequence[Entry], keep: CheckpointConfig, last_metrics: dict[str, Any] | None, **more: Any
+) -> Result:
+    best = by_merit(entries, keep)[-(keep.num_to_keep or len(entries)) :]
+    return Result(
+        metrics=entries[-1].metrics if entries else last_metrics,
+        checkpoint=checkpoint_at(shelf.place_of(entries[-1])) if entries else None,
+        path=shelf.place.path,
+        best_checkpoints=[(checkpoint_at(shelf.place_of(entry)), entry.metrics) for entry in best],
+        _filesystem=shelf.place.filesystem,
+        **more,
+    )
+
+
+def open_shelf(path: str | os.PathLike[str], filesystem: Any) -> Shelf:
+    """For reading only."""
+    place = locate(path, filesystem, "path")
+    return RemoteShelf(place, Path(os.devnull)) if place.filesystem else LocalShelf(Path(place.path))
+
+
+def holds_run(shelf: Shelf) -> bool:
+    return shelf.has(LOG_FILE) or shelf.has(INDEX_FILE)
+
+
+def _events(place: Place) -> Iterator[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder if place.filesystem else place.path, LOG_FILE)
+        if place.filesystem and remote.exists(place / LOG_FILE):
+            remote.download_file(place / LOG_FILE, log)
+        if log.exists() and log.stat().st_size:
+            yield from read_events(log)
+
+
+def _is_first_rank(event: dict[str, Any]) -> bool:
+    return event["event"] == "report" and event.get("rank") == 0

@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import pickle
 import shutil
 import socket
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from trainwire._net import messages
 from trainwire._net.probe import sockets
 from trainwire._net.probe.prober import Prober
-from trainwire._storage.files import Piece, write_piece
+from trainwire._storage.files import FolderWriter, Piece, read_pieces
+from trainwire._worker.events import Order
 from trainwire._worker.pool import Heard, WorkerPool
-from trainwire._worker.process import Job, job_file, spec_file
+from trainwire._worker.process import Job, job_file
 from trainwire._worker.sources import search_path
 from trainwire._worker.specs import HostSpec, WorkerSpec
+from trainwire._worker.stacks import Finding
+from trainwire._worker.transfer import Door, open_door
 from trainwire._worker.working_directory import Listing
+
+CHECKPOINTS_FOLDER = "checkpoints"  # in the scratch folder
+PIECES_PER_CALL = 8
 
 
 class HostAgent:
@@ -33,17 +40,23 @@ class HostAgent:
         self._store: socket.socket | None = None
         self._reserved: list[socket.socket] = []
         self._copy: Path | None = None
+        self._readers: dict[str, Iterator[Piece]] = {}
 
     def has_working_directory(self, listing: Listing) -> bool:
-        return self._has_working_dir or listing.is_here()
+        return self._has_working_dir or self._pool is not None or listing.is_here()
 
-    def receive_working_directory(self, piece: Piece) -> str:
-        self._copy = self._copy or _lasting_folder()
-        write_piece(self._copy, piece)
+    def make_working_directory(self) -> str:
+        self._copy = _lasting_folder()
         return str(self._copy)
 
-    def prepare(self, spec: HostSpec) -> bool:
-        """Starts importing the framework. Returns whether this host sees the run directory."""
+    def prepare(self, spec: HostSpec) -> tuple[bool, str]:
+        """Has the framework imported, unless it is. Returns whether this host sees the run, and its scratch folder."""
+        if not (self._pool and self._pool.is_alive):
+            self.stop()
+            self._start_pool(spec)
+        return os.access(spec.staging, os.W_OK), str(self._scratch)
+
+    def _start_pool(self, spec: HostSpec) -> None:
         self._scratch = Path(tempfile.mkdtemp(prefix="trainwire-"))
         path, cwd = [os.path.abspath(entry) for entry in sys.path], os.getcwd()
         if spec.sources and not self._has_working_dir:
@@ -55,7 +68,6 @@ class HostAgent:
             cwd = str(self._copy or (spec.cwd if os.access(spec.cwd, os.X_OK) else cwd))
         env = {"OMP_NUM_THREADS": str(spec.threads), **self._environ, **spec.variables}
         self._pool = WorkerPool(self._scratch, spec.preload, path, cwd, env)
-        return os.access(spec.staging, os.W_OK)
 
     def probe(self, request: messages.Request) -> messages.Reply:
         return self._prober.handle(request)
@@ -72,34 +84,56 @@ class HostAgent:
             self._release_ports()
         return ports
 
-    def receive_checkpoint(self, piece: Piece) -> str:
-        assert self._scratch
-        write_piece(self._scratch / "checkpoint", piece)
-        return str(self._scratch / "checkpoint")
+    def open_door(self, ip: str, folder: str, sends: bool) -> Door:
+        return open_door(ip, Path(folder), sends)
+
+    def write_pieces(self, folder: str, pieces: Sequence[Piece]) -> None:
+        writer = FolderWriter(Path(folder))
+        for piece in pieces:
+            writer.write(piece)
+
+    def read_pieces(self, reader: str, folder: str) -> tuple[list[Piece], bool]:
+        """The next few for this `reader`, and whether they are the last."""
+        pieces = list(itertools.islice(self._readers.setdefault(reader, read_pieces(Path(folder))), PIECES_PER_CALL))
+        if is_last := len(pieces) < PIECES_PER_CALL:
+            del self._readers[reader]
+        return pieces, is_last
 
     def start_workers(self, job: Job, specs: Sequence[WorkerSpec]) -> None:
         assert self._scratch and self._pool
         job_file(self._scratch).write_bytes(pickle.dumps(job))
         for spec in specs:
-            spec_file(self._scratch, spec.rank).write_bytes(pickle.dumps(spec))
-            self._pool.fork(spec.rank, self._store)
+            self._pool.fork(spec, self._store)
             self._close_store()
 
     def poll(self, seconds: float) -> Heard:
         assert self._pool
         return self._pool.poll(seconds)
 
-    def release(self) -> None:
+    def tell(self, orders: Sequence[tuple[int, Order]]) -> None:
         assert self._pool
-        self._pool.release()
+        self._pool.tell(orders)
+
+    def examine(self, ranks: Collection[int]) -> dict[int, Finding]:
+        assert self._pool
+        return self._pool.examine(ranks)
+
+    def end_workers(self) -> Heard:
+        """Leaves the host ready for another attempt."""
+        heard = self._pool.end_workers() if self._pool else []
+        self._prober.close()
+        self._release_ports()
+        self._close_store()
+        self._readers.clear()
+        if self._scratch:
+            shutil.rmtree(self._scratch / CHECKPOINTS_FOLDER, ignore_errors=True)
+        return heard
 
     def stop(self) -> None:
         if self._pool:
             self._pool.stop()
             self._pool = None
-        self._prober.close()
-        self._release_ports()
-        self._close_store()
+        self.end_workers()
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)
 

@@ -2,16 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+import contextlib
+import pickle
+import sys
+from collections.abc import Callable, Mapping
+from concurrent import futures
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from trainwire._storage.checkpoint import Checkpoint
+from trainwire._config import check_choice, refuse_if
+from trainwire._errors import PreemptionInfo
+from trainwire._storage.checkpoint import (
+    Checkpoint,
+    CheckpointConsistencyMode,
+    CheckpointUploadMode,
+    ReportedCheckpoint,
+    checkpoint_at,
+    own_checkpoint,
+)
+from trainwire._storage.paths import Place, local_filesystem
+from trainwire._worker.events import Annotated, Fetch, ListCheckpoints
+from trainwire._worker.session import current_session
+from trainwire._worker.specs import WorkerSpec
 
-if TYPE_CHECKING:
-    from trainwire._worker.reporter import Reporter
-    from trainwire._worker.specs import WorkerSpec
 
-_active: tuple[WorkerSpec, Reporter] | None = None
+@dataclass(frozen=True)
+class Storage:
+    experiment_dir_name: str
+    storage_fs_path: str
+    experiment_fs_path: str
+    storage_filesystem: Any
 
 
 class TrainContext:
@@ -35,38 +56,138 @@ class TrainContext:
     def get_node_rank(self) -> int:
         return current_spec("get_node_rank").node_rank
 
+    def get_storage(self) -> Storage:
+        """Where the driver stores the run. It needs pyarrow."""
+        spec = current_spec("get_storage")
+        storage: Place = pickle.loads(spec.storage)
+        filesystem = storage.filesystem or local_filesystem()
+        return Storage(spec.run_name, storage.path, (storage / spec.run_name).path, filesystem)
+
+    def get_metadata(self) -> dict[str, Any]:
+        """The trainer's `metadata`."""
+        return dict(current_spec("get_metadata").metadata)
+
+    # Older scripts know a run as a trial.
+    def get_trial_name(self) -> str:
+        return self.get_experiment_name()
+
+    def get_trial_id(self) -> str:
+        return self.get_experiment_name()
+
+    def get_trial_dir(self) -> str:
+        return current_spec("get_trial_dir").run_path
+
 
 def get_context() -> TrainContext:
-    _session("get_context")
+    current_session("get_context")
     return TrainContext()
 
 
-def get_checkpoint() -> Checkpoint | None:
-    """The checkpoint to resume from: the latest of an earlier run with the same name and storage."""
-    path = current_spec("get_checkpoint").resume_from
-    return Checkpoint(path) if path else None
-
-
 def report(
-    metrics: Mapping[str, Any], checkpoint: Checkpoint | None = None, checkpoint_dir_name: str | None = None
+    metrics: Mapping[str, Any],
+    checkpoint: Checkpoint | None = None,
+    checkpoint_dir_name: str | None = None,
+    checkpoint_upload_mode: CheckpointUploadMode = CheckpointUploadMode.SYNC,
+    delete_local_checkpoint_after_upload: bool | None = None,
+    checkpoint_upload_fn: Callable[..., Any] | None = None,
+    validation: Any = False,
 ) -> None:
-    """Records metrics, and copies the checkpoint's files before it returns. It waits for no other worker.
+    """Records metrics, and stores the checkpoint's files. It waits for no other worker.
 
     Every worker should call it equally often: the files that ranks give in their nth call form one checkpoint.
+    With `ASYNC`, leave the folder alone afterwards. It is deleted once stored, unless you say otherwise.
     """
-    _session("report")[1].report(metrics, checkpoint, checkpoint_dir_name)
+    session, caller = current_session("report"), sys._getframe(1)
+    site = (ascii(caller.f_code.co_filename)[1:-1], caller.f_lineno)
+    refuse_if(validation, "report(validation)", "validate in the training function.")
+    if checkpoint is None:
+        session.reporter.report(metrics, site)
+        return
+    refuse_if(checkpoint_upload_fn, "report(checkpoint_upload_fn)", "it stores and verifies the files itself.")
+    mode = getattr(checkpoint_upload_mode, "value", checkpoint_upload_mode)
+    refuse_if(
+        mode == "NO_UPLOAD", "report(checkpoint_upload_mode=NO_UPLOAD)", "it stores and verifies the files itself."
+    )
+    check_choice("report(checkpoint_upload_mode={!r})", mode, ("SYNC", "ASYNC"))
+    delete = mode == "ASYNC" if delete_local_checkpoint_after_upload is None else delete_local_checkpoint_after_upload
+    checkpoint = own_checkpoint("report(checkpoint)", checkpoint)
+    session.reporter.report_checkpoint(metrics, site, checkpoint, checkpoint_dir_name, mode == "ASYNC", delete)
 
 
-def activate(spec: WorkerSpec, reporter: Reporter) -> None:
-    global _active
-    _active = (spec, reporter)
+def get_checkpoint() -> Checkpoint | None:
+    """The checkpoint to resume from or, once this worker has reported one, the latest."""
+    session = current_session("get_checkpoint")
+    if session.reporter.gave_checkpoint and (reported := _list_checkpoints("get_checkpoint", None)):
+        return reported[-1].checkpoint
+    return Checkpoint(session.spec.resume_from) if session.spec.resume_from else None
+
+
+def get_all_reported_checkpoints(
+    consistency_mode: CheckpointConsistencyMode = CheckpointConsistencyMode.VALIDATED, timeout_s: float | None = None
+) -> list[ReportedCheckpoint]:
+    """The kept checkpoints, oldest first. It waits, up to `timeout_s`, for those that this worker has reported."""
+    mode = getattr(consistency_mode, "value", consistency_mode)
+    check_choice("get_all_reported_checkpoints(consistency_mode={!r})", mode, ("COMMITTED", "VALIDATED"))
+    return _list_checkpoints("get_all_reported_checkpoints", timeout_s)
+
+
+def get_dataset_shard(dataset_name: str | None = None, state_dict: dict[str, Any] | None = None) -> Any:
+    """This worker's iterator over one of the trainer's `datasets`. With only one, the name may be left out."""
+    session = current_session("get_dataset_shard")
+    refuse_if(state_dict is not None, "get_dataset_shard(state_dict)", "a restart reads the dataset from its start.")
+    packed = session.spec.shards
+    name = next(iter(packed)) if dataset_name is None and len(packed) == 1 else dataset_name
+    if name not in packed:
+        raise KeyError(f"The trainer's `datasets` has no {name!r}. It has: {', '.join(packed) or 'nothing'}.")
+    if name not in session.shards:
+        session.shards[name] = pickle.loads(packed[name])
+    return session.shards[name]
+
+
+def get_preemption_info() -> PreemptionInfo | None:
+    """None until a worker or the driver gets SIGTERM, or Ray drains a host of the run.
+
+    Call it equally often on every rank, and all see the notice at the same call. It waits for no peer until then.
+    """
+    return current_session("get_preemption_info").preemption.get()
+
+
+def annotate(message: str, severity: str = "info", rank_zero_only: bool = True, **fields: Any) -> None:
+    """Notes an event in the run's log and on the terminal."""
+    session = current_session("annotate")
+    check_choice("annotate(severity={!r})", severity, ("info", "warning", "error"))
+    if session.spec.rank == 0 or not rank_zero_only:
+        details = "".join(f" {name}={value!r}" for name, value in fields.items())
+        session.link.send(Annotated(f"{severity}: {message}{details}"))
 
 
 def current_spec(caller: str) -> WorkerSpec:
-    return _session(caller)[0]
+    return current_session(caller).spec
 
 
-def _session(caller: str) -> tuple[WorkerSpec, Reporter]:
-    if _active is None:
-        raise RuntimeError(f"{caller}() works only inside a training function, run by a trainer's fit().")
-    return _active
+class _DriversCheckpoint(Checkpoint):
+    """Lies where this host cannot see it, and is fetched when its files are first needed."""
+
+    def __init__(self, path: str, name: str) -> None:
+        super().__init__(path)
+        self._name = name
+
+    def _folder(self) -> Path:
+        return Path(current_session("as_directory").link.ask(Fetch(self._name)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Checkpoint, (self.path,)
+
+
+def _list_checkpoints(caller: str, seconds: float | None) -> list[ReportedCheckpoint]:
+    session = current_session(caller)
+    listed = None
+    with contextlib.suppress(futures.TimeoutError):
+        listed = session.link.ask(ListCheckpoints(session.reporter.made), caller, seconds)
+    return [
+        ReportedCheckpoint(
+            checkpoint_at(place) if session.spec.staging or place.filesystem else _DriversCheckpoint(place.path, name),
+            metrics,
+        )
+        for name, place, metrics in (session.link.ask(ListCheckpoints(0)) if listed is None else listed)
+    ]

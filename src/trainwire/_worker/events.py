@@ -1,101 +1,146 @@
-"""What the driver hears from workers, and the pipe that carries a worker's own messages to its agent."""
+"""What the driver hears from workers, and what it tells them."""
 
 from __future__ import annotations
 
-import os
-import struct
-import threading
 from typing import Any, Literal
 
 import msgspec
 
-from trainwire._storage.files import Piece
+from trainwire._storage.files import Manifest
 
 Stream = Literal["stdout", "stderr"]
-_LENGTH = struct.Struct("!Q")
 
 
-class _Event(msgspec.Struct, frozen=True, tag=True, array_like=True):
+class _Record(msgspec.Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
-class Loaded(_Event, frozen=True):
+class Loaded(_Record, frozen=True):
     """The user's code is imported, and the worker is about to connect to its peers."""
 
     pid: int
+    listener: int  # the id of the thread that may be signalled for a stack
 
 
-class Connected(_Event, frozen=True):
+class Connected(_Record, frozen=True):
     pass
 
 
-class Reported(_Event, frozen=True):
+class Reported(_Record, frozen=True):
     index: int
     time: float
     metrics: dict[str, Any]
-    has_checkpoint: bool
-    checkpoint_name: str | None
+    has_checkpoint: bool = False  # a `Share` follows
+    checkpoint_name: str | None = None
+    collectives: int | None = None
+    site: tuple[str, int] = ("", 0)
+    after_notice: bool = False  # the loop had seen a pre-emption
 
 
-class CheckpointPiece(_Event, frozen=True):
-    index: int
-    piece: Piece
+class Annotated(_Record, frozen=True):
+    text: str
 
 
-class Returned(_Event, frozen=True):
+class Frame(msgspec.Struct, frozen=True, array_like=True):
+    file: str
+    line: int
+    function: str
+    is_users: bool
+
+
+class Pulse(_Record, frozen=True):
+    """Where the worker's main thread is. It comes once a second from any worker that can run Python."""
+
+    frames: tuple[Frame, ...] = ()  # innermost last
+    collectives: int | None = None  # how many it has begun; None where the framework does not say
+    waits_in: str = ""  # the call in which it waits for peers
+    still_s: float = 0.0  # how long it has not moved
+    blocked_s: float = 0.0  # how long nothing but one of the job's own workers could have woken it
+    samples: int = 0  # looks since the last pulse
+    samples_waiting: int = 0
+
+
+class Terminated(_Record, frozen=True):
+    """It got SIGTERM, and has put off dying."""
+
+
+class Returned(_Record, frozen=True):
     value: bytes | None
 
 
-class Raised(_Event, frozen=True):
+class Raised(_Record, frozen=True):
     summary: str
     traceback: str
     exception: bytes | None
     blames_peer: bool
 
 
-class Output(_Event, frozen=True):
+class Output(_Record, frozen=True):
     stream: Stream
     text: str
     transient: bool  # a state of a progress bar, which the next one replaces
 
 
-class Exited(_Event, frozen=True):
+class Exited(_Record, frozen=True):
     code: int  # negative: the signal that killed it
     out_of_memory: bool
 
 
-Message = Loaded | Connected | Reported | CheckpointPiece | Returned | Raised
+class Share(_Record, frozen=True):
+    """A rank's files for a checkpoint: in the run directory already, or else in `folder`, to be fetched."""
+
+    report: int
+    manifest: Manifest | None = None
+    folder: bytes = b""
+    stock: tuple[int, int] = (0, 0)
+
+
+class Meet(_Record, frozen=True):
+    """Answered, with rank 0's data, once all ranks have asked."""
+
+    call: str
+    data: bytes
+
+
+class ListCheckpoints(_Record, frozen=True):
+    reports: int  # answered once this many are dealt with
+
+
+class Fetch(_Record, frozen=True):
+    name: str
+
+
+class AgreeOnPreemption(_Record, frozen=True):
+    calls: int  # of get_preemption_info(), so far
+
+
+class NextCall(_Record, frozen=True):
+    """From a worker of a WorkerGroup."""
+
+    last: Returned | Raised | None
+
+
+Question = Share | Meet | ListCheckpoints | Fetch | AgreeOnPreemption | NextCall
+
+
+class Asked(_Record, frozen=True):
+    number: int
+    question: Question
+
+
+class Answer(_Record, frozen=True):
+    number: int
+    value: bytes  # pickled; an exception is raised
+
+
+class Preempting(_Record, frozen=True):
+    pass
+
+
+class Release(_Record, frozen=True):
+    """A worker that has finished may exit."""
+
+
+Message = Loaded | Connected | Reported | Annotated | Pulse | Terminated | Asked | Returned | Raised
 Event = Message | Output | Exited
-
-
-class Sender:
-    def __init__(self, fd: int) -> None:
-        self._fd = fd
-        self._encoder = msgspec.msgpack.Encoder()
-        self._lock = threading.Lock()
-
-    def send(self, message: Message) -> None:
-        body = self._encoder.encode(message)
-        rest = memoryview(_LENGTH.pack(len(body)) + body)
-        with self._lock:
-            while rest:
-                rest = rest[os.write(self._fd, rest) :]
-
-
-class Receiver:
-    def __init__(self) -> None:
-        self._buffer = bytearray()
-        self._decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
-
-    def feed(self, data: bytes) -> list[Event]:
-        self._buffer += data
-        messages: list[Event] = []
-        start = 0
-        while (body := start + _LENGTH.size) <= len(self._buffer):
-            end = body + _LENGTH.unpack_from(self._buffer, start)[0]
-            if end > len(self._buffer):
-                break
-            messages.append(self._decoder.decode(self._buffer[body:end]))
-            start = end
-        del self._buffer[:start]
-        return messages
+Order = Answer | Preempting | Release

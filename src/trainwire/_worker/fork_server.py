@@ -22,8 +22,8 @@ from pathlib import Path
 
 from trainwire._worker.process import run_worker
 
-REQUEST = struct.Struct("!i")  # a rank, sent with its descriptors
-NOTICE = struct.Struct("!iii")  # a kind, a rank, and a process id or an exit code
+REQUEST = struct.Struct("!i")  # a worker's serial number, sent with its descriptors
+NOTICE = struct.Struct("!iii")  # a kind, a serial number, and a process id or an exit code
 FORKED, EXITED = 1, 2
 
 # The path is set before any import, so that a file in the working directory shadows nothing by accident.
@@ -64,17 +64,17 @@ def main() -> None:
     if forked is None:
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)
-    rank, (stdout, stderr, messages, lifeline, release, *store) = forked
+    serial, (stdout, stderr, messages, lifeline, orders, *store) = forked
     _die_with(lifeline)
     for fd, standard in ((stdout, 1), (stderr, 2)):
         os.dup2(fd, standard)
         os.close(fd)
-    run_worker(scratch, rank, messages, release, store[0] if store else None)
+    run_worker(scratch, serial, messages, orders, store[0] if store else None)
 
 
 def _serve(control: socket.socket) -> tuple[int, list[int]] | None:
-    """Returns a rank and its descriptors in each new worker, and None in the server once the agent has gone."""
-    ranks: dict[int, int] = {}
+    """Returns a serial number and its descriptors in each new worker, and None in the server when the agent goes."""
+    serials: dict[int, int] = {}
     woken, waker = socket.socketpair()
     waker.setblocking(False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -83,37 +83,37 @@ def _serve(control: socket.socket) -> tuple[int, list[int]] | None:
         while True:
             if woken in select.select([control, woken], [], [])[0]:
                 woken.recv(4096)
-                _reap(control, ranks)
+                _reap(control, serials)
                 continue
             request, fds, _, _ = socket.recv_fds(control, REQUEST.size, 8)
             if not request:
                 break
-            (rank,) = REQUEST.unpack(request)
+            (serial,) = REQUEST.unpack(request)
             if (pid := os.fork()) == 0:
                 os.setsid()
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 for fd in fds:
                     os.set_inheritable(fd, False)
-                return rank, fds
-            ranks[pid] = rank
+                return serial, fds
+            serials[pid] = serial
             for fd in fds:
                 os.close(fd)
-            control.sendall(NOTICE.pack(FORKED, rank, pid))
-    for pid in ranks:
+            control.sendall(NOTICE.pack(FORKED, serial, pid))
+    for pid in serials:
         os.kill(pid, signal.SIGKILL)
         _kill_group(pid)
-    for pid in ranks:
+    for pid in serials:
         os.waitpid(pid, 0)
     return None
 
 
-def _reap(control: socket.socket, ranks: dict[int, int]) -> None:
-    for pid in list(ranks):
+def _reap(control: socket.socket, serials: dict[int, int]) -> None:
+    for pid in list(serials):
         reaped, status = os.waitpid(pid, os.WNOHANG)
         if reaped:
             _kill_group(pid)
-            control.sendall(NOTICE.pack(EXITED, ranks.pop(pid), os.waitstatus_to_exitcode(status)))
+            control.sendall(NOTICE.pack(EXITED, serials.pop(pid), os.waitstatus_to_exitcode(status)))
 
 
 def _kill_group(leader: int) -> None:

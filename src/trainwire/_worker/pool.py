@@ -4,23 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import itertools
 import os
+import pickle
 import selectors
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
+
 from trainwire._worker import fork_server
-from trainwire._worker.events import Event, Exited, Receiver
+from trainwire._worker.events import Event, Exited, Loaded, Message, Order, Output, Pulse, Reported
+from trainwire._worker.framing import Receiver, frame
 from trainwire._worker.lines import LineSplitter
 from trainwire._worker.memory import OomWatch
+from trainwire._worker.process import spec_file, stack_file
+from trainwire._worker.specs import WorkerSpec
+from trainwire._worker.stacks import Finding, dump_stack
 
 _PIPE_BYTES = 1 << 18
 _READS_PER_POLL = 32
+_EVENTS_PER_POLL = 10_000
+_CHATTER = (Output, Reported, Pulse)
 # Gathering for a moment keeps a chatty worker from costing the driver a call for each line.
 _GATHER_S = 0.02
 _STOP_S = 5.0
@@ -29,14 +40,29 @@ Heard = list[tuple[int | None, Event]]  # by rank; None is the fork server
 _Parser = Callable[[bytes], list[Event]]
 
 
+@dataclass
+class _Worker:
+    rank: int
+    lifeline: int
+    orders: int
+    unsent: bytearray = field(default_factory=bytearray)
+    pid: int = 0
+    listener: int = 0
+    has_exited: bool = False
+
+
 class WorkerPool:
+    """The server outlives its workers, so that a restart does not import the framework again."""
+
     def __init__(self, scratch: Path, preload: str, path: list[str], cwd: str, env: dict[str, str]) -> None:
+        self.is_alive = True
+        self._scratch = scratch
         self._selector = selectors.DefaultSelector()
         self._pipes: dict[int, tuple[int | None, _Parser]] = {}
-        self._lifelines: list[int] = []
+        self._workers: dict[int, _Worker] = {}  # by serial number, which no later worker gets again
+        self._serials = itertools.count()
         self._forked_any = False
         self._oom = OomWatch()
-        self._release_read, self._release = socket.socketpair()
         self._control, theirs = socket.socketpair()
         output = self._open_pipe(None, LineSplitter("stderr").feed)
         with theirs:
@@ -44,38 +70,87 @@ class WorkerPool:
         os.close(output)
         self._selector.register(self._control, selectors.EVENT_READ)
 
-    def fork(self, rank: int, store: socket.socket | None) -> None:
+    def fork(self, spec: WorkerSpec, store: socket.socket | None) -> None:
         """Returns at once: the request waits until the server has imported the framework."""
-        parsers = (LineSplitter("stdout").feed, LineSplitter("stderr").feed, Receiver().feed)
-        theirs = [self._open_pipe(rank, parser) for parser in parsers]
-        lifeline, held = os.pipe()
-        self._lifelines.append(held)
-        fds = [*theirs, lifeline, self._release_read.fileno(), *([store.fileno()] if store else [])]
+        serial = next(self._serials)
+        spec_file(self._scratch, serial).write_bytes(pickle.dumps(spec))
+        (lifeline, held), (orders, ours) = os.pipe(), os.pipe()
+        _prepare(ours)
+        worker = self._workers[serial] = _Worker(spec.rank, held, ours)
+        receiver = Receiver(Message)
+
+        def parse(data: bytes) -> list[Event]:
+            messages = receiver.feed(data)
+            if not worker.listener:
+                worker.listener = next((loaded.listener for loaded in messages if isinstance(loaded, Loaded)), 0)
+            return messages
+
+        parsers = (LineSplitter("stdout").feed, LineSplitter("stderr").feed, parse)
+        theirs = [*(self._open_pipe(spec.rank, parser) for parser in parsers), lifeline, orders]
         with contextlib.suppress(ConnectionError):  # `poll` reports a dead server, with its last words
-            socket.send_fds(self._control, [fork_server.REQUEST.pack(rank)], fds)
-        for fd in (*theirs, lifeline):
+            fds = [*theirs, *([store.fileno()] if store else [])]
+            socket.send_fds(self._control, [fork_server.REQUEST.pack(serial)], fds)
+        for fd in theirs:
             os.close(fd)
 
     def poll(self, seconds: float) -> Heard:
         """Pipes are read only here, so a slow driver slows the workers instead of filling memory."""
         self._oom.sample()
         heard: Heard = []
-        if not self._selector.select(seconds):
+        if not self._selector.select(0.002 if self._send_orders() else seconds):
             return heard
-        if self._read_ready(heard) < _PIPE_BYTES // 4:
+        if self._read_ready(heard) < _PIPE_BYTES // 4 and all(isinstance(e, _CHATTER) for _, e in heard):
             time.sleep(_GATHER_S)
         for _ in range(_READS_PER_POLL):
-            if not self._read_ready(heard):
+            if len(heard) > _EVENTS_PER_POLL or not self._read_ready(heard):
                 break
         return heard
 
-    def release(self) -> None:
-        """Lets the workers that have finished exit."""
-        self._release.close()
+    def tell(self, orders: Sequence[tuple[int, Order]]) -> None:
+        """By rank. It never waits for a worker, which may be stuck."""
+        by_rank = {worker.rank: worker for worker in self._workers.values()}
+        for rank, order in orders:
+            if rank in by_rank:
+                by_rank[rank].unsent += frame(order)
+        self._send_orders()
+
+    def examine(self, ranks: Collection[int]) -> dict[int, Finding]:
+        """For workers that have gone silent."""
+        findings = {}
+        for serial, worker in self._workers.items():
+            with contextlib.suppress(psutil.Error, OSError):
+                if worker.rank not in ranks or not worker.pid or worker.has_exited:
+                    continue
+                if psutil.Process(worker.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+                    findings[worker.rank] = Finding(is_stopped=True, frames=())
+                elif worker.listener:
+                    target = worker.listener if sys.platform == "linux" else worker.pid
+                    findings[worker.rank] = Finding(False, dump_stack(target, stack_file(self._scratch, serial)))
+        return findings
+
+    def end_workers(self) -> Heard:
+        """Returns once they are gone, so that their ports and GPU memory are free. Returns their last words."""
+        heard: Heard = []
+        killed: set[int] = set()
+        deadline = time.monotonic() + _STOP_S
+        while self.is_alive and time.monotonic() < deadline:
+            if not (running := [worker for worker in self._workers.values() if not worker.has_exited]):
+                break
+            for pid in {worker.pid for worker in running if worker.pid} - killed:
+                killed.add(pid)
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            self._selector.select(0.05)
+            self._read_ready(heard)
+        for fd in [fd for fd, (rank, _) in self._pipes.items() if rank is not None]:
+            self._close_pipe(fd)
+        self._forget_workers()
+        return [(rank, event) for rank, event in heard if isinstance(event, Output)]
 
     def stop(self) -> None:
-        for fd in (*self._lifelines, *self._pipes):
-            os.close(fd)
+        self._forget_workers()
+        for fd in list(self._pipes):
+            self._close_pipe(fd)
         self._control.close()
         try:
             # A server that has forked reaps its workers. One that still imports has nothing to tidy.
@@ -84,15 +159,36 @@ class WorkerPool:
             self._server.kill()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._server.wait(_STOP_S)
-        for closable in (self._release, self._release_read, self._selector):
-            closable.close()
+        self._selector.close()
+
+    def _forget_workers(self) -> None:
+        while self._workers:
+            worker = self._workers.popitem()[1]
+            os.close(worker.lifeline)
+            os.close(worker.orders)
+
+    def _send_orders(self) -> bool:
+        """Whether a worker took some, and more are left."""
+        is_flowing = False
+        for worker in self._workers.values():
+            try:
+                if worker.unsent:
+                    del worker.unsent[: os.write(worker.orders, worker.unsent)]
+                    is_flowing |= bool(worker.unsent)
+            except BlockingIOError:
+                pass
+            except BrokenPipeError:
+                worker.unsent.clear()
+        return is_flowing
+
+    def _close_pipe(self, fd: int) -> None:
+        self._selector.unregister(fd)
+        os.close(fd)
+        del self._pipes[fd]
 
     def _open_pipe(self, rank: int | None, parser: _Parser) -> int:
         ours, theirs = os.pipe()
-        os.set_blocking(ours, False)
-        if sys.platform == "linux":
-            with contextlib.suppress(OSError):  # past the user's quota, the default size will do
-                fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        _prepare(ours)
         self._pipes[ours] = (rank, parser)
         self._selector.register(ours, selectors.EVENT_READ)
         return theirs
@@ -112,9 +208,7 @@ class WorkerPool:
             return 0
         heard += [(rank, event) for event in parser(data)]
         if not data:
-            self._selector.unregister(fd)
-            os.close(fd)
-            del self._pipes[fd]
+            self._close_pipe(fd)
         return len(data)
 
     def _read_notice(self, heard: Heard) -> None:
@@ -124,12 +218,16 @@ class WorkerPool:
             notice = b""
         if not notice:
             self._selector.unregister(self._control)
+            self.is_alive = False
             self._note_exit(None, self._server.wait(), heard)
             return
-        kind, rank, value = fork_server.NOTICE.unpack(notice)
+        kind, serial, value = fork_server.NOTICE.unpack(notice)
         self._forked_any = True
-        if kind == fork_server.EXITED:
-            self._note_exit(rank, value, heard)
+        if (worker := self._workers.get(serial)) and kind == fork_server.FORKED:
+            worker.pid = value
+        elif worker:
+            worker.has_exited = True
+            self._note_exit(worker.rank, value, heard)
 
     def _note_exit(self, rank: int | None, code: int, heard: Heard) -> None:
         # Its last words come first, down to a line that it never ended.
@@ -138,3 +236,10 @@ class WorkerPool:
                 self._read_pipe(fd, heard)
                 heard += [(rank, event) for event in parser(b"")]
         heard.append((rank, Exited(code, code == -signal.SIGKILL and self._oom.killed_lately())))
+
+
+def _prepare(fd: int) -> None:
+    os.set_blocking(fd, False)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # past the user's quota, the default size will do
+            fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)

@@ -15,10 +15,12 @@ from typing import Any
 
 import cloudpickle
 
-from trainwire._worker import context, ray_link
-from trainwire._worker.events import Connected, Loaded, Raised, Returned, Sender
-from trainwire._worker.reporter import Reporter
+from trainwire._worker import ray_link
+from trainwire._worker.events import Connected, Loaded, Raised, Returned
+from trainwire._worker.link import Link
+from trainwire._worker.session import Session
 from trainwire._worker.specs import Framework, WorkerSpec
+from trainwire._worker.stacks import allow_dumps
 
 _OWN_FRAMES = (str(Path(__file__).parent), "<frozen runpy>", runpy.__file__)
 
@@ -38,42 +40,53 @@ def job_file(scratch: Path) -> Path:
     return scratch / "job.pickle"
 
 
-def spec_file(scratch: Path, rank: int) -> Path:
-    return scratch / f"rank{rank}.pickle"
+def spec_file(scratch: Path, serial: int) -> Path:
+    return scratch / f"worker{serial}.pickle"
 
 
-def run_worker(scratch: Path, rank: int, messages_fd: int, release_fd: int, store_fd: int | None) -> None:
-    spec: WorkerSpec = pickle.loads(spec_file(scratch, rank).read_bytes())
+def stack_file(scratch: Path, serial: int) -> Path:
+    return scratch / f"worker{serial}.stack"
+
+
+def run_worker(scratch: Path, serial: int, messages_fd: int, orders_fd: int, store_fd: int | None) -> None:
+    spec: WorkerSpec = pickle.loads(spec_file(scratch, serial).read_bytes())
     job: Job = pickle.loads(job_file(scratch).read_bytes())
-    sender, pid = Sender(messages_fd), os.getpid()
     os.environ.update(spec.variables())
-    context.activate(spec, Reporter(spec, sender))
+    allow_dumps(stack_file(scratch, serial))
+    session, pid = Session(spec, job.framework, Link(messages_fd, orders_fd)), os.getpid()
 
     outcome: Returned | Raised
     try:
-        outcome = Returned(_pickle_result(_train(job, spec, sender, store_fd), spec.rank))
+        outcome = Returned(_pickle_result(_train(job, session, store_fd), spec.rank))
     except BaseException as error:
         if os.getpid() != pid:  # a process that the user's code forked is on its way out
             raise
         exited_cleanly = isinstance(error, SystemExit) and error.code in (None, 0)
-        outcome = Returned(None) if exited_cleanly else _describe(error, job.framework)
+        outcome = Returned(None) if exited_cleanly else describe_error(error, job.framework)
+    try:
+        if isinstance(outcome, Returned):
+            session.reporter.await_uploads()
+    except Exception as error:
+        outcome = describe_error(error, job.framework)
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()
-    sender.send(outcome)
+    session.link.send(outcome)
 
     # Leaving now would break the peers' connections, and their errors would bury this outcome.
-    os.read(release_fd, 1)
+    session.link.released.wait()
+    session.preemption.stop_putting_off()
     job.framework.disconnect()
 
 
-def _train(job: Job, spec: WorkerSpec, sender: Sender, store_fd: int | None) -> Any:
+def _train(job: Job, session: Session, store_fd: int | None) -> Any:
+    listener = session.activate()
     function: Callable[[], Any] = pickle.loads(job.function)
     if "ray" in sys.modules:
         ray_link.join_cluster()
-    sender.send(Loaded(os.getpid()))
-    job.framework.connect(spec, store_fd)
-    sender.send(Connected())
+    session.link.send(Loaded(os.getpid(), listener))
+    job.framework.connect(session.spec, store_fd)
+    session.link.send(Connected())
     return function()
 
 
@@ -89,7 +102,7 @@ def _pickle_result(value: Any, rank: int) -> bytes | None:
         return None
 
 
-def _describe(error: BaseException, framework: Framework) -> Raised:
+def describe_error(error: BaseException, framework: Framework) -> Raised:
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_OWN_FRAMES):
         frames = frames.tb_next

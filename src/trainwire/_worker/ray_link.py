@@ -41,3 +41,10 @@ def load_ray_object(data: bytes) -> Any:
         raise RuntimeError("The training function holds a Ray object or actor, so it needs RunConfig(engine='ray').")
     join_cluster()
     return pickle.loads(data)
+
+
+def load_shard(data: bytes) -> Any:
+    """The driver's Ray Data settings come with it."""
+    iterator, settings = load_ray_object(data)
+    type(settings)._set_current(settings)
+    return iterator

@@ -1,11 +1,24 @@
-"""Runs an unmodified script or module as a worker's function."""
+"""What a worker runs: a function with its config, or an unmodified script or module."""
 
 from __future__ import annotations
 
 import os
 import runpy
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class WithConfig:
+    """Run directories hold pickles of this, so it must keep its name and its place."""
+
+    function: Callable[[Any], Any]
+    config: Any
+
+    def __call__(self) -> Any:
+        return self.function(self.config)
 
 
 def run_script(path: str, arguments: Sequence[str]) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Protocol
+from types import FrameType
+from typing import Any
 
 from trainwire._net.pin import Pin
 from trainwire._net.report import Backend
@@ -35,6 +36,10 @@ class HostSpec:
 @dataclass(frozen=True)
 class WorkerSpec:
     run_name: str
+    run_path: str
+    storage: bytes  # a pickled `Place`: loading a remote one imports pyarrow
+    attempt: int
+    max_restarts: int
     rank: int
     world_size: int
     local_rank: int
@@ -50,6 +55,8 @@ class WorkerSpec:
     doubt: str  # see `inherited_variables`
     staging: str  # empty where this host does not see the run directory
     resume_from: str
+    shards: dict[str, bytes]  # pickled, by dataset
+    metadata: dict[str, Any]
 
     def variables(self) -> dict[str, str]:
         """torchrun's variables, and the pin."""
@@ -64,8 +71,8 @@ class WorkerSpec:
             "GROUP_RANK": self.node_rank,
             "GROUP_WORLD_SIZE": self.node_count,
             "MASTER_PORT": self.store_port,
-            "TORCHELASTIC_RESTART_COUNT": 0,
-            "TORCHELASTIC_MAX_RESTARTS": 0,
+            "TORCHELASTIC_RESTART_COUNT": self.attempt,
+            "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
         }
         names = {"MASTER_ADDR": self.store_ip, "ROLE_NAME": "default", "TORCHELASTIC_RUN_ID": self.run_name}
         if self.tf_config:
@@ -77,19 +84,19 @@ class WorkerSpec:
         )
 
 
-class Framework(Protocol):
-    """A framework's part in a run. It is pickled, and holding it must not import the framework."""
+class Framework:
+    """A framework's part in a run. It is pickled, and holding it must not import the framework.
 
-    @property
-    def preload(self) -> str: ...
+    As it stands, it gives plain workers that are not connected to each other.
+    """
 
-    @property
-    def has_store(self) -> bool: ...
+    preload = ""
+    has_store = False
+    writes_tf_config = False
 
-    @property
-    def writes_tf_config(self) -> bool: ...
-
-    def backend(self, use_gpu: bool, shares_gpu: bool) -> Backend: ...
+    def backend(self, use_gpu: bool, shares_gpu: bool) -> Backend | None:
+        """None: the network is not measured."""
+        return None
 
     def connect(self, spec: WorkerSpec, store_fd: int | None) -> None:
         """In each worker, before the user's code. One worker gets the store's listening socket."""
@@ -99,3 +106,18 @@ class Framework(Protocol):
 
     def blames_peer(self, error: BaseException) -> bool:
         """Whether the error is what a worker sees when another has died."""
+        return False
+
+    # These three are called from a thread beside the user's code, and must be quick.
+
+    def count_collectives(self) -> int | None:
+        """How many this worker has begun."""
+        return None
+
+    def waits_in(self, frame: FrameType) -> str:
+        """The call that waits for peers, if the innermost `frame` is part of one."""
+        return ""
+
+    def talks_only_within_job(self) -> bool:
+        """Whether it is certain that only the job's own workers can end such a wait."""
+        return False

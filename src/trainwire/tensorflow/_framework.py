@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from trainwire._net.report import Backend
 from trainwire._worker.forking import import_for_workers
-from trainwire._worker.specs import WorkerSpec
+from trainwire._worker.specs import Framework, WorkerSpec
 from trainwire.tensorflow._keras_version import KerasUse, check_keras, prefer_legacy_keras
 
 _PEER_ERRORS = re.compile(r"Collective ops is aborted|[Cc]oordination service|Socket closed|Connection reset by peer")
@@ -20,10 +20,9 @@ def preload() -> bool:
 
 
 @dataclass(frozen=True)
-class Tensorflow:
+class Tensorflow(Framework):
     keras_use: KerasUse | None = None
     preload: str = __name__  # empty for a script, which may set variables that the import reads
-    has_store = False
     writes_tf_config = True
 
     def backend(self, use_gpu: bool, shares_gpu: bool) -> Backend:
@@ -39,9 +38,6 @@ class Tensorflow:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[index] for index in spec.gpus)
         if spec.shares_gpu:
             os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-
-    def disconnect(self) -> None:
-        """TensorFlow leaves its cluster by itself, at exit."""
 
     def blames_peer(self, error: BaseException) -> bool:
         return type(error).__module__.startswith("tensorflow") and _PEER_ERRORS.search(str(error)) is not None

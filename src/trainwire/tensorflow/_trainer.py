@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trainwire._config import RunConfig, ScalingConfig, check_type
+from trainwire._config import RunConfig, ScalingConfig, own_config
+from trainwire._control.datasets import DataConfig
 from trainwire._control.trainer import Trainer
+from trainwire._storage.checkpoint import Checkpoint
 from trainwire._worker.specs import Framework
 from trainwire.tensorflow._framework import Tensorflow
 from trainwire.tensorflow._keras_version import check_keras, keras_use
@@ -32,11 +34,26 @@ class TensorflowTrainer(Trainer):
         tensorflow_config: TensorflowConfig | None = None,
         scaling_config: ScalingConfig | None = None,
         run_config: RunConfig | None = None,
+        datasets: Mapping[str, Any] | None = None,
+        dataset_config: DataConfig | None = None,
+        validation_config: None = None,
+        metadata: dict[str, Any] | None = None,
+        resume_from_checkpoint: Checkpoint | None = None,
     ) -> None:
-        check_type("tensorflow_config", tensorflow_config, TensorflowConfig)
-        super().__init__(train_loop_per_worker, train_loop_config, scaling_config, run_config)
+        own_config("tensorflow_config", tensorflow_config, TensorflowConfig)
+        super().__init__(
+            train_loop_per_worker,
+            train_loop_config,
+            scaling_config,
+            run_config,
+            datasets=datasets,
+            dataset_config=dataset_config,
+            validation_config=validation_config,
+            metadata=metadata,
+            resume_from_checkpoint=resume_from_checkpoint,
+        )
 
     def _framework(self) -> Framework:
-        use = keras_use(self.train_loop_per_worker) if self.scaling_config.num_workers > 1 else None
+        use = keras_use(self.train_loop_per_worker) if self.scaling_config.max_workers > 1 else None
         check_keras(use)
         return Tensorflow(keras_use=use)

@@ -1,6 +1,14 @@
 """PyTorch training. Importing this does not import torch: only workers need it."""
 
-from trainwire.torch._loop import get_device, get_devices, prepare_data_loader, prepare_model
+from trainwire.torch._loop import enable_reproducibility, get_device, get_devices, prepare_data_loader, prepare_model
 from trainwire.torch._trainer import TorchConfig, TorchTrainer
 
-__all__ = ["TorchConfig", "TorchTrainer", "get_device", "get_devices", "prepare_data_loader", "prepare_model"]
+__all__ = [
+    "TorchConfig",
+    "TorchTrainer",
+    "enable_reproducibility",
+    "get_device",
+    "get_devices",
+    "prepare_data_loader",
+    "prepare_model",
+]

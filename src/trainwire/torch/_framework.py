@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from types import FrameType
 
+from trainwire._boot._trainwire_torch import count_collectives, count_groups
 from trainwire._net.report import Backend
-from trainwire._worker.specs import START_TIMEOUT_S, WorkerSpec
+from trainwire._worker.specs import START_TIMEOUT_S, Framework, WorkerSpec
 
 _PEER_ERRORS = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|Read error|Connection was likely closed"
     r"|ncclRemoteError|remote process exited|NCCL communicator was aborted"
+    r"|Timed out waiting \d+ms for (send|recv)|Connection timed out|No route to host"
 )
+_COLLECTIVE = re.compile(r"all_|barrier|broadcast|reduce|gather|scatter|send|recv|monitored_barrier")
+_PEER_WAITS = {
+    "_engine_run_backward": "backward",
+    "_sync_module_states": "DDP",
+    "_distributed_broadcast_coalesced": "DDP",
+    "_verify_param_shape_across_processes": "DDP",
+    "_sync_params_and_buffers": "DDP",
+}
 
 
 @dataclass(frozen=True)
-class Torch:
+class Torch(Framework):
     group_backend: str | None = None
     timeout_s: float = START_TIMEOUT_S
     makes_group: bool = True  # False for a script, which makes its own
@@ -43,3 +54,16 @@ class Torch:
 
     def blames_peer(self, error: BaseException) -> bool:
         return isinstance(error, RuntimeError) and _PEER_ERRORS.search(str(error)) is not None
+
+    def count_collectives(self) -> int | None:
+        count: int | None = count_collectives()
+        return count
+
+    def waits_in(self, frame: FrameType) -> str:
+        code = frame.f_code
+        if code.co_filename.endswith("torch/distributed/distributed_c10d.py"):
+            return code.co_name if _COLLECTIVE.match(code.co_name) else ""
+        return _PEER_WAITS.get(code.co_name, "") if "/torch/" in code.co_filename and count_groups() else ""
+
+    def talks_only_within_job(self) -> bool:
+        return count_groups() == 1  # another group may reach outside it, as to an inference server

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import random
 from typing import TYPE_CHECKING, Any
 
 from trainwire._config import check_choice
@@ -70,3 +73,18 @@ def prepare_data_loader(
         data_loader = shard(data_loader, spec.rank, spec.world_size)
     device = get_device()
     return DeviceLoader(data_loader, device, auto_transfer) if move_to_device and device.type != "cpu" else data_loader
+
+
+def enable_reproducibility(seed: int = 0) -> None:
+    """Seeds Python, NumPy and PyTorch, and has PyTorch use only deterministic algorithms."""
+    import torch
+
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # cuBLAS is not deterministic without it
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = False
+    random.seed(seed)
+    torch.manual_seed(seed)
+    with contextlib.suppress(ImportError):
+        import numpy
+
+        numpy.random.seed(seed)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from trainwire._config import RunConfig, ScalingConfig, check_choice, check_seconds, check_type
+from trainwire._config import RunConfig, ScalingConfig, check_choice, check_seconds, check_type, own_config
+from trainwire._control.datasets import DataConfig
 from trainwire._control.trainer import Trainer
+from trainwire._storage.checkpoint import Checkpoint
 from trainwire._worker.specs import Framework
 from trainwire.torch._framework import Torch
 
@@ -46,12 +48,33 @@ class TorchTrainer(Trainer):
         torch_config: TorchConfig | None = None,
         scaling_config: ScalingConfig | None = None,
         run_config: RunConfig | None = None,
+        datasets: Mapping[str, Any] | None = None,
+        dataset_config: DataConfig | None = None,
+        validation_config: None = None,
+        metadata: dict[str, Any] | None = None,
+        resume_from_checkpoint: Checkpoint | None = None,
     ) -> None:
-        check_type("torch_config", torch_config, TorchConfig)
-        self._config = replace(torch_config or TorchConfig())
-        super().__init__(train_loop_per_worker, train_loop_config, scaling_config, run_config)
+        self._config = own_config("torch_config", torch_config, TorchConfig)
+        super().__init__(
+            train_loop_per_worker,
+            train_loop_config,
+            scaling_config,
+            run_config,
+            datasets=datasets,
+            dataset_config=dataset_config,
+            validation_config=validation_config,
+            metadata=metadata,
+            resume_from_checkpoint=resume_from_checkpoint,
+        )
         if (self._config.backend or "").lower() == "nccl" and not self.scaling_config.use_gpu:
             raise ValueError("TorchConfig(backend='nccl') needs ScalingConfig(use_gpu=True).")
 
     def _framework(self) -> Framework:
         return Torch(self._config.backend, self._config.timeout_s)
+
+    def _configs(self) -> dict[str, Any]:
+        return {"torch_config": self._config}
+
+    @classmethod
+    def _config_classes(cls) -> dict[str, type]:
+        return {"torch_config": TorchConfig}

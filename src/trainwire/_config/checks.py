@@ -1,0 +1,75 @@
+"""Checks of arguments. `argument` names one for the message, with `{!r}` where its value goes."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+C = TypeVar("C")
+
+
+def check_choice(argument: str, value: Any, choices: Collection[str]) -> None:
+    if isinstance(value, str) and value in choices:
+        return
+    by_lower = {choice.lower(): choice for choice in choices}
+    guess = "".join(
+        f" Did you mean {by_lower[near]!r}?" for near in difflib.get_close_matches(str(value).lower(), by_lower, 1)
+    )
+    raise ValueError(f"{argument.format(value)}: it must be one of {', '.join(choices)}.{guess}")
+
+
+def check_seconds(argument: str, value: Any) -> None:
+    if not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"{argument.format(value)}: it must be a positive number of seconds.")
+
+
+def check_type(argument: str, value: Any, kind: type) -> None:
+    """None always passes: it asks for the default."""
+    if value is not None and not isinstance(value, kind):
+        given = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+        raise TypeError(f"{argument} must be a {kind.__name__}, not {given}.")
+
+
+def check_folder_name(argument: str, name: str) -> None:
+    if not name or name.startswith(("/", ".")) or ".." in name.split("/") or "\0" in name:
+        raise ValueError(
+            f"{argument.format(name)}: it must be a relative folder name, with no leading dot and no '..'."
+        )
+
+
+def check_count(argument: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{argument.format(value)}: it must be a whole number.")
+    if int(value) < least:
+        raise ValueError(f"{argument.format(value)}: it must be at least {least}.")
+    return int(value)
+
+
+def refuse_if(is_set: object, argument: str, reason: str) -> None:
+    """For those of Ray Train's arguments that trainwire does not honour."""
+    if is_set:
+        raise ValueError(f"{argument} is not supported by trainwire: {reason}")
+
+
+def own_config(argument: str, value: Any, kind: type[C]) -> C:
+    """A checked copy of `value`, which may be None, one of ours, or Ray's class of the same name."""
+    if value is None:
+        return kind()
+    fields = {field.name for field in dataclasses.fields(kind) if field.init}  # type: ignore[arg-type]
+    if not any(base.__module__.startswith("ray.") and base.__name__ == kind.__name__ for base in type(value).__mro__):
+        check_type(argument, value, kind)
+        return kind(**{name: getattr(value, name) for name in fields})
+    refuse_if(not type(value).__module__.startswith("ray."), f"{argument}={type(value).__name__}", "it is a subclass.")
+    untouched = type(value)()
+    given = {
+        field.name: getattr(value, field.name)
+        for field in dataclasses.fields(value)
+        if getattr(value, field.name) != getattr(untouched, field.name)
+    }
+    for name in sorted(given.keys() - fields):
+        refuse_if(True, f"{kind.__name__}({name})", "leave it out.")
+    return kind(**given)

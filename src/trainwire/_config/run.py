@@ -1,0 +1,109 @@
+"""Where a run is stored, what it keeps, and what it does about faults."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from trainwire._config.checks import (
+    check_choice,
+    check_count,
+    check_folder_name,
+    check_seconds,
+    check_type,
+    own_config,
+)
+from trainwire._config.network import NetworkConfig
+
+ENGINES = ("local", "ray")
+
+
+@dataclass
+class CheckpointConfig:
+    """Keeps the last `num_to_keep` checkpoints or, given a score, the best. The latest is always kept too."""
+
+    num_to_keep: int | None = None
+    checkpoint_score_attribute: str | None = None
+    checkpoint_score_order: Literal["max", "min"] = "max"
+
+    def __post_init__(self) -> None:
+        if self.num_to_keep is not None:
+            self.num_to_keep = check_count("CheckpointConfig(num_to_keep={!r})", self.num_to_keep, 1)
+        check_type("CheckpointConfig(checkpoint_score_attribute)", self.checkpoint_score_attribute, str)
+        check_choice("CheckpointConfig(checkpoint_score_order={!r})", self.checkpoint_score_order, ("max", "min"))
+
+
+@dataclass
+class FailureConfig:
+    """How often a run restarts from its last checkpoint; -1 means no limit. Pre-emptions are counted apart.
+
+    A job that makes no progress is reported after `hang_warning_s`. It counts as failed after `hang_timeout_s`,
+    or when it provably cannot go on. `preemption_grace_s` lets workers run on past a pre-emption's deadline.
+    """
+
+    max_failures: int = 0
+    _: KW_ONLY
+    max_preemption_failures: int = -1
+    preemption_grace_s: float = 0.0
+    hang_warning_s: float = 30.0
+    hang_timeout_s: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("max_failures", "max_preemption_failures"):
+            setattr(self, name, check_count(f"FailureConfig({name}={{!r}})", getattr(self, name), -1))
+        check_seconds("FailureConfig(hang_warning_s={!r})", self.hang_warning_s)
+        if self.preemption_grace_s != 0:
+            check_seconds("FailureConfig(preemption_grace_s={!r})", self.preemption_grace_s)
+        if self.hang_timeout_s is not None:
+            check_seconds("FailureConfig(hang_timeout_s={!r})", self.hang_timeout_s)
+
+
+@dataclass
+class RunConfig:
+    """Where a run is stored, and on what it runs.
+
+    The run directory is `storage_path/name`: a folder, a URI such as s3://bucket/runs, or a path in
+    `storage_filesystem`. Without `engine`, Ray is used if `ray.init()` was called or RAY_ADDRESS is set, and
+    local processes otherwise.
+    """
+
+    name: str | None = None
+    storage_path: str | os.PathLike[str] | None = None
+    storage_filesystem: Any = None
+    failure_config: FailureConfig = None  # type: ignore[assignment]
+    checkpoint_config: CheckpointConfig = None  # type: ignore[assignment]
+    callbacks: Sequence[Any] = None  # type: ignore[assignment]
+    worker_runtime_env: Mapping[str, Any] = None  # type: ignore[assignment]
+    _: KW_ONLY
+    engine: Literal["local", "ray"] | None = None
+    network: NetworkConfig | None = None
+
+    def __post_init__(self) -> None:
+        """Fills in what was left None, as Ray's does."""
+        check_type("RunConfig(name)", self.name, str)
+        if self.name:
+            check_folder_name("RunConfig(name={!r})", self.name)
+        if not isinstance(self.storage_path, os.PathLike):
+            check_type("RunConfig(storage_path)", self.storage_path, str)
+        if self.storage_filesystem is not None and not self.storage_path:
+            raise ValueError("RunConfig(storage_filesystem) needs a storage_path in that file system.")
+        self.failure_config = own_config("RunConfig(failure_config)", self.failure_config, FailureConfig)
+        self.checkpoint_config = own_config("RunConfig(checkpoint_config)", self.checkpoint_config, CheckpointConfig)
+        check_type("RunConfig(callbacks)", self.callbacks, Sequence)
+        self.callbacks = list(self.callbacks or ())
+        for callback in self.callbacks:
+            # By name, so that Ray's class passes too.
+            if "UserCallback" not in (base.__name__ for base in type(callback).__mro__):
+                raise TypeError(f"RunConfig(callbacks): {callback!r} is not an instance of a UserCallback.")
+        check_type("RunConfig(worker_runtime_env)", self.worker_runtime_env, Mapping)
+        self.worker_runtime_env = dict(self.worker_runtime_env or {})
+        variables = self.worker_runtime_env.get("env_vars") or {}
+        if not isinstance(variables, Mapping) or not all(
+            isinstance(t, str) for pair in variables.items() for t in pair
+        ):
+            raise TypeError("RunConfig(worker_runtime_env): env_vars must map strings to strings.")
+        if self.engine is not None:
+            check_choice("RunConfig(engine={!r})", self.engine, ENGINES)
+        check_type("RunConfig(network)", self.network, NetworkConfig)

@@ -1,0 +1,92 @@
+"""Finds a rank that is steadily slower than the rest, and one whose reports are out of step."""
+
+from __future__ import annotations
+
+import os
+import statistics
+from collections import Counter
+from dataclasses import dataclass
+
+from trainwire._control.ledger import Row
+from trainwire._net.explain.words import ranks
+from trainwire._worker.events import Pulse
+
+WINDOW_S = 12.0
+_STEADY_WINDOWS = 2
+_MIN_STEPS = 4
+_RARELY_WAITS = 0.25
+_WAITS_MORE_BY = 0.3
+_REPORTS_FEWER = 0.67
+
+
+@dataclass(frozen=True)
+class Straggler:
+    rank: int
+    evidence: str
+
+
+class Pace:
+    """In lock-step all ranks take equally long. The slow one is the one that the others wait for."""
+
+    def __init__(self) -> None:
+        self._samples: Counter[int] = Counter()
+        self._waiting: Counter[int] = Counter()
+        self._reports: Counter[int] = Counter()
+        self._advances: Counter[int] = Counter()
+        self._collectives: dict[int, int | None] = {}
+        self._streak: tuple[int, int] = (-1, 0)
+        self._named: set[int] = set()
+
+    def hear_pulse(self, rank: int, pulse: Pulse) -> None:
+        self._samples[rank] += pulse.samples
+        self._waiting[rank] += pulse.samples_waiting
+        self._advances[rank] += self._collectives.get(rank, pulse.collectives) != pulse.collectives
+        self._collectives[rank] = pulse.collectives
+
+    def hear_report(self, rank: int) -> None:
+        self._reports[rank] += 1
+
+    def end_window(self) -> Straggler | None:
+        """Each rank is named once."""
+        found = (self._by_waiting() or self._by_reports()) if len(self._samples) > 1 else None
+        for counter in (self._samples, self._waiting, self._reports, self._advances):
+            counter.clear()
+        self._streak = (found.rank, 1 + self._streak[1] * (self._streak[0] == found.rank)) if found else (-1, 0)
+        if not found or self._streak[1] < _STEADY_WINDOWS or found.rank in self._named:
+            return None
+        self._named.add(found.rank)
+        return found
+
+    def _by_waiting(self) -> Straggler | None:
+        if min(max(self._advances[rank], self._reports[rank]) for rank in self._samples) < _MIN_STEPS:
+            return None  # a pause is no pace
+        shares = {rank: self._waiting[rank] / max(1, samples) for rank, samples in self._samples.items()}
+        slowest = min(shares, key=shares.__getitem__)
+        usual = statistics.median(share for rank, share in shares.items() if rank != slowest)
+        if shares[slowest] <= _RARELY_WAITS and usual - shares[slowest] >= _WAITS_MORE_BY:
+            return Straggler(
+                slowest, f"the others wait for peers {usual:.0%} of the time, and it {shares[slowest]:.0%}"
+            )
+        return None
+
+    def _by_reports(self) -> Straggler | None:
+        slowest = min(self._samples, key=self._reports.__getitem__)
+        usual = statistics.median(self._reports[rank] for rank in self._samples if rank != slowest)
+        if usual >= 2 * _MIN_STEPS and 0 < self._reports[slowest] <= _REPORTS_FEWER * usual:
+            return Straggler(slowest, f"it made {self._reports[slowest]} reports while the others made {usual:g}")
+        return None
+
+
+def skipped_report(before: Row, after: Row) -> tuple[list[int], str] | None:
+    """Ranks whose nth report came at the very collective at which the others made their next, and what to say."""
+    counts = {rank: report.collectives for rank, report in before.reports.items() if report.collectives is not None}
+    if len(set(counts.values())) < 2:
+        return None
+    first = min(counts, key=counts.__getitem__)
+    following = after.reports.get(first)
+    late = [rank for rank, count in counts.items() if following and count == following.collectives != counts[first]]
+    if not late:
+        return None
+    file, line = before.reports[first].site
+    others = ranks(counts.keys() - set(late))
+    return late, f"skipped the report() that {others} made at {os.path.basename(file)}:{line}"

@@ -1,0 +1,106 @@
+"""From where each rank stands to what is wrong: pure functions."""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from trainwire._net.explain.words import listing, ranks
+from trainwire._worker.events import Frame, Pulse
+
+State = Literal["running", "waiting", "stopped", "holds-gil", "returned"]
+
+_MAX_GROUPS = 6
+
+
+@dataclass(frozen=True)
+class Standing:
+    rank: int
+    host: str
+    state: State
+    pulse: Pulse  # its last
+
+    @property
+    def place(self) -> str:
+        """The user's innermost line."""
+        frames = [frame for frame in self.pulse.frames if frame.is_users] or self.pulse.frames
+        return f"{os.path.basename(frames[-1].file)}:{frames[-1].line}" if frames else ""
+
+
+def summarise(standings: Sequence[Standing]) -> str:
+    """As in: ranks 0-2 wait in all_reduce at train.py:41; rank 3 on node2 is in data.py:17."""
+    groups = _groups(standings)
+    odd = odd_ones(standings)
+    parts = [_sentence(group, with_hosts=group[0] in odd) for group in _shown(groups)]
+    if len(groups) > len(parts):
+        parts.append(f"{len(groups) - len(parts)} more groups are elsewhere")
+    return "; ".join([*parts, *_out_of_step(standings)])
+
+
+def render_stacks(standings: Sequence[Standing]) -> str:
+    blocks = [
+        "\n".join([f"{ranks(one.rank for one in group)}:", *map(_frame_line, group[0].pulse.frames)])
+        for group in _shown(_groups(standings))
+        if group[0].pulse.frames
+    ]
+    return "\n".join([summarise(standings), *blocks])
+
+
+def odd_ones(standings: Sequence[Standing]) -> list[Standing]:
+    """Those that the rest most likely wait for."""
+    for states in (("stopped", "holds-gil"), ("running",), ("returned",)):
+        if 0 < len(found := [one for one in standings if one.state in states]) < len(standings):
+            return found
+    groups = _groups(standings)
+    return groups[-1] if len(groups) > 1 else []
+
+
+def cannot_go_on(standings: Sequence[Standing], seconds: float) -> bool:
+    """True only if every rank that has not returned has waited that long for the others, with nothing in flight."""
+    running = [one for one in standings if one.state != "returned"]
+    return bool(running) and all(one.state == "waiting" and one.pulse.blocked_s >= seconds for one in running)
+
+
+def _groups(standings: Sequence[Standing]) -> list[list[Standing]]:
+    """Those who wait first, and larger ones before smaller."""
+    groups = defaultdict(list)
+    for one in standings:
+        lines = tuple((frame.file.rpartition("/")[2], frame.line) for frame in one.pulse.frames if frame.is_users)
+        is_waiting = one.state == "waiting"
+        key = () if one.state == "returned" else (lines, is_waiting and (one.pulse.waits_in, one.pulse.collectives))
+        groups[one.state, key].append(one)
+    return sorted(groups.values(), key=lambda group: (group[0].state != "waiting", -len(group), group[0].rank))
+
+
+def _shown(groups: Sequence[list[Standing]]) -> Sequence[list[Standing]]:
+    return groups if len(groups) <= _MAX_GROUPS else [*groups[: _MAX_GROUPS // 2], *groups[-_MAX_GROUPS // 2 :]]
+
+
+def _sentence(group: Sequence[Standing], with_hosts: bool) -> str:
+    first, is_one = group[0], len(group) == 1
+    who = ranks(one.rank for one in group)
+    if with_hosts:
+        who += f" on {listing(list(dict.fromkeys(one.host for one in group)))}"
+    s, be, at = ("s" * is_one, "is" if is_one else "are", f" at {first.place}" * bool(first.place))
+    what = {
+        "waiting": f"wait{s} in {first.pulse.waits_in}{at}",
+        "running": f"{be} in {first.place or 'start-up'}",
+        "stopped": f"{be} stopped by a signal or a debugger{', last seen' * bool(at)}{at}",
+        "holds-gil": f"hold{s} the GIL{at}",
+        "returned": f"{'has' if is_one else 'have'} returned",
+    }
+    return f"{who} {what[first.state]}"
+
+
+def _out_of_step(standings: Sequence[Standing]) -> list[str]:
+    groups = _groups(standings)
+    if len(groups) > 1 and all(one.state == "waiting" for one in standings):
+        return [f"so {ranks(one.rank for one in groups[-1])} skipped a collective, or made one too many"]
+    return []
+
+
+def _frame_line(frame: Frame) -> str:
+    return f'  File "{frame.file}", line {frame.line}, in {frame.function}'

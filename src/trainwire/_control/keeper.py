@@ -1,0 +1,151 @@
+"""Takes an attempt's reports to stored checkpoints and to the user's callbacks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections import deque
+from collections.abc import Callable
+from concurrent import futures
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainwire._control.background import in_background
+from trainwire._control.callbacks import call_hook
+from trainwire._control.courier import Courier
+from trainwire._control.crew import Crew
+from trainwire._control.ledger import Ledger, Row
+from trainwire._control.setting import Setting
+from trainwire._errors import ControllerError
+from trainwire._storage.checkpoint import Checkpoint, checkpoint_at
+from trainwire._storage.checkpoints import share_folder
+from trainwire._storage.files import Manifest, stock_of
+from trainwire._storage.index import Entry
+from trainwire._worker.events import Reported, Share
+
+
+@dataclass(frozen=True)
+class _Receipt:
+    """What a worker's upload waits for."""
+
+    rank: int
+    number: int
+    report: int
+
+
+class Keeper:
+    def __init__(self, setting: Setting, crew: Crew, courier: Courier, staging: Path) -> None:
+        self.ledger = Ledger(len(crew.host_of_rank))
+        self.last_stored: Row | None = None
+        self.on_row: Callable[[Row], None] = lambda row: None
+        self._setting = setting
+        self._crew = crew
+        self._courier = courier
+        self._staging = staging
+        self._pulls: dict[_Receipt, futures.Future[Manifest]] = {}
+        self._receipts: list[_Receipt] = []
+        self._queue: deque[Row] = deque()
+        self._commit: futures.Future[tuple[Entry, list[Entry]]] | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._pulls or self._commit)
+
+    @property
+    def is_uploading(self) -> bool:
+        return self.is_busy or any(None in row.shares.values() for row in self.ledger.checkpoints.values())
+
+    def has_dealt_with(self, reports: int) -> bool:
+        """Whether every checkpoint among the first so many reports is stored or dropped."""
+        waiting = [*self.ledger.checkpoints, *(row.index for row in self._queue if row.shares)]
+        return all(index >= reports for index in waiting)
+
+    def add(self, rank: int, report: Reported) -> None:
+        try:
+            self.ledger.add(rank, report)
+        except ValueError as error:
+            raise ControllerError(str(error), error) from None
+
+    def receive(self, rank: int, number: int, share: Share) -> None:
+        receipt = _Receipt(rank, number, share.report)
+        if share.folder:
+            host, target = self._crew.host_of_rank[rank], share_folder(self._staging, share.report, rank)
+            self._pulls[receipt] = in_background(
+                self._courier.pull, host, os.fsdecode(share.folder), share.stock, target
+            )
+        else:
+            self.ledger.receive(rank, share.report, share.manifest)
+            self._receipts.append(receipt)
+
+    def tick(self) -> None:
+        for receipt in [receipt for receipt, pull in self._pulls.items() if pull.done()]:
+            self._finish_pull(receipt, self._pulls.pop(receipt))
+        self._queue.extend(self.ledger.take_whole())
+        while self._queue and self._finish_row(self._queue[0]):
+            self._queue.popleft()
+        # A worker waits for no peer, but it does wait for the storage, which it could otherwise outrun.
+        storing = self._queue[0].index if self._queue else None
+        for receipt in [receipt for receipt in self._receipts if storing is None or receipt.report < storing]:
+            self._receipts.remove(receipt)
+            self._crew.answer(receipt.rank, receipt.number, None)
+
+    def close(self) -> None:
+        """Stores what is whole, however the attempt ended. The storage's own time limits end the wait."""
+        self._courier.cancel()
+        self._pulls.clear()
+        self.tick()
+        while self._commit:
+            while not futures.wait([self._commit], 15).done:
+                self._setting.recorder.notify(f"still storing a checkpoint in {self._setting.run.place}")
+            self.tick()
+
+    def _finish_pull(self, receipt: _Receipt, pull: futures.Future[Manifest]) -> None:
+        error = pull.exception()
+        if isinstance(error, ControllerError):
+            raise self._cannot_store(self._setting.run.path, error.controller_failure)
+        self.ledger.receive(receipt.rank, receipt.report, None if error else pull.result())
+        if error:
+            self._crew.answer(receipt.rank, receipt.number, OSError(str(error)))
+        else:
+            self._receipts.append(receipt)
+
+    def _finish_row(self, row: Row) -> bool:
+        checkpoint = None
+        if row.is_spoiled:
+            shutil.rmtree(share_folder(self._staging, row.index, 0).parent, ignore_errors=True)
+        elif row.shares:
+            self._commit = self._commit or in_background(self._store, row)
+            if not self._commit.done():
+                return False
+            checkpoint = self._record(row, self._commit)
+        self.on_row(row)
+        if self._setting.config.callbacks:
+            metrics = [row.reports[rank].metrics for rank in sorted(row.reports)]
+            call_hook(self._setting.context, "after_report", metrics=metrics, checkpoint=checkpoint)
+        return True
+
+    def _store(self, row: Row) -> tuple[Entry, list[Entry]]:
+        setting = self._setting
+        ranks = sorted(row.shares, reverse=True)  # so that the lowest rank wins a clash
+        shares = {share_folder(self._staging, row.index, rank): row.shares[rank] or {} for rank in ranks}
+        keep = setting.config.checkpoint_config
+        stored = setting.run.checkpoints.commit(shares, row.name, row.metrics, keep, setting.inputs.metadata)
+        with contextlib.suppress(OSError):  # the checkpoint is safe, and the log goes again with the next
+            setting.run.publish()
+        return stored
+
+    def _record(self, row: Row, commit: futures.Future[tuple[Entry, list[Entry]]]) -> Checkpoint:
+        self._commit, run = None, self._setting.run
+        if error := commit.exception():
+            raise self._cannot_store(run.place, error)
+        entry, removed = commit.result()
+        self._setting.recorder.checkpoint_stored(entry, row.index, stock_of(entry.files)[1], removed)
+        self.last_stored = row
+        return checkpoint_at(run.checkpoints.shelf.place_of(entry))
+
+    def _cannot_store(self, place: object, error: BaseException) -> ControllerError:
+        self._queue.clear()
+        self.ledger = Ledger(0)
+        cause = getattr(error, "strerror", None) or error
+        return ControllerError(f"Cannot store a checkpoint in {place}: {cause}. Earlier checkpoints are intact.", error)

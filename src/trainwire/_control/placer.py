@@ -1,0 +1,163 @@
+"""Holds a run's reservation: takes it, waits for it, and mends it when hosts come and go."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Sequence
+from concurrent import futures
+from dataclasses import replace
+
+from trainwire._config import ScalingConfig
+from trainwire._control.background import in_background
+from trainwire._engines.base import Engine, Gpus, Notify, PlacedHost
+from trainwire._errors import ControllerError
+from trainwire._placement.explain import describe, explain_shortfall, note_idle_hosts
+from trainwire._placement.model import Cluster, Node, Plan, Request, Resources
+from trainwire._placement.plan import if_idle, plan
+
+DEFAULT_TIMEOUT_S = 600.0
+# Nothing says whether more hosts will be started by hand. So watch this long, and longer once one has joined.
+_WATCH_S = 2.5
+_AFTER_JOIN_S = 60.0
+_FIRST_NOTICE_S = 1.0
+_NOTICE_EVERY_S = 30.0
+_RESERVE_S = 2.0
+_STILL_JOINING = "If hosts are still joining, set placement_timeout_s to wait for them."
+
+
+class Placer:
+    def __init__(self, engine: Engine, scaling: ScalingConfig, notify: Notify) -> None:
+        self.notes: list[str] = []  # on the latest placement
+        self._engine = engine
+        self._scaling = scaling
+        self._request = Request.of(scaling)
+        self._notify = notify
+        self._plan = Plan({})
+        self._held: dict[str, tuple[list[Resources], list[Gpus]]] = {}
+        self._suspects: dict[str, tuple[Node, futures.Future[bool]]] = {}
+        self._jitter = random.Random()  # not the user's generator
+
+    def place(self) -> list[PlacedHost]:
+        """Leaves workers on the hosts that they had. Raises ControllerError if there is no room, or none in time."""
+        wait, patience = _Wait(self._scaling.placement_timeout_s, bool(self._plan.size), self._notify), _RESERVE_S
+        while True:
+            cluster = self._look()
+            if found := plan(self._request, cluster.nodes, self._plan.workers):
+                self._engine.ask_for_more(None, ())
+                if self._reserve(found, cluster.nodes, patience):
+                    return self._hosts(cluster.nodes)
+                patience = min(2 * patience, _NOTICE_EVERY_S)
+                wait.go_on(cluster, True, "Ray has not granted the room that it shows as free.")
+            else:
+                could_fit = plan(self._request, if_idle(cluster.nodes)) is not None
+                wait.go_on(cluster, could_fit, explain_shortfall(self._request, cluster.nodes))
+                if cluster.has_autoscaler:
+                    self._ask_for_more(cluster.nodes)
+            time.sleep(self._jitter.uniform(0.1, 0.4))  # two runs that wait must not keep colliding
+
+    def drop(self, node: Node) -> None:
+        """Leaves a lost node out until it answers again. Ray may take a minute to learn that it is gone."""
+        self._suspect(node)
+        self._release(node.id)
+
+    def can_grow(self) -> bool:
+        if self._plan.size == self._request.most:
+            return False
+        found = plan(self._request, self._look().nodes, self._plan.workers)
+        return found is not None and found.size > self._plan.size
+
+    def free_cpus(self) -> float:
+        return sum(node.free.get("CPU", 0) for node in self._engine.look().nodes)
+
+    def _look(self) -> Cluster:
+        """What this run holds counts as free."""
+        cluster = self._engine.look()
+        futures.wait([knock for _, knock in self._suspects.values()], 0.05)
+        present = {node.id for node in cluster.nodes}
+        for node, knock in list(self._suspects.values()):
+            if node.id not in present or (knock.done() and knock.result()):
+                del self._suspects[node.id]
+            elif knock.done():
+                self._suspect(node)
+        nodes = [self._with_own(node) for node in cluster.nodes if node.id not in self._suspects]
+        return replace(cluster, nodes=tuple(nodes))
+
+    def _with_own(self, node: Node) -> Node:
+        free = dict(node.free)
+        for bundle in self._held.get(node.id, ([], []))[0]:
+            for name, amount in bundle.items():
+                free[name] = max(free[name], min(free[name] + amount, node.total[name]))
+        return replace(node, free=free)
+
+    def _suspect(self, node: Node) -> None:
+        self._suspects[node.id] = (node, in_background(self._engine.answers, node))
+
+    def _release(self, node: str) -> None:
+        self._held.pop(node, None)
+        self._engine.release(node)
+
+    def _reserve(self, found: Plan, nodes: Sequence[Node], seconds: float) -> bool:
+        wanted = found.bundles(self._request)
+        for node in [node for node, (bundles, _) in self._held.items() if wanted.get(node) != bundles]:
+            self._release(node)
+        missing = {node: bundles for node, bundles in wanted.items() if node not in self._held}
+        gpus = self._engine.reserve(missing, seconds + 0.02 * len(missing))
+        if gpus is None:
+            for lagging in (node for node in nodes if node.id in missing):
+                self._suspect(lagging)
+            return False
+        for node, bundles in missing.items():
+            self._held[node] = (bundles, gpus[node])
+            if node in found.workers:
+                self._engine.start_agent(node)
+        self._plan = found
+        self.notes = list(filter(None, [describe(found, nodes), note_idle_hosts(self._request, found, nodes)]))
+        return True
+
+    def _ask_for_more(self, nodes: Sequence[Node]) -> None:
+        """Only for the workers that have no seat, on hosts other than those that this run holds."""
+        request = self._request
+        held = [node.id for node in nodes if node.id in self._held and node.id in self._plan.workers]
+        lacking = request.least - sum(self._plan.workers[node] for node in held)
+        heads = [node.id for node in nodes if node.is_head and request.exclude_head]
+        self._engine.ask_for_more(
+            replace(request, least=max(lacking, request.per_host or 1)), [*held, *heads, *self._suspects]
+        )
+
+    def _hosts(self, nodes: Sequence[Node]) -> list[PlacedHost]:
+        cpus = (self._scaling.resources_per_worker or {}).get("CPU")
+        return [
+            PlacedHost(node, tuple(sorted(self._held[node.id][1][:count])), self._engine.threads_for(cpus, count))
+            for node in nodes
+            if (count := self._plan.workers.get(node.id))
+        ]
+
+
+class _Wait:
+    """Decides whether more waiting can help, and says what for."""
+
+    def __init__(self, timeout_s: float | None, has_run: bool, notify: Notify) -> None:
+        self._started = time.monotonic()
+        self._timeout_s = timeout_s or DEFAULT_TIMEOUT_S
+        self._is_patient = timeout_s is not None or has_run  # a lost host may come back
+        self._notify = notify
+        self._hopeful_until = _WATCH_S
+        self._notice_at = _FIRST_NOTICE_S
+        self._seen: set[str] = set()
+
+    def go_on(self, cluster: Cluster, could_fit: bool, shortfall: str) -> None:
+        waited, present = time.monotonic() - self._started, {node.id for node in cluster.nodes}
+        if self._seen and present - self._seen:
+            self._hopeful_until = waited + _AFTER_JOIN_S
+        self._seen |= present
+        is_open_ended = could_fit or cluster.has_autoscaler or self._is_patient
+        if waited >= self._timeout_s:
+            raise ControllerError(f"Still no room after {self._timeout_s:g} s (placement_timeout_s). {shortfall}")
+        if not is_open_ended and waited >= self._hopeful_until:
+            raise ControllerError(f"Cannot place the workers. {shortfall} {_STILL_JOINING}")
+        if waited >= self._notice_at and (is_open_ended or self._hopeful_until > _WATCH_S):
+            self._notice_at = waited + _NOTICE_EVERY_S
+            what = "room" if could_fit else "the autoscaler" if cluster.has_autoscaler else "more hosts"
+            left = (self._timeout_s if is_open_ended else self._hopeful_until) - waited
+            self._notify(f"waiting up to {left:.0f} s for {what} (placement_timeout_s). {shortfall}")

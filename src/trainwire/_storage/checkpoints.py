@@ -1,0 +1,108 @@
+"""A run's checkpoints: adding one, dropping the surplus, and finding the latest that is sound."""
+
+from __future__ import annotations
+
+import shutil
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from trainwire._config import CheckpointConfig
+from trainwire._storage.checkpoint import METADATA_FILE, Checkpoint
+from trainwire._storage.files import Manifest, find_damage, merge_into
+from trainwire._storage.index import INDEX_FILE, Entry, Index, decode_index, encode_index, index_from_log, to_keep
+from trainwire._storage.shelves import Shelf
+
+
+def share_folder(staging: Path, report: int, rank: int) -> Path:
+    """Where a rank's files wait until the checkpoint is whole."""
+    return staging / f"report{report}" / f"rank{rank}"
+
+
+def read_index(shelf: Shelf, events: Callable[[], Iterable[dict[str, Any]]], warn: Callable[[str], None]) -> Index:
+    data = shelf.read(INDEX_FILE)
+    if data is not None and (index := decode_index(data)):
+        return index
+    if data is not None:
+        warn(f"{shelf.place / INDEX_FILE} is damaged, so checkpoints are listed from the log, without their checksums")
+    index = index_from_log(events())
+    index.checkpoints = [entry for entry in index.checkpoints if shelf.has(entry.name)]
+    return index
+
+
+class Checkpoints:
+    def __init__(self, shelf: Shelf, index: Index, check_held: Callable[[], None]) -> None:
+        self.shelf = shelf
+        self.committing = threading.Lock()
+        self._index = index
+        self._check_held = check_held
+
+    @property
+    def entries(self) -> list[Entry]:
+        """Oldest first. Those of earlier runs under this name count."""
+        return self._index.checkpoints
+
+    def commit(
+        self,
+        shares: Mapping[Path, Manifest],
+        name: str | None,
+        metrics: dict[str, Any],
+        keep: CheckpointConfig,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> tuple[Entry, list[Entry]]:
+        """Joins the shares, of which a later one wins a clash. Returns the new checkpoint, and those it pushed out."""
+        with self.committing:
+            return self._commit(shares, name, metrics, keep, metadata)
+
+    def _commit(
+        self,
+        shares: Mapping[Path, Manifest],
+        name: str | None,
+        metrics: dict[str, Any],
+        keep: CheckpointConfig,
+        metadata: Mapping[str, Any] | None,
+    ) -> tuple[Entry, list[Entry]]:
+        whole = next(iter(shares)).with_name("whole")
+        files: Manifest = {}
+        for share, manifest in shares.items():
+            merge_into(whole, share)
+            files |= manifest
+        files.pop(METADATA_FILE, None)  # users may change it later
+        if metadata:
+            Checkpoint(whole).set_metadata({**metadata, **Checkpoint(whole).get_metadata()})
+        before, name = self.entries, name or self._next_name()
+        if nested := [e.name for e in before if e.name.startswith(f"{name}/") or name.startswith(f"{e.name}/")]:
+            raise ValueError(f"checkpoint_dir_name={name!r} and the checkpoint {nested[0]!r} lie one inside the other")
+
+        def enlist(entry: Entry) -> None:
+            self._save(to_keep([*(other for other in before if other.name != name), entry], keep), 1)
+
+        self.shelf.put(Entry(name, metrics, files), whole, enlist)
+        shutil.rmtree(whole.parent, ignore_errors=True)
+        kept = {(entry.name, entry.folder) for entry in self.entries}
+        gone = [entry for entry in before if (entry.name, entry.folder) not in kept]
+        for entry in gone:
+            self.shelf.remove(entry)
+        return self.entries[-1], [entry for entry in gone if entry.name != name]
+
+    def latest_sound(self, on_damage: Callable[[Entry, str], None]) -> Path | None:
+        """A local folder with its files. Damaged ones are struck from the list, and their files left to the user."""
+        while self.entries:
+            folder = self.shelf.local_copy(entry := self.entries[-1])
+            if not (damage := find_damage(folder, entry.files)):
+                return folder
+            self._save(self.entries[:-1])
+            on_damage(entry, damage)
+        return None
+
+    def _save(self, entries: list[Entry], added: int = 0) -> None:
+        self._check_held()
+        index = Index(numbered=self._index.numbered + added, checkpoints=entries)
+        self.shelf.write(INDEX_FILE, encode_index(index))
+        self._index = index
+
+    def _next_name(self) -> str:
+        while self.shelf.has(name := f"checkpoint_{self._index.numbered:06d}"):
+            self._index.numbered += 1
+        return name

@@ -1,0 +1,91 @@
+"""The list of a run's checkpoints. A checkpoint exists from the moment that it is listed there."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+
+from trainwire._config import CheckpointConfig
+from trainwire._storage.files import Manifest
+from trainwire._storage.metrics import from_json_safe, numbers_in, to_json_safe
+
+INDEX_FILE = "checkpoints.json"
+FORMAT = 1
+
+
+class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
+    name: str
+    metrics: dict[str, Any]
+    files: Manifest = {}
+    staged: str = ""  # where the files lie instead, if a crash came before their move to `name`
+    folder: str = ""  # in remote storage, which cannot rename, where the files of a name that was reused lie
+
+    def __post_init__(self) -> None:
+        if not self.name or any(
+            p.startswith("/") or ".." in p.split("/") for p in (self.name, self.staged, self.folder)
+        ):
+            raise ValueError("a checkpoint lies outside the run directory")
+
+
+class Index(msgspec.Struct):
+    format: int = FORMAT
+    numbered: int = 0
+    checkpoints: list[Entry] = []  # oldest first
+
+
+class NewerFormatError(ValueError):
+    pass
+
+
+def encode_index(index: Index) -> bytes:
+    entries = [msgspec.structs.replace(entry, metrics=to_json_safe(entry.metrics)) for entry in index.checkpoints]
+    return msgspec.json.encode(Index(FORMAT, index.numbered, entries)) + b"\n"
+
+
+def decode_index(data: bytes) -> Index | None:
+    """None if it is damaged."""
+    try:
+        document = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+        if isinstance(version := document["format"], int) and version > FORMAT:
+            raise NewerFormatError(f"{INDEX_FILE} has format {version}, and this trainwire reads {FORMAT}")
+        entries = msgspec.convert(document["checkpoints"], list[Entry])
+        entries = [msgspec.structs.replace(entry, metrics=from_json_safe(entry.metrics)) for entry in entries]
+        return Index(FORMAT, msgspec.convert(document["numbered"], int), entries)
+    except (msgspec.DecodeError, UnicodeError, KeyError):
+        return None
+
+
+def index_from_log(events: Iterable[dict[str, Any]]) -> Index:
+    """Has no checksums."""
+    entries: dict[str, Entry] = {}
+    numbered = 0
+    for event in events:
+        if event["event"] in ("checkpoint", "checkpoint_removed"):
+            entries.pop(event["name"], None)
+        if event["event"] == "checkpoint":
+            entries[event["name"]] = Entry(event["name"], event["metrics"])
+            numbered += 1
+    return Index(FORMAT, numbered, list(entries.values()))
+
+
+def by_merit(entries: Sequence[Entry], config: CheckpointConfig) -> list[Entry]:
+    """Worst first. Of equals, and of those without a score, the newer counts as better."""
+
+    def merit(entry: Entry) -> float:
+        score = numbers_in(entry.metrics).get(config.checkpoint_score_attribute or "", math.nan)
+        if math.isnan(score):
+            return -math.inf
+        return float(score) if config.checkpoint_score_order == "max" else -float(score)
+
+    return sorted(entries, key=merit)
+
+
+def to_keep(entries: Sequence[Entry], config: CheckpointConfig) -> list[Entry]:
+    """In their order. The latest always stays, because a restart needs it."""
+    if config.num_to_keep is None:
+        return list(entries)
+    names = {entry.name for entry in (*by_merit(entries, config)[-config.num_to_keep :], entries[-1])}
+    return [entry for entry in entries if entry.name in names]

@@ -1,0 +1,138 @@
+"""Where a run's checkpoints lie: in its folder, or in remote storage."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from trainwire._storage import remote
+from trainwire._storage.files import find_damage, name_of
+from trainwire._storage.index import Entry
+from trainwire._storage.paths import Place, sync_folder, write_whole
+
+CACHE_FOLDER = ".cache"
+
+
+class Shelf(Protocol):
+    place: Place
+
+    def read(self, name: str) -> bytes | None:
+        """A small file of the run's."""
+
+    def write(self, name: str, data: bytes) -> None:
+        """Replaces it in one step."""
+
+    def has(self, name: str) -> bool: ...
+
+    def put(self, entry: Entry, whole: Path, enlist: Callable[[Entry], None]) -> None:
+        """Takes in the folder `whole`. Calls `enlist` once it is safe, and before any earlier one is touched."""
+
+    def remove(self, entry: Entry) -> None: ...
+
+    def place_of(self, entry: Entry) -> Place: ...
+
+    def local_copy(self, entry: Entry) -> Path:
+        """A folder on this machine that holds its files, as far as they exist."""
+
+    def damage_at_a_glance(self, entry: Entry) -> str:
+        """Like `find_damage`, but it downloads nothing."""
+
+
+class LocalShelf:
+    def __init__(self, folder: Path) -> None:
+        self.place = Place(str(folder))
+        self._folder = folder
+
+    def read(self, name: str) -> bytes | None:
+        return (self._folder / name).read_bytes() if (self._folder / name).is_file() else None
+
+    def write(self, name: str, data: bytes) -> None:
+        write_whole(self._folder / name, data)
+
+    def has(self, name: str) -> bool:
+        return (self._folder / name).exists()
+
+    def put(self, entry: Entry, whole: Path, enlist: Callable[[Entry], None]) -> None:
+        for folder in (whole, whole.parent):
+            sync_folder(folder)
+        entry = replace(entry, staged=str(whole.relative_to(self._folder)))
+        enlist(entry)
+        self.move_in(entry)
+
+    def move_in(self, entry: Entry) -> None:
+        """Also finishes a `put` that a crash cut short."""
+        staged, target = self.local_copy(entry), self._folder / entry.name
+        if staged != target:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if target.exists():
+                target.rename(staged.with_name(f"replaced-{secrets.token_hex(4)}"))
+            staged.rename(target)
+            sync_folder(target.parent)
+
+    def remove(self, entry: Entry) -> None:
+        shutil.rmtree(self._folder / entry.name, ignore_errors=True)
+
+    def place_of(self, entry: Entry) -> Place:
+        return Place(str(self.local_copy(entry)))
+
+    def local_copy(self, entry: Entry) -> Path:
+        return self._folder / (entry.staged if entry.staged and self.has(entry.staged) else entry.name)
+
+    def damage_at_a_glance(self, entry: Entry) -> str:
+        return find_damage(self.local_copy(entry), entry.files)
+
+
+class RemoteShelf:
+    """The latest checkpoint stays in a local cache too, so that a restart need not download it."""
+
+    def __init__(self, place: Place, working_folder: Path) -> None:
+        self.place = place
+        self._cache = working_folder / CACHE_FOLDER
+
+    def read(self, name: str) -> bytes | None:
+        return remote.read_bytes(self.place / name)
+
+    def write(self, name: str, data: bytes) -> None:
+        remote.persistently(lambda: remote.write_bytes(self.place / name, data))
+
+    def has(self, name: str) -> bool:
+        return remote.persistently(lambda: remote.exists(self.place / name))
+
+    def put(self, entry: Entry, whole: Path, enlist: Callable[[Entry], None]) -> None:
+        if self.has(entry.name):
+            entry = replace(entry, folder=f"{entry.name}.{secrets.token_hex(4)}")
+        remote.persistently(lambda: remote.upload_folder(whole, self.place_of(entry)))
+        enlist(entry)
+        shutil.rmtree(self._cache, ignore_errors=True)
+        self._cached(entry).parent.mkdir(parents=True)
+        whole.rename(self._cached(entry))
+
+    def remove(self, entry: Entry) -> None:
+        with contextlib.suppress(OSError):  # it is no longer listed, so it only takes up room
+            remote.remove_folder(self.place_of(entry))
+
+    def place_of(self, entry: Entry) -> Place:
+        return self.place / (entry.folder or entry.name)
+
+    def local_copy(self, entry: Entry) -> Path:
+        cached = self._cached(entry)
+        if not cached.exists() and self.has(entry.folder or entry.name):
+            draft = self._cache / f".download-{secrets.token_hex(4)}"
+            remote.persistently(lambda: remote.download_folder(self.place_of(entry), draft))
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            draft.rename(cached)
+        return cached
+
+    def damage_at_a_glance(self, entry: Entry) -> str:
+        sizes = remote.sizes_in(self.place_of(entry))
+        wrong = [name for name, (size, _) in entry.files.items() if sizes.get(name_of(name)) != size]
+        return f"{wrong[0]} is missing or has the wrong size" if wrong else ""
+
+    def _cached(self, entry: Entry) -> Path:
+        return self._cache / (entry.folder or entry.name)

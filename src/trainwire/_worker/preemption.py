@@ -1,0 +1,65 @@
+"""A worker's side of a pre-emption."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+
+from trainwire._errors import PreemptionInfo
+from trainwire._worker.events import AgreeOnPreemption, Terminated
+from trainwire._worker.link import Link
+
+
+class PreemptionNotice:
+    """All ranks must see the notice at the same call, or they would checkpoint at different steps.
+
+    Agreeing costs nothing until there is one. Then each rank stops counting, and they settle on the highest count.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self._calls = 0
+        self._link = link
+        self._counting = threading.Lock()
+        self._agreed: tuple[int, PreemptionInfo] | None = None
+        self._got_sigterm = False
+        self._tried_handler = False
+
+    @property
+    def was_seen(self) -> bool:
+        return self._agreed is not None and self._calls > self._agreed[0]
+
+    def get(self) -> PreemptionInfo | None:
+        self.put_off_sigterm()
+        with self._counting:
+            self._calls += 1
+            return self._agreed[1] if self._agreed and self.was_seen else None
+
+    def agree(self) -> None:
+        def hold_count() -> None:
+            with self._counting:
+                self._agreed = self._link.ask(AgreeOnPreemption(self._calls))
+
+        threading.Thread(target=hold_count, daemon=True).start()
+
+    def put_off_sigterm(self) -> None:
+        """Only for code that checkpoints or asks: a Python handler cannot end a worker that is stuck in C."""
+        if self._tried_handler or threading.current_thread() is not threading.main_thread():
+            return
+        self._tried_handler = True
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._note_sigterm)
+            os.register_at_fork(after_in_child=self.stop_putting_off)
+
+    def stop_putting_off(self) -> None:
+        if signal.getsignal(signal.SIGTERM) == self._note_sigterm:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def pass_on_sigterm(self) -> None:
+        """Not from the handler, which may have interrupted a message."""
+        if self._got_sigterm:
+            self._got_sigterm = False
+            self._link.send(Terminated())
+
+    def _note_sigterm(self, number: int, frame: object) -> None:
+        self._got_sigterm = True

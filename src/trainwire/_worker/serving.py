@@ -1,0 +1,27 @@
+"""The function that the workers of a WorkerGroup run."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+
+import cloudpickle
+
+from trainwire._worker import ray_link
+from trainwire._worker.events import NextCall, Raised, Returned
+from trainwire._worker.process import describe_error
+from trainwire._worker.session import current_session
+from trainwire._worker.specs import Framework
+
+
+def serve(framework: Framework) -> None:
+    link = current_session("serve").link
+    last: Returned | Raised | None = None
+    while (packed := link.ask(NextCall(last))) is not None:
+        try:
+            call = pickle.loads(packed)
+            if "ray" in sys.modules:
+                ray_link.join_cluster()
+            last = Returned(cloudpickle.dumps(call()))
+        except Exception as error:
+            last = describe_error(error, framework)

@@ -1,0 +1,39 @@
+"""What a worker holds while it runs the user's code."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from trainwire._worker.link import Link
+from trainwire._worker.preemption import PreemptionNotice
+from trainwire._worker.pulse import PulseTaker
+from trainwire._worker.reporter import Reporter
+from trainwire._worker.specs import Framework, WorkerSpec
+
+_active: Session | None = None
+
+
+class Session:
+    def __init__(self, spec: WorkerSpec, framework: Framework, link: Link) -> None:
+        self.spec = spec
+        self.link = link
+        self.preemption = PreemptionNotice(link)
+        self.reporter = Reporter(spec, framework, link, self.preemption)
+        self.shards: dict[str, Any] = {}
+        self._pulse = PulseTaker(spec, framework, link)
+
+    def activate(self) -> int:
+        """Returns the id of the listening thread."""
+        global _active
+        _active = self
+        return self.link.listen(self.preemption.agree, self._tick)
+
+    def _tick(self) -> float:
+        self.preemption.pass_on_sigterm()
+        return self._pulse.tick()
+
+
+def current_session(caller: str) -> Session:
+    if _active is None:
+        raise RuntimeError(f"{caller}() works only inside a training function, run by a trainer's fit().")
+    return _active

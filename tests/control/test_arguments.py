@@ -64,7 +64,7 @@ def test_storage_that_cannot_be_written_is_refused(tmp_path):
 
 def test_what_one_machine_cannot_give_is_refused(fit, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
-    with pytest.raises(ValueError, match="need 2 GPU; the cluster has 1 GPU. num_workers=1 fits"):
+    with pytest.raises(ValueError, match=r"need 2 GPU; the cluster has 1 GPU\. num_workers=1 fits"):
         fit(lambda: None, use_gpu=True)
     with pytest.raises(ValueError, match="STRICT_SPREAD"):
         fit(lambda: None, placement_strategy="STRICT_SPREAD")

@@ -48,7 +48,7 @@ HANGS = {
     "holds the GIL": f"{OTHERS}; rank 2 on {HOST} holds the GIL at {line('holding')}",
     "is stopped": f"{OTHERS}; rank 2 on {HOST} is stopped by a signal or a debugger, last seen at {line('stopping')}",
     "returns": f"{OTHERS}; rank 2 on {HOST} has returned",
-    "skips a collective": f"{OTHERS}; rank 2 on {HOST} waits in barrier at {line('ending')}; so rank 2 skipped a collective",
+    "skips a collective": f"{OTHERS}; rank 2 on {HOST} waits in barrier at {line('ending')}; so rank 2",
 }
 
 

@@ -105,7 +105,8 @@ def test_restore_rebuilds_the_trainer_from_its_run_directory(tmp_path):
         Trainer(train, {"steps": 4}, scaling, config, metadata={"by": "me"}, resume_from_checkpoint=start).fit()
     assert Result.from_path(tmp_path / "run").metrics == {"step": 1, "first": 1, "workers": 2}
     (tmp_path / "mended").touch()
-    assert Trainer.can_restore(moved := (tmp_path / "run").rename(tmp_path / "moved"))
+    moved = (tmp_path / "run").rename(tmp_path / "moved")
+    assert Trainer.can_restore(moved)
     result = Trainer.restore(moved).fit()
     assert (result.metrics, result.return_value) == ({"step": 3, "first": 2, "workers": 2}, {"by": "me"})
     assert (len(result.best_checkpoints), result.checkpoint.get_metadata()) == (1, {"by": "me"})

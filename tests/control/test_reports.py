@@ -71,10 +71,10 @@ def test_a_checkpoint_is_whole_only_when_every_rank_has_passed_it():
 
 def test_a_rank_far_ahead_costs_bounded_memory_and_no_checkpoint():
     ledger, taken = Ledger(2), []
-    for rank in (0, 1):
+    for one in (0, 1):
         for index in range(25_000):
-            ledger.add(rank, Reported(index, 0.0, {"rank": rank}, has_checkpoint=index == 3))
-            ledger.receive(rank, index, {})
+            ledger.add(one, Reported(index, 0.0, {}, has_checkpoint=index == 3))
+            ledger.receive(one, index, {})
             taken += ledger.take_whole()
             assert len(ledger._rows) <= 10_000
     assert sorted(row.index for row in taken) == list(range(25_000))

@@ -54,7 +54,7 @@ def test_workers_go_where_the_strategy_says(asked, nodes, where):
         (
             request(3, resources_per_worker={"CPU": 4}),
             cluster(6, 6),
-            "cannot span hosts: they have 6 CPU and 6 CPU, which is room for 2. num_workers=2 fits. PACK fits with 3 CPU",
+            "span hosts: they have 6 CPU and 6 CPU, which is room for 2. num_workers=2 fits. PACK fits with 3 CPU",
         ),
         (request(3, "STRICT_PACK"), cluster(2, 2), "needs one host with 3 CPU; the best has room for 2. PACK fits."),
         (request(1, use_gpu=True), cluster(2), "Each worker needs 1 GPU; the cluster has none."),

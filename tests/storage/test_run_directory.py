@@ -21,12 +21,15 @@ from trainwire._storage.run_directory import RunDirectory
 from trainwire._storage.shelves import LocalShelf
 
 
+REPORTS = itertools.count()
+
+
 def opened(storage):
     return contextlib.closing(RunDirectory(storage, "run"))
 
 
 def commit(run, text, name=None, keep=None):
-    writer = files.FolderWriter(share_folder(run.staging, 0, 0))
+    writer = files.FolderWriter(share_folder(run.staging, next(REPORTS), 0))
     for piece in (files.Piece(b"."), files.Piece(b"weights", data=text.encode())):
         writer.write(piece)
     entry, _ = run.checkpoints.commit({writer.folder: writer.manifest}, name, {"text": text}, CheckpointConfig(keep))

@@ -128,7 +128,7 @@ class Placer:
     def _hosts(self, nodes: Sequence[Node]) -> list[PlacedHost]:
         cpus = (self._scaling.resources_per_worker or {}).get("CPU")
         return [
-            PlacedHost(node, tuple(sorted(self._held[node.id][1][:count])), self._engine.threads_for(cpus, count))
+            PlacedHost(node, tuple(self._held[node.id][1][:count]), self._engine.threads_for(cpus, count))
             for node in nodes
             if (count := self._plan.workers.get(node.id))
         ]

@@ -20,7 +20,6 @@ from trainwire._storage.metrics import to_plain
 from trainwire._storage.run_directory import RunDirectory
 from trainwire._storage.shelves import LocalShelf
 
-
 REPORTS = itertools.count()
 
 

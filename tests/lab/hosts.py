@@ -5,6 +5,7 @@ import functools
 import os
 import secrets
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -96,6 +97,16 @@ class Host:
         if not is_mounted:
             self.sh(f"mount --bind {own} /etc/{name}")
 
+    def power_off(self):
+        """No peer hears a goodbye."""
+        self.sh("for link in $(ip -brief link | cut -d' ' -f1 | cut -d@ -f1); do ip link set $link down; done")
+        os.kill(self.pid, signal.SIGKILL)
+
+    def pids(self, pattern):
+        """As this host numbers them. Put a letter of the pattern in brackets, or the search finds itself."""
+        found = self.run(f"grep -ls '{pattern}' /proc/[0-9]*/cmdline").output
+        return [int(line.split("/")[2]) for line in found.split()]
+
     def firewall(self, *rules):
         """Input rules. Loopback and neighbour discovery stay open."""
         always = ["iif lo accept", "icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept"]
@@ -166,7 +177,7 @@ class Lab(contextlib.AbstractContextManager):
         return [started.wait() for started in self.start_each(command, **env)]
 
     def start_ray(self, cpus=1, gpus=0):
-        """The first host is the head, and gets RAY_ADDRESS."""
+        """The first host is the head, and gets RAY_ADDRESS. Afterwards, `join_ray(host)` adds a node."""
         head = self.hosts[0]
         gcs = f"[{head.address}]:{RAY_PORT}" if ":" in head.address else f"{head.address}:{RAY_PORT}"
         # Without this file, a head asks the cloud metadata services where it runs.
@@ -178,9 +189,14 @@ class Lab(contextlib.AbstractContextManager):
             host.env |= {**shared, "RAY_TMPDIR": "/mnt"}
             return host.start(["ray", "start", *role, f"--node-ip-address={host.address}", *size, *host.ray_options])
 
-        results = [start(head, "--head", f"--port={RAY_PORT}", "--include-dashboard=false").wait()]
-        results += [started.wait() for started in [start(host, f"--address={gcs}") for host in self.hosts[1:]]]
-        assert all(result.code == 0 for result in results), results
+        def join(*hosts):
+            results = [started.wait() for started in [start(host, f"--address={gcs}") for host in hosts]]
+            assert all(result.code == 0 for result in results), results
+
+        result = start(head, "--head", f"--port={RAY_PORT}", "--include-dashboard=false").wait()
+        assert result.code == 0, result.output
+        join(*self.hosts[1:])
+        self.join_ray = join
         head.env["RAY_ADDRESS"] = gcs
 
     def _hold(self, prefix):

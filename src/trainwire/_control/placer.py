@@ -12,6 +12,7 @@ from trainwire._config import ScalingConfig
 from trainwire._control.background import in_background
 from trainwire._engines.base import Engine, Gpus, Notify, PlacedHost
 from trainwire._errors import ControllerError
+from trainwire._net.explain.words import listing
 from trainwire._placement.explain import describe, explain_shortfall, note_idle_hosts
 from trainwire._placement.model import Cluster, Node, Plan, Request, Resources
 from trainwire._placement.plan import if_idle, plan
@@ -23,6 +24,7 @@ _AFTER_JOIN_S = 60.0
 _FIRST_NOTICE_S = 1.0
 _NOTICE_EVERY_S = 30.0
 _RESERVE_S = 2.0
+_KNOCK_S = 1.5
 _STILL_JOINING = "If hosts are still joining, set placement_timeout_s to wait for them."
 
 
@@ -48,10 +50,12 @@ class Placer:
                 if self._reserve(found, cluster.nodes, patience):
                     return self._hosts(cluster.nodes)
                 patience = min(2 * patience, _NOTICE_EVERY_S)
-                wait.go_on(cluster, True, "Ray has not granted the room that it shows as free.")
+                wait.go_on(cluster, True, "Ray shows room, but a host has not granted it.")
             else:
                 could_fit = plan(self._request, if_idle(cluster.nodes)) is not None
-                wait.go_on(cluster, could_fit, explain_shortfall(self._request, cluster.nodes))
+                silent = listing([node.name for node, _ in self._suspects.values()])
+                shortfall = explain_shortfall(self._request, cluster.nodes)
+                wait.go_on(cluster, could_fit, shortfall + f" No answer from {silent}." * bool(silent))
                 if cluster.has_autoscaler:
                     self._ask_for_more(cluster.nodes)
             time.sleep(self._jitter.uniform(0.1, 0.4))  # two runs that wait must not keep colliding
@@ -73,13 +77,9 @@ class Placer:
     def _look(self) -> Cluster:
         """What this run holds counts as free."""
         cluster = self._engine.look()
+        self._suspects = {node.id: self._suspects[node.id] for node in cluster.nodes if node.id in self._suspects}
         futures.wait([knock for _, knock in self._suspects.values()], 0.05)
-        present = {node.id for node in cluster.nodes}
-        for node, knock in list(self._suspects.values()):
-            if node.id not in present or (knock.done() and knock.result()):
-                del self._suspects[node.id]
-            elif knock.done():
-                self._suspect(node)
+        self._clear_suspects()
         nodes = [self._with_own(node) for node in cluster.nodes if node.id not in self._suspects]
         return replace(cluster, nodes=tuple(nodes))
 
@@ -93,19 +93,34 @@ class Placer:
     def _suspect(self, node: Node) -> None:
         self._suspects[node.id] = (node, in_background(self._engine.answers, node))
 
+    def _all_answer(self, nodes: Sequence[Node]) -> bool:
+        """Asking Ray for room on a dead node would stall its scheduler until it notices."""
+        for node in nodes:
+            self._suspect(node)
+        futures.wait([self._suspects[node.id][1] for node in nodes], _KNOCK_S)
+        self._clear_suspects()
+        return not any(node.id in self._suspects for node in nodes)
+
+    def _clear_suspects(self) -> None:
+        for node, knock in list(self._suspects.values()):
+            if knock.done() and knock.result():
+                del self._suspects[node.id]
+            elif knock.done():
+                self._suspect(node)
+
     def _release(self, node: str) -> None:
         self._held.pop(node, None)
         self._engine.release(node)
 
     def _reserve(self, found: Plan, nodes: Sequence[Node], seconds: float) -> bool:
         wanted = found.bundles(self._request)
+        if not self._all_answer([node for node in nodes if node.id in wanted and node.id not in self._held]):
+            return False
         for node in [node for node, (bundles, _) in self._held.items() if wanted.get(node) != bundles]:
             self._release(node)
         missing = {node: bundles for node, bundles in wanted.items() if node not in self._held}
         gpus = self._engine.reserve(missing, seconds + 0.02 * len(missing))
         if gpus is None:
-            for lagging in (node for node in nodes if node.id in missing):
-                self._suspect(lagging)
             return False
         for node, bundles in missing.items():
             self._held[node] = (bundles, gpus[node])

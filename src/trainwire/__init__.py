@@ -1,13 +1,12 @@
 """Multi-node training on addresses that were measured, not guessed."""
 
 import importlib as _importlib
-from types import ModuleType as _ModuleType
+import typing as _typing
 
 from trainwire._config import CheckpointConfig, FailureConfig, NetworkConfig, RunConfig, ScalingConfig
 from trainwire._connect import connect
 from trainwire._control.callbacks import UserCallback
 from trainwire._control.datasets import DataConfig
-from trainwire._control.worker_group import WorkerGroup
 from trainwire._errors import (
     ControllerError,
     NetworkError,
@@ -34,6 +33,9 @@ from trainwire._worker.context import (
     get_preemption_info,
     report,
 )
+
+if _typing.TYPE_CHECKING:
+    from trainwire._control.worker_group import WorkerGroup
 
 __version__ = "0.1.0"
 
@@ -72,8 +74,10 @@ __all__ = [
 _SUBMODULES = ("collective", "tensorflow", "torch")
 
 
-def __getattr__(name: str) -> _ModuleType:
+def __getattr__(name: str) -> _typing.Any:
     """So that `train.torch` works after `import trainwire as train`."""
+    if name == "WorkerGroup":  # it brings in the whole driver, which workers and most commands do not need
+        return _importlib.import_module("trainwire._control.worker_group").WorkerGroup
     if name not in _SUBMODULES:
         raise AttributeError(f"module 'trainwire' has no attribute {name!r}")
     return _importlib.import_module(f"trainwire.{name}")

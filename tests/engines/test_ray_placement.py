@@ -97,7 +97,8 @@ def test_a_checkpoint_that_a_host_cannot_see_is_fetched_when_it_is_opened(cluste
             return [os.path.getsize(f"{copy}/weights") for copy in copies]
 
         run = trainwire.RunConfig(None, "/mnt/runs", worker_runtime_env={"env_vars": {"NAME": "weights"}})
-        print(json.dumps({"sizes": Trainer(train, None, trainwire.ScalingConfig(exclude_head=True), run).fit().return_value}))
+        result = Trainer(train, None, trainwire.ScalingConfig(exclude_head=True), run).fit()
+        print(json.dumps({"sizes": result.return_value}))
     """
     assert json_in(succeed(cluster, body)) == {"sizes": [10, 9_000_000]}
 
@@ -112,7 +113,8 @@ def test_a_cluster_with_an_autoscaler_is_shown_the_demand_and_waited_for(cluster
     add_host(4)
     body = """
         def show_demand():
-            while not (pending := [g["bundles"] for g in ray.util.placement_group_table().values() if g["state"] == "PENDING"]):
+            groups = ray.util.placement_group_table
+            while not (pending := [g["bundles"] for g in groups().values() if g["state"] == "PENDING"]):
                 time.sleep(0.1)
             print("demand", json.dumps(pending), flush=True)
 

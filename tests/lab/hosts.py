@@ -97,6 +97,12 @@ class Host:
         if not is_mounted:
             self.sh(f"mount --bind {own} /etc/{name}")
 
+    def allow_ray(self, token=None):
+        # Without this file, a head asks the cloud metadata services where it runs.
+        (self.folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+        self.env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": "/mnt", "RAY_AUTH_MODE": "token"}
+        self.env["RAY_AUTH_TOKEN"] = token or secrets.token_hex(32)
+
     def power_off(self):
         """No peer hears a goodbye."""
         self.sh("for link in $(ip -brief link | cut -d' ' -f1 | cut -d@ -f1); do ip link set $link down; done")
@@ -180,13 +186,11 @@ class Lab(contextlib.AbstractContextManager):
         """The first host is the head, and gets RAY_ADDRESS. Afterwards, `join_ray(host)` adds a node."""
         head = self.hosts[0]
         gcs = f"[{head.address}]:{RAY_PORT}" if ":" in head.address else f"{head.address}:{RAY_PORT}"
-        # Without this file, a head asks the cloud metadata services where it runs.
-        (head.folder / "ray_bootstrap_config.yaml").write_text("{}\n")
-        shared = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_AUTH_MODE": "token"}
+        token = secrets.token_hex(32)
         size = [f"--num-cpus={cpus}", f"--num-gpus={gpus}", "--object-store-memory=300000000"]
 
         def start(host, *role):
-            host.env |= {**shared, "RAY_TMPDIR": "/mnt"}
+            host.allow_ray(token)
             return host.start(["ray", "start", *role, f"--node-ip-address={host.address}", *size, *host.ray_options])
 
         def join(*hosts):

@@ -59,7 +59,7 @@ def test_a_run_resumes_from_s3_on_another_machine_past_a_damaged_checkpoint(host
         with fs.open_output_stream(f"{first.checkpoint.path}/state") as file:
             file.write(b"7")
         os.environ["HOME"] = "/mnt/elsewhere"
-        second = fit("a", lambda: [list(steps(5)), save("x", checkpoint_dir_name="n"), save("y", checkpoint_dir_name="n")])
+        second = fit("a", lambda: [list(steps(5)), *(save(text, checkpoint_dir_name="n") for text in "xy")])
         opened = trainwire.Result.from_path(second.path, second.filesystem)
         print(json.dumps({
             "steps": second.return_value[0],

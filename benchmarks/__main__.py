@@ -1,0 +1,26 @@
+"""Runs trainwire beside torchrun, Ray Train and plain TensorFlow, on hosts made of network namespaces."""
+
+import argparse
+
+from benchmarks import cluster, one_machine, recovery
+
+ROWS = {
+    "clean": cluster.clean,
+    "tensorflow": cluster.tensorflow,
+    "slow-and-fast": cluster.slow_and_fast,
+    "run": one_machine.run,
+    "local-trainer": one_machine.local_trainer,
+    "reports": one_machine.reports,
+    "worker-death": recovery.worker_death,
+    "host-and-link": recovery.host_and_link,
+    "checkpoint": recovery.checkpoint,
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("rows", nargs="*", metavar="ROW", help=f"default: all of {', '.join(ROWS)}")
+parser.add_argument("--repeats", type=int, default=5)
+arguments = parser.parse_args()
+if unknown := set(arguments.rows) - ROWS.keys():
+    parser.error(f"there is no row {unknown.pop()}; there are {', '.join(ROWS)}")
+for row in arguments.rows or ROWS:
+    ROWS[row](arguments.repeats)

@@ -1,0 +1,41 @@
+"""Runs rivals in turns, and prints medians, spread and ratios."""
+
+import re
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from tests.lab.hosts import Started
+
+Figures = Mapping[str, float | Sequence[float]]  # by measure
+
+HERE = Path(__file__).parent
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1"}
+
+
+def compare(title: str, ways: Mapping[str, Callable[[], Figures]], repeats: int) -> None:
+    """The first way is trainwire's. The order alternates, so that neither side always follows the other."""
+    samples: dict[str, dict[str, list[float]]] = {}
+    for turn in range(repeats):
+        for way in list(ways)[:: -1 if turn % 2 else 1]:
+            for measure, value in ways[way]().items():
+                values = value if isinstance(value, Sequence) else [value]
+                samples.setdefault(measure, {}).setdefault(way, []).extend(values)
+    print(title)
+    for measure, by_way in samples.items():
+        ours = statistics.median(next(iter(by_way.values())))
+        print(f"  {measure}")
+        for index, (way, runs) in enumerate(by_way.items()):
+            median = statistics.median(runs)
+            ratio = f"   trainwire is {ours / median:.3g} of it" if index else ""
+            print(f"    {way:28} {median:9.4g} ({min(runs):.4g}-{max(runs):.4g}, n={len(runs)}){ratio}", flush=True)
+
+
+def output_of(*started: Started) -> str:
+    results = [one.wait(600) for one in started]
+    assert all(result.code == 0 for result in results), "\n".join(result.output[-3000:] for result in results)
+    return "\n".join(result.output for result in results)
+
+
+def figures_in(output: str, label: str) -> list[float]:
+    return [float(word) for line in re.findall(rf"{label} ([\d. e-]+)", output) for word in line.split()]

@@ -108,7 +108,7 @@ def test_a_callback_that_raises_ends_the_run_by_name(plain_fit):
             raise KeyError("loss")
 
     with pytest.raises(trainwire.ControllerError, match=r"Broken.after_report raised KeyError\('loss'\)"):
-        plain_fit(lambda: trainwire.report({}), run={"callbacks": [Broken()]})
+        plain_fit(lambda: save(1), run={"callbacks": [Broken()]})
 
 
 def test_workers_broadcast_meet_and_list_their_checkpoints(plain_fit):

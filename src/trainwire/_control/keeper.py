@@ -82,8 +82,8 @@ class Keeper:
         for receipt in [receipt for receipt, pull in self._pulls.items() if pull.done()]:
             self._finish_pull(receipt, self._pulls.pop(receipt))
         self._queue.extend(self.ledger.take_whole())
-        while self._queue and self._finish_row(self._queue[0]):
-            self._queue.popleft()
+        while self._queue and self._is_stored(self._queue[0]):
+            self._finish_row(self._queue.popleft())
         # A worker waits for no peer, but it does wait for the storage, which it could otherwise outrun.
         storing = self._queue[0].index if self._queue else None
         for receipt in [receipt for receipt in self._receipts if storing is None or receipt.report < storing]:
@@ -110,20 +110,20 @@ class Keeper:
         else:
             self._receipts.append(receipt)
 
-    def _finish_row(self, row: Row) -> bool:
-        checkpoint = None
+    def _is_stored(self, row: Row) -> bool:
+        """Starts storing its checkpoint, if it has one."""
+        if row.shares and not row.is_spoiled and not self._commit:
+            self._commit = in_background(self._store, row)
+        return not self._commit or self._commit.done()
+
+    def _finish_row(self, row: Row) -> None:
+        checkpoint = self._record(row, self._commit) if self._commit else None
         if row.is_spoiled:
             shutil.rmtree(share_folder(self._staging, row.index, 0).parent, ignore_errors=True)
-        elif row.shares:
-            self._commit = self._commit or in_background(self._store, row)
-            if not self._commit.done():
-                return False
-            checkpoint = self._record(row, self._commit)
         self.on_row(row)
         if self._setting.config.callbacks:
             metrics = [row.reports[rank].metrics for rank in sorted(row.reports)]
             call_hook(self._setting.context, "after_report", metrics=metrics, checkpoint=checkpoint)
-        return True
 
     def _store(self, row: Row) -> tuple[Entry, list[Entry]]:
         setting = self._setting

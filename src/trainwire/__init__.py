@@ -3,39 +3,38 @@
 import importlib as _importlib
 import typing as _typing
 
-from trainwire._config import CheckpointConfig, FailureConfig, NetworkConfig, RunConfig, ScalingConfig
-from trainwire._connect import connect
-from trainwire._control.callbacks import UserCallback
-from trainwire._control.datasets import DataConfig
-from trainwire._errors import (
-    ControllerError,
-    NetworkError,
-    PreemptionError,
-    PreemptionInfo,
-    TrainingFailedError,
-    WorkerGroupError,
-)
-from trainwire._storage.checkpoint import (
-    Checkpoint,
-    CheckpointConsistencyMode,
-    CheckpointUploadMode,
-    ReportedCheckpoint,
-    ReportedCheckpointStatus,
-)
-from trainwire._storage.result import Result
-from trainwire._worker.context import (
-    TrainContext,
-    annotate,
-    get_all_reported_checkpoints,
-    get_checkpoint,
-    get_context,
-    get_dataset_shard,
-    get_preemption_info,
-    report,
-)
-
 if _typing.TYPE_CHECKING:
+    from trainwire._config import CheckpointConfig, FailureConfig, NetworkConfig, RunConfig, ScalingConfig
+    from trainwire._connect import connect
+    from trainwire._control.callbacks import UserCallback
+    from trainwire._control.datasets import DataConfig
     from trainwire._control.worker_group import WorkerGroup
+    from trainwire._errors import (
+        ControllerError,
+        NetworkError,
+        PreemptionError,
+        PreemptionInfo,
+        TrainingFailedError,
+        WorkerGroupError,
+    )
+    from trainwire._storage.checkpoint import (
+        Checkpoint,
+        CheckpointConsistencyMode,
+        CheckpointUploadMode,
+        ReportedCheckpoint,
+        ReportedCheckpointStatus,
+    )
+    from trainwire._storage.result import Result
+    from trainwire._worker.context import (
+        TrainContext,
+        annotate,
+        get_all_reported_checkpoints,
+        get_checkpoint,
+        get_context,
+        get_dataset_shard,
+        get_preemption_info,
+        report,
+    )
 
 __version__ = "0.1.0"
 
@@ -72,12 +71,34 @@ __all__ = [
 ]
 
 _SUBMODULES = ("collective", "tensorflow", "torch")
+# Searched in this order, the lightest first.
+_HOMES = (
+    "_errors",
+    "_config",
+    "_connect",
+    "_storage.checkpoint",
+    "_worker.context",
+    "_storage.result",
+    "_control.callbacks",
+    "_control.datasets",
+    "_control.worker_group",
+)
 
 
-def __getattr__(name: str) -> _typing.Any:
-    """So that `train.torch` works after `import trainwire as train`."""
-    if name == "WorkerGroup":  # it brings in the whole driver, which workers and most commands do not need
-        return _importlib.import_module("trainwire._control.worker_group").WorkerGroup
-    if name not in _SUBMODULES:
-        raise AttributeError(f"module 'trainwire' has no attribute {name!r}")
-    return _importlib.import_module(f"trainwire.{name}")
+def _load(name: str) -> object:
+    """Names are imported on first use, since most commands need few. So `train.torch` works too."""
+    if name in _SUBMODULES:
+        return _importlib.import_module(f"trainwire.{name}")
+    for home in _HOMES if name in __all__ else ():
+        if value := getattr(_importlib.import_module(f"trainwire.{home}"), name, None):
+            globals()[name] = value
+            return value
+    raise AttributeError(f"module 'trainwire' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBMODULES, "__version__"]
+
+
+if not _typing.TYPE_CHECKING:  # or a checker would accept any name
+    __getattr__ = _load

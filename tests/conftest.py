@@ -22,6 +22,8 @@ def pytest_configure():
         "GLOO_",
         "NCCL_",
         "TRAINWIRE_NET",
+        "TRAINWIRE_PORT",
+        "TRAINWIRE_OUTSIDE",
         "TRAINWIRE_ENGINE",
         "TRAINWIRE_SECRET",
         "TRAINWIRE_VERBOSITY",

@@ -60,22 +60,34 @@ def only_ports(host, ports, verdict="drop"):
     host.firewall("ct state established,related accept", f"tcp dport {{ {ports} }} accept", verdict)
 
 
-def behind_nat(lab, same_inside=False):
+def few_ports_open(lab, ports="20000-20999", **link):
+    """Only these pass, and Ray's own."""
+    for host in lan(lab, **link):
+        host.ray_options = [
+            *("--node-manager-port=6700", "--object-manager-port=6701", "--runtime-env-agent-port=6702"),
+            *("--min-worker-port=10002", "--max-worker-port=10999"),
+        ]
+        only_ports(host, f"6379, 6700-6702, 10002-10999, {ports}")
+    return lab.hosts
+
+
+def behind_nat(lab, same_inside=False, forwarded="29400-29599", **link):
     for number in (1, 2):
         inside = f"192.168.{1 if same_inside else number}"
         router, host = lab.host(f"router{number}", member=False), lab.host(f"node{number}")
-        lab.plug(router, "outside", "lan", f"10.77.0.{number}/24")
+        lab.plug(router, "outside", "lan", f"10.77.0.{number}/24", **link)
         lab.plug(router, "inside", f"home{number}", f"{inside}.1/24")
         lab.plug(host, "eth0", f"home{number}", f"{inside}.2/24")
         router.sh(
             "echo 1 >/proc/sys/net/ipv4/ip_forward; nft add table ip nat;"
             "nft 'add chain ip nat pre { type nat hook prerouting priority -100; }';"
             "nft 'add chain ip nat post { type nat hook postrouting priority 100; }';"
-            f"nft add rule ip nat pre iifname outside tcp dport 29400-29599 dnat to {inside}.2;"
+            f"nft 'add rule ip nat pre iifname outside tcp dport {{ {forwarded} }} dnat to {inside}.2';"
             "nft add rule ip nat post oifname outside masquerade"
         )
         host.sh(f"ip route add default via {inside}.1")
         host.address = router.address
+    return lab.hosts
 
 
 def routed(lab):

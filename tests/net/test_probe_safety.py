@@ -9,7 +9,7 @@ import pytest
 
 from trainwire._net import messages
 from trainwire._net.probe.prober import Prober
-from trainwire._net.report import Outcome
+from trainwire._net.report import NO_SETTINGS, Outcome
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def listen():
 
         def listen(index, secret=b"secret"):
             prober = cleanup.enter_context(contextlib.closing(Prober(secret)))
-            prober.handle(messages.Describe({}, (), ()))
+            prober.handle(messages.Describe({}, NO_SETTINGS))
             return prober, prober.handle(messages.Listen(index, ("127.0.0.1",), (41000,))).ports[0]
 
         yield listen

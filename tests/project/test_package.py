@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -6,6 +7,7 @@ import zipfile
 from tests.support import ROOT, write
 from trainwire._net.explain import codes
 
+ALONE = ("--nnodes=1", "--node-rank=0", "--master-addr=localhost")
 NOTEBOOK = """
 import sys
 sys.modules["ray"] = None  # as if it were not installed
@@ -31,10 +33,31 @@ def test_importing_trainwire_or_asking_for_help_loads_no_framework():
     assert result.stdout == "set()\n"
 
 
+def unpack_wheel(folder, **env):
+    built = python("-m", "build", "--wheel", "--no-isolation", "--outdir", folder, ROOT, env=os.environ | env)
+    assert built.returncode == 0, built.stderr
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        wheel.extractall(folder / "site")
+    return {"PYTHONPATH": str(folder / "site")}
+
+
+def test_the_wheel_carries_the_library_for_a_range_of_ports_to_any_folder(tmp_path):
+    env = unpack_wheel(tmp_path / "with space") | {"TRAINWIRE_PORTS": "20000-20999"}
+    bind = "import socket; print(socket.create_server(('127.0.0.1', 0)).getsockname()[1])"
+    result = python("-m", "trainwire", "exec", *ALONE, "--", sys.executable, "-c", bind, env=env)
+    assert int(result.stdout) in range(20000, 21000), result.stderr
+
+
+def test_without_a_compiler_the_build_succeeds_and_only_a_range_of_ports_is_refused(tmp_path):
+    env = unpack_wheel(tmp_path, CC="no-such-compiler")
+    assert python("-m", "trainwire", "exec", *ALONE, "--", sys.executable, "-V", env=env).returncode == 0
+    refused = python("-m", "trainwire", "exec", "--ports=20000-20999", *ALONE, "--", sys.executable, "-V", env=env)
+    assert refused.returncode == 1
+    assert "library-missing" in refused.stderr
+
+
 def test_a_built_wheel_trains_a_closure_from_standard_input_without_ray(tmp_path):
-    assert python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT).returncode == 0
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "site")
+    unpack_wheel(tmp_path)
     write(tmp_path / "site" / "ray.py", "raise ImportError('workers have no Ray either')")
     result = python(
         "-", input=NOTEBOOK, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site"), "HOME": str(tmp_path)}

@@ -46,7 +46,11 @@ def add_host_options(parser: argparse.ArgumentParser, timeout_s: float) -> None:
     )
     group.add_argument("--master-addr", "--master_addr", metavar="HOST", help="the address of host 0")
     group.add_argument(
-        "--master-port", "--master_port", type=whole_number(1, 65535), metavar="PORT", help="default: 29500"
+        "--master-port",
+        "--master_port",
+        type=whole_number(1, 65535),
+        metavar="PORT",
+        help="default: 29500, or the first of --ports",
     )
     group.add_argument(
         "--timeout",
@@ -65,6 +69,10 @@ def add_network_options(parser: argparse.ArgumentParser) -> None:
     for name, meaning in (("use", "the only"), ("avoid", "forbidden")):
         text = f"{meaning} interfaces, patterns or subnets, as in eth0,ib*,10.0.0.0/8"
         group.add_argument(f"--{name}", action="append", default=[], metavar="LIST", help=text)
+    group.add_argument("--ports", metavar="LOW-HIGH", help="listen only on these, for a firewall or NAT")
+    group.add_argument(
+        "--outside-address", default="", metavar="IP", help="what leads here through NAT (default: what the peers see)"
+    )
 
 
 def command_words(remainder: list[str]) -> list[str]:
@@ -78,7 +86,14 @@ def flags_of(arguments: argparse.Namespace) -> Flags:
 
 
 def network_config(arguments: argparse.Namespace) -> NetworkConfig:
-    return NetworkConfig(use=arguments.use, avoid=arguments.avoid)
+    from trainwire._net.settings import parse_outside, parse_ports
+
+    return NetworkConfig(
+        use=arguments.use,
+        avoid=arguments.avoid,
+        ports=parse_ports(arguments.ports, "--ports"),
+        outside_address=parse_outside(arguments.outside_address, "--outside-address"),
+    )
 
 
 def check_page_path(path: Path | None) -> None:

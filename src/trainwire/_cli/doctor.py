@@ -18,6 +18,7 @@ from trainwire._cli.common import (
     notify,
     write_page,
 )
+from trainwire._config import NetworkConfig
 
 NAME = "doctor"
 HELP = "check whether hosts can train together, and say why not"
@@ -38,27 +39,31 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from trainwire._control.doctor import WITH_PAGE, Doctor
+    from trainwire._control.gathering import launch_environ
     from trainwire._launchers.discover import discover
     from trainwire._net.saved import load
     from trainwire._net.settings import forwarded_variables
 
     flags, command = flags_of(arguments), command_words(arguments.command)
+    network = network_config(arguments)
     on_hosts = bool(command) or any(value is not None for value in vars(flags).values())
     if sum(map(bool, (on_hosts, arguments.address, arguments.saved))) > 1:
         raise ValueError("give only one of --address, --from, and a description of plain hosts")
-    if arguments.saved and (arguments.use or arguments.avoid or arguments.backend):
-        raise ValueError("--use, --avoid and --backend shape a measurement, so they cannot go with --from")
+    if arguments.saved and (arguments.backend or network != NetworkConfig()):
+        raise ValueError(
+            "the network options, such as --use and --backend, shape a measurement, so they cannot go with --from"
+        )
     forwarded_variables(os.environ)
     check_page_path(arguments.html)
 
     style = "json" if arguments.json else "verbose" if arguments.verbose else "plain"
-    doctor = Doctor(style + WITH_PAGE * bool(arguments.html), arguments.backend, network_config(arguments), notify)
+    doctor = Doctor(style + WITH_PAGE * bool(arguments.html), arguments.backend, network, notify)
     if arguments.saved:
         answer = doctor.explain(load(arguments.saved))
     elif not on_hosts and (arguments.address or os.environ.get("RAY_ADDRESS")):
         answer = doctor.examine_ray(arguments.address)
     else:
-        job = discover(flags, command, os.environ)
+        job = discover(flags, command, launch_environ(network))
         if on_hosts and job is None:
             raise ValueError("that describes no job: --nnodes, --node-rank and --master-addr go together")
         answer = doctor.examine_hosts(job, arguments.timeout)

@@ -16,6 +16,7 @@ from trainwire._control.background import in_background
 from trainwire._control.crew import START_DEADLINE_S, Crew
 from trainwire._engines.base import Notify, T
 from trainwire._errors import ControllerError, TrainingFailedError
+from trainwire._net.report import PortRange
 from trainwire._storage.files import FolderWriter, Manifest, Piece, read_files, read_pieces, stock_of, take_stock
 from trainwire._worker import transfer
 from trainwire._worker.agent import PIECES_PER_CALL, HostAgent
@@ -33,7 +34,7 @@ class Courier:
     """
 
     def __init__(self, crew: Crew) -> None:
-        self.addresses: dict[int, str] = {}  # by host, for as long as they work from here
+        self.addresses: dict[int, tuple[str, PortRange | None]] = {}  # by host, for as long as they work from here
         self._crew = crew
         self._turns = threading.Semaphore(_AT_ONCE)
         self._cancelled = threading.Event()
@@ -91,7 +92,8 @@ class Courier:
         return self._crew.gather({host: in_background(send, host) for host in hosts}, "receive files", math.inf)
 
     def _door(self, host: int, folder: str, sends: bool) -> transfer.Door:
-        return self._await(self._crew.submit(host, HostAgent.open_door, self.addresses.get(host, ""), folder, sends))
+        ip, ports = self.addresses.get(host, ("", None))
+        return self._await(self._crew.submit(host, HostAgent.open_door, ip, ports, folder, sends))
 
     @contextlib.contextmanager
     def _falling_back(self, host: int) -> Iterator[None]:

@@ -50,7 +50,7 @@ class Doctor:
             for host in crew.hosts:
                 engine.start_agent(host.node.id)
             crew.await_agents()
-            report = survey(crew, self.backend, tuple(self.network.use), tuple(self.network.avoid))
+            report = survey(crew, self.backend, self.network._settings())
             return self.explain(add_checkups(crew, report))
 
     def examine_hosts(self, job: LaunchedJob | None, timeout_s: float) -> Answer:

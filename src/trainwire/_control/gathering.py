@@ -18,14 +18,15 @@ from trainwire._net.explain import codes
 from trainwire._net.meeting.calling import LOOKUP_S, listen_for_calls
 from trainwire._net.meeting.chair import Chair, convene
 from trainwire._net.meeting.member import attend
-from trainwire._net.meeting.terms import ANY_RANK, MeetingError, Notify, Terms, failure
+from trainwire._net.meeting.terms import ANY_RANK, ChairIsHereError, MeetingError, Notify, Terms, failure
 from trainwire._net.names import resolve
 from trainwire._net.probe.sockets import can_bind
 from trainwire._net.report import Backend, Record, Report
-from trainwire._net.settings import forwarded_variables
+from trainwire._net.settings import PORTS_VARIABLE, forwarded_variables, own_settings
 from trainwire._net.survey import survey
 
 TRAIN = "train"  # any other purpose is a style of the doctor's
+_SAME_RANGE = " The default port follows from the range of ports, so give all the same range, or name a port."
 
 Lead = Callable[[Chair, Report, Sequence[str]], Sequence[bytes]]
 
@@ -41,17 +42,29 @@ class _Note(Record, frozen=True):
     purpose: str
     backend: Backend | None = None
     seats: tuple[tuple[str, str, int], ...] = ()
+    has_range: bool = False
+
+
+def launch_environ(network: NetworkConfig) -> dict[str, str]:
+    """What to read the job from: its default port lies in the range, however that was given."""
+    ports = network._settings().ports
+    return {**os.environ, **({PORTS_VARIABLE: f"{ports[0]}-{ports[1]}"} if ports else {})}
 
 
 def hold_meeting(job: LaunchedJob, wishes: Wishes, purpose: str, lead: Lead, notify: Notify) -> bytes:
     """`lead` runs on rank 0, and gets each rank's purpose. Returns this rank's share of its answers."""
     forwarded_variables(os.environ)  # refuses a malformed setting before any host is kept waiting
-    note = _Note(purpose, wishes.backend, tuple((seat.label, seat.host, seat.port) for seat in job.terms.seats))
-    use, avoid = tuple(wishes.network.use), tuple(wishes.network.avoid)
-    terms = replace(job.terms, note=msgspec.msgpack.encode(note), timeout_s=wishes.timeout_s, use=use, avoid=avoid)
+    given = wishes.network._settings()
+    has_range = own_settings(os.environ, given).ports is not None
+    seats = tuple((seat.label, seat.host, seat.port) for seat in job.terms.seats)
+    note = msgspec.msgpack.encode(_Note(purpose, wishes.backend, seats, has_range))
+    advice = job.terms.how_to_start + _SAME_RANGE * has_range
+    terms = replace(job.terms, note=note, timeout_s=wishes.timeout_s, given=given, how_to_start=advice)
     terms, listener = _take_chair_if_due(terms, notify) if terms.rank == ANY_RANK else (terms, None)
     if terms.rank:
-        return attend(terms, notify)
+        with contextlib.suppress(ChairIsHereError):
+            return attend(terms, notify, may_be_chair=has_range and terms.rank == ANY_RANK)
+        terms = replace(terms, rank=0)
 
     with convene(terms, notify, listener) as chair:
         notes = _checked_notes(chair)
@@ -59,13 +72,16 @@ def hold_meeting(job: LaunchedJob, wishes: Wishes, purpose: str, lead: Lead, not
         if backend == "grpc":
             ports = tensorflow_ports(chair, terms)
             chair.contacts = [
-                replace(contact, job_ports=tuple(ports[rank] for rank in ranks))
+                contact
+                if notes[ranks[0]].has_range and not seats
+                else replace(contact, job_ports=tuple(ports[rank] for rank in ranks))
                 for contact, ranks in zip(chair.contacts, chair.ranks_of_host, strict=True)
             ]
-        return chair.conclude(lead(chair, survey(chair, backend, use, avoid), [note.purpose for note in notes]))
+        return chair.conclude(lead(chair, survey(chair, backend, given), [note.purpose for note in notes]))
 
 
 def tensorflow_ports(chair: Chair, terms: Terms) -> list[int]:
+    """By rank. A host that has a range takes others, unless TF_CONFIG lists them."""
     if terms.seats:
         return [seat.port for seat in terms.seats]
     return [terms.port + chair.ranks_of_host[host].index(rank) for rank, host in enumerate(chair.host_of_rank)]

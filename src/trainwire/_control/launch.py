@@ -20,6 +20,7 @@ from trainwire._net.explain.words import count
 from trainwire._net.pin import Pin, pin_for, tf_config
 from trainwire._net.report import endpoint
 from trainwire._net.saved import to_json
+from trainwire._net.settings import PORTS_VARIABLE
 from trainwire._net.survey import survey
 from trainwire._storage.index import Entry
 from trainwire._storage.run_directory import LOG_FILE, NETWORK_FILE
@@ -33,6 +34,7 @@ class Launch:
         self.inboxes: dict[int, str] = {}  # of the hosts that do not see the run directory
         self._setting = setting
         self._job = setting.job
+        self._network = setting.config.network or NetworkConfig()
         self._notify = setting.recorder.notify
         self._crew = crew
         self._courier = courier
@@ -61,8 +63,7 @@ class Launch:
         return verdict
 
     def measure(self) -> Verdict:
-        network = self._setting.config.network or NetworkConfig()
-        verdict = judge(survey(self._crew, self._backend, tuple(network.use), tuple(network.avoid)))
+        verdict = judge(survey(self._crew, self._backend, self._network._settings()))
         (self._setting.run.path / NETWORK_FILE).write_text(to_json(verdict), encoding="utf-8")
         return verdict
 
@@ -72,7 +73,7 @@ class Launch:
             pin_for(verdict.report, verdict.choice, h) if verdict and verdict.choice else Pin((), {}) for h in hosts
         ]
         if len(pins) > 1:
-            self._courier.addresses = {host: pin.ips[0] for host, pin in enumerate(pins) if pin.ips}
+            self._courier.addresses = {host: (pin.ips[0], pin.ports) for host, pin in enumerate(pins) if pin.ips}
         specs = self._worker_specs(verdict, pins, shards)
         for spec in specs:
             self._setting.run.log.append(
@@ -104,6 +105,7 @@ class Launch:
                 str(self._staging),
                 sources,
                 self._job.is_script,
+                has_port_range=bool(self._network.ports or os.environ.get(PORTS_VARIABLE)),
             )
             calls[index] = self._crew.submit(index, HostAgent.prepare, spec)
         for index, (sees_run, scratch) in self._crew.gather(calls, "start", START_DEADLINE_S).items():
@@ -134,7 +136,10 @@ class Launch:
         if not self._job.framework.writes_tf_config:
             return [""] * self._world_size
         submit, hosts = self._crew.submit, list(enumerate(self._crew.hosts))
-        calls = {index: submit(index, HostAgent.reserve_ports, len(host.gpus_by_worker)) for index, host in hosts}
+        calls = {
+            index: submit(index, HostAgent.reserve_ports, len(host.gpus_by_worker), pins[index].ports)
+            for index, host in hosts
+        }
         ports = self._crew.gather(calls, "reserve ports", START_DEADLINE_S)
         workers = [endpoint(pin.ips[0], port) for host, pin in enumerate(pins) for port in ports[host]]
         self._notify(f"each worker's TF_CONFIG is in {self._setting.run.path / LOG_FILE}")
@@ -145,7 +150,7 @@ class Launch:
         store = verdict.choice.store if verdict and verdict.choice else None
         store_port = 0
         if store and self._job.framework.has_store:
-            store_port = self._crew.call(store.host, HostAgent.open_store, store.address.ip)
+            store_port = self._crew.call(store.host, HostAgent.open_store, store.address.ip, pins[store.host].ports)
         doubt = verdict.doubt() if verdict and self._job.is_script else ""  # the watch covers a trainer
         tf_configs = self._tf_configs(pins)
         storage = b""

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 import msgspec
 
 from trainwire._control.gathering import TRAIN, Wishes, hold_meeting, tensorflow_ports
 from trainwire._errors import NetworkError
 from trainwire._launchers.job import LaunchedJob, Placing
+from trainwire._net import messages
 from trainwire._net.candidates import needs_of
+from trainwire._net.choose import Choice
 from trainwire._net.explain import codes
+from trainwire._net.explain.ranges import library_missing
 from trainwire._net.explain.render import describe_choice
 from trainwire._net.explain.verdict import Verdict, judge
 from trainwire._net.explain.words import count
@@ -20,14 +24,18 @@ from trainwire._net.meeting.calling import LOOKUP_S
 from trainwire._net.meeting.chair import Chair
 from trainwire._net.meeting.terms import AlreadyRunningError, MeetingError, Notify, Terms
 from trainwire._net.names import resolve
-from trainwire._net.pin import Pin, pin_for
+from trainwire._net.nat import lookalikes, outside_address
+from trainwire._net.pin import Confinement, Pin, pin_for
 from trainwire._net.probe.sockets import route_source
 from trainwire._net.report import Record, Report
 from trainwire._net.settings import read_settings
+from trainwire._net.survey import ask
 
 # TF_CONFIG for more would not fit the 128 KiB that Linux allows one variable.
 _MAX_TF_TASKS = 2000
 _NO_PIN = Pin((), {"grpc_proxy": ""})
+# How a host dials itself where its own address, at most ports, means another host.
+_LOOPBACK = {4: "127.0.0.1", 6: "::1"}
 
 
 class Outcome(Record, frozen=True):
@@ -64,17 +72,21 @@ def _unmeasured(terms: Terms, wishes: Wishes, rank: int, because: str) -> Outcom
     """For a host of an elastic job with nobody to measure against: the address that leads to the rendezvous."""
     store_ip = next(iter(resolve(terms.chair_hosts[0], LOOKUP_S) or ()), "127.0.0.1")
     source = route_source(store_ip)
-    host = describe_host(read_settings(os.environ, tuple(wishes.network.use), tuple(wishes.network.avoid)))
+    host = describe_host(read_settings(os.environ, wishes.network._settings()))
+    if host.lacks_library:
+        raise judge(Report("gloo", (host,), aborted=library_missing([host]))).error()
     if not (allowed := needs_of([host], "gloo")[0].allowed[0]):
         raise judge(Report("gloo", (host,))).error()
     address = min(allowed, key=lambda own: (own.is_loopback, own.ip != source, own.family))
-    placing = Placing(
-        rank, 1, 0, 1, rank, Pin((address.ip,), {"GLOO_SOCKET_IFNAME": address.interface}), store_ip, (), ()
-    )
+    confinement = Confinement((address.ip,), host.settings.ports) if host.settings.ports else None
+    pin = Pin((address.ip,), {"GLOO_SOCKET_IFNAME": address.interface}, confinement)
+    placing = Placing(rank, 1, 0, 1, rank, pin, store_ip, (), ())
     return Outcome(placing, (f"{because}, so nothing was measured; using {address.ip} on {address.interface}",))
 
 
 def _outcomes(chair: Chair, job: LaunchedJob, verdict: Verdict) -> list[Outcome]:
+    if verdict.choice and job.terms.is_elastic:  # all need as many devices, and a latecomer is not measured
+        verdict = replace(verdict, choice=verdict.choice.on_one_network())
     report, choice, size = verdict.report, verdict.choice, len(chair.joins)
     error = verdict.error() if verdict.diagnosis.findings else NetworkError("")
     if choice:
@@ -84,22 +96,46 @@ def _outcomes(chair: Chair, job: LaunchedJob, verdict: Verdict) -> list[Outcome]
             f"{members}{count(len(pins), 'host')} by {job.source}, {describe_choice(report, choice)}",
             *verdict.warnings(),
         )
-        ips = tuple(pins[host].ips[0] for host in chair.host_of_rank) if size <= _MAX_TF_TASKS else ()
-    elif error.code == codes.BEHIND_NAT and job.terms.seats:
+    elif error.code == codes.BEHIND_NAT and job.terms.seats and not any(link.via for link in report.links):
         # TensorFlow dials what is listed, so forwarded ports can carry it.
-        pins, ips = [_NO_PIN] * len(report.hosts), ()
+        pins = [_NO_PIN] * len(report.hosts)
         lines = ("the hosts are behind NAT, so the other tasks' addresses in TF_CONFIG stay as they are, unchecked",)
     else:
         return [Outcome(None, error=str(error), code=error.code)] * size
 
-    ports = tuple(tensorflow_ports(chair, job.terms)) if ips else ()
+    ips = _task_ips(chair, choice) if choice and size <= _MAX_TF_TASKS else [()] * len(pins)
+    ports = _task_ports(chair, job.terms, pins) if ips[0] else ()
     store_ips, doubt = _store_ips(chair, verdict), verdict.doubt()
     outcomes = []
     for rank, host in enumerate(chair.host_of_rank):
         here = chair.ranks_of_host[host]
-        placing = Placing(rank, size, here.index(rank), len(here), host, pins[host], store_ips[host], ips, ports)
+        placing = Placing(rank, size, here.index(rank), len(here), host, pins[host], store_ips[host], ips[host], ports)
         outcomes.append(Outcome(placing, lines if rank == here[0] else (), doubt))
     return outcomes
+
+
+def _task_ips(chair: Chair, choice: Choice) -> list[tuple[str, ...]]:
+    """By host: where it dials each rank. TensorFlow listens everywhere, so NAT needs no more than this."""
+    picks = choice.meshes[0].picks
+    if not any(pick.is_translated for pick in picks):
+        return [tuple(picks[host].address.ip for host in chair.host_of_rank)] * len(picks)
+    views = [[outside_address(pick, caller) or pick.address.ip for pick in picks] for caller in range(len(picks))]
+    for host in lookalikes(picks):
+        views[host][host] = _LOOPBACK[picks[host].address.family]
+    return [tuple(view[host] for host in chair.host_of_rank) for view in views]
+
+
+def _task_ports(chair: Chair, terms: Terms, pins: Sequence[Pin]) -> tuple[int, ...]:
+    ports = tensorflow_ports(chair, terms)
+    requests = {
+        host: messages.FindPorts(len(chair.ranks_of_host[host]), pin.ports)
+        for host, pin in enumerate(pins)
+        if pin.ports and not terms.seats
+    }
+    for host, found in zip(requests, ask(chair, requests, messages.FoundPorts), strict=True):
+        for rank, port in zip(chair.ranks_of_host[host], found.ports, strict=True):
+            ports[rank] = port
+    return tuple(ports)
 
 
 def _store_ips(chair: Chair, verdict: Verdict) -> list[str]:
@@ -108,9 +144,9 @@ def _store_ips(chair: Chair, verdict: Verdict) -> list[str]:
         return [""] * len(chair.ranks_of_host)
     pick = verdict.choice.meshes[0].picks[0]
     links = {(link.source, link.ip): link for link in verdict.report.links if link.target == 0}
-    ips = [pick.address.ip]
+    ips = [_LOOPBACK[pick.address.family] if 0 in lookalikes(verdict.choice.picks) else pick.address.ip]
     for host, ranks in enumerate(chair.ranks_of_host[1:], 1):
         met_at = chair.joins[ranks[0]].sees_chair_as
         is_sound = (host, met_at) in links and links[host, met_at].ok
-        ips.append(met_at if is_sound or host in pick.blocked else pick.address.ip)
+        ips.append(met_at if is_sound or host in pick.blocked or outside_address(pick, host) else pick.address.ip)
     return ips

@@ -9,13 +9,17 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from msgspec.structs import replace
+
 from trainwire._boot._trainwire_hooks import pin_frameworks
-from trainwire._control.gathering import Wishes
+from trainwire._control.gathering import Wishes, launch_environ
 from trainwire._control.meet import Outcome, meet
 from trainwire._launchers.discover import discover
 from trainwire._launchers.job import LaunchedJob
 from trainwire._launchers.schedulers import Flags
+from trainwire._launchers.torchrun import NO_SHARED_STORE
 from trainwire._net.meeting.terms import Notify
+from trainwire._ports import obey_rules
 from trainwire._worker.inheritance import DONE_VARIABLE, inherited_variables
 
 
@@ -28,7 +32,7 @@ def exec_command(
     """Becomes the command. Raises FileNotFoundError before any host is kept waiting for one that is not there."""
     if not shutil.which(command[0]):
         raise FileNotFoundError(f"{command[0]}: command not found, or not executable")
-    job = discover(flags, command, os.environ)
+    job = discover(flags, command, launch_environ(wishes.network))
     if job is None:
         raise ValueError(
             "nothing describes the job: no torchrun or accelerate command, TF_CONFIG, RANK, Slurm or mpirun. "
@@ -45,11 +49,12 @@ def exec_command(
 def connect_process(flags: Flags, wishes: Wishes, notify: Notify) -> None:
     if os.environ.get(DONE_VARIABLE) == os.environ.get("TF_CONFIG", ""):
         return
-    job = discover(flags, (), os.environ, sys.modules.keys() & {"torch", "tensorflow"})
+    job = discover(flags, (), launch_environ(wishes.network), sys.modules.keys() & {"torch", "tensorflow"})
     if job is None:
         notify("no launcher and no TF_CONFIG name other hosts, so there is nothing to connect")
         return
     os.environ.update(_variables(job, meet(job, wishes, notify)))
+    obey_rules()
     pin_frameworks()
 
 
@@ -60,4 +65,8 @@ def _variables(job: LaunchedJob, outcome: Outcome) -> dict[str, str]:
     if "TF_CONFIG" in variables:
         variables["grpc_proxy"] = ""
     tf_config = variables.get("TF_CONFIG", os.environ.get("TF_CONFIG", ""))
-    return variables | inherited_variables(outcome.placing.pin, tf_config, outcome.error)
+    pin = outcome.placing.pin
+    if pin.confinement and job.command and {**os.environ, **variables}.get(NO_SHARED_STORE) == "1":
+        # torchrun then finds the store's port by binding localhost.
+        pin = replace(pin, confinement=replace(pin.confinement, ips=(*pin.confinement.ips, "127.0.0.1", "::1")))
+    return variables | inherited_variables(pin, tf_config, outcome.error)

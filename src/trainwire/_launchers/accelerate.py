@@ -13,6 +13,7 @@ from trainwire._launchers.job import (
     LaunchedJob,
     Placing,
     check_rank,
+    default_port,
     numbered_terms,
     port_number,
     split_address,
@@ -46,7 +47,7 @@ def from_accelerate(
                 f"By {outer.source} there are {terms.size} machines. Give accelerate their total --num_processes."
             )
     else:
-        terms = _own_terms(options, size) if size > 1 else Terms(1, 0, ("localhost",), DEFAULT_PORT)
+        terms = _own_terms(options, size, environ) if size > 1 else Terms(1, 0, ("localhost",), DEFAULT_PORT)
 
     def rewrite(placing: Placing) -> list[str]:
         if placing.size == 1:
@@ -60,12 +61,12 @@ def from_accelerate(
     return LaunchedJob("accelerate's settings", terms, lambda p: p.rank_variables() if p.size > 1 else {}, rewrite)
 
 
-def _own_terms(options: Mapping[str, str], size: int) -> Terms:
+def _own_terms(options: Mapping[str, str], size: int, environ: Mapping[str, str]) -> Terms:
     if not options.get("main_process_ip"):
         raise ValueError(f"accelerate is given {size} machines, but no main_process_ip.")
     rank = whole_number(options.get("machine_rank", 0), "accelerate's machine_rank")
     check_rank(rank, size, "accelerate's machine_rank", "num_machines")
-    port = port_number(options.get("main_process_port", DEFAULT_PORT), "accelerate's main_process_port")
+    port = port_number(options.get("main_process_port", default_port(environ)), "accelerate's main_process_port")
     host, port = split_address(options["main_process_ip"], "accelerate's main_process_ip", port)
     return numbered_terms(size, ANY_RANK if options.get("rdzv_backend") == "c10d" else rank, host, port)
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from trainwire._net.meeting.terms import Terms
 from trainwire._net.pin import Pin
 from trainwire._net.report import Record, parse_ip
+from trainwire._net.settings import own_settings
 
 DEFAULT_PORT = 29500
 MAX_MEMBERS = 100_000
@@ -56,6 +57,13 @@ def whole_number(text: object, origin: str, low: int = 0, high: int = MAX_MEMBER
 
 def port_number(text: object, origin: str) -> int:
     return whole_number(text, origin, 1, 65535)
+
+
+def default_port(environ: Mapping[str, str], usual: int = DEFAULT_PORT, turn: int = 0) -> int:
+    """The port of a job that names none. Where there is a range, only that is known to be open."""
+    if not (ports := own_settings(environ).ports):
+        return usual
+    return ports[0] + turn % (ports[1] - ports[0] + 1)
 
 
 def check_rank(rank: int, size: int, rank_origin: str, size_origin: str) -> None:

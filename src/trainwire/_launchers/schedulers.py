@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from trainwire._launchers.job import (
-    DEFAULT_PORT,
     LaunchedJob,
     Placing,
     check_rank,
+    default_port,
     numbered_terms,
     port_number,
     split_address,
@@ -44,17 +44,17 @@ def from_flags(flags: Flags, environ: Environ) -> LaunchedJob | None:
         raise ValueError("--nnodes, --node-rank and --master-addr go together.")
     size, rank = whole_number(flags.nnodes, "--nnodes", 1), whole_number(flags.node_rank, "--node-rank")
     check_rank(rank, size, "--node-rank", "--nnodes")
-    return _job("the flags", numbered_terms(size, rank, *_master(flags, environ, "", DEFAULT_PORT)))
+    return _job("the flags", numbered_terms(size, rank, *_master(flags, environ, "", default_port(environ))))
 
 
 def from_rank_variables(flags: Flags, environ: Environ) -> LaunchedJob | None:
     if not all(environ.get(name) for name in ("RANK", "WORLD_SIZE")):
         return None
     size, rank = _size_and_rank(environ, "WORLD_SIZE", "RANK")
-    host, port = _master(flags, environ, "" if size > 1 else "localhost", DEFAULT_PORT)
+    host, port = _master(flags, environ, "" if size > 1 else "localhost", default_port(environ))
     # torchrun's own store holds the job's port already.
     taken = environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    meeting_port = flags.master_port or (port + _BESIDE_TORCHRUN * (1 if port < 65000 else -1) if taken else port)
+    meeting_port = flags.master_port or (_beside(port, environ) if taken else port)
     job_port = port_number(environ["MASTER_PORT"], "MASTER_PORT") if taken else meeting_port
     job = _job("RANK and MASTER_ADDR", numbered_terms(size, rank, host, meeting_port), job_port)
 
@@ -79,7 +79,7 @@ def from_open_mpi(flags: Flags, environ: Environ) -> LaunchedJob | None:
         hosts = ["localhost"]
     elif not hosts and (nodes := environ.get("SLURM_JOB_NODELIST")):
         hosts = [first_host(nodes)]
-    host, port = _master(flags, environ, hosts[0] if hosts else "", _port_of(job))
+    host, port = _master(flags, environ, hosts[0] if hosts else "", _port_of(job, environ))
     advice = "If mpirun does not run on rank 0's host, pass that host to it with -x MASTER_ADDR=HOST."
     candidates = tuple(hosts) if host in hosts else (host,)
     return _job("Open MPI", Terms(size, rank, candidates, port, job=job, how_to_start=advice))
@@ -95,7 +95,7 @@ def from_slurm(flags: Flags, environ: Environ) -> LaunchedJob | None:
     size, rank = _size_and_rank(environ, count, "SLURM_PROCID")
     nodes = environ.get(first_set("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"))
     job = ".".join(filter(None, (environ.get("SLURM_JOB_ID"), environ.get("SLURM_STEP_ID"))))
-    host, port = _master(flags, environ, first_host(nodes) if nodes else "", _port_of(job))
+    host, port = _master(flags, environ, first_host(nodes) if nodes else "", _port_of(job, environ))
     advice = "Start the command with srun: a batch script by itself runs only once, on the first node."
     return _job("Slurm", numbered_terms(size, rank, host, port, job=job, how_to_start=advice))
 
@@ -126,8 +126,17 @@ def _master(flags: Flags, environ: Environ, host: str, port: int) -> tuple[str, 
     return host, flags.master_port or port
 
 
-def _port_of(job: str) -> int:
-    return _DERIVED_PORTS[zlib.crc32(job.encode()) % len(_DERIVED_PORTS)] if job else DEFAULT_PORT
+def _port_of(job: str, environ: Environ) -> int:
+    turn = zlib.crc32(job.encode())
+    return default_port(environ, _DERIVED_PORTS[turn % len(_DERIVED_PORTS)], turn) if job else default_port(environ)
+
+
+def _beside(port: int, environ: Environ) -> int:
+    """Where to meet when torchrun holds `port`."""
+    usual = port + _BESIDE_TORCHRUN * (1 if port < 65000 else -1)
+    turn = usual - default_port(environ)  # keeps the usual port if the range has it
+    near = (default_port(environ, usual, turn + step) for step in (0, 1))
+    return next((other for other in near if other != port), usual)
 
 
 def _job(source: str, terms: Terms, job_port: int | None = None) -> LaunchedJob:

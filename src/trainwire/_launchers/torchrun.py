@@ -11,6 +11,7 @@ from trainwire._launchers.job import (
     LaunchedJob,
     Placing,
     check_rank,
+    default_port,
     numbered_terms,
     port_number,
     split_address,
@@ -19,8 +20,9 @@ from trainwire._launchers.job import (
 from trainwire._net.meeting.terms import ANY_RANK, Terms
 from trainwire._net.report import endpoint
 
+NO_SHARED_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
+
 _C10D_PORT = 29400
-_NO_SHARED_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 _MODULES = ("torch.distributed.run", "torch.distributed.launch")
 _SWITCHES = ("standalone", "module", "no-python", "run-path", "virtual-local-rank", "use-env", "help")
 _READ = ("nnodes", "node-rank", "master-addr", "master-port", "rdzv-backend", "rdzv-endpoint", "rdzv-id", "rdzv-conf")
@@ -60,26 +62,27 @@ def from_torchrun(
     elif "standalone" in options or alone or "nnodes" not in options:
         terms, backend = Terms(1, 0, ("localhost",), DEFAULT_PORT), "alone"
     elif backend in ("static", "c10d"):
-        terms = _static_terms(options) if backend == "static" else _c10d_terms(options)
+        terms = (_static_terms if backend == "static" else _c10d_terms)(options, environ)
     else:
         raise ValueError(f"torchrun --rdzv-backend {backend} is not supported. Use c10d or static.")
 
     def rewrite(placing: Placing) -> list[str]:
         # Of a repeated option the last counts, so the user's own need not be removed.
         added = [f"--local-addr={placing.pin.ips[0]}"]
-        if backend != "alone":
-            added += [f"--rdzv-backend={backend}", f"--rdzv-endpoint={endpoint(placing.store_ip, terms.port)}"]
-        if backend == "static":
+        # c10d tells hosts apart by their address and process id, which containers may have in common.
+        rendezvous = "static" if placing.pin.confinement and placing.pin.confinement.has_lookalikes else backend
+        if rendezvous != "alone":
+            added += [f"--rdzv-backend={rendezvous}", f"--rdzv-endpoint={endpoint(placing.store_ip, terms.port)}"]
+        if rendezvous == "static":
             added += [f"--nnodes={placing.size}", f"--node-rank={placing.rank}"]
-        if backend == "c10d":
+        if rendezvous == "c10d":
             conf = [options.get("rdzv-conf", ""), f"is_host={int(placing.rank == 0)}"]
             conf += ["last_call_timeout=1"] * (placing.size < terms.size)  # the meeting has made that call
             added.append(f"--rdzv-conf={','.join(filter(None, conf))}")
         return [*command[:script], *added, *command[script:]]
 
     # With a shared store, torchrun publishes the master's address only once, and a latecomer waits for it in vain.
-    is_elastic = 0 < terms.enough < terms.size
-    variables = {_NO_SHARED_STORE: environ.get(_NO_SHARED_STORE, "1")} if is_elastic else {}
+    variables = {NO_SHARED_STORE: environ.get(NO_SHARED_STORE, "1")} if terms.is_elastic else {}
     return LaunchedJob("torchrun's arguments", terms, lambda placing: dict(variables), rewrite)
 
 
@@ -103,21 +106,22 @@ def _parse(command: Sequence[str], start: int, environ: Mapping[str, str]) -> tu
     return options, index
 
 
-def _static_terms(options: Mapping[str, str]) -> Terms:
+def _static_terms(options: Mapping[str, str], environ: Mapping[str, str]) -> Terms:
     size = whole_number(options["nnodes"].rpartition(":")[2], "torchrun --nnodes", 1)
     rank = whole_number(options.get("node-rank", 0), "torchrun --node-rank")
     check_rank(rank, size, "torchrun --node-rank", "--nnodes")
-    port = port_number(options.get("master-port", DEFAULT_PORT), "torchrun --master-port")
+    port = port_number(options.get("master-port", default_port(environ)), "torchrun --master-port")
     where = options.get("rdzv-endpoint") or options.get("master-addr", "127.0.0.1")
     host, port = split_address(where, "torchrun --master-addr or --rdzv-endpoint", port)
     advice = "Run the same command on every host, each with its own --node-rank."
     return numbered_terms(size, rank, host, port, job=options.get("rdzv-id", ""), how_to_start=advice)
 
 
-def _c10d_terms(options: Mapping[str, str]) -> Terms:
+def _c10d_terms(options: Mapping[str, str], environ: Mapping[str, str]) -> Terms:
     low, _, high = options["nnodes"].partition(":")
     enough, size = (whole_number(text, "torchrun --nnodes", 1) for text in (low, high or low))
-    host, port = split_address(options.get("rdzv-endpoint") or "localhost", "torchrun --rdzv-endpoint", _C10D_PORT)
+    where = options.get("rdzv-endpoint") or "localhost"
+    host, port = split_address(where, "torchrun --rdzv-endpoint", default_port(environ, _C10D_PORT))
     is_host = re.search(r"\bis_host=(1|true|t|yes|y)\b", options.get("rdzv-conf", ""), re.IGNORECASE)
     advice = f"Run the same command on {size} hosts, one of which is {host}."
     rank = 0 if is_host else ANY_RANK

@@ -18,18 +18,19 @@ class Need:
 
     backend: Backend
     allowed: tuple[tuple[Address, ...], ...]  # by host
+    may_spread: bool = False  # whether it may take further networks too
 
 
 def needs_of(hosts: Sequence[Host], backend: Backend) -> list[Need]:
     """Gloo's meshes, one for each entry of GLOO_SOCKET_IFNAME; then NCCL's, on a GPU job. Or TensorFlow's."""
     plausible = plausible_addresses(hosts)
 
-    def need(user: Backend, permits: Callable[[Host, Address], bool]) -> Need:
+    def need(user: Backend, permits: Callable[[Host, Address], bool], may_spread: bool = False) -> Need:
         allowed = [
             [address for address in addresses if _ours_permit(host, address) and permits(host, address)]
             for host, addresses in zip(hosts, plausible, strict=True)
         ]
-        return Need(user, tuple(tuple(addresses[:MAX_CANDIDATES]) for addresses in allowed))
+        return Need(user, tuple(tuple(addresses[:MAX_CANDIDATES]) for addresses in allowed), may_spread)
 
     def gloo_mesh(position: int) -> Need:
         def permits(host: Host, address: Address) -> bool:
@@ -37,15 +38,19 @@ def needs_of(hosts: Sequence[Host], backend: Backend) -> list[Need]:
                 return address.interface == names[position % len(names)].partition(":")[0]
             return backend != "nccl" or nccl_allows(host.settings, address)
 
-        return need("gloo", permits)
+        return need("gloo", permits, may_spread=not any(host.settings.gloo_ifname for host in hosts))
 
     if backend == "grpc":
         return [need("grpc", lambda host, address: True)]
     meshes = max(len(gloo_interfaces(host.settings)) for host in hosts) or 1
     needs = [gloo_mesh(position) for position in range(meshes)]
     if backend == "nccl":
-        needs.append(need("nccl", lambda host, address: not address.secondary and nccl_allows(host.settings, address)))
+        needs.append(need("nccl", _nccl_permits, may_spread=True))
     return needs
+
+
+def _nccl_permits(host: Host, address: Address) -> bool:
+    return not address.secondary and nccl_allows(host.settings, address)
 
 
 def plausible_addresses(hosts: Sequence[Host]) -> list[list[Address]]:

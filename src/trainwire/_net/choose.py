@@ -9,18 +9,17 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from trainwire._net.candidates import Need, needs_of
 from trainwire._net.one_way import choose_one_way
-from trainwire._net.reach import Option, Reach
+from trainwire._net.parallel import further_networks
+from trainwire._net.reach import CEILING_MBIT, Option, Reach
 from trainwire._net.report import Backend, IPNetwork, Report, parse_ip
 
 FAMILIES = (4, 6)
 NEAR_TIE = 0.75
-# Past this speed a short stream from Python times the CPU, not the link.
-CEILING_MBIT = 8000.0
 
 T = TypeVar("T")
 
@@ -30,6 +29,11 @@ class Mesh:
     backend: Backend
     picks: tuple[Option, ...]  # by host
     working: tuple[tuple[Option, ...], ...]  # by host: all that were in the running
+    further: tuple[tuple[Option, ...], ...] = ()  # picks on other networks, which are used beside these
+
+    @property
+    def networks(self) -> tuple[tuple[Option, ...], ...]:
+        return (self.picks, *self.further)
 
     @property
     def one_way(self) -> bool:
@@ -49,6 +53,14 @@ class Choice:
     def store(self) -> Option:
         """Where all ranks can meet: the first host that every other reaches."""
         return next(pick for pick in self.meshes[0].picks if not pick.blocked)
+
+    @property
+    def picks(self) -> list[Option]:
+        """Every address on which the job will listen."""
+        return [pick for mesh in self.meshes for picks in mesh.networks for pick in picks]
+
+    def on_one_network(self) -> Choice:
+        return Choice(tuple(replace(mesh, further=()) for mesh in self.meshes))
 
 
 def choose(report: Report) -> Choice | None:
@@ -92,7 +104,9 @@ def _exposure(option: Option) -> int:
 def _fastest_mesh(reach: Reach, need: Need, working: list[list[Option]]) -> Mesh:
     members = Counter(subnet for options in working for subnet in {option.address.subnet for option in options})
     picks = [min(_near_fastest(options, reach.mbit), key=lambda tied: _tie_break(tied, members)) for options in working]
-    return Mesh(need.backend, tuple(picks), tuple(map(tuple, working)))
+    ranked = [sorted(options, key=lambda option: _tie_break(option, members)) for options in working]
+    further = further_networks(reach, tuple(picks), ranked) if need.may_spread else ()
+    return Mesh(need.backend, tuple(picks), tuple(map(tuple, working)), further)
 
 
 def _near_fastest(items: Sequence[T], mbit: Callable[[T], float]) -> list[T]:

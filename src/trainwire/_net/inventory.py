@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from trainwire._net.report import Address, Host, RdmaPort, Settings
+from trainwire._ports import LIBRARY
 
 _IANA_PORT_RANGE = (49152, 65535)
 
@@ -20,9 +21,10 @@ def describe_host(settings: Settings) -> Host:
         addresses=list_addresses(),
         network_stack=_network_stack(),
         settings=settings,
-        port_range=_port_range(),
+        port_range=settings.ports or _port_range(),
         rdma=list_rdma_ports(Path("/sys/class/infiniband")),
         has_gpu=Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"),
+        lacks_library=bool(settings.ports) and not LIBRARY.exists(),
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trainwire._net.report import Checkup, Firewall, Host, Link, Record
+from trainwire._net.report import Checkup, Firewall, Host, Link, PortRange, Record, Settings
 
 
 class Message(Record, frozen=True, tag=True):
@@ -11,8 +11,7 @@ class Message(Record, frozen=True, tag=True):
 
 class Describe(Message, frozen=True):
     variables: dict[str, str]  # apply where the host's own environment lacks them
-    use: tuple[str, ...]
-    avoid: tuple[str, ...]
+    given: Settings  # from flags or a config; they win over any variable
 
 
 class Described(Message, frozen=True):
@@ -35,6 +34,11 @@ class Dial(Record, frozen=True):
     ip: str
     ports: tuple[int, ...]
     known_ports: tuple[int, ...] = ()  # only knocked on, to tell a port filter from a dead path
+    via: str = ""  # an outside address to dial in place of `ip`
+
+    @property
+    def dialled(self) -> str:
+        return self.via or self.ip
 
 
 class DialAll(Message, frozen=True):
@@ -66,9 +70,18 @@ class CheckedUp(Message, frozen=True):
     checkup: Checkup
 
 
+class FindPorts(Message, frozen=True):
+    count: int
+    within: PortRange
+
+
+class FoundPorts(Message, frozen=True):
+    ports: tuple[int, ...]
+
+
 class StopListening(Message, frozen=True):
     pass
 
 
-Request = Describe | Listen | DialAll | TimeLink | ReadFirewall | CheckUp | StopListening
-Reply = Described | Listening | Measured | FirewallRead | CheckedUp
+Request = Describe | Listen | DialAll | TimeLink | ReadFirewall | CheckUp | FindPorts | StopListening
+Reply = Described | Listening | Measured | FirewallRead | CheckedUp | FoundPorts

@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from trainwire._net.candidates import needs_of, shares_stack
-from trainwire._net.choose import CEILING_MBIT, NEAR_TIE, finalists_by_family
+from trainwire._net.choose import NEAR_TIE, finalists_by_family
 from trainwire._net.messages import Dial, Listening
-from trainwire._net.reach import Path, Reach
+from trainwire._net.parallel import LIKE_SPEED
+from trainwire._net.reach import CEILING_MBIT, Path, Reach
 from trainwire._net.report import Backend, Host, Link, Outcome, Report
 
 ALL_PAIRS_UP_TO = 128
@@ -34,10 +35,10 @@ def ports_to_probe(host: Host, backend: Backend, seed: int) -> tuple[int, ...]:
     if host.job_ports:
         return host.job_ports
     low, high = host.port_range
-    if backend != "nccl":
+    if backend != "nccl" and not host.settings.ports:
         high = (low + high) // 2  # Linux gives SO_REUSEADDR listeners the lower half
     inset = seed % max(1, (high - low) // 16)
-    return (low + inset, high - inset)
+    return tuple(dict.fromkeys((low + inset, high - inset)))
 
 
 def peers_of(source: int, count: int) -> list[int]:
@@ -81,15 +82,16 @@ def contested_links(report: Report) -> list[Link]:
     return list(contested.values())
 
 
-def doubtful_links(timed: Sequence[Link]) -> list[Link]:
-    """Links that lost to another of their pair, but perhaps only because a CPU was busy."""
+def doubtful_links(timed: Sequence[Link], share: float) -> list[Link]:
+    """Links that lost to the best of their pair with over `share` of its speed, perhaps only because a CPU was busy."""
     best: dict[frozenset[int], float] = defaultdict(float)
     for link in timed:
         best[_pair(link)] = max(best[_pair(link)], min(link.mbit or 0.0, CEILING_MBIT))
     return [
         link
         for link in timed
-        if not link.mbit or best[_pair(link)] / 8 < link.mbit < best[_pair(link)] * (1 + NEAR_TIE) / 2
+        if (not link.mbit and share < NEAR_TIE)
+        or best[_pair(link)] * share < (link.mbit or 0.0) < best[_pair(link)] * LIKE_SPEED
     ]
 
 

@@ -7,7 +7,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from trainwire._net.candidates import Need, is_exposed
-from trainwire._net.report import Address, Link, Report
+from trainwire._net.report import Address, Link, Report, parse_ip
+
+# Past this speed a short stream from Python times the CPU, not the link.
+CEILING_MBIT = 8000.0
 
 End = tuple[int, str]
 Path = tuple[End, End]
@@ -22,6 +25,11 @@ class Option:
     links: tuple[Link, ...]
     blocked: frozenset[int]  # the peers that cannot dial it
     exposed: bool
+
+    @property
+    def is_translated(self) -> bool:
+        """Whether some peer reaches it through NAT."""
+        return any(link.via for link in self.links)
 
 
 class Reach:
@@ -74,4 +82,7 @@ class Reach:
     def _option(self, host: int, address: Address) -> Option:
         links = tuple(self._inbound.get((host, address.ip), ()))
         blocked = frozenset(link.source for link in links if not link.ok)
-        return Option(host, address, links, blocked, is_exposed(self._hosts[host], address))
+        owner = self._hosts[host]
+        unasked = {link.via for link in links if link.via} - set(owner.settings.outside)
+        exposed = is_exposed(owner, address) or any(parse_ip(via).is_global for via in unasked)
+        return Option(host, address, links, blocked, exposed)

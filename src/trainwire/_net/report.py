@@ -14,6 +14,7 @@ FORMAT = 1
 Backend = Literal["gloo", "nccl", "grpc"]  # grpc: TensorFlow
 IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 IPNetwork = ipaddress.IPv4Network | ipaddress.IPv6Network
+PortRange = tuple[int, int]  # both ends included
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -67,7 +68,7 @@ class Address(Record, frozen=True):
 
 
 class Settings(Record, frozen=True):
-    """The user's own word on which interfaces to use."""
+    """The user's own word on which interfaces and ports to use."""
 
     use: tuple[str, ...] = ()
     avoid: tuple[str, ...] = ()
@@ -75,6 +76,11 @@ class Settings(Record, frozen=True):
     nccl_ifname: str = ""
     nccl_family: str = ""
     nccl_file: str = ""  # the nccl.conf that gave either NCCL value
+    ports: PortRange | None = None
+    outside: tuple[str, ...] = ()  # addresses that may lead to this host through NAT
+
+
+NO_SETTINGS = Settings()
 
 
 class RdmaPort(Record, frozen=True):
@@ -89,13 +95,15 @@ class Host(Record, frozen=True):
     name: str
     addresses: tuple[Address, ...]
     network_stack: str = ""  # equal on hosts that may share one loopback
-    settings: Settings = Settings()
-    port_range: tuple[int, int] = (32768, 60999)  # where the kernel puts a listener on port 0
+    settings: Settings = NO_SETTINGS
+    port_range: PortRange = (32768, 60999)  # where a listener on port 0 lands: the user's range, or the kernel's
     rdma: tuple[RdmaPort, ...] = ()
     has_gpu: bool = False
     known_as: str = ""  # the address at which the launcher knows this host
+    also_known_as: tuple[str, ...] = ()  # where hosts dialled it at different addresses
     known_ports: tuple[int, ...] = ()  # ports that the launcher uses, so likely open
     job_ports: tuple[int, ...] = ()  # where the job will listen, if it does not take random ports
+    lacks_library: bool = False  # it has a range of ports, but not the library that applies one
 
     def address(self, ip: str) -> Address | None:
         return next((address for address in self.addresses if address.ip == ip), None)
@@ -128,14 +136,21 @@ class Link(Record, frozen=True):
     seen_as: str = ""  # the source address that the target saw, if it was another
     answered_by: int | None = None  # the job's host that answered in the target's place
     open_port: int | None = None  # a port that passed although `port` did not
+    via: str = ""  # the outside address that was dialled in place of `ip`
 
     def __post_init__(self) -> None:
-        for ip in filter(None, (self.ip, self.source_ip, self.seen_as)):
+        for ip in filter(None, (self.ip, self.source_ip, self.seen_as, self.via)):
             parse_ip(ip)
 
     @property
     def ok(self) -> bool:
         return self.outcome is Outcome.OK
+
+    @property
+    def reaches_neighbour(self) -> bool:
+        """Whether the failure looks like a filter or a switch between hosts that share a network, and not like NAT."""
+        filtered = not self.routed and self.outcome in (Outcome.DROPPED, Outcome.REFUSED)
+        return not self.via and (filtered or self.outcome is Outcome.LARGE_PACKETS_LOST)
 
 
 class Chain(Record, frozen=True):

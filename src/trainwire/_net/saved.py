@@ -31,7 +31,9 @@ def to_json(verdict: Verdict) -> str:
             {
                 "host": host.name,
                 "addresses": [
-                    {"for": mesh.backend, **msgspec.to_builtins(mesh.picks[index].address)} for mesh in choice.meshes
+                    {"for": mesh.backend, **msgspec.to_builtins(picks[index].address)}
+                    for mesh in choice.meshes
+                    for picks in mesh.networks
                 ],
                 "exports": exports_for(report, choice, index),
             }
@@ -95,7 +97,8 @@ def _check(report: Report) -> None:
             raise ValueError(f"a link leads to {link.ip}, which is not an address of its target")
     for host in report.hosts:
         parse_rules([*host.settings.use, *host.settings.avoid], host.name)
-        parse_ip(host.known_as or "::")
+        for ip in (host.known_as or "::", *host.also_known_as):
+            parse_ip(ip)
     for ips in (ips for checkup in report.checkups for ips in checkup.resolved.values()):
         for ip in ips or ():
             parse_ip(ip)

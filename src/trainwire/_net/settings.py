@@ -1,4 +1,4 @@
-"""Reads the user's interface settings, and matches them as their owners do."""
+"""Reads the user's network settings, and matches them as their owners do."""
 
 from __future__ import annotations
 
@@ -9,13 +9,19 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from trainwire._net.report import Address, Settings, parse_ip
+from msgspec.structs import replace
+
+from trainwire._net.report import NO_SETTINGS, Address, PortRange, Settings, parse_ip
 
 USE_VARIABLE = "TRAINWIRE_NET_USE"
 AVOID_VARIABLE = "TRAINWIRE_NET_AVOID"
+PORTS_VARIABLE = "TRAINWIRE_PORTS"
+OUTSIDE_VARIABLE = "TRAINWIRE_OUTSIDE_ADDRESS"
+MAX_OUTSIDE_ADDRESSES = 16
 NCCL_FAMILIES = {4: "AF_INET", 6: "AF_INET6"}
 
-_VARIABLES = (USE_VARIABLE, AVOID_VARIABLE, "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY")
+_OUR_VARIABLES = (USE_VARIABLE, AVOID_VARIABLE, PORTS_VARIABLE, OUTSIDE_VARIABLE)
+_VARIABLES = (*_OUR_VARIABLES, "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY")
 _CONF_LINE = re.compile(r"\s*(?:export\s+)?(NCCL_\w+)\s*=([^#]*)")
 _CONF_LIMIT = 1 << 20
 
@@ -42,14 +48,51 @@ def _looks_numeric(rule: str) -> bool:
     return "/" in rule or rule.count(":") > 1 or re.fullmatch(r"\d+\.[\d.*]*", rule) is not None
 
 
+def parse_ports(ports: object, origin: str) -> PortRange | None:
+    """From "LOW-HIGH", a pair or a range. None and the empty string set no range."""
+    if ports is None or (isinstance(ports, str) and not ports.strip()):
+        return None
+    if isinstance(ports, range) and ports.step == 1:
+        ports = (ports.start, ports.stop - 1)
+    text = "-".join(map(str, ports)) if isinstance(ports, tuple | list) else str(ports)
+    if not (match := re.fullmatch(r"\s*([0-9]{1,9})\s*[-:\u2013]\s*([0-9]{1,9})\s*", text)):
+        raise ValueError(f"{origin}: {ports!r} is not one range of ports, such as 20000-20999.")
+    low, high = int(match[1]), int(match[2])
+    if not 1024 <= low <= high <= 0xFFFF:
+        raise ValueError(f"{origin}: {low}-{high} must lie within 1024-65535, and name the lower port first.")
+    return low, high
+
+
+def parse_outside(addresses: str | Iterable[str], origin: str) -> tuple[str, ...]:
+    items = [addresses] if isinstance(addresses, str) or not isinstance(addresses, Iterable) else addresses
+    parsed = []
+    for word in split_list(",".join(map(str, items))):
+        try:
+            parsed.append(str(parse_ip(word.strip("[]").partition("%")[0])))
+        except ValueError:
+            raise ValueError(f"{origin}: {word!r} is not a numeric address without a port, as 203.0.113.7.") from None
+    if len(parsed) > MAX_OUTSIDE_ADDRESSES:
+        raise ValueError(f"{origin} takes at most {MAX_OUTSIDE_ADDRESSES} addresses. Give each host only its own.")
+    return tuple(parsed)
+
+
+def own_settings(environ: Mapping[str, str], given: Settings = NO_SETTINGS) -> Settings:
+    """trainwire's own. What is `given`, by a flag or a config, wins over a variable."""
+    return Settings(
+        use=given.use or parse_rules(environ.get(USE_VARIABLE, ""), USE_VARIABLE),
+        avoid=given.avoid or parse_rules(environ.get(AVOID_VARIABLE, ""), AVOID_VARIABLE),
+        ports=given.ports or parse_ports(environ.get(PORTS_VARIABLE), PORTS_VARIABLE),
+        outside=given.outside or parse_outside(environ.get(OUTSIDE_VARIABLE, ""), OUTSIDE_VARIABLE),
+    )
+
+
 def forwarded_variables(environ: Mapping[str, str]) -> dict[str, str]:
     """The settings of the launching process, for hosts that have none of their own."""
-    for name in (USE_VARIABLE, AVOID_VARIABLE):
-        parse_rules(environ.get(name, ""), name)
+    own_settings(environ)  # refuses a malformed one
     return {name: environ[name] for name in _VARIABLES if environ.get(name)}
 
 
-def read_settings(environ: Mapping[str, str], use: tuple[str, ...] = (), avoid: tuple[str, ...] = ()) -> Settings:
+def read_settings(environ: Mapping[str, str], given: Settings = NO_SETTINGS) -> Settings:
     nccl = {name: environ.get(name, "") for name in ("NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY")}
     nccl_file = ""
     personal = environ.get("NCCL_CONF_FILE") or Path(environ.get("HOME", "/"), ".nccl.conf")
@@ -57,9 +100,8 @@ def read_settings(environ: Mapping[str, str], use: tuple[str, ...] = (), avoid: 
         for name, value in read_nccl_conf(path).items():
             if nccl.get(name) == "":
                 nccl[name], nccl_file = value, str(path)
-    return Settings(
-        use=use or parse_rules(environ.get(USE_VARIABLE, ""), USE_VARIABLE),
-        avoid=avoid or parse_rules(environ.get(AVOID_VARIABLE, ""), AVOID_VARIABLE),
+    return replace(
+        own_settings(environ, given),
         gloo_ifname=environ.get("GLOO_SOCKET_IFNAME", "").strip(),
         nccl_ifname=nccl["NCCL_SOCKET_IFNAME"].strip(),
         nccl_family=nccl["NCCL_SOCKET_FAMILY"].strip(),

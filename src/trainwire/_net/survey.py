@@ -12,14 +12,18 @@ from typing import Protocol, TypeVar
 
 from msgspec.structs import replace
 
-from trainwire._net import messages, plan
-from trainwire._net.choose import choose
+from trainwire._net import messages, nat, plan
+from trainwire._net.choose import NEAR_TIE, choose
 from trainwire._net.explain.confinement import port_in_use
-from trainwire._net.report import Backend, Finding, Host, Link, Outcome, Report
+from trainwire._net.explain.ranges import library_missing, no_free_port, too_few_to_share
+from trainwire._net.report import NO_SETTINGS, Backend, Finding, Host, Link, Outcome, Report, Settings
 from trainwire._net.settings import forwarded_variables
 
 REPLY_DEADLINE_S = 60.0
-_RETIMINGS = 2
+# For each further timing of a loser: the share of the best speed that it must have shown.
+_RETIMINGS = (1 / 8, 1 / 8, NEAR_TIE, NEAR_TIE)
+# A host that gets through shows its peer its own outside address, which a second round can then try.
+_DETOUR_ROUNDS = 2
 _MAX_NAMES = 16
 
 R = TypeVar("R", bound=messages.Reply)
@@ -32,6 +36,7 @@ class Contact:
     known_as: str = ""
     known_ports: tuple[int, ...] = ()
     job_ports: tuple[int, ...] = ()
+    also_known_as: tuple[str, ...] = ()
 
 
 class Cluster(Protocol):
@@ -47,17 +52,18 @@ class Cluster(Protocol):
 def survey(
     cluster: Cluster,
     backend: Backend | None,
-    use: tuple[str, ...] = (),
-    avoid: tuple[str, ...] = (),
+    given: Settings = NO_SETTINGS,
     environ: Mapping[str, str] = os.environ,
 ) -> Report:
     """Measures the cluster. With no backend named, NCCL counts where a GPU or a setting suggests it."""
     started = time.monotonic()
-    hosts = _describe(cluster, messages.Describe(forwarded_variables(environ), use, avoid))
+    hosts = _describe(cluster, messages.Describe(forwarded_variables(environ), given))
     if backend is None:
         backend = "nccl" if any(host.has_gpu or host.settings.nccl_ifname for host in hosts) else "gloo"
     report = Report(backend, hosts)
-    if len(hosts) > 1:
+    if any(host.lacks_library for host in hosts):
+        report = replace(report, aborted=library_missing(hosts))
+    elif len(hosts) > 1:
         report = _measure(cluster, report)
         cluster.exchange(dict.fromkeys(range(len(hosts)), messages.StopListening()))
     return replace(report, seconds=round(time.monotonic() - started, 3))
@@ -86,14 +92,19 @@ def _measure(cluster: Cluster, report: Report) -> Report:
     dials, hopeless = plan.plan_dials(hosts, listening)
     report = replace(report, links=(*hopeless, *_dial(cluster, dict(enumerate(dials)), patient=False)))
     if not _is_sound(report):
-        report = _redial(cluster, report, listening)
+        report = _try_detours(cluster, report, listening)
         if not _is_sound(report):
-            return _add_firewalls(cluster, report)
-    return _add_speeds(cluster, report)
+            report = _redial(cluster, report, listening)
+            if not _is_sound(report):
+                return _add_firewalls(cluster, report)
+    report = _add_speeds(cluster, report)
+    return replace(report, aborted=too_few_to_share(report))
 
 
 def _busy_ports(hosts: Sequence[Host], listening: Sequence[messages.Listening]) -> Iterator[Finding]:
     for host, listens in zip(hosts, listening, strict=True):
+        if listens.ips and not listens.ports and not host.job_ports:
+            yield no_free_port(host)
         yield from (
             port_in_use(host.name, port) for port in host.job_ports if listens.ips and port not in listens.ports
         )
@@ -109,26 +120,56 @@ def _dial(cluster: Cluster, dials: Mapping[int, Sequence[messages.Dial]], patien
     return [link for reply in ask(cluster, requests, messages.Measured) for link in reply.links]
 
 
+def _try_detours(cluster: Cluster, report: Report, listening: Sequence[messages.Listening]) -> Report:
+    for _ in range(_DETOUR_ROUNDS):
+        dials = nat.plan_detours(report, listening)
+        working = [link for link in _dial(cluster, dials, patient=False) if link.ok] if dials else []
+        if not working:
+            break
+        report = _with_links(report, nat.telling_detours(report, working))
+        if _is_sound(report):
+            break
+    return report
+
+
 def _redial(cluster: Cluster, report: Report, listening: Sequence[messages.Listening]) -> Report:
     """Only now is a silent address worth waiting for, and a failure worth telling apart from others."""
-    dials = defaultdict(list)
+    dials = defaultdict(list, nat.plan_detours(report, listening))
     for link in report.links:
         if link.outcome not in (Outcome.OK, Outcome.OWN_ADDRESS):
             ports, known_ports = listening[link.target].ports, report.hosts[link.target].known_ports
             dials[link.source].append(messages.Dial(link.target, link.ip, ports, known_ports))
-    return _with_links(report, _dial(cluster, dials, patient=True))
+    links = _dial(cluster, dials, patient=True)
+    report = _with_links(report, [link for link in links if not link.via])
+    return _with_links(report, nat.telling_detours(report, [link for link in links if link.via]))
 
 
 def _add_speeds(cluster: Cluster, report: Report) -> Report:
-    due = plan.contested_links(report)
-    for _ in range(1 + _RETIMINGS):
-        timed: list[Link] = []
-        for links in plan.in_rounds(due):
-            replies = ask(cluster, {link.source: messages.TimeLink(link) for link in links}, messages.Measured)
-            timed += [link for reply in replies for link in reply.links]
-        report = _with_links(report, timed)
-        due = plan.doubtful_links([link for link in report.links if link.mbit is not None])
+    if not (contested := plan.contested_links(report)):
+        return report
+    report = _time(cluster, report, contested)
+    if _spreads(report):  # links may look alike only because the faster was timed at a busy moment
+        report = _time(cluster, report, _timed(report))
+    for share in _RETIMINGS:
+        report = _time(cluster, report, plan.doubtful_links(_timed(report), share))
     return report
+
+
+def _time(cluster: Cluster, report: Report, due: Sequence[Link]) -> Report:
+    timed: list[Link] = []
+    for links in plan.in_rounds(due):
+        replies = ask(cluster, {link.source: messages.TimeLink(link) for link in links}, messages.Measured)
+        timed += [link for reply in replies for link in reply.links]
+    return _with_links(report, timed)
+
+
+def _timed(report: Report) -> list[Link]:
+    return [link for link in report.links if link.mbit is not None]
+
+
+def _spreads(report: Report) -> bool:
+    choice = choose(report)
+    return choice is not None and any(mesh.further for mesh in choice.meshes)
 
 
 def _add_firewalls(cluster: Cluster, report: Report) -> Report:

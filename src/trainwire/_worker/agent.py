@@ -15,6 +15,8 @@ from pathlib import Path
 from trainwire._net import messages
 from trainwire._net.probe import sockets
 from trainwire._net.probe.prober import Prober
+from trainwire._net.report import PortRange
+from trainwire._ports import preload_variables
 from trainwire._storage.files import FolderWriter, Piece, read_pieces
 from trainwire._worker.events import Order
 from trainwire._worker.pool import Heard, WorkerPool
@@ -67,25 +69,26 @@ class HostAgent:
             path = search_path(spec.sources, root, _lasting_folder if spec.is_script else lambda: unpacked)
             cwd = str(self._copy or (spec.cwd if os.access(spec.cwd, os.X_OK) else cwd))
         env = {"OMP_NUM_THREADS": str(spec.threads), **self._environ, **spec.variables}
+        env |= preload_variables(env) if spec.has_port_range else {}
         self._pool = WorkerPool(self._scratch, spec.preload, path, cwd, env)
 
     def probe(self, request: messages.Request) -> messages.Reply:
         return self._prober.handle(request)
 
-    def open_store(self, ip: str) -> int:
+    def open_store(self, ip: str, within: PortRange | None) -> int:
         """Binds the store's port now, so that no other program can take it, and only on the chosen address."""
-        self._store = sockets.listen(ip, 0)
+        self._store = sockets.listen_within(ip, within)
         return int(self._store.getsockname()[1])
 
-    def reserve_ports(self, count: int) -> list[int]:
-        self._reserved = [sockets.reserve_port() for _ in range(count)]
+    def reserve_ports(self, count: int, within: PortRange | None) -> list[int]:
+        self._reserved = sockets.reserve_ports(count, within)
         ports = [int(sock.getsockname()[1]) for sock in self._reserved]
         if sys.platform != "linux":  # elsewhere a server cannot bind a port that is held
             self._release_ports()
         return ports
 
-    def open_door(self, ip: str, folder: str, sends: bool) -> Door:
-        return open_door(ip, Path(folder), sends)
+    def open_door(self, ip: str, within: PortRange | None, folder: str, sends: bool) -> Door:
+        return open_door(ip, within, Path(folder), sends)
 
     def write_pieces(self, folder: str, pieces: Sequence[Piece]) -> None:
         writer = FolderWriter(Path(folder))

@@ -6,6 +6,7 @@ import os
 
 from trainwire._boot import _trainwire_hooks, _trainwire_torch
 from trainwire._net.pin import Pin
+from trainwire._ports import preload_variables, rules_variable
 
 # Holds the TF_CONFIG that was measured, so that `connect()` can tell whether the script has set another.
 DONE_VARIABLE = "TRAINWIRE_CONNECTED"
@@ -14,6 +15,9 @@ DONE_VARIABLE = "TRAINWIRE_CONNECTED"
 def inherited_variables(pin: Pin, tf_config: str, doubt: str = "") -> dict[str, str]:
     """With a `doubt`, a process whose first Gloo group does not form in time prints it and exits."""
     variables = {**pin.variables, DONE_VARIABLE: tf_config}
+    if confinement := pin.confinement:
+        variables |= rules_variable(confinement.ips, confinement.ports, confinement.detours)
+        variables |= preload_variables(os.environ)
     if doubt:
         variables[_trainwire_torch.DOUBT_VARIABLE] = doubt
     if interfaces := pin.variables.get("GLOO_SOCKET_IFNAME"):

@@ -15,6 +15,7 @@ from typing import Any
 
 import cloudpickle
 
+from trainwire._ports import obey_rules
 from trainwire._worker import ray_link
 from trainwire._worker.events import Connected, Loaded, Raised, Returned
 from trainwire._worker.link import Link
@@ -52,6 +53,7 @@ def run_worker(scratch: Path, serial: int, messages_fd: int, orders_fd: int, sto
     spec: WorkerSpec = pickle.loads(spec_file(scratch, serial).read_bytes())
     job: Job = pickle.loads(job_file(scratch).read_bytes())
     os.environ.update(spec.variables())
+    obey_rules()
     allow_dumps(stack_file(scratch, serial))
     session, pid = Session(spec, job.framework, Link(messages_fd, orders_fd)), os.getpid()
 

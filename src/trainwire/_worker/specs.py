@@ -31,6 +31,7 @@ class HostSpec:
     staging: str
     sources: Sources | None
     is_script: bool
+    has_port_range: bool
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from pathlib import Path
 import msgspec
 
 from trainwire._net.probe import sockets
+from trainwire._net.report import PortRange
 from trainwire._storage.files import CHUNK_BYTES, FolderWriter, Piece, read_pieces
 
 _SIZES = struct.Struct("!II")  # of the header, and of the data
@@ -39,9 +40,9 @@ class Door:
     reply: bytes
 
 
-def open_door(ip: str, folder: Path, sends: bool) -> Door:
+def open_door(ip: str, within: PortRange | None, folder: Path, sends: bool) -> Door:
     """On the host."""
-    listener = sockets.listen(ip, 0)
+    listener = sockets.listen_within(ip, within)
     door = Door(ip, listener.getsockname()[1], secrets.token_bytes(_TOKEN_BYTES), secrets.token_bytes(_TOKEN_BYTES))
 
     def serve() -> None:

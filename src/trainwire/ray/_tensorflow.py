@@ -12,6 +12,7 @@ from ray.train import tensorflow as ray_tensorflow
 from trainwire._net.pin import Pin, tf_config
 from trainwire._net.report import endpoint
 from trainwire._net.survey import REPLY_DEADLINE_S
+from trainwire._ports import obey_rules
 from trainwire._worker.inheritance import inherited_variables
 from trainwire.ray._workers import MeasuredConfig, hold_port, measure
 
@@ -29,7 +30,9 @@ class _Backend(ray_tensorflow.TensorflowConfig().backend_cls):  # type: ignore[m
     def on_start(self, worker_group: Any, backend_config: TensorflowConfig) -> None:
         pins, _ = measure(worker_group, "grpc", backend_config)
         super().on_start(worker_group, backend_config)  # for all that it sets beside TF_CONFIG
-        workers = [endpoint(pin.ips[0], port) for pin, port in zip(pins, worker_group.execute(hold_port), strict=True)]
+        held = [worker_group.execute_single_async(rank, hold_port, pin.ports) for rank, pin in enumerate(pins)]
+        ports = ray.get(held, timeout=REPLY_DEADLINE_S)
+        workers = [endpoint(pin.ips[0], port) for pin, port in zip(pins, ports, strict=True)]
         calls = [
             worker_group.execute_single_async(rank, _pin, pin, tf_config({"worker": workers}, "worker", rank))
             for rank, pin in enumerate(pins)
@@ -39,3 +42,4 @@ class _Backend(ray_tensorflow.TensorflowConfig().backend_cls):  # type: ignore[m
 
 def _pin(pin: Pin, config: str) -> None:
     os.environ.update(inherited_variables(pin, config), TF_CONFIG=config)
+    obey_rules()

@@ -13,6 +13,7 @@ from ray.train import torch as ray_torch
 from trainwire._boot._trainwire_hooks import pin_frameworks
 from trainwire._net.pin import Pin
 from trainwire._net.survey import REPLY_DEADLINE_S
+from trainwire._ports import obey_rules
 from trainwire._worker.inheritance import inherited_variables
 from trainwire.ray._workers import MeasuredConfig, hold_port, measure
 
@@ -37,19 +38,19 @@ class _Backend(ray_torch.TorchConfig().backend_cls):  # type: ignore[misc]
         doubt = verdict.doubt()
         calls = [worker_group.execute_single_async(rank, _pin, pin, doubt) for rank, pin in enumerate(pins)]
         ray.get(calls, timeout=REPLY_DEADLINE_S)
-        super().on_start(_WithStoreAddress(worker_group, pins[0].ips[0]), backend_config)
+        super().on_start(_WithStoreAddress(worker_group, pins[0]), backend_config)
 
 
 class _WithStoreAddress:
     """Ray's worker group, except that it answers Ray's question for rank 0's address with the measured one."""
 
-    def __init__(self, group: Any, ip: str) -> None:
+    def __init__(self, group: Any, pin: Pin) -> None:
         self._group = group
-        self._ip = ip
+        self._pin = pin
 
     def execute_single(self, rank: int, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if function.__name__ == "get_address_and_port":
-            return self._ip, self._group.execute_single(rank, hold_port)
+            return self._pin.ips[0], self._group.execute_single(rank, hold_port, self._pin.ports)
         return self._group.execute_single(rank, function, *args, **kwargs)
 
     def __len__(self) -> int:
@@ -61,4 +62,5 @@ class _WithStoreAddress:
 
 def _pin(pin: Pin, doubt: str) -> None:
     os.environ.update(inherited_variables(pin, os.environ.get("TF_CONFIG", ""), doubt))
+    obey_rules()
     pin_frameworks()

@@ -21,8 +21,8 @@ from trainwire._net.explain.verdict import Verdict, judge
 from trainwire._net.explain.words import count
 from trainwire._net.pin import Pin, pin_for
 from trainwire._net.probe.prober import Prober
-from trainwire._net.probe.sockets import reserve_port
-from trainwire._net.report import Backend
+from trainwire._net.probe.sockets import reserve_ports
+from trainwire._net.report import Backend, PortRange
 from trainwire._net.settings import forwarded_variables
 from trainwire._net.survey import REPLY_DEADLINE_S, survey
 
@@ -43,7 +43,7 @@ def measure(worker_group: Any, backend: Backend, config: MeasuredConfig) -> tupl
     """Each rank's pin. Raises NetworkError."""
     cluster, network = _Workers(worker_group), config.network or NetworkConfig()
     try:
-        verdict = judge(survey(cluster, backend, tuple(network.use), tuple(network.avoid), config._variables))
+        verdict = judge(survey(cluster, backend, network._settings(), config._variables))
     except BaseException:
         with contextlib.suppress(ray.exceptions.RayError):
             cluster.exchange(dict.fromkeys(range(len(cluster.contacts)), messages.StopListening()))
@@ -75,9 +75,9 @@ class _Workers:
         return dict(zip(requests, ray.get(calls, timeout=REPLY_DEADLINE_S), strict=True))
 
 
-def hold_port() -> int:
+def hold_port(within: PortRange | None) -> int:
     """In a worker: reserves a port for as long as the process lives."""
-    _reserved.append(reserve_port())
+    _reserved.extend(reserve_ports(1, within))
     return int(_reserved[-1].getsockname()[1])
 
 

@@ -9,6 +9,7 @@ from trainwire._net.choose import Choice
 from trainwire._net.explain import codes
 from trainwire._net.explain.words import Names, listing
 from trainwire._net.report import Finding, Fix, Report
+from trainwire._net.settings import OUTSIDE_VARIABLE, USE_VARIABLE
 
 _MIN_OPEN_FILES = 4096
 _MIN_SHM_BYTES = 1 << 30
@@ -25,13 +26,18 @@ def advise(report: Report, choice: Choice | None) -> list[Finding]:
 
 
 def _public_addresses(choice: Choice, names: Names) -> Iterator[Finding]:
-    exposed = {pick.host: pick.address.ip for mesh in choice.meshes for pick in mesh.picks if pick.exposed}
+    exposed = {
+        pick.host: next((link.via for link in pick.links if link.via), pick.address.ip)
+        for pick in choice.picks
+        if pick.exposed
+    }
+    setting = OUTSIDE_VARIABLE if any(pick.exposed and pick.is_translated for pick in choice.picks) else USE_VARIABLE
     if exposed:
         yield Finding(
             codes.PUBLIC_ADDRESS,
             f"only a public address works for {names.of(exposed)}: {listing(list(exposed.values()))}",
             "Training traffic is neither authenticated nor encrypted.",
-            (Fix("Let only the job's hosts through the firewall. To accept this, set TRAINWIRE_NET_USE."),),
+            (Fix(f"Let only the job's hosts through the firewall. To accept this, set {setting}."),),
             tuple(exposed),
         )
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from trainwire._net.candidates import count_holders
 from trainwire._net.explain import codes
-from trainwire._net.explain.faults import outside_addresses
 from trainwire._net.explain.firewall import firewall_fixes, span_of
-from trainwire._net.explain.words import Names, listing
+from trainwire._net.explain.ranges import explain_nat, suggest_range
+from trainwire._net.explain.words import Names
 from trainwire._net.reach import Option
 from trainwire._net.report import Fix, Link, Outcome, Report, endpoint
 
@@ -41,7 +41,8 @@ def observation(link: Link, names: Names) -> str:
     if link.open_port is not None:
         result += f", though port {link.open_port} gets through"
     via = f" ({link.source_ip} on {link.interface})" if link.interface else ""
-    return f"{names[link.source]}{via} -> {names[link.target]} at {endpoint(link.ip, link.port)}: {result}"
+    where = endpoint(link.via or link.ip, link.port) + (f" (for {link.ip})" if link.via else "")
+    return f"{names[link.source]}{via} -> {names[link.target]} at {where}: {result}"
 
 
 class Causes:
@@ -56,7 +57,7 @@ class Causes:
             codes.CONNECTION_REFUSED: self._refused,
             codes.PORTS_BLOCKED: self._ports_blocked,
             codes.NO_ROUTE: self._no_route,
-            codes.BEHIND_NAT: self._behind_nat,
+            codes.BEHIND_NAT: lambda failed: explain_nat(self._report, self._picks, failed),
             codes.LARGE_PACKETS_LOST: self._large_packets_lost,
             codes.WRONG_HOST: self._wrong_host,
         }[kind](failed)
@@ -77,12 +78,13 @@ class Causes:
 
     def _ports_blocked(self, failed: Sequence[Link]) -> Explanation:
         host = self._report.hosts[failed[0].target]
-        cause = "A firewall lets only some ports through. " + (
-            f"The job listens on {span_of(host.job_ports)}."
-            if host.job_ports
-            else f"Opening the master port is not enough: workers listen on random ports in {span_of(host.port_range)}."
-        )
-        return cause, firewall_fixes(self._report, self._picks, failed)
+        cause, fixes = "A firewall lets only some ports through. ", firewall_fixes(self._report, self._picks, failed)
+        if host.job_ports:
+            return f"{cause}The job listens on {span_of(host.job_ports)}.", fixes
+        if host.settings.ports:
+            return f"{cause}The range that you gave, {span_of(host.port_range)}, is not open from end to end.", fixes
+        cause += f"Opening the master port is not enough: workers listen on random ports in {span_of(host.port_range)}."
+        return cause, [suggest_range("If a range of ports is open"), Fix("Or open the kernel's range:"), *fixes]
 
     def _no_route(self, failed: Sequence[Link]) -> Explanation:
         link = failed[0]
@@ -105,20 +107,6 @@ class Causes:
             return cause, [Fix(f"Check the cable, the switch port and the VLAN of {source} and {target}.")]
         who = f"A router beyond {source}" if link.source_ip else source
         return f"{who} has no route to {subnet}, or forbids it.", [route, placeholder]
-
-    def _behind_nat(self, failed: Sequence[Link]) -> Explanation:
-        outside = outside_addresses(self._report)
-        hidden = sorted({link.target for link in failed} & outside.keys())
-        seen = [f"{self._names[i]} holds {self._picks[i].address.ip} but is known as {outside[i]}" for i in hidden]
-        cause = (
-            f"NAT: {listing(seen)}. Workers give their peers the address that a host holds, "
-            "on random ports, so a forwarded master port is not enough."
-        )
-        return cause, [
-            Fix("In containers: use the host's network (docker run --network host)."),
-            Fix("In a cloud: put the hosts in one private network, and let them reach each other in it."),
-            Fix("Across sites: join the hosts in a VPN such as WireGuard. trainwire will find its addresses."),
-        ]
 
     def _large_packets_lost(self, failed: Sequence[Link]) -> Explanation:
         ends = {end: self._picks[end].address for link in failed for end in (link.source, link.target)}

@@ -16,6 +16,8 @@ NCCL_SECOND_ADDRESS = "nccl-second-address"
 HOST_MISSING = "host-missing"
 HOSTS_DISAGREE = "hosts-disagree"
 PORT_IN_USE = "port-in-use"
+PORTS_EXHAUSTED = "ports-exhausted"
+LIBRARY_MISSING = "library-missing"
 
 PUBLIC_ADDRESS = "public-address"
 VERSIONS_DIFFER = "versions-differ"

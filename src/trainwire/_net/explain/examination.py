@@ -30,7 +30,7 @@ def render_examination(verdict: Verdict, verbose: bool) -> str:
     blocks += verdict.warnings()
     if predictions := predict(report, choice):
         blocks.append("Without trainwire\n" + table([[name, text] for name, text in predictions.items()]))
-    if choice:
+    if choice and not any(host.settings.ports for host in report.hosts):  # no variable can give a range
         blocks.append(_exports(report, choice, shown))
     if any(host.rdma for host in report.hosts):
         blocks.append(_rdma(report, shown))
@@ -47,11 +47,11 @@ def _chosen(report: Report, choice: Choice, shown: range) -> str:
     names = Names(report.hosts)
     rows = [["host", "for", "address", "interface", "round trip"]]
     for host in shown:
-        for mesh in choice.meshes:
-            pick = mesh.picks[host]
+        for backend, pick in ((mesh.backend, picks[host]) for mesh in choice.meshes for picks in mesh.networks):
             slowest = max((link.rtt_ms for link in pick.links if link.rtt_ms is not None), default=None)
             round_trip = "-" if slowest is None else f"{slowest:.2f} ms"
-            rows.append([names[host], mesh.backend, pick.address.ip, pick.address.interface, round_trip])
+            outside = "".join(dict.fromkeys(f" via {link.via}" for link in pick.links if link.via))
+            rows.append([names[host], backend, pick.address.ip + outside, pick.address.interface, round_trip])
     more = len(report.hosts) - len(shown)
     return table(rows) + (f"\n  and {more} more; --verbose shows all" if more else "")
 

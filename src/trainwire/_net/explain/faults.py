@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from trainwire._net.candidates import Need
 from trainwire._net.choose import FAMILIES
 from trainwire._net.explain import codes
+from trainwire._net.nat import sighted_addresses
 from trainwire._net.reach import Option, Reach
-from trainwire._net.report import Link, Outcome, Report, parse_ip
+from trainwire._net.report import Link, Outcome, Report
 
 # One fault looks different from its two ends. The earlier kind is the more telling.
 KINDS = (
@@ -62,19 +63,8 @@ def nearest_miss(report: Report, reach: Reach, need: Need) -> tuple[Option, ...]
     )
 
 
-def outside_addresses(report: Report) -> dict[int, str]:
-    """The hosts that others know by an address which they do not hold."""
-    sightings = [(index, host.known_as) for index, host in enumerate(report.hosts)]
-    sightings += [(link.source, link.seen_as) for link in report.links if link.seen_as]
-    return {
-        index: ip
-        for index, ip in sightings
-        if ip and not report.hosts[index].address(ip) and not parse_ip(ip).is_loopback
-    }
-
-
 def broken_pairs(report: Report, picks: Sequence[Option]) -> list[BrokenPair]:
-    translated = outside_addresses(report)
+    translated = sighted_addresses(report)
     links_by_pair: dict[frozenset[int], list[Link]] = defaultdict(list)
     for link in (link for pick in picks for link in pick.links):
         links_by_pair[frozenset((link.source, link.target))].append(link)
@@ -101,10 +91,11 @@ def cut_off_hosts(picks: Sequence[Option], pairs: Sequence[BrokenPair]) -> set[i
 
 
 def _kind(link: Link, target_is_translated: bool) -> str:
+    if link.via and link.outcome is not Outcome.LARGE_PACKETS_LOST:
+        return codes.BEHIND_NAT
     if link.open_port is not None:
         return codes.PORTS_BLOCKED
     # Cloud hosts have a translated address too, beside a private network on which they are neighbours.
-    neighbour_filters = not link.routed and link.outcome in (Outcome.DROPPED, Outcome.REFUSED)
-    if target_is_translated and not neighbour_filters and link.outcome is not Outcome.LARGE_PACKETS_LOST:
+    if target_is_translated and not link.via and not link.reaches_neighbour:
         return codes.BEHIND_NAT
     return _KIND_OF_OUTCOME.get(link.outcome, codes.PEERS_UNREACHABLE)

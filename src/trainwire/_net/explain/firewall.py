@@ -19,7 +19,7 @@ def firewall_fixes(report: Report, picks: Sequence[Option], failed: Sequence[Lin
     peers: dict[tuple[int, str], set[str]] = defaultdict(set)
     for link in failed:
         peers[link.target, "input"].add(link.seen_as or link.source_ip or picks[link.source].address.ip)
-        peers[link.source, "output"].add(link.ip)
+        peers[link.source, "output"].add(link.via or link.ip)
     everyone = []
     if len({link.target for link in failed}) > _TAILORED_UP_TO or len(picks) > ALL_PAIRS_UP_TO:
         # One command for all hosts, which also covers the pairs that a sample left out.

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from trainwire._net.choose import Choice
 from trainwire._net.explain.causes import OUTCOME_WORDS
 from trainwire._net.explain.diagnose import Diagnosis
+from trainwire._net.explain.firewall import span_of
 from trainwire._net.explain.words import Names, listing, printable, speed
 from trainwire._net.reach import Option, Reach
 from trainwire._net.report import Finding, Report
@@ -24,16 +25,20 @@ def describe_choice(report: Report, choice: Choice) -> str:
     """As in: over data0 (10.78.0.0/24, 4.7 Gbit/s, MTU 9000); eth0 is 24x slower"""
     reach = Reach(report)
     meshes = [mesh for mesh in choice.meshes if mesh.backend == report.backend]
-    picks = [pick for mesh in meshes for pick in mesh.picks]
+    picks = [pick for mesh in meshes for network in mesh.networks for pick in network]
     if all(pick.address.is_loopback for pick in picks):
         return "over loopback"
     mbit = min(map(reach.mbit, picks))
     facts = [listing(list(dict.fromkeys(str(pick.address.subnet) for pick in picks)))]
-    facts += [speed(mbit)] if math.isfinite(mbit) else []
+    facts += [speed(mbit) + " each" * bool(meshes[0].further)] if math.isfinite(mbit) else []
     facts += [f"MTU {min(pick.address.mtu for pick in picks)}"]
+    spans = dict.fromkeys(span_of(host.settings.ports) for host in report.hosts if host.settings.ports)
+    facts += [f"ports {listing(list(spans))}"] if spans else []
+    facts += ["through NAT"] if any(pick.is_translated for pick in picks) else []
     text = f"over {listing(list(dict.fromkeys(pick.address.interface for pick in picks)))} ({', '.join(facts)})"
 
-    rivals = [option for option in meshes[0].working[0] if option.address.interface != picks[0].address.interface]
+    in_use = {pick.address.interface for pick in picks if pick.host == 0}
+    rivals = [option for option in meshes[0].working[0] if option.address.interface not in in_use]
     runner_up = max(rivals, key=reach.mbit, default=None)
     if runner_up and math.isfinite(mbit) and 0 < reach.mbit(runner_up) * _WORTH_SAYING_SLOWER < mbit:
         ratio = mbit / reach.mbit(runner_up)

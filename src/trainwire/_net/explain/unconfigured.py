@@ -14,6 +14,8 @@ from trainwire._net.settings import gloo_interfaces
 def predict(report: Report, choice: Choice | None) -> dict[str, str]:
     if not report.checkups or len(report.hosts) < 2:
         return {}
+    if any(host.settings.ports for host in report.hosts):
+        return {}  # the ports that they would use were not probed
     names = Names(report.hosts)
     return {"PyTorch": _gloo(report, choice, names), "TensorFlow": _tensorflow(report, names)}
 

@@ -7,6 +7,7 @@ import contextlib
 import os
 import socket
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from trainwire._net import messages
 from trainwire._net.explain import codes
@@ -57,6 +58,8 @@ class Chair:
         others = [self._members[ranks[0]] for ranks in self.ranks_of_host[1:]]
         known_as = [others[0].join.sees_chair_as if others else "", *(member.channel.peer_ip for member in others)]
         self.contacts = [Contact(_valid_ip(ip), (terms.port,)) for ip in known_as]
+        dialled = dict.fromkeys(_valid_ip(member.join.sees_chair_as) for member in others)
+        self.contacts[0] = replace(self.contacts[0], also_known_as=tuple(filter(None, list(dialled)[1:])))
 
     def exchange(self, requests: Mapping[int, messages.Request]) -> Mapping[int, messages.Reply]:
         async def ask_all() -> list[messages.Reply]:

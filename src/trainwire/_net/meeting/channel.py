@@ -17,7 +17,7 @@ from trainwire._net.probe import sockets
 from trainwire._net.probe.protocol import sign
 from trainwire._net.report import Finding
 
-VERSION = 1
+VERSION = 2
 HANDSHAKE_S = 10.0
 
 _MAGIC = b"trainwire"

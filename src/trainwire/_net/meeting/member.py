@@ -24,7 +24,7 @@ from trainwire._net.meeting.channel import (
     probe_secret,
 )
 from trainwire._net.meeting.lobby import FIRST_NOTICE_S, NOTICE_EVERY_S
-from trainwire._net.meeting.terms import AlreadyRunningError, MeetingError, Notify, Terms, failure
+from trainwire._net.meeting.terms import AlreadyRunningError, ChairIsHereError, MeetingError, Notify, Terms, failure
 from trainwire._net.probe import sockets
 from trainwire._net.probe.background import BackgroundLoop, cancel
 from trainwire._net.probe.prober import Prober
@@ -33,10 +33,13 @@ from trainwire._net.survey import REPLY_DEADLINE_S
 _SILENCE_S = 3 * REPLY_DEADLINE_S
 
 
-def attend(terms: Terms, notify: Notify) -> bytes:
-    """Takes part until the chair concludes, and returns its payload. Raises MeetingError."""
+def attend(terms: Terms, notify: Notify, may_be_chair: bool = False) -> bytes:
+    """Takes part until the chair concludes, and returns its payload. Raises MeetingError.
+
+    `may_be_chair`: behind NAT, a host learns that the meeting place is its own only from who calls it.
+    """
     with contextlib.closing(BackgroundLoop()) as loop:
-        channel = loop.run(_find_chair(terms, notify))
+        channel = loop.run(_find_chair(terms, notify, may_be_chair))
         try:
             return _take_part(terms, loop, channel, notify)
         except OSError as error:
@@ -50,7 +53,7 @@ def attend(terms: Terms, notify: Notify) -> bytes:
             channel.sock.close()
 
 
-async def _find_chair(terms: Terms, notify: Notify) -> Channel:
+async def _find_chair(terms: Terms, notify: Notify, may_be_chair: bool) -> Channel:
     """Dials the chair. With a seat, also lets the chair dial in, for when its name is wrong here."""
     found: asyncio.Future[Channel] = asyncio.get_running_loop().create_future()
 
@@ -59,10 +62,15 @@ async def _find_chair(terms: Terms, notify: Notify) -> Channel:
         await channel.authenticate(terms, as_caller=False)
         if channel.peer_is_chair and not found.done():
             found.set_result(Channel(sock.dup()))
+        elif may_be_chair and not found.done():
+            found.set_exception(ChairIsHereError())
 
     acceptor = sockets.Acceptor(answer, HANDSHAKE_S)
     if terms.seats:
         acceptor.add(listen_for_calls(terms.seats[terms.rank].port))
+    elif may_be_chair:
+        with contextlib.suppress(MeetingError):  # another process of this host listens there
+            acceptor.add(listen_for_calls(terms.port))
     dialling = asyncio.ensure_future(_dial_chair(terms, notify))
     try:
         await asyncio.wait([found, dialling], return_when=asyncio.FIRST_COMPLETED)
@@ -130,7 +138,7 @@ def _take_part(terms: Terms, loop: BackgroundLoop, channel: Channel, notify: Not
 def _handle(terms: Terms, prober: Prober, request: messages.Request) -> messages.Reply | HostError:
     if isinstance(request, messages.Describe):
         # Every host has run its own command, so the chair's settings are only the chair's.
-        request = messages.Describe({}, terms.use, terms.avoid)
+        request = messages.Describe({}, terms.given)
     try:
         return prober.handle(request)
     except (OSError, ValueError) as error:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from trainwire._net.explain.words import listing, ranks
-from trainwire._net.report import Finding, Fix, endpoint
+from trainwire._net.report import NO_SETTINGS, Finding, Fix, Settings, endpoint
 
 SECRET_VARIABLE = "TRAINWIRE_SECRET"
 ANY_RANK = -1
@@ -33,8 +33,7 @@ class Terms:
     port: int
     timeout_s: float = 60.0
     note: bytes = b""  # for the chair's caller to read
-    use: tuple[str, ...] = ()
-    avoid: tuple[str, ...] = ()
+    given: Settings = NO_SETTINGS  # by this process's flags or config
     job: str = ""  # the launcher's id for the job, where it has one
     enough: int = 0  # an elastic job starts with this many, after a last call
     seats: tuple[Seat, ...] = ()
@@ -45,6 +44,10 @@ class Terms:
     @property
     def place(self) -> str:
         return endpoint(self.chair_hosts[0], self.port)
+
+    @property
+    def is_elastic(self) -> bool:
+        return 0 < self.enough < self.size
 
     def label(self, *members: int) -> str:
         return listing([self.seats[rank].label for rank in members]) if self.seats else ranks(members)
@@ -62,6 +65,10 @@ class MeetingError(Exception):
 
 class AlreadyRunningError(Exception):
     """The launcher of an elastic job holds the port, and admits latecomers itself."""
+
+
+class ChairIsHereError(Exception):
+    """A member's call for the chair arrived at this host."""
 
 
 def failure(code: str, headline: str, cause: str, *fixes: str, tried: tuple[str, ...] = ()) -> MeetingError:

@@ -72,7 +72,7 @@ class Dialer:
 
     async def _stream(self, link: Link, order: protocol.Order, seconds: float) -> float:
         with sockets.new_socket(link.ip) as sock:
-            await sockets.connect(sock, link.ip, link.port)
+            await sockets.connect(sock, link.via or link.ip, link.port)
             peer = await protocol.greet(sock, self._secret)
             return await protocol.stream(sock, self._secret, peer, order, seconds)
 
@@ -106,7 +106,7 @@ class Dialer:
         try:
             with sockets.new_socket(trial.dial.ip) as sock:
                 started = time.monotonic()
-                await sockets.connect(sock, trial.dial.ip, trial.port)
+                await sockets.connect(sock, trial.dial.dialled, trial.port)
                 connected = True
                 if trial.stage == 0:
                     elapsed = time.monotonic() - started
@@ -126,7 +126,7 @@ class Dialer:
             if error.errno in _LOCAL_ERRORS:
                 raise
             if not connected:  # a connection that broke midway is worth another attempt
-                self._settle(trial, _refusal(error, trial.dial.ip))
+                self._settle(trial, _refusal(error, trial.dial.dialled))
 
     def _advance(self, trial: _Trial, stage: int) -> None:
         if stage > trial.stage:
@@ -144,21 +144,22 @@ class Dialer:
         # A refusal proves that packets pass, but only beside a port on which they vanish.
         passing = {Outcome.DROPPED: (Outcome.OK, Outcome.REFUSED), Outcome.REFUSED: (Outcome.OK,)}.get(outcome, ())
         dial, peer = worst.dial, worst.peer
-        source_ip = sockets.route_source(dial.ip)
+        source_ip = sockets.route_source(dial.dialled)
         source = self._host.address(source_ip)
         return Link(
             source=self._index,
             target=dial.target,
-            ip=dial.ip,
+            ip=peer.reached_at if peer and dial.via and outcome is Outcome.OK else dial.ip,
             port=worst.port,
             outcome=outcome,
             source_ip=source_ip,
             interface=source.interface if source else "",
-            routed=source is None or parse_ip(dial.ip) not in source.subnet,
+            routed=source is None or parse_ip(dial.dialled) not in source.subnet,
             rtt_ms=None if worst.rtt_s is None else round(worst.rtt_s * 1000, 3),
             seen_as=peer.sees_caller_as if peer and peer.sees_caller_as != source_ip else "",
             answered_by=peer.index if peer and peer.index != dial.target else None,
             open_port=next((trial.port for trial in trials if trial.outcome in passing), None),
+            via=dial.via,
         )
 
 

@@ -14,7 +14,7 @@ from trainwire._net.inventory import describe_host
 from trainwire._net.probe import protocol, sockets
 from trainwire._net.probe.background import BackgroundLoop
 from trainwire._net.probe.dialer import Dialer
-from trainwire._net.report import Host
+from trainwire._net.report import Host, PortRange
 from trainwire._net.settings import read_settings
 
 _CONNECTION_S = 30.0
@@ -33,7 +33,7 @@ class Prober:
         match request:
             case messages.Describe():
                 environ = {**request.variables, **{name: value for name, value in os.environ.items() if value}}
-                self._host = describe_host(read_settings(environ, request.use, request.avoid))
+                self._host = describe_host(read_settings(environ, request.given))
                 return messages.Described(self._host)
             case messages.Listen():
                 self.close()
@@ -47,6 +47,10 @@ class Prober:
             case messages.StopListening():
                 self.close()
                 return messages.Listening((), ())
+            case messages.FindPorts():
+                reserved = sockets.reserve_ports(request.count, request.within)
+                with contextlib.ExitStack() as held:
+                    return messages.FoundPorts(tuple(held.enter_context(sock).getsockname()[1] for sock in reserved))
             case messages.ReadFirewall():
                 from trainwire._net.checkup import read_firewall
 
@@ -66,6 +70,7 @@ class Prober:
 class _Session:
     def __init__(self, host: Host, index: int, secret: bytes) -> None:
         self.loop = BackgroundLoop()
+        self._range = host.settings.ports
         self.dialer = Dialer(host, index, secret)
         self._acceptor = sockets.Acceptor(
             lambda sock, trust: protocol.answer(sock, secret, index, trust), _CONNECTION_S
@@ -74,17 +79,18 @@ class _Session:
     async def listen(self, ips: Sequence[str], wishes: Sequence[int]) -> messages.Listening:
         usable, ports = [ip for ip in ips if sockets.can_bind(ip)], []
         for wish in wishes if usable else ():
-            port, listeners = _listen_near(usable, wish)
-            ports.append(port)
+            listeners = _listen_near(usable, wish, self._range)
+            ports += [listener.getsockname()[1] for listener in listeners[:1]]
             for listener in listeners:
                 self._acceptor.add(listener)
         return messages.Listening(tuple(usable), tuple(ports))
 
 
-def _listen_near(ips: Sequence[str], wish: int) -> tuple[int, list[socket.socket]]:
+def _listen_near(ips: Sequence[str], wish: int, within: PortRange | None) -> list[socket.socket]:
     """One port number on each address. Never the wildcard: a setting that confines the job confines this."""
-    nearby = itertools.chain.from_iterable((wish + step, wish - step - 1) for step in range(_NEARBY_PORTS))
-    for port in (port for port in nearby if 1024 <= port <= 0xFFFF):
+    low, high = within if within and within[0] <= wish <= within[1] else (wish - _NEARBY_PORTS, wish + _NEARBY_PORTS)
+    nearby = itertools.chain.from_iterable((wish + step, wish - step - 1) for step in range(high - low + 1))
+    for port in (port for port in nearby if max(low, 1024) <= port <= min(high, 0xFFFF)):
         with contextlib.ExitStack() as opened:
             try:
                 listeners = [opened.enter_context(sockets.listen(ip, port)) for ip in ips]
@@ -93,5 +99,5 @@ def _listen_near(ips: Sequence[str], wish: int) -> tuple[int, list[socket.socket
                     raise
                 continue
             opened.pop_all()
-            return port, listeners
-    raise OSError(errno.EADDRINUSE, f"no TCP port near {wish} is free")
+            return listeners
+    return []

@@ -1,7 +1,7 @@
 """Both sides of a probe connection. Every message has a fixed or a bounded size.
 
 caller -> hello: a nonce, signed       A caller without the secret gets no byte back.
-caller <- identity: who answers, the caller's address as seen, a new nonce; signed
+caller <- identity: who answers, both ends' addresses as seen, a new nonce; signed
 caller -> order: one full-size packet, signed with that nonce
 caller <- one full-size packet; or a timed stream, in either direction
 """
@@ -24,7 +24,7 @@ MAX_STREAM_S = 1.0
 
 _MAGIC = b"twp1"
 _HELLO = struct.Struct("!4s16s16s")
-_IDENTITY = struct.Struct("!I46s16s")
+_IDENTITY = struct.Struct("!I46s46s16s")
 _ORDER = struct.Struct("!BHH16s")
 _SIZE = struct.Struct("!H")
 _RATE = struct.Struct("!d")
@@ -46,6 +46,7 @@ class StrangerError(ConnectionError):
 class Identity:
     index: int
     sees_caller_as: str
+    reached_at: str  # the own address to which NAT delivered the call
     nonce: bytes
 
 
@@ -64,8 +65,9 @@ async def greet(sock: socket.socket, secret: bytes) -> Identity:
     answer = await sockets.receive(sock, _IDENTITY.size + _SIGNATURE_BYTES)
     body, signature = answer[: _IDENTITY.size], answer[_IDENTITY.size :]
     _verify(secret, b"identity", nonce + body, signature)
-    index, seen_as, challenge = _IDENTITY.unpack(body)
-    return Identity(index, seen_as.rstrip(b"\0").decode(), challenge)
+    index, *ends, challenge = _IDENTITY.unpack(body)
+    seen_as, reached_at = (end.rstrip(b"\0").decode() for end in ends)
+    return Identity(index, seen_as, reached_at, challenge)
 
 
 async def echo_full_packet(sock: socket.socket, secret: bytes, peer: Identity) -> None:
@@ -92,7 +94,8 @@ async def answer(sock: socket.socket, secret: bytes, index: int, trust: Callable
     _verify(secret, b"hello", nonce, signature)
     trust()
     challenge = os.urandom(16)
-    body = _IDENTITY.pack(index, sockets.plain_ip(sock.getpeername()[0]).encode(), challenge)
+    ends = (sockets.plain_ip(end[0]).encode() for end in (sock.getpeername(), sock.getsockname()))
+    body = _IDENTITY.pack(index, *ends, challenge)
     await sockets.send(sock, body + sign(secret, b"identity", nonce + body))
 
     order, milliseconds, padding, signature = _ORDER.unpack(await sockets.receive(sock, _ORDER.size))
@@ -129,9 +132,10 @@ async def _flood(sock: socket.socket) -> None:
 
 async def _drain(sock: socket.socket, seconds: float) -> float:
     loop = asyncio.get_running_loop()
-    if not await loop.sock_recv(sock, 1):
+    buffer = bytearray(_CHUNK_BYTES)
+    if not await loop.sock_recv_into(sock, buffer):  # not counted: it piled up before the clock started
         return 0.0
-    buffer, received, started = bytearray(_CHUNK_BYTES), 0, time.monotonic()
+    received, started = 0, time.monotonic()
     while (size := await loop.sock_recv_into(sock, buffer)) > 0:
         received += size
         if time.monotonic() - started >= seconds:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
+import random
 import resource
 import socket
 import struct
@@ -11,7 +13,7 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator
 
 from trainwire._net.inventory import read_kernel_file
-from trainwire._net.report import family_of
+from trainwire._net.report import PortRange, family_of
 
 _MAX_STRANGERS = 256
 _OPEN_FILES = 65536
@@ -46,19 +48,50 @@ def listen(ip: str, port: int) -> socket.socket:
     return socket.create_server((ip, port), family=socket_family(ip), backlog=2048)
 
 
+def listen_within(ip: str, within: PortRange | None) -> socket.socket:
+    """On any free port, where there is no range."""
+    if within is None:
+        return listen(ip, 0)
+    (reserved,) = reserve_ports(1, within)
+    with reserved:
+        return listen(ip, reserved.getsockname()[1])
+
+
 def listen_everywhere(port: int) -> socket.socket:
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, backlog=2048, dualstack_ipv6=True)
     return listen("0.0.0.0", port)
 
 
-def reserve_port() -> socket.socket:
-    """Bound but not listening: Linux then gives the port to nobody by chance, yet lets a server ask for it."""
-    sock = socket.socket(socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    if sock.family == socket.AF_INET6:
-        sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-    sock.bind(("", 0))
+def reserve_ports(count: int, within: PortRange | None = None) -> list[socket.socket]:
+    """Bound but not listening: Linux then gives the ports to nobody by chance, yet lets a server ask for them."""
+    if within is None:
+        return [_reserve(0, may_reuse=True) for _ in range(count)]
+    ports = list(range(within[0], within[1] + 1))
+    random.SystemRandom().shuffle(ports)  # the user's seed is not ours to advance
+    found: dict[int, socket.socket] = {}
+    for may_reuse in (False, True):  # the last resort is a port on which an ended job's connections linger
+        for port in ports:
+            if len(found) < count and port not in found:
+                with contextlib.suppress(OSError):
+                    found[port] = _reserve(port, may_reuse)
+    if len(found) == count:
+        return list(found.values())
+    for sock in found.values():
+        sock.close()
+    needed = f"the job needs {count} more of the ports {within[0]}-{within[1]}, and finds {len(found)} free"
+    raise OSError(errno.EADDRINUSE, f"{needed}. Widen TRAINWIRE_PORTS")
+
+
+def _reserve(port: int, may_reuse: bool) -> socket.socket:
+    with contextlib.ExitStack() as opened:
+        sock = opened.enter_context(socket.socket(socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET))
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, may_reuse)
+        if sock.family == socket.AF_INET6:
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        sock.bind(("", port))
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        opened.pop_all()
     return sock
 
 

@@ -69,7 +69,7 @@ def describe_network(verdict: Verdict) -> Network:
         state,
         headline,
         maps=[heat_map(links, len(report.hosts), measure) for measure in measures if links],
-        chosen={(pick.host, pick.address.ip) for mesh in (choice.meshes if choice else ()) for pick in mesh.picks},
+        chosen={(pick.host, pick.address.ip) for pick in (choice.picks if choice else ())},
         interfaces=_interfaces(report),
         broken=failures.most_common(_LISTED),
         slowest=[f"{observation(link, names)}, {_milliseconds(rtt_ms)}" for rtt_ms, link in timed[:_LISTED]],

@@ -17,7 +17,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--framework", choices=FRAMEWORKS, help="only this one")
     parser.add_argument("--mbit", type=int, default=1000, help="the network's speed; 0 for no limit (default: 1000)")
-    parser.add_argument("--steps", type=int, default=80)
+    parser.add_argument("--steps", type=int, default=60)
     arguments = parser.parse_args(argv)
     with Lab() as clean, Lab() as firewalled, Lab() as translated:
         networks.lan(clean, mbit=arguments.mbit)

@@ -1,25 +1,49 @@
-"""Runs steps_job.py in several ways, in turns, and compares each with the first."""
+"""Starts steps_job.py in several ways, has them train in turns, and compares each with the first."""
 
 import re
 import statistics
 import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 from tests.lab import Lab
+from tests.lab.hosts import Started
+from tests.support import eventually
 
 JOB = Path(__file__).with_name("steps_job.py")
 
 
 def compare(title: str, ways: Mapping[str, tuple[Lab, str]], repeats: int) -> None:
+    """A job sleeps between its turns, so that the runs to be compared lie seconds apart."""
+    threads = {"OMP_NUM_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1"}
     rates: dict[str, list[float]] = {way: [] for way in ways}
-    for way, (lab, command) in list(ways.items()) * repeats:
-        results = lab.run_each(command, OMP_NUM_THREADS="1", TF_NUM_INTRAOP_THREADS="1")
-        assert all(result.code == 0 for result in results), results
-        rates[way].append(float(re.findall(r"STEPS_PER_S (\S+)", results[0].output)[0]))
-        print(f"{title}, {way}: {rates[way][-1]:.3f}", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as folder:
+        signals = {way: Path(folder, str(number)) for number, way in enumerate(ways)}
+        jobs = {}
+        for way, (lab, command) in ways.items():
+            jobs[way] = lab.start_each(command, TURNS=str(repeats), SIGNAL=str(signals[way]), **threads)
+            _await_line(jobs[way], "READY")
+        for turn in range(repeats):
+            for way, job in jobs.items():
+                Path(f"{signals[way]}.{turn}").touch()
+                rates[way].append(float(_await_line(job, rf"TURN {turn} (\S+)\n")[1]))
+                print(f"{title}, {way}: {rates[way][-1]:.3f}", file=sys.stderr)
+        for way, job in jobs.items():
+            Path(f"{signals[way]}.{repeats}").touch()
+            for process in job:
+                assert process.wait().code == 0, process.output
     print(f"{title}, steps per second")
     baseline = statistics.median(next(iter(rates.values())))
     for way, runs in rates.items():
         median = statistics.median(runs)
         print(f"  {way}: {median:.2f} ({min(runs):.2f}-{max(runs):.2f}), ratio {median / baseline:.3f}", flush=True)
+
+
+def _await_line(job: list[Started], pattern: str) -> re.Match[str]:
+    def look() -> re.Match[str] | None:
+        for started in job:
+            assert started.process.poll() is None, started.output
+        return re.search(pattern, job[0].output)
+
+    return eventually(look, seconds=300)

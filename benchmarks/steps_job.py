@@ -1,5 +1,6 @@
-"""steps_job.py torch|tensorflow WIDTH LAYERS STEPS: steps per second of a stack of square layers, after a warm-up."""
+"""steps_job.py torch|tensorflow WIDTH LAYERS STEPS: times a stack of square layers, whenever step_rates.py says."""
 
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -47,11 +48,26 @@ def tensorflow_step() -> Callable[[], object]:
     return lambda: float(run())
 
 
+def seconds_for(count: int) -> float:
+    started = time.perf_counter()
+    for _ in range(count):
+        step()
+    return time.perf_counter() - started
+
+
+def await_signal(turn: int) -> None:
+    while not os.path.exists(f"{os.environ['SIGNAL']}.{turn}"):
+        time.sleep(0.05)
+
+
 step = torch_step() if framework == "torch" else tensorflow_step()
-finished = []
-for _ in range(WARM_UP + steps):
-    step()
-    finished.append(time.perf_counter())
-print("STEPS_PER_S", steps / (finished[-1] - finished[WARM_UP - 1]), flush=True)
+turns = int(os.environ["TURNS"])
+seconds_for(WARM_UP)
+print("READY", flush=True)
+for turn in range(turns):
+    await_signal(turn)
+    seconds_for(1)  # brings the ranks into step
+    print("TURN", turn, steps / seconds_for(steps), flush=True)
+await_signal(turns)  # an exit would take the CPUs from another job's last turn
 if framework == "torch":
     sys.modules["torch"].distributed.destroy_process_group()

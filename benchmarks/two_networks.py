@@ -15,7 +15,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--second", choices=SECOND_MBIT, help="only this kind of second network")
     arguments = parser.parse_args(argv)
-    torchrun = f"torchrun {FLAGS} {JOB} torch 512 16 10"
+    torchrun = f"torchrun {FLAGS} {JOB} torch 512 16 8"
     for kind in [arguments.second] if arguments.second else SECOND_MBIT:
         with Lab() as lab:
             networks.lan(lab, mbit=FIRST_MBIT)

@@ -13,7 +13,8 @@ from trainwire._net.survey import Cluster, ask
 def broken_links(cluster: Cluster, report: Report, choice: Choice) -> list[Link]:
     """Those that worked when `report` was made, and no longer do."""
     hosts, seed = range(len(report.hosts)), secrets.randbits(16)
-    chosen = [tuple(dict.fromkeys(mesh.picks[host].address.ip for mesh in choice.meshes)) for host in hosts]
+    picks = choice.picks
+    chosen = [tuple(dict.fromkeys(pick.address.ip for pick in picks if pick.host == host)) for host in hosts]
     used = [link for link in report.links if link.ok and link.ip in chosen[link.target]]
     if not used:
         return []
@@ -21,10 +22,12 @@ def broken_links(cluster: Cluster, report: Report, choice: Choice) -> list[Link]
     listening = ask(
         cluster, {host: messages.Listen(host, chosen[host], ports[host]) for host in hosts}, messages.Listening
     )
+    # A host whose range of ports is full cannot be tried, which is no fault of its links.
+    used = [link for link in used if listening[link.target].ports or not listening[link.target].ips]
     dials: dict[int, list[messages.Dial]] = {host: [] for host in hosts}
     for link in used:
         if link.ip in listening[link.target].ips:
-            dials[link.source].append(messages.Dial(link.target, link.ip, listening[link.target].ports))
+            dials[link.source].append(messages.Dial(link.target, link.ip, listening[link.target].ports, via=link.via))
     replies = ask(cluster, {host: messages.DialAll(tuple(dials[host]), True) for host in hosts}, messages.Measured)
     cluster.exchange(dict.fromkeys(hosts, messages.StopListening()))
     working = {(link.source, link.target, link.ip) for reply in replies for link in reply.links if link.ok}

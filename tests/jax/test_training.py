@@ -3,8 +3,9 @@ import sys
 import pytest
 
 from tests.lab import networks
-from tests.support import FLAGS, JOBS, assert_all_print, write
-from trainwire import RunConfig, ScalingConfig, TrainingFailedError, report
+from tests.loops import attempt
+from tests.support import FLAGS, JOBS, assert_all_print, events_of, write
+from trainwire import FailureConfig, RunConfig, ScalingConfig, report
 from trainwire._cli.main import main
 from trainwire.jax import JaxTrainer
 from trainwire.jax._script import claim
@@ -53,7 +54,7 @@ def test_run_starts_a_script_that_initializes_for_itself(tmp_path, capsys, monke
     assert capsys.readouterr().out.count("SUM 3 of 2") == 2
 
 
-def test_the_trainer_averages_gradients_and_blames_the_rank_that_died(tmp_path):
+def test_the_trainer_averages_gradients_and_restarts_after_blaming_the_rank_that_died(tmp_path):
     def train():
         import os
         import signal
@@ -63,15 +64,14 @@ def test_the_trainer_averages_gradients_and_blames_the_rank_that_died(tmp_path):
         gradient = jax.pmap(lambda x: jax.lax.pmean(jax.grad(lambda w: (w * x) ** 2)(1.0), "all"), "all")
         mine = jax.numpy.array([jax.process_index() + 1.0])
         report({"gradient": gradient(mine).addressable_data(0)})
-        if jax.process_index() == 1:
+        if jax.process_index() == 1 and attempt() == 0:
             os.kill(os.getpid(), signal.SIGKILL)
         gradient(mine).block_until_ready()
 
-    trainer = JaxTrainer(train, scaling_config=ScalingConfig(num_workers=2), run_config=RunConfig("run", tmp_path))
-    with pytest.raises(TrainingFailedError, match=r"^Rank 1 on .* SIGKILL") as caught:
-        trainer.fit()
-    assert "rank 0 lost the connection to a peer" in str(caught.value)
-    assert (tmp_path / "run" / "events.jsonl").read_text().count('"gradient": [5.0]') == 2
+    config = RunConfig("run", tmp_path, failure_config=FailureConfig(1))
+    result = JaxTrainer(train, scaling_config=ScalingConfig(num_workers=2), run_config=config).fit()
+    assert [(event["kind"], event["rank"]) for event in events_of(result.path, "failure")] == [("killed", 1)]
+    assert [event["metrics"] for event in events_of(result.path, "report")] == [{"gradient": [5.0]}] * 4
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +19,7 @@ class TrainRunContext:
     run_config: RunConfig  # with its name and storage_path filled in
     scaling_config: ScalingConfig
     train_loop_config: Mapping[str, Any] | None = None
+    local_path: str = ""  # the run directory; for remote storage, its working copy
 
     def get_run_config(self) -> RunConfig:
         return self.run_config
@@ -24,6 +27,9 @@ class TrainRunContext:
 
 class UserCallback:
     """Subclass it, and list an instance in `RunConfig(callbacks=...)`. It runs in the driver, so keep it quick."""
+
+    def before_run(self, run_context: TrainRunContext) -> None:
+        """Once, before any worker is placed."""
 
     def after_report(
         self, run_context: TrainRunContext, metrics: list[dict[str, Any]], checkpoint: Checkpoint | None
@@ -33,12 +39,33 @@ class UserCallback:
     def after_exception(self, run_context: TrainRunContext, worker_exceptions: dict[int, Exception]) -> None:
         """When workers have failed, before any restart."""
 
+    def after_run(self, run_context: TrainRunContext, error: BaseException | None) -> None:
+        """Once, when the workers have gone. `error` is what `fit()` is about to raise."""
+
 
 def call_hook(context: TrainRunContext, hook: str, **arguments: Any) -> None:
-    """Ray's callbacks lack the hooks that only ours have."""
     for callback in context.run_config.callbacks:
-        try:
-            if method := getattr(callback, hook, None):
-                method(context, *arguments.values())
-        except Exception as error:
-            raise ControllerError(f"{type(callback).__name__}.{hook} raised {error!r}", error) from error
+        _call(callback, hook, context, *arguments.values())
+
+
+@contextlib.contextmanager
+def around_run(context: TrainRunContext) -> Iterator[None]:
+    """Each callback that has heard of the start hears of the end, whatever the others raise."""
+
+    def end(callback: UserCallback, _kind: object, error: BaseException | None, _frames: object) -> None:
+        _call(callback, "after_run", context, error)
+
+    with contextlib.ExitStack() as started:
+        for callback in context.run_config.callbacks:
+            _call(callback, "before_run", context)
+            started.push(functools.partial(end, callback))
+        yield
+
+
+def _call(callback: UserCallback, hook: str, *arguments: Any) -> None:
+    """Ray's callbacks lack the hooks that only ours have."""
+    try:
+        if method := getattr(callback, hook, None):
+            method(*arguments)
+    except Exception as error:
+        raise ControllerError(f"{type(callback).__name__}.{hook} raised {error!r}", error) from error

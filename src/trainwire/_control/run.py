@@ -16,7 +16,7 @@ from typing import Any
 
 from trainwire._config import RunConfig, ScalingConfig
 from trainwire._control.attempt import Attempt
-from trainwire._control.callbacks import TrainRunContext, call_hook
+from trainwire._control.callbacks import TrainRunContext, around_run, call_hook
 from trainwire._control.console import Console
 from trainwire._control.placer import Placer
 from trainwire._control.policy import Fault, Tally
@@ -60,7 +60,7 @@ def open_run(
         run = RunDirectory(config.storage_path, config.name, config.storage_filesystem, console.notify)
         console.follow(held.enter_context(contextlib.closing(run)).log)
         config = replace(config, name=run.name, storage_path=config.storage_path or run.storage.path)
-        context = TrainRunContext(secrets.token_hex(16), config, scaling, inputs.train_loop_config)
+        context = TrainRunContext(secrets.token_hex(16), config, scaling, inputs.train_loop_config, str(run.path))
         recorder = Recorder(run, console, config.checkpoint_config.checkpoint_score_attribute)
         held.enter_context(_noting_end(run, recorder))
         size = count(scaling.max_workers, "worker")
@@ -68,6 +68,7 @@ def open_run(
         who = {"pid": os.getpid(), "host": socket.gethostname()}
         recorder.note("run_started", name=run.name, engine=choice.name, workers=scaling.max_workers, **who)
         recorder.notify(f"{choice}, {size}" + f", run directory {run.place}" * is_kept)
+        held.enter_context(around_run(context))
         for name, data in inputs.saved_files.items():
             run.checkpoints.shelf.write(name, data)
         engine = open_engine(choice, secrets.token_bytes(32), config.worker_runtime_env, scaling.use_gpu)

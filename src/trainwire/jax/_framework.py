@@ -30,7 +30,6 @@ class Jax(Framework):
     is_script: bool = False  # a script calls `jax.distributed.initialize` itself
     preload: str = __name__  # empty for a script, which may set variables that the import reads
     has_store = True  # its port goes to JAX's coordinator
-    writes_tf_config = False
 
     def backend(self, use_gpu: bool, shares_gpu: bool) -> Backend:
         return "nccl" if use_gpu else "gloo"
@@ -45,9 +44,6 @@ class Jax(Framework):
         pin_frameworks()
         if not self.is_script:
             _initialize(spec)
-
-    def disconnect(self) -> None:
-        """JAX leaves its cluster by itself, at exit."""
 
     def blames_peer(self, error: BaseException) -> bool:
         return isinstance(error, RuntimeError | ValueError) and _PEER_ERRORS.search(str(error)) is not None

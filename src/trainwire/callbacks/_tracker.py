@@ -1,0 +1,64 @@
+"""What the callbacks for all trackers share."""
+
+from __future__ import annotations
+
+import abc
+import importlib.util
+import time
+from pathlib import Path
+from typing import Any
+
+from trainwire._config import check_type
+from trainwire._control.callbacks import TrainRunContext, UserCallback
+from trainwire._storage.checkpoint import Checkpoint
+from trainwire._storage.event_log import LogReader
+from trainwire._storage.metrics import numbers_in
+from trainwire._storage.run_directory import LOG_FILE
+from trainwire.callbacks._courier import Courier, Point, Sink
+
+
+class TrackerCallback(UserCallback, abc.ABC):
+    def __init__(self, tracker: str, package: str, step_metric: str | None) -> None:
+        check_type(f"{type(self).__name__}(step_metric)", step_metric, str)
+        if not importlib.util.find_spec(package):
+            raise ModuleNotFoundError(f"{type(self).__name__} needs {package}: pip install {package}", name=package)
+        self._tracker = tracker
+        self._step_metric = step_metric
+        self._couriers: dict[str, Courier] = {}  # by run, since one instance may serve several at once
+        self._steps: dict[str, int] = {}
+
+    @abc.abstractmethod
+    def _open(self, run_context: TrainRunContext) -> Sink: ...
+
+    def before_run(self, run_context: TrainRunContext) -> None:
+        self._couriers[run_context.run_id] = Courier(self._tracker, lambda: self._open(run_context))
+        self._steps[run_context.run_id] = 0 if self._step_metric else _earlier_reports(run_context)
+
+    def after_report(
+        self, run_context: TrainRunContext, metrics: list[dict[str, Any]], checkpoint: Checkpoint | None
+    ) -> None:
+        numbers, now, step = numbers_in(metrics[0]), time.time(), self._steps[run_context.run_id]
+        if not self._step_metric:
+            step += 1
+        elif abs(reported := numbers.get(self._step_metric, step)) < 2**63:
+            step = int(reported)
+        self._steps[run_context.run_id] = step
+        self._couriers[run_context.run_id].add(
+            [Point(name, float(value), step, now) for name, value in numbers.items()]
+        )
+
+    def after_run(self, run_context: TrainRunContext, error: BaseException | None) -> None:
+        self._steps.pop(run_context.run_id, None)
+        if courier := self._couriers.pop(run_context.run_id, None):
+            courier.close(error)
+
+
+def _earlier_reports(run_context: TrainRunContext) -> int:
+    """Rank 0's, in the runs that this one resumes."""
+    total = in_attempt = 0
+    for event in LogReader(Path(run_context.local_path, LOG_FILE)).read(skim=["report", "output"]):
+        if event["event"] in ("run_started", "attempt_started"):
+            total, in_attempt = total + in_attempt, 0
+        elif event["event"] == "report" and event.get("rank") == 0 and isinstance(event.get("report"), int):
+            in_attempt = event["report"] + 1
+    return total + in_attempt

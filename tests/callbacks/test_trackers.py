@@ -8,6 +8,7 @@ import types
 
 import pytest
 
+from tests.support import eventually
 from trainwire import ControllerError, FailureConfig, TrainingFailedError, report
 from trainwire.callbacks import MLflowCallback, TensorBoardCallback, _courier
 
@@ -92,5 +93,6 @@ def test_a_tracker_that_breaks_later_costs_only_its_own_values(plain_fit, mlflow
 
     monkeypatch.setattr(MlflowClient, "log_batch", log_batch)
     assert plain_fit(train, 1, run={"callbacks": [Impatient(mlflow_store)]}).return_value == "done"
-    over.set()
     assert "MLflow lacks 6 of 6 values" in capsys.readouterr().err
+    over.set()
+    eventually(lambda: all(thread.name != "trainwire MLflow" for thread in threading.enumerate()))

@@ -65,6 +65,7 @@ def test_each_kind_of_hang_is_named_with_its_rank_and_line_and_restarted_past_th
         assert text in failure["summary"]
     warnings = [event["text"] for event in events_of(result.path, "stall")]
     assert HANGS["sleeps"] in warnings[0]
+    assert any(text.startswith(f"rank 2 on {HOST} skipped a collective before the report()") for text in warnings)
     assert f"rank 2 on {HOST} skipped the report() that ranks 0-1 made at {line('reporting')}" in warnings[-1]
 
 
@@ -101,7 +102,7 @@ def test_the_rank_that_the_others_wait_for_is_named_once_it_is_steady():
 def test_on_default_settings_each_hang_is_reported_within_a_minute(fit, tmp_path, fault):
     with pytest.raises(WorkerGroupError) as caught:
         fit(lambda: misbehave(fault), 3, run={"failure_config": FailureConfig(hang_timeout_s=60)})
-    assert HANGS[fault] in events_of(tmp_path / "run", "stall")[0]["text"]
+    assert HANGS[fault] in events_of(tmp_path / "run", "stall")[-1]["text"]
     assert ("cannot go on" in str(caught.value)) == (fault in ("returns", "skips a collective"))
 
 

@@ -12,7 +12,7 @@ from trainwire._cli import completion, doctor, execute, logs, plan, run, show, s
 from trainwire._cli.common import notify
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="trainwire", description="Multi-node training on addresses that were measured, not guessed."
     )
@@ -22,6 +22,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_to(
             commands.add_parser(command.NAME, help=command.HELP, description=command.__doc__, allow_abbrev=False)
         )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
     completion.answer_shell(parser)
     arguments = parser.parse_args(argv)
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import statistics
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainwire._control.ledger import Row
@@ -77,16 +78,23 @@ class Pace:
         return None
 
 
-def skipped_report(before: Row, after: Row) -> tuple[list[int], str] | None:
-    """Ranks whose nth report came at the very collective at which the others made their next, and what to say."""
-    counts = {rank: report.collectives for rank, report in before.reports.items() if report.collectives is not None}
+def skipped_call(rows: Sequence[Row]) -> tuple[list[int], str] | None:
+    """The ranks at fault in the last row but one, and what they did.
+
+    Some made that report at the very collective at which the others made their next. Either they skipped a
+    report, or the others skipped a collective, in which case the others' step was shorter than their next.
+    """
+    *earlier, row, following = ({rank: report.collectives for rank, report in one.reports.items()} for one in rows)
+    counts = {rank: count for rank, count in row.items() if count is not None}
     if len(set(counts.values())) < 2:
         return None
     first = min(counts, key=counts.__getitem__)
-    following = after.reports.get(first)
-    late = [rank for rank, count in counts.items() if following and count == following.collectives != counts[first]]
-    if not late:
+    then, before = following.get(first), earlier[-1].get(first) if earlier else None
+    late = [rank for rank, count in counts.items() if count == then != counts[first]]
+    if not (late and then):
         return None
-    file, line = before.reports[first].site
-    others = ranks(counts.keys() - set(late))
-    return late, f"skipped the report() that {others} made at {os.path.basename(file)}:{line}"
+    file, line = rows[-2].reports[first].site
+    others, place = sorted(counts.keys() - set(late)), f"{os.path.basename(file)}:{line}"
+    if before is not None and counts[first] - before < then - counts[first]:
+        return others, f"skipped a collective before the report() at {place}, or made one report too many"
+    return late, f"skipped the report() that {ranks(others)} made at {place}"

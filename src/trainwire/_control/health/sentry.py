@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection
 
 import msgspec
@@ -10,7 +10,7 @@ import msgspec
 from trainwire._control.crew import Crew
 from trainwire._control.health import stalls
 from trainwire._control.health.links import LinkWatch
-from trainwire._control.health.pace import WINDOW_S, Pace, skipped_report
+from trainwire._control.health.pace import WINDOW_S, Pace, skipped_call
 from trainwire._control.health.stalls import Standing, State
 from trainwire._control.ledger import Ledger, Row
 from trainwire._control.policy import Fault
@@ -41,13 +41,15 @@ class Sentry:
         self._pace = Pace()
         self._now = self._progress_at = self._look_at = self._window_at = 0.0
         self._warn_after: dict[frozenset[str], float] = {}  # by where the ranks stand still
-        self._last_row = Row(-1)
+        self._rows = deque([Row(-1)], maxlen=3)
+        self._reports: Counter[int] = Counter()
         self._oldest_checkpoint = (-1, 0.0)
         self._told_of_reports = False
 
     def hear(self, rank: int, event: events.Event) -> None:
         if isinstance(event, events.Reported):
             self._progress_at = self._now
+            self._reports[rank] += 1
             self._pace.hear_report(rank)
         elif isinstance(event, events.Pulse):
             if event.collectives != self._pulses[rank].collectives:
@@ -58,9 +60,9 @@ class Sentry:
             self._progress_at = self._heard_at[rank] = self._now
 
     def hear_row(self, row: Row) -> None:
-        if not self._told_of_reports and (skipped := skipped_report(self._last_row, row)):
+        self._rows.append(row)
+        if not self._told_of_reports and (skipped := skipped_call(self._rows)):
             self._tell_of_reports(*skipped)
-        self._last_row = row
 
     def tick(self, now: float, is_excused: bool, done: Collection[int], ledger: Ledger) -> None:
         """`is_excused`: something else explains a lack of progress, and has a deadline of its own."""
@@ -156,7 +158,7 @@ class Sentry:
 
     def _standing(self, rank: int, state: State, frames: tuple[events.Frame, ...] | None = None) -> Standing:
         pulse = self._pulses[rank] if frames is None else msgspec.structs.replace(self._pulses[rank], frames=frames)
-        return Standing(rank, self._crew.name_of_rank(rank), state, pulse)
+        return Standing(rank, self._crew.name_of_rank(rank), state, pulse, self._reports[rank])
 
     def _standings(self, done: Collection[int]) -> list[Standing]:
         silent = defaultdict(list)

@@ -22,6 +22,7 @@ class Standing:
     host: str
     state: State
     pulse: Pulse  # its last
+    reports: int = 0
 
     @property
     def place(self) -> str:
@@ -65,14 +66,14 @@ def cannot_go_on(standings: Sequence[Standing], seconds: float) -> bool:
 
 
 def _groups(standings: Sequence[Standing]) -> list[list[Standing]]:
-    """Those who wait first, and larger ones before smaller."""
+    """Those who wait first, and larger ones before smaller. Of equals, one that has skipped ahead comes last."""
     groups = defaultdict(list)
     for one in standings:
         lines = tuple((frame.file.rpartition("/")[2], frame.line) for frame in one.pulse.frames if frame.is_users)
         is_waiting = one.state == "waiting"
         key = () if one.state == "returned" else (lines, is_waiting and (one.pulse.waits_in, one.pulse.collectives))
         groups[one.state, key].append(one)
-    return sorted(groups.values(), key=lambda group: (group[0].state != "waiting", -len(group), group[0].rank))
+    return sorted(groups.values(), key=lambda group: (group[0].state != "waiting", -len(group), group[0].reports))
 
 
 def _shown(groups: Sequence[list[Standing]]) -> Sequence[list[Standing]]:
@@ -97,9 +98,12 @@ def _sentence(group: Sequence[Standing], with_hosts: bool) -> str:
 
 def _out_of_step(standings: Sequence[Standing]) -> list[str]:
     groups = _groups(standings)
-    if len(groups) > 1 and all(one.state == "waiting" for one in standings):
-        return [f"so {ranks(one.rank for one in groups[-1])} skipped a collective, or made one too many"]
-    return []
+    if len(groups) < 2 or any(one.state != "waiting" for one in standings):
+        return []
+    is_tie = (len(groups[0]), groups[0][0].reports) == (len(groups[-1]), groups[-1][0].reports)
+    return [
+        f"so {'a rank' if is_tie else ranks(one.rank for one in groups[-1])} skipped a collective, or made one too many"
+    ]
 
 
 def _frame_line(frame: Frame) -> str:

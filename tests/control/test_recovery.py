@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -135,7 +136,7 @@ def test_a_full_disk_is_named_and_spoils_nothing(lab):
     host = lab.host("node1")
     host.sh("mkdir disk; mount -t tmpfs -o size=1m tmpfs disk")
     output = host.run(["python", write(host.folder / "a.py", script)], PYTHONPATH=os.pathsep.join(sys.path)).output
-    assert "No space left on device. Earlier checkpoints are intact." in output
+    assert re.search("ControllerError: .*No space left on device. Earlier checkpoints are intact", output), output
     assert "checkpoint_000000')" in output
     assert int(host.sh("du -sk disk").split()[0]) < 100
 
@@ -187,6 +188,29 @@ def test_an_upload_in_flight_finishes_after_sigterm(plain_fit, tmp_path):
         (folder / "state").write_text("late")
         time.sleep(600)
 
-    with pytest.raises(trainwire.PreemptionError, match=r"rank 0 on \S+ got SIGTERM"):
-        plain_fit(train, 1, run=restarts(0, max_preemption_failures=0))
+    with pytest.raises(WorkerGroupError, match=r"rank 0 on \S+ got SIGTERM"):
+        plain_fit(train, 1)
     assert read(Result.from_path(tmp_path / "run").checkpoint) == "late"
+
+
+def test_a_rank_that_dies_after_its_report_lets_a_slower_one_finish_that_checkpoint(plain_fit):
+    def train():
+        if checkpoint := trainwire.get_checkpoint():
+            return read(checkpoint)
+        if rank() == 1:
+            trainwire.report({})
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(0.7)
+        return save("slow") or time.sleep(600)
+
+    assert plain_fit(train, run=restarts(1)).return_value == "slow"
+
+
+def test_a_checkpoint_that_lacks_the_shard_of_a_rank_that_returned_does_not_replace_a_whole_one(plain_fit, capsys):
+    result = plain_fit(
+        lambda: [save(step, file=f"shard{rank()}") for step in range(2 - rank())],
+        run={"checkpoint_config": CheckpointConfig(1)},
+    )
+    assert [read(result.checkpoint, f"shard{one}") for one in (0, 1)] == ["0", "0"]
+    assert next(Path(result.path).glob("incomplete-*/rank0/shard0")).read_text() == "1"
+    assert "made 1 report against 2" in capsys.readouterr().err

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import time
 
@@ -43,3 +44,12 @@ def test_gpus_are_taken_from_those_that_are_visible(monkeypatch, each, ids):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,GPU-ab,1,0")
     with WorkerGroup(2, {"GPU": each}) as group:
         assert group.execute(own_gpus) == [worker.metadata.gpu_ids for worker in group.workers] == ids
+
+
+def test_a_fork_of_the_driver_does_not_keep_workers_alive():
+    with WorkerGroup(1) as group:
+        pid = group.workers[0].metadata.pid
+        (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))).start()
+    is_alive = psutil.pid_exists(pid)
+    child.kill()
+    assert not is_alive

@@ -69,17 +69,17 @@ def test_a_hundred_faults(lab):
 
 
 @pytest.mark.slow
-def test_an_elastic_run_shrinks_when_a_host_is_lost_and_grows_when_one_joins(lab):
+def test_an_elastic_run_shrinks_when_a_host_is_lost_and_grows_when_one_that_can_train_joins(lab):
     site = Site(lab)
     site.start(scaling={"num_workers": [2, 3]}, failures=0)
     site.await_new_workers([])
-    for change in (lambda: site.power_off(2), site.add_host):
+    for change in (lambda: site.power_off(2), lambda: site.add_host("ip saddr != 10.77.0.1 drop"), site.add_host):
         site.await_checkpoint()
         before = site.steps()
         change()
         site.await_new_workers(before)
     site.finish()
-    assert [event["workers"] for event in site.events("attempt_started")] == [3, 2, 3]
+    assert [event["workers"] for event in site.events("attempt_started")] == [3, 2, 3, 2, 3]
 
 
 @pytest.mark.slow

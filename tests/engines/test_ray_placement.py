@@ -103,6 +103,24 @@ def test_a_checkpoint_that_a_host_cannot_see_is_fetched_when_it_is_opened(cluste
     assert json_in(succeed(cluster, body)) == {"sizes": [10, 9_000_000]}
 
 
+def test_sigterm_to_a_driver_on_ray_reaches_workers_that_use_ray(cluster):
+    body = """
+        driver = os.getpid()
+        def train():
+            assert ray.is_initialized() and not trainwire.get_preemption_info()
+            os.kill(os.getpid(), 15)  # Ray's own handler would exit
+            os.kill(driver, 15)
+            while not trainwire.get_preemption_info():
+                time.sleep(0.05)
+            print("warned")
+
+        Trainer(train).fit()
+        print("went on")
+    """
+    result = start(cluster, body).wait()
+    assert (result.code, "warned" in result.output, "went on" in result.output) == (15, True, False), result.output
+
+
 def test_a_cluster_with_an_autoscaler_is_shown_the_demand_and_waited_for(cluster):
     def add_host(number, *options):
         cluster.plug(host := cluster.host(f"node{number}"), "eth0", "lan", f"10.77.0.{number}/24")

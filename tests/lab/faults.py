@@ -23,8 +23,11 @@ class Site:
         lab.start_ray()
         self.driver = None
 
-    def add_host(self):
-        self.lab.join_ray(self._build())
+    def add_host(self, *firewall):
+        host = self._build()
+        if firewall:
+            host.firewall(*firewall)
+        self.lab.join_ray(host)
 
     def start(self, **settings):
         self.settings = settings

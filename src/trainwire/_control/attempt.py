@@ -7,7 +7,7 @@ import shutil
 import time
 
 from trainwire._control.courier import Courier
-from trainwire._control.crew import Crew
+from trainwire._control.crew import SILENT_HOST_S, Crew
 from trainwire._control.datasets import Shards
 from trainwire._control.desk import Desk
 from trainwire._control.health.links import LinkWatch
@@ -18,14 +18,14 @@ from trainwire._control.policy import Fault
 from trainwire._control.setting import Setting
 from trainwire._control.watch import Watch
 from trainwire._engines.base import Engine
-from trainwire._errors import NetworkError, TrainingFailedError
-from trainwire._net.survey import REPLY_DEADLINE_S
+from trainwire._errors import ControllerError, NetworkError, TrainingFailedError
 from trainwire._worker.agent import HostAgent
 
 
 class Attempt:
     desk: Desk
     watch: Watch | None = None
+    has_connected = False
 
     def __init__(self, setting: Setting, engine: Engine, placer: Placer, number: int) -> None:
         setting.recorder.note("phase", name="place")
@@ -63,6 +63,7 @@ class Attempt:
         links = LinkWatch(crew, verdict, launch.measure, may_restart, setting.recorder.notify)
         self.watch = Watch(setting, crew, self._keeper, self.desk, links)
         self.watch.until_connected(verdict)
+        self.has_connected = True
         return self.watch
 
     def grow_if_possible(self) -> None:
@@ -92,7 +93,7 @@ class Attempt:
         drop(lost)
         while True:
             try:
-                last_words = crew.gather({index: calls[index] for index in live}, "end its workers", REPLY_DEADLINE_S)
+                last_words = crew.gather({index: calls[index] for index in live}, "end its workers", SILENT_HOST_S)
                 break
             except Fault as fault:
                 if not fault.node:
@@ -106,7 +107,10 @@ class Attempt:
 
     def _share_out_datasets(self) -> Shards:
         inputs, crew = self._setting.inputs, self.crew
-        shards = Shards(inputs.datasets, inputs.data_config, [crew.hosts[host].node.id for host in crew.host_of_rank])
+        try:
+            shards = Shards(inputs.datasets, inputs.data_config, [crew.hosts[h].node.id for h in crew.host_of_rank])
+        except Exception as error:
+            raise ControllerError(f"datasets: cannot share them out: {error!r}", error) from error
         if inputs.datasets and self._placer.free_cpus() < 1:
             self._setting.recorder.notify(
                 "warning: no CPU is left for Ray Data, so only a dataset that is already materialised can be read; "

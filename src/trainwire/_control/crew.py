@@ -15,12 +15,12 @@ from trainwire._engines.base import Engine, Notify, P, PlacedHost, T
 from trainwire._errors import WorkerGroupError
 from trainwire._net import messages
 from trainwire._net.explain.words import Names, listing
-from trainwire._net.survey import REPLY_DEADLINE_S
 from trainwire._worker.agent import HostAgent
 from trainwire._worker.events import Answer, Order
 
 # An agent's first call waits for Ray to build the runtime_env, which may install packages.
 START_DEADLINE_S = 900.0
+SILENT_HOST_S = 300.0  # for one that is still up
 _NOTICE_EVERY_S = 15.0
 _KNOCK_AFTER_S = 3.0
 
@@ -42,7 +42,7 @@ class Crew:
         self.exchange(dict.fromkeys(range(len(self.hosts)), messages.StopListening()), START_DEADLINE_S)
 
     def exchange(
-        self, requests: Mapping[int, messages.Request], seconds: float = REPLY_DEADLINE_S
+        self, requests: Mapping[int, messages.Request], seconds: float = SILENT_HOST_S
     ) -> Mapping[int, messages.Reply]:
         calls = {host: self.submit(host, HostAgent.probe, request) for host, request in requests.items()}
         return self.gather(calls, "measure the network", seconds)
@@ -53,7 +53,7 @@ class Crew:
         return self.engine.submit(self.hosts[host].node.id, method, *args, **kwargs)
 
     def call(self, host: int, method: Callable[Concatenate[HostAgent, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        return self.gather({host: self.submit(host, method, *args, **kwargs)}, "answer", REPLY_DEADLINE_S)[host]
+        return self.gather({host: self.submit(host, method, *args, **kwargs)}, "answer", SILENT_HOST_S)[host]
 
     def gather(self, calls: Mapping[int, futures.Future[T]], purpose: str, seconds: float) -> dict[int, T]:
         started, notices = time.monotonic(), 1
@@ -75,7 +75,10 @@ class Crew:
         if error := call.exception():
             text = f"{self.names[host]} {self.engine.explain(error)}"
             if self.engine.is_loss(error):
-                raise self.lost(host, text)
+                fault = self.lost(host, text)
+                if self.engine.answers(self.hosts[host].node):
+                    fault.kind = "killed"  # only its agent is gone, which even an elastic run must count
+                raise fault
             raise Fault("raised", WorkerGroupError(text), host=self.names[host])
         return call.result()
 

@@ -60,8 +60,9 @@ class Desk:
                 self._crew.answer(rank, number, outcome)
         for listing in [listing for listing in self._listings if self._keeper.has_dealt_with(listing[2].reports)]:
             self._listings.remove(listing)
-            place_of = self._checkpoints.shelf.place_of
-            self._crew.answer(*listing[:2], [(e.name, place_of(e), e.metrics) for e in self._checkpoints.entries])
+            shelf = self._checkpoints.shelf
+            kept = [(entry.name, shelf.place_of(entry).path, entry.metrics) for entry in self._checkpoints.entries]
+            self._crew.answer(*listing[:2], (shelf.place.filesystem is None, kept))
         for fetch in [fetch for fetch in self._fetches if fetch[2].done()]:
             self._fetches.remove(fetch)
             self._crew.answer(*fetch[:2], fetch[2].exception() or fetch[2].result())
@@ -88,6 +89,6 @@ class Desk:
             return self._courier.push(host, self._checkpoints.shelf.local_copy(entry), target)
 
         key = (host, name, hash(tuple(entry.files.items())) if entry else 0)
-        if key not in self._copies:
+        if key not in self._copies or (self._copies[key].done() and self._copies[key].exception()):
             self._copies[key] = in_background(send)
         return self._copies[key]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import secrets
 import shutil
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
@@ -18,11 +20,14 @@ from trainwire._control.crew import Crew
 from trainwire._control.ledger import Ledger, Row
 from trainwire._control.setting import Setting
 from trainwire._errors import ControllerError
+from trainwire._net.explain.words import ranks
 from trainwire._storage.checkpoint import Checkpoint, checkpoint_at
 from trainwire._storage.checkpoints import share_folder
 from trainwire._storage.files import Manifest, stock_of
 from trainwire._storage.index import Entry
 from trainwire._worker.events import Reported, Share
+
+_MENTION_EVERY_S = 30.0
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class Keeper:
         self._pulls: dict[_Receipt, futures.Future[Manifest]] = {}
         self._receipts: list[_Receipt] = []
         self._queue: deque[Row] = deque()
+        self._mention_at = 0.0
         self._commit: futures.Future[tuple[Entry, list[Entry]]] | None = None
 
     @property
@@ -69,6 +75,8 @@ class Keeper:
 
     def receive(self, rank: int, number: int, share: Share) -> None:
         receipt = _Receipt(rank, number, share.report)
+        if share.storage_error:
+            raise self._cannot_store(self._setting.run.path, OSError(share.storage_error))
         if share.folder:
             host, target = self._crew.host_of_rank[rank], share_folder(self._staging, share.report, rank)
             self._pulls[receipt] = in_background(
@@ -96,8 +104,7 @@ class Keeper:
         self._pulls.clear()
         self.tick()
         while self._commit:
-            while not futures.wait([self._commit], 15).done:
-                self._setting.recorder.notify(f"still storing a checkpoint in {self._setting.run.place}")
+            futures.wait([self._commit], 1)
             self.tick()
 
     def _finish_pull(self, receipt: _Receipt, pull: futures.Future[Manifest]) -> None:
@@ -113,8 +120,29 @@ class Keeper:
     def _is_stored(self, row: Row) -> bool:
         """Starts storing its checkpoint, if it has one."""
         if row.shares and not row.is_spoiled and not self._commit:
-            self._commit = in_background(self._store, row)
+            if absent := self._absent_shards(row):
+                self._set_aside(row, absent)
+            else:
+                self._commit, self._mention_at = in_background(self._store, row), time.monotonic() + _MENTION_EVERY_S
+        if self._commit and time.monotonic() >= self._mention_at:
+            self._mention_at += _MENTION_EVERY_S
+            self._setting.recorder.notify(f"still storing a checkpoint in {self._setting.run.place}")
         return not self._commit or self._commit.done()
+
+    def _absent_shards(self, row: Row) -> list[int]:
+        """Ranks that returned before this report, and whose files of last time no other rank has given."""
+        given = {name for manifest in row.shares.values() for name in manifest or ()}
+        before = self.last_stored.shares if self.last_stored else {}
+        return [rank for rank, files in before.items() if rank not in row.reports and not given.issuperset(files or ())]
+
+    def _set_aside(self, row: Row, absent: list[int]) -> None:
+        row.is_spoiled = True
+        target = self._setting.run.path / f"incomplete-{secrets.token_hex(4)}"
+        share_folder(self._staging, row.index, 0).parent.rename(target)
+        self._setting.recorder.notify(
+            f"warning: {ranks(absent)} returned without a share of the last checkpoint, so it does not count; "
+            f"the other ranks' files are in {target}"
+        )
 
     def _finish_row(self, row: Row) -> None:
         checkpoint = self._record(row, self._commit) if self._commit else None
@@ -127,8 +155,8 @@ class Keeper:
 
     def _store(self, row: Row) -> tuple[Entry, list[Entry]]:
         setting = self._setting
-        ranks = sorted(row.shares, reverse=True)  # so that the lowest rank wins a clash
-        shares = {share_folder(self._staging, row.index, rank): row.shares[rank] or {} for rank in ranks}
+        order = sorted(row.shares, reverse=True)  # so that the lowest rank wins a clash
+        shares = {share_folder(self._staging, row.index, rank): row.shares[rank] or {} for rank in order}
         keep = setting.config.checkpoint_config
         stored = setting.run.checkpoints.commit(shares, row.name, row.metrics, keep, setting.inputs.metadata)
         with contextlib.suppress(OSError):  # the checkpoint is safe, and the log goes again with the next
@@ -145,7 +173,8 @@ class Keeper:
         return checkpoint_at(run.checkpoints.shelf.place_of(entry))
 
     def _cannot_store(self, place: object, error: BaseException) -> ControllerError:
-        self._queue.clear()
+        while len(self._queue) > bool(self._commit):  # one that is being stored still finishes
+            self._queue.pop()
         self.ledger = Ledger(0)
         cause = getattr(error, "strerror", None) or error
         return ControllerError(f"Cannot store a checkpoint in {place}: {cause}. Earlier checkpoints are intact.", error)

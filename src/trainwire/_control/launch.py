@@ -31,7 +31,8 @@ from trainwire._worker.specs import HostSpec, WorkerSpec
 
 class Launch:
     def __init__(self, setting: Setting, crew: Crew, courier: Courier, staging: Path, attempt: int) -> None:
-        self.inboxes: dict[int, str] = {}  # of the hosts that do not see the run directory
+        self.inboxes: dict[int, str] = {}  # by host, a folder for checkpoints
+        self._distant: list[int] = []  # the hosts that do not see the run directory
         self._setting = setting
         self._job = setting.job
         self._network = setting.config.network or NetworkConfig()
@@ -109,8 +110,8 @@ class Launch:
             )
             calls[index] = self._crew.submit(index, HostAgent.prepare, spec)
         for index, (sees_run, scratch) in self._crew.gather(calls, "start", START_DEADLINE_S).items():
-            if not sees_run:
-                self.inboxes[index] = f"{scratch}/{CHECKPOINTS_FOLDER}/{self._attempt}"
+            self.inboxes[index] = f"{scratch}/{CHECKPOINTS_FOLDER}/{self._attempt}"
+            self._distant += [] if sees_run else [index]
 
     def _hand_out_checkpoint(self) -> dict[int, str]:
         """By host: where the checkpoint to resume from lies."""
@@ -128,7 +129,7 @@ class Launch:
             folder = Path(first.to_directory(self._staging / "first"))
         else:
             return {}
-        sent = self._courier.push_to_all(folder, {host: f"{inbox}/resume" for host, inbox in self.inboxes.items()})
+        sent = self._courier.push_to_all(folder, {host: f"{self.inboxes[host]}/resume" for host in self._distant})
         return dict.fromkeys(range(len(self._crew.hosts)), str(folder)) | sent
 
     def _tf_configs(self, pins: Sequence[Pin]) -> list[str]:
@@ -177,7 +178,7 @@ class Launch:
                 store_port=store_port,
                 doubt=doubt,
                 tf_config=tf_configs[rank],
-                staging="" if host in self.inboxes else str(self._staging),
+                staging="" if host in self._distant else str(self._staging),
                 resume_from=resume_from.get(host, ""),
                 shards=shards.packed_for(rank),
                 metadata=self._setting.inputs.metadata,

@@ -82,6 +82,11 @@ class Ledger:
                 whole.append(row)
         return whole
 
+    def is_one_behind(self, failed: Set[int | None]) -> bool:
+        """Whether a running rank has yet to make the last report of those that failed."""
+        theirs = min((made for rank, made in self.made.items() if rank in failed), default=0)
+        return any(made == theirs - 1 for rank, made in self.made.items() if rank not in failed)
+
     def can_complete_without(self, failed: Set[int]) -> bool:
         """Whether some checkpoint waits only for ranks that are still running."""
         return any(

@@ -31,7 +31,10 @@ def takes_config(function: Callable[..., Any]) -> bool:
 
 
 def pack_function(function: Callable[..., Any], config: Mapping[str, Any] | None) -> bytes:
-    call = WithConfig(function, {} if config is None else config) if takes_config(function) else function
+    # A decorator's wrapper may show only `*args`.
+    kinds = {parameter.kind for parameter in inspect.signature(function).parameters.values()}
+    wants_config = takes_config(function) or (config is not None and inspect.Parameter.VAR_POSITIONAL in kinds)
+    call = WithConfig(function, {} if config is None else config) if wants_config else function
     try:
         return pack(call)
     except Exception as error:

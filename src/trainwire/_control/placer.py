@@ -19,18 +19,21 @@ from trainwire._placement.plan import if_idle, plan
 
 DEFAULT_TIMEOUT_S = 600.0
 # Nothing says whether more hosts will be started by hand. So watch this long, and longer once one has joined.
-_WATCH_S = 2.5
+_WATCH_S = 2.0
 _AFTER_JOIN_S = 60.0
 _FIRST_NOTICE_S = 1.0
 _NOTICE_EVERY_S = 30.0
 _RESERVE_S = 2.0
 _KNOCK_S = 1.5
+_SHUN_S = 600.0
 _STILL_JOINING = "If hosts are still joining, set placement_timeout_s to wait for them."
 
 
 class Placer:
     def __init__(self, engine: Engine, scaling: ScalingConfig, notify: Notify) -> None:
         self.notes: list[str] = []  # on the latest placement
+        self.newcomers: list[Node] = []
+        self._shunned: dict[str, float] = {}
         self._engine = engine
         self._scaling = scaling
         self._request = Request.of(scaling)
@@ -71,6 +74,12 @@ class Placer:
         found = plan(self._request, self._look().nodes, self._plan.workers)
         return found is not None and found.size > self._plan.size
 
+    def shun_newcomers(self) -> None:
+        """Leaves the hosts that the latest placement added out for a while."""
+        for node in self.newcomers:
+            self._shunned[node.id] = time.monotonic() + _SHUN_S
+            self._release(node.id)
+
     def free_cpus(self) -> float:
         return sum(node.free.get("CPU", 0) for node in self._engine.look().nodes)
 
@@ -80,7 +89,8 @@ class Placer:
         self._suspects = {node.id: self._suspects[node.id] for node in cluster.nodes if node.id in self._suspects}
         futures.wait([knock for _, knock in self._suspects.values()], 0.05)
         self._clear_suspects()
-        nodes = [self._with_own(node) for node in cluster.nodes if node.id not in self._suspects]
+        left_out = {*self._suspects, *(node for node, until in self._shunned.items() if time.monotonic() < until)}
+        nodes = [self._with_own(node) for node in cluster.nodes if node.id not in left_out]
         return replace(cluster, nodes=tuple(nodes))
 
     def _with_own(self, node: Node) -> Node:
@@ -126,6 +136,7 @@ class Placer:
             self._held[node] = (bundles, gpus[node])
             if node in found.workers:
                 self._engine.start_agent(node)
+        self.newcomers = [node for node in nodes if node.id in found.workers and node.id not in self._plan.workers]
         self._plan = found
         self.notes = list(filter(None, [describe(found, nodes), note_idle_hosts(self._request, found, nodes)]))
         return True

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from concurrent import futures
 
 from trainwire._control.background import AwakeClock
-from trainwire._control.crew import Crew
+from trainwire._control.crew import SILENT_HOST_S, Crew
 from trainwire._engines.base import Notify
 from trainwire._worker.agent import HostAgent
 from trainwire._worker.events import Event
@@ -16,7 +16,6 @@ _POLL_S = 0.25
 _HURRIED_POLL_S = 0.01
 _LATE_S = 1.5
 _MENTION_S = 15.0
-_GIVE_UP_S = 300.0
 
 
 class Polls:
@@ -50,8 +49,8 @@ class Polls:
     def _check(self, host: int, silent_s: float) -> None:
         name = self._crew.names[host]
         self._crew.check_on(host, silent_s)
-        if silent_s >= _GIVE_UP_S:
-            raise self._crew.lost(host, f"{name} is up, but has not answered for {_GIVE_UP_S:.0f} s.")
+        if silent_s >= SILENT_HOST_S:
+            raise self._crew.lost(host, f"{name} is up, but has not answered for {SILENT_HOST_S:.0f} s.")
         if silent_s >= _MENTION_S and host not in self._mentioned:
             self._mentioned.add(host)
-            self._notify(f"no word from {name}, though it is up; waiting up to {_GIVE_UP_S:.0f} s")
+            self._notify(f"no word from {name}, though it is up; waiting up to {SILENT_HOST_S:.0f} s")

@@ -25,7 +25,7 @@ from trainwire._control.setting import Inputs, Setting
 from trainwire._engines.base import Engine
 from trainwire._engines.select import check_engine, open_engine, select_engine
 from trainwire._errors import ControllerError, TrainingFailedError
-from trainwire._net.explain.words import count
+from trainwire._net.explain.words import count, listing
 from trainwire._net.settings import forwarded_variables
 from trainwire._storage.result import Result, result_of
 from trainwire._storage.run_directory import RunDirectory
@@ -103,7 +103,7 @@ class _Supervisor:
         self._failed_at: float | None = None
 
     def train(self) -> None:
-        workers = 0
+        workers, is_growing = 0, False
         for number in itertools.count():
             attempt = Attempt(self._setting, self._engine, self._placer, number)
             before, workers = workers, len(attempt.crew.host_of_rank)
@@ -111,7 +111,12 @@ class _Supervisor:
                 self._recorder.announce("resized", f"going on with {count(workers, 'worker')}", workers=workers)
             if not (fault := self._try(attempt)):
                 return
-            self._tally = self._tally.after(fault.kind, attempt.bore_fruit, self._is_elastic)
+            # An elastic run that was doing well must not end for having tried new hosts.
+            cannot_grow = is_growing and not attempt.has_connected and bool(self._placer.newcomers)
+            is_growing = fault.kind == "resize"
+            self._tally = self._tally.after(
+                "resize" if cannot_grow else fault.kind, attempt.bore_fruit, self._is_elastic
+            )
             self._note(fault)
             if self.got_sigterm or not self._tally.is_within(self._limits):
                 for host in attempt.crew.hosts:
@@ -120,6 +125,9 @@ class _Supervisor:
                 raise fault.error
             self._announce_restart(fault)
             attempt.clear_hosts(fault.node)
+            if cannot_grow:
+                self._recorder.notify(f"leaving {listing([node.name for node in self._placer.newcomers])} out for now")
+                self._placer.shun_newcomers()
             time.sleep(self._tally.delay_s)
 
     def _try(self, attempt: Attempt) -> Fault | None:

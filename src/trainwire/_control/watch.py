@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable, Set
 
@@ -25,6 +26,7 @@ from trainwire._worker.specs import START_TIMEOUT_S
 _SETTLE_S = 0.3
 # How long to wait for the death behind a "connection reset", or for the rest of a checkpoint.
 _SETTLE_AT_MOST_S = 3.0
+_SAVE_AFTER_FAILURE_S = 15.0
 _UPLOAD_AFTER_FAILURE_S = 120.0
 _EXIT_S = 60.0
 _NOTICE_EVERY_S = 30.0
@@ -75,8 +77,11 @@ class Watch:
                 late = ranks(self._all - self._returned)
                 self._recorder.notify(f"{ranks(self._returned)} finished; waiting for {late}")
                 patience *= 2
-            self.until(lambda: not self._keeper.is_busy)
-        self._await_exit()
+            self._keeper.close()
+        if self._keeper.last_stored:
+            self._sentry.check_report_counts()
+        with contextlib.suppress(Fault):  # a host that is lost now takes nothing with it
+            self._await_exit()
 
     def until(self, done: Callable[[], bool], seconds: float = float("inf")) -> bool:
         """Raises a Fault if a worker fails first."""
@@ -115,6 +120,9 @@ class Watch:
         # A death needs no more evidence. An exception may be the echo of one that has yet to arrive.
         self._pump_until(lambda: has_heard_all() or not isinstance(root().event, events.Raised), _SETTLE_S)
         self._pump_until(lambda: has_heard_all() or not (root().is_echo or may_get_checkpoint()), _SETTLE_AT_MOST_S)
+        # report() is no barrier, so a slower rank may still be saving for a report that the failed one has made.
+        patience = _SAVE_AFTER_FAILURE_S if self._keeper.last_stored else _SETTLE_AT_MOST_S
+        self._pump_until(lambda: not self._keeper.ledger.is_one_behind(self._failures.keys()), patience)
         self._pump_until(lambda: not (self._keeper.is_uploading and may_get_checkpoint()), _UPLOAD_AFTER_FAILURE_S)
         if root().is_echo:
             self._links.check()

@@ -40,10 +40,8 @@ class EventLog:
         for listener in self.listeners:
             listener(record)
 
-    def flush(self, durably: bool = False) -> None:
+    def flush(self) -> None:
         self._file.flush()
-        if durably:
-            os.fsync(self._file.fileno())
 
     def close(self) -> None:
         self._file.close()

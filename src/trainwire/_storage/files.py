@@ -110,7 +110,7 @@ def stock_of(manifest: Manifest) -> tuple[int, int]:
     return len(manifest), sum(size for size, _ in manifest.values())
 
 
-def find_damage(folder: Path, manifest: Manifest, by_checksum: bool = True) -> str:
+def find_damage(folder: Path, manifest: Manifest) -> str:
     """How the files differ from what was written; empty if they do not."""
     if not folder.is_dir():
         return "its folder is missing"
@@ -120,7 +120,7 @@ def find_damage(folder: Path, manifest: Manifest, by_checksum: bool = True) -> s
             return f"{quoted} is missing"
         if path.stat().st_size != size:
             return f"{quoted} has {path.stat().st_size:,} bytes, not {size:,}"
-        if by_checksum and _checksum_of(path) != checksum:
+        if _checksum_of(path) != checksum:
             return f"{quoted} has been altered"
     return ""
 

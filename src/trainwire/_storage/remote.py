@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 import os
 import shutil
 import time
@@ -65,9 +67,9 @@ def upload_folder(source: Path, target: Place) -> None:
     for parent, _, names in os.walk(source):
         relative = Path(parent).relative_to(source)
         folder = target / relative.as_posix() if relative.parts else target
-        folder.filesystem.create_dir(folder.path)
+        persistently(functools.partial(folder.filesystem.create_dir, folder.path))
         for name in names:
-            upload_file(Path(parent, name), folder / name)
+            persistently(functools.partial(upload_file, Path(parent, name), folder / name))
 
 
 def download_folder(source: Place, target: Path) -> None:
@@ -89,11 +91,12 @@ def remove_folder(place: Place) -> None:
 
 def persistently(action: Callable[[], T]) -> T:
     """Outlasts a server's restart, on top of the client's own quick retries."""
-    deadline = time.monotonic() + _RETRY_S
+    deadline = math.inf
     while True:
         try:
             return action()
         except OSError:
+            deadline = min(deadline, time.monotonic() + _RETRY_S)
             if time.monotonic() >= deadline:
                 raise
             time.sleep(1)

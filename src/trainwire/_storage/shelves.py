@@ -107,7 +107,7 @@ class RemoteShelf:
     def put(self, entry: Entry, whole: Path, enlist: Callable[[Entry], None]) -> None:
         if self.has(entry.name):
             entry = replace(entry, folder=f"{entry.name}.{secrets.token_hex(4)}")
-        remote.persistently(lambda: remote.upload_folder(whole, self.place_of(entry)))
+        remote.upload_folder(whole, self.place_of(entry))
         enlist(entry)
         shutil.rmtree(self._cache, ignore_errors=True)
         self._cached(entry).parent.mkdir(parents=True)

@@ -169,14 +169,14 @@ class _DriversCheckpoint(Checkpoint):
     """Lies where this host cannot see it, and is fetched when its files are first needed."""
 
     def __init__(self, path: str, name: str) -> None:
-        super().__init__(path)
+        self._place = Place(path)
         self._name = name
 
     def _folder(self) -> Path:
         return Path(current_session("as_directory").link.ask(Fetch(self._name)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Checkpoint, (self.path,)
+        return checkpoint_at, (self._place,)
 
 
 def _list_checkpoints(caller: str, seconds: float | None) -> list[ReportedCheckpoint]:
@@ -184,10 +184,9 @@ def _list_checkpoints(caller: str, seconds: float | None) -> list[ReportedCheckp
     listed = None
     with contextlib.suppress(futures.TimeoutError):
         listed = session.link.ask(ListCheckpoints(session.reporter.made), caller, seconds)
+    is_local, listed = session.link.ask(ListCheckpoints(0)) if listed is None else listed
+    is_visible = is_local and session.spec.staging
     return [
-        ReportedCheckpoint(
-            checkpoint_at(place) if session.spec.staging or place.filesystem else _DriversCheckpoint(place.path, name),
-            metrics,
-        )
-        for name, place, metrics in (session.link.ask(ListCheckpoints(0)) if listed is None else listed)
+        ReportedCheckpoint(Checkpoint(path) if is_visible else _DriversCheckpoint(path, name), metrics)
+        for name, path, metrics in listed
     ]

@@ -58,6 +58,7 @@ class Pulse(_Record, frozen=True):
     blocked_s: float = 0.0  # how long nothing but one of the job's own workers could have woken it
     samples: int = 0  # looks since the last pulse
     samples_waiting: int = 0
+    bytes_stored: int = 0
 
 
 class Terminated(_Record, frozen=True):
@@ -93,6 +94,7 @@ class Share(_Record, frozen=True):
     manifest: Manifest | None = None
     folder: bytes = b""
     stock: tuple[int, int] = (0, 0)
+    storage_error: str = ""
 
 
 class Meet(_Record, frozen=True):

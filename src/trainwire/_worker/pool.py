@@ -13,6 +13,7 @@ import socket
 import subprocess
 import sys
 import time
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -69,6 +70,7 @@ class WorkerPool:
             self._server = fork_server.launch(theirs, output, scratch, preload, path, cwd, env)
         os.close(output)
         self._selector.register(self._control, selectors.EVENT_READ)
+        _pools.add(self)
 
     def fork(self, spec: WorkerSpec, store: socket.socket | None) -> None:
         """Returns at once: the request waits until the server has imported the framework."""
@@ -147,7 +149,14 @@ class WorkerPool:
         self._forget_workers()
         return [(rank, event) for rank, event in heard if isinstance(event, Output)]
 
+    def disown(self) -> None:
+        """In a fork of the driver, such as a DataLoader's, whose copies of these would keep the workers alive."""
+        with open(os.devnull) as null:
+            for fd in (self._control.fileno(), *(worker.lifeline for worker in self._workers.values())):
+                os.dup2(null.fileno(), fd, inheritable=False)
+
     def stop(self) -> None:
+        _pools.discard(self)
         self._forget_workers()
         for fd in list(self._pipes):
             self._close_pipe(fd)
@@ -243,3 +252,7 @@ def _prepare(fd: int) -> None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # past the user's quota, the default size will do
             fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+
+_pools: weakref.WeakSet[WorkerPool] = weakref.WeakSet()
+os.register_at_fork(after_in_child=lambda: [pool.disown() for pool in _pools])

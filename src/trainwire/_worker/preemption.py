@@ -11,6 +11,13 @@ from trainwire._worker.events import AgreeOnPreemption, Terminated
 from trainwire._worker.link import Link
 
 
+def may_take_sigterm() -> bool:
+    """Not from a handler of the user's. The one that `ray.init()` puts in only exits."""
+    handler = signal.getsignal(signal.SIGTERM)
+    is_unclaimed = handler is signal.SIG_DFL or getattr(handler, "__module__", "") == "ray._private.worker"
+    return is_unclaimed and threading.current_thread() is threading.main_thread()
+
+
 class PreemptionNotice:
     """All ranks must see the notice at the same call, or they would checkpoint at different steps.
 
@@ -23,7 +30,7 @@ class PreemptionNotice:
         self._counting = threading.Lock()
         self._agreed: tuple[int, PreemptionInfo] | None = None
         self._got_sigterm = False
-        self._tried_handler = False
+        os.register_at_fork(after_in_child=self.stop_putting_off)
 
     @property
     def was_seen(self) -> bool:
@@ -44,12 +51,8 @@ class PreemptionNotice:
 
     def put_off_sigterm(self) -> None:
         """Only for code that checkpoints or asks: a Python handler cannot end a worker that is stuck in C."""
-        if self._tried_handler or threading.current_thread() is not threading.main_thread():
-            return
-        self._tried_handler = True
-        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        if may_take_sigterm():
             signal.signal(signal.SIGTERM, self._note_sigterm)
-            os.register_at_fork(after_in_child=self.stop_putting_off)
 
     def stop_putting_off(self) -> None:
         if signal.getsignal(signal.SIGTERM) == self._note_sigterm:

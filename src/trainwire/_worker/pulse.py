@@ -38,7 +38,7 @@ class PulseTaker:
         self._phase = 0.0
         self._samples = self._samples_waiting = 0
 
-    def tick(self) -> float:
+    def tick(self, bytes_stored: int) -> float:
         """Returns the seconds until the next is due."""
         now = time.monotonic()
         if now >= self._due and (frame := sys._current_frames().get(self._main)):
@@ -51,7 +51,7 @@ class PulseTaker:
                 del frame  # it keeps the user's tensors alive, and sending may wait
                 still, blocked = now - self._moved, self._blocked_s(waits_in, now)
                 counts = (self._samples, self._samples_waiting)
-                self._link.send(Pulse(frames, collectives, waits_in, still, blocked, *counts))
+                self._link.send(Pulse(frames, collectives, waits_in, still, blocked, *counts, bytes_stored))
                 self._pulsed, self._samples, self._samples_waiting = now, 0, 0
         return max(0.01, self._due - time.monotonic())
 

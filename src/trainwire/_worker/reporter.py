@@ -30,6 +30,7 @@ MAX_UPLOADS = 2
 class Reporter:
     def __init__(self, spec: WorkerSpec, framework: Framework, link: Link, preemption: PreemptionNotice) -> None:
         self.made = 0
+        self.bytes_stored = 0
         self.gave_checkpoint = False
         self._spec = spec
         self._framework = framework
@@ -93,15 +94,23 @@ class Reporter:
     def _upload(self, checkpoint: Checkpoint, index: int, delete: bool) -> None:
         with self._giving_up_on_error(checkpoint, index), checkpoint.as_directory() as folder:
             if self._spec.staging:
-                writer = FolderWriter(share_folder(Path(self._spec.staging), index, self._spec.rank), durable=True)
-                for piece in read_pieces(Path(folder)):
-                    writer.write(piece)
-                share = Share(index, writer.manifest)
+                share = self._copy(Path(folder), index)
             else:
                 share = Share(index, None, os.fsencode(folder), take_stock(Path(folder)))
             self._link.ask(share)
         if delete and local_folder(checkpoint):
             shutil.rmtree(checkpoint.path, ignore_errors=True)
+
+    def _copy(self, folder: Path, index: int) -> Share:
+        writer = FolderWriter(share_folder(Path(self._spec.staging), index, self._spec.rank), durable=True)
+        for piece in read_pieces(folder):
+            try:
+                writer.write(piece)
+            except OSError as error:
+                shutil.rmtree(writer.folder, ignore_errors=True)  # so that the log has room to say so
+                return Share(index, storage_error=str(error.strerror or error))
+            self.bytes_stored += len(piece.data or b"")
+        return Share(index, writer.manifest)
 
     @contextlib.contextmanager
     def _giving_up_on_error(self, checkpoint: Checkpoint, index: int) -> Iterator[None]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import signal
-import threading
 import time
 from collections.abc import Collection, Iterable, Iterator
 
@@ -12,8 +11,9 @@ from trainwire._control.crew import Crew
 from trainwire._control.keeper import Keeper
 from trainwire._control.policy import Fault
 from trainwire._control.setting import Setting
-from trainwire._errors import PreemptionError, PreemptionInfo
+from trainwire._errors import PreemptionError, PreemptionInfo, WorkerGroupError
 from trainwire._worker.events import Preempting
+from trainwire._worker.preemption import may_take_sigterm
 
 SIGTERM_S = 25.0  # Kubernetes and Slurm send SIGKILL 30 s after SIGTERM
 _DRAIN_S = 120.0  # for a drain that names no deadline
@@ -38,6 +38,7 @@ class Preemption:
         self._questions: dict[int, int] = {}
         self._calls: dict[int, int] = {}
         self._threshold: int | None = None
+        self._reports_at_notice = 0
 
     @property
     def has_begun(self) -> bool:
@@ -49,16 +50,16 @@ class Preemption:
 
         def note(number: int, frame: object) -> None:
             self.ends_driver = True
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.signal(signal.SIGTERM, before)
 
-        is_ours = threading.current_thread() is threading.main_thread()
-        if is_ours := is_ours and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+        before = signal.getsignal(signal.SIGTERM)
+        if is_ours := may_take_sigterm():
             signal.signal(signal.SIGTERM, note)
         try:
             yield
         finally:
             if is_ours:
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                signal.signal(signal.SIGTERM, before)
 
     def hear_sigterm(self, rank: int) -> None:
         self._begin([self._crew.host_of_rank[rank]], f"rank {rank} on {self._crew.name_of_rank(rank)} got SIGTERM")
@@ -81,6 +82,11 @@ class Preemption:
     def fault(self) -> Fault:
         assert self._info
         rank = self._info.preempted_ranks[0]
+        if self._is_urgent and self._threshold == 0 and not self.ends_driver:
+            # A loop that never asks is simply killed by SIGTERM, whether or not this rank could put it off.
+            return Fault(
+                "killed", WorkerGroupError(f"The run was stopped: {self._cause}."), rank, self._crew.name_of_rank(rank)
+            )
         error = PreemptionError(f"The run was pre-empted: {self._cause}.", self._info)
         return Fault("preempted", error, rank, self._crew.name_of_rank(rank))
 
@@ -106,6 +112,7 @@ class Preemption:
         self._setting.recorder.notify(f"{cause}; get_preemption_info() says so, with {seconds:.0f} s to checkpoint")
         if is_first:
             self._noticed, self._stored_before = time.monotonic(), self._keeper.last_stored
+            self._reports_at_notice = max(self._keeper.ledger.made.values(), default=0)
             for rank in range(len(crew.host_of_rank)):
                 crew.tell(rank, Preempting())
 
@@ -121,8 +128,9 @@ class Preemption:
         if self._safe_at is None and stored and stored is not self._stored_before:
             was_warned = any(report.after_notice for report in stored.reports.values())
             self._safe_at = now + _LINGER_S if was_warned else None if is_heeded else now
-        if self._safe_at is not None and now >= self._safe_at:
+        is_flying = self._keeper.is_uploading and not self._keeper.has_dealt_with(self._reports_at_notice)
+        if self._safe_at is not None and now >= self._safe_at and not is_flying:
             return True
-        if self._keeper.is_uploading:
+        if self._keeper.is_uploading and (is_flying or is_heeded):
             return now >= self._deadline + _UPLOAD_S
         return now >= self._deadline or (self._is_urgent and not is_heeded)

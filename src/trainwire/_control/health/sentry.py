@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 import msgspec
 
-from trainwire._control.crew import Crew
+from trainwire._control.crew import SILENT_HOST_S, Crew
 from trainwire._control.health import stalls
 from trainwire._control.health.links import LinkWatch
 from trainwire._control.health.pace import WINDOW_S, Pace, skipped_call
@@ -52,7 +52,8 @@ class Sentry:
             self._reports[rank] += 1
             self._pace.hear_report(rank)
         elif isinstance(event, events.Pulse):
-            if event.collectives != self._pulses[rank].collectives:
+            last = self._pulses[rank]
+            if (event.collectives, event.bytes_stored) != (last.collectives, last.bytes_stored):
                 self._progress_at = self._now
             self._pulses[rank], self._heard_at[rank] = event, self._now
             self._pace.hear_pulse(rank, event)
@@ -82,6 +83,13 @@ class Sentry:
                 host = self._crew.name_of_rank(slow.rank)
                 text = f"rank {slow.rank} on {host} is steadily slower than the rest: {slow.evidence}"
                 self._setting.recorder.announce("straggler", text, rank=slow.rank, host=host)
+
+    def check_report_counts(self) -> None:
+        """At the end of an attempt that stored checkpoints."""
+        made = [self._reports[rank] for rank in self._pulses]
+        if min(made) < max(made) and not self._told_of_reports:
+            fewest = [rank for rank, reports in enumerate(made) if reports == min(made)]
+            self._tell_of_reports(fewest, f"made {count(min(made), 'report')} against {max(made)}")
 
     def _check_stall(self, done: Collection[int]) -> None:
         stalled_s = self._now - self._progress_at
@@ -167,7 +175,9 @@ class Sentry:
                 silent[self._crew.host_of_rank[rank]].append(rank)
         calls = {host: self._crew.submit(host, HostAgent.examine, group) for host, group in silent.items()}
         findings = {
-            rank: f for on_host in self._crew.gather(calls, "send stacks", 60).values() for rank, f in on_host.items()
+            rank: f
+            for on_host in self._crew.gather(calls, "send stacks", SILENT_HOST_S).values()
+            for rank, f in on_host.items()
         }
 
         def standing(rank: int) -> Standing:

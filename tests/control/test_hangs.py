@@ -3,6 +3,7 @@ import inspect
 import os
 import signal
 import time
+from collections import Counter
 
 import pytest
 
@@ -85,7 +86,7 @@ def test_the_rank_that_the_others_wait_for_is_named_once_it_is_steady():
         for second in range(12):
             for one, samples in enumerate(waiting):
                 pace.hear_pulse(one, Pulse(collectives=second, samples=4, samples_waiting=samples))
-        return (slow := pace.end_window()) and slow.rank
+        return (slow := pace.end_window(Counter())) and slow.rank
 
     pace = Pace()
     assert [window(waiting) for waiting in ([3, 0, 3], [2, 2, 2], [3, 0, 3], [3, 0, 3], [3, 0, 3])] == [

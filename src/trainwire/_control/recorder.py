@@ -35,13 +35,14 @@ class Recorder:
         self._log.append(event, None, **fields)
         self._log.flush()
 
+    def record_report(self, rank: int, report: events.Reported) -> None:
+        self._log.append("report", report.time, rank=rank, report=report.index, metrics=report.metrics)
+        if rank == 0:
+            self.last_metrics = report.metrics
+
     def record(self, rank: int | None, host: str, event: events.Event) -> None:
         log = self._log
         match event:
-            case events.Reported():
-                log.append("report", event.time, rank=rank, report=event.index, metrics=event.metrics)
-                if rank == 0:
-                    self.last_metrics = event.metrics
             case events.Output():
                 self._console.show(_speaker(rank, host), event)
                 if not event.transient:

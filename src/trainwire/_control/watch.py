@@ -154,7 +154,12 @@ class Watch:
         self._crew.send_orders()
         hurry = self._keeper.is_busy or self._desk.has_questions or self.preemption.has_begun or bool(self._failures)
         for host, rank, event in self._polls.hear(hurry):
-            self._handle(rank, self._crew.names[host], event)
+            if type(event) is events.Reported and rank is not None:  # by far the most frequent
+                self._recorder.record_report(rank, event)
+                self._sentry.hear_report(rank)
+                self._keeper.add(rank, event)
+            else:
+                self._handle(rank, self._crew.names[host], event)
         self._keeper.tick()
         self._desk.tick()
         if not self._failures and self._returned != self._all:
@@ -174,8 +179,6 @@ class Watch:
             return
         self._sentry.hear(rank, event)
         match event:
-            case events.Reported():
-                self._keeper.add(rank, event)
             case events.Asked(number, events.Share() as share):
                 self._keeper.receive(rank, number, share)
             case events.Asked(number, events.AgreeOnPreemption(calls)):

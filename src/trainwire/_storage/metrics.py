@@ -17,10 +17,12 @@ def to_plain(value: Any) -> Any:
         return value
     if kind is str:
         return _valid_text(value)
+    if kind is dict:  # before the slower checks, since every report is one
+        return {_valid_text(str(key)): to_plain(item) for key, item in value.items()}
     if isinstance(value, int):
         return int(value) if int(value) in _INT_RANGE else str(value)
     if isinstance(value, Mapping):
-        return {_valid_text(str(key)): to_plain(item) for key, item in value.items()}
+        return to_plain(dict(value))
     if isinstance(value, (list, tuple)):
         return [to_plain(item) for item in value]
     if isinstance(value, float):

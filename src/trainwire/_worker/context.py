@@ -25,6 +25,7 @@ from trainwire._storage.paths import Place, local_filesystem
 from trainwire._worker.events import Annotated, Fetch, ListCheckpoints
 from trainwire._worker.session import current_session
 from trainwire._worker.specs import WorkerSpec
+from trainwire._worker.stacks import short_name
 
 
 @dataclass(frozen=True)
@@ -98,11 +99,11 @@ def report(
     With `ASYNC`, leave the folder alone afterwards. It is deleted once stored, unless you say otherwise.
     """
     session, caller = current_session("report"), sys._getframe(1)
-    site = (ascii(caller.f_code.co_filename)[1:-1], caller.f_lineno)
-    refuse_if(validation, "report(validation)", "validate in the training function.")
-    if checkpoint is None:
+    site = (short_name(caller.f_code.co_filename), caller.f_lineno)
+    if checkpoint is None and not validation:
         session.reporter.report(metrics, site)
         return
+    refuse_if(validation, "report(validation)", "validate in the training function.")
     refuse_if(checkpoint_upload_fn, "report(checkpoint_upload_fn)", "it stores and verifies the files itself.")
     mode = getattr(checkpoint_upload_mode, "value", checkpoint_upload_mode)
     refuse_if(

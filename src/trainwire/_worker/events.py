@@ -26,7 +26,7 @@ class Connected(_Record, frozen=True):
     pass
 
 
-class Reported(_Record, frozen=True):
+class Reported(_Record, frozen=True, gc=False):
     index: int
     time: float
     metrics: dict[str, Any]

@@ -62,6 +62,11 @@ def _frame(file: str, line: int, function: str) -> Frame:
 
 
 @functools.lru_cache(maxsize=4096)
+def short_name(file: str) -> str:
+    return os.path.basename(_printable(file))
+
+
+@functools.lru_cache(maxsize=4096)
 def _printable(file: str) -> str:
     return file.encode(errors="replace").decode()
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import statistics
 from collections import Counter
 from collections.abc import Sequence
@@ -33,6 +32,7 @@ class Pace:
         self._samples: Counter[int] = Counter()
         self._waiting: Counter[int] = Counter()
         self._reports: Counter[int] = Counter()
+        self._reports_before: Counter[int] = Counter()
         self._advances: Counter[int] = Counter()
         self._collectives: dict[int, int | None] = {}
         self._streak: tuple[int, int] = (-1, 0)
@@ -44,13 +44,11 @@ class Pace:
         self._advances[rank] += self._collectives.get(rank, pulse.collectives) != pulse.collectives
         self._collectives[rank] = pulse.collectives
 
-    def hear_report(self, rank: int) -> None:
-        self._reports[rank] += 1
-
-    def end_window(self) -> Straggler | None:
+    def end_window(self, reports_so_far: Counter[int]) -> Straggler | None:
         """Each rank is named once."""
+        self._reports, self._reports_before = reports_so_far - self._reports_before, reports_so_far.copy()
         found = (self._by_waiting() or self._by_reports()) if len(self._samples) > 1 else None
-        for counter in (self._samples, self._waiting, self._reports, self._advances):
+        for counter in (self._samples, self._waiting, self._advances):
             counter.clear()
         self._streak = (found.rank, 1 + self._streak[1] * (self._streak[0] == found.rank)) if found else (-1, 0)
         if not found or self._streak[1] < _STEADY_WINDOWS or found.rank in self._named:
@@ -84,17 +82,17 @@ def skipped_call(rows: Sequence[Row]) -> tuple[list[int], str] | None:
     Some made that report at the very collective at which the others made their next. Either they skipped a
     report, or the others skipped a collective, in which case the others' step was shorter than their next.
     """
+    if len({report.collectives for report in rows[-2].reports.values()}) < 2:
+        return None
     *earlier, row, following = ({rank: report.collectives for rank, report in one.reports.items()} for one in rows)
     counts = {rank: count for rank, count in row.items() if count is not None}
-    if len(set(counts.values())) < 2:
-        return None
     first = min(counts, key=counts.__getitem__)
     then, before = following.get(first), earlier[-1].get(first) if earlier else None
     late = [rank for rank, count in counts.items() if count == then != counts[first]]
     if not (late and then):
         return None
     file, line = rows[-2].reports[first].site
-    others, place = sorted(counts.keys() - set(late)), f"{os.path.basename(file)}:{line}"
+    others, place = sorted(counts.keys() - set(late)), f"{file}:{line}"
     if before is not None and counts[first] - before < then - counts[first]:
         return others, f"skipped a collective before the report() at {place}, or made one report too many"
     return late, f"skipped the report() that {ranks(others)} made at {place}"

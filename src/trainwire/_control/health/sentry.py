@@ -47,11 +47,7 @@ class Sentry:
         self._told_of_reports = False
 
     def hear(self, rank: int, event: events.Event) -> None:
-        if isinstance(event, events.Reported):
-            self._progress_at = self._now
-            self._reports[rank] += 1
-            self._pace.hear_report(rank)
-        elif isinstance(event, events.Pulse):
+        if isinstance(event, events.Pulse):
             last = self._pulses[rank]
             if (event.collectives, event.bytes_stored) != (last.collectives, last.bytes_stored):
                 self._progress_at = self._now
@@ -59,6 +55,10 @@ class Sentry:
             self._pace.hear_pulse(rank, event)
         elif not isinstance(event, events.Output):
             self._progress_at = self._heard_at[rank] = self._now
+
+    def hear_report(self, rank: int) -> None:
+        self._progress_at = self._now
+        self._reports[rank] += 1
 
     def hear_row(self, row: Row) -> None:
         self._rows.append(row)
@@ -79,7 +79,7 @@ class Sentry:
             self._check_checkpoints(ledger)
         if now >= self._window_at + WINDOW_S:
             self._window_at = now
-            if (slow := self._pace.end_window()) and not done:
+            if (slow := self._pace.end_window(self._reports)) and not done:
                 host = self._crew.name_of_rank(slow.rank)
                 text = f"rank {slow.rank} on {host} is steadily slower than the rest: {slow.evidence}"
                 self._setting.recorder.announce("straggler", text, rank=slow.rank, host=host)

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -61,6 +62,7 @@ def fitter(trainer, tmp_path):
 @pytest.fixture
 def fit(tmp_path):
     """Trains with PyTorch on the local engine, in the run directory tmp_path/run."""
+    require(importlib.util.find_spec("torch"), "needs PyTorch")
     return fitter(TorchTrainer, tmp_path)
 
 

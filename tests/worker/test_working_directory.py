@@ -1,7 +1,7 @@
 import os
 
 from tests.support import write
-from trainwire._storage.files import read_files, write_piece
+from trainwire._storage.files import FolderWriter, read_files
 from trainwire._worker.working_directory import list_working_directory
 
 
@@ -23,7 +23,7 @@ def test_a_copy_keeps_empty_folders_links_and_programs_but_no_environment(tmp_pa
     (tmp_path / "a" / "data").symlink_to(tmp_path)
     monkeypatch.chdir(tmp_path / "a")
     for piece in read_files(tmp_path / "a", list_working_directory().entries):
-        write_piece(tmp_path / "b", piece)
+        FolderWriter(tmp_path / "b").write(piece)
     assert sorted(os.listdir(tmp_path / "b")) == ["bin", "data", "out"]
     assert (tmp_path / "b" / "data").readlink() == tmp_path
     assert os.access(tmp_path / "b" / "bin" / "tool", os.X_OK)

@@ -27,7 +27,7 @@ from trainwire.torch import TorchConfig, TorchTrainer
             "scaling_config must be a ScalingConfig",
         ),
         (lambda: TorchTrainer(lambda: None, torch_config=TorchConfig("nccl")), "use_gpu=True"),
-        (lambda: TorchTrainer(print, run_config=RunConfig(storage_path="s4://a/b")).fit(), "storage_path.*s4://"),
+        (lambda: TorchTrainer(lambda: 0, run_config=RunConfig(storage_path="s4://a/b")).fit(), "storage_path.*s4://"),
         (lambda: ScalingConfig(num_workers=(3, 2)), r"N or \(least, most\)"),
         (lambda: ScalingConfig(num_workers=10**9), "at most 100,000"),
         (lambda: ScalingConfig(num_workers=3, workers_per_host=2), "does not divide"),
@@ -37,9 +37,12 @@ from trainwire.torch import TorchConfig, TorchTrainer
         (lambda: FailureConfig(-2), "max_failures=-2"),
         (lambda: CheckpointConfig(0), "num_to_keep=0"),
         (lambda: RunConfig(callbacks=[print]), "not an instance of a UserCallback"),
-        (lambda: TorchTrainer(print, datasets={"train": [1]}), r"datasets\['train'\] must be a ray.data.Dataset"),
-        (lambda: TorchTrainer(print, validation_config=object()), "validation_config is not supported"),
-        (lambda: TorchTrainer(print, run_config=RunConfig(worker_runtime_env={"pip": []})).fit(), "only Ray.*'pip'"),
+        (lambda: TorchTrainer(lambda: 0, datasets={"train": [1]}), r"datasets\['train'\] must be a ray.data.Dataset"),
+        (lambda: TorchTrainer(lambda: 0, validation_config=object()), "validation_config is not supported"),
+        (
+            lambda: TorchTrainer(lambda: 0, run_config=RunConfig(worker_runtime_env={"pip": []})).fit(),
+            "only Ray.*'pip'",
+        ),
     ],
 )
 def test_a_bad_argument_is_refused_by_name(make, message):

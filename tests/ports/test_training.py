@@ -85,4 +85,4 @@ def test_ray_trains_own_trainers_train_through_a_firewall(lab):
     head, _ = networks.few_ports_open(lab)
     lab.start_ray()
     script = write(head.folder / "job.py", RAY_TRAIN)
-    assert_all_print([head.run(["python", script], TRAINWIRE_PORTS=PORTS)], "SUM 3 of 2")
+    assert_all_print([head.start(["python", script], TRAINWIRE_PORTS=PORTS).wait(240)], "SUM 3 of 2")

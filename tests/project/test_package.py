@@ -36,7 +36,7 @@ def test_importing_trainwire_or_asking_for_help_loads_no_framework():
 def unpack_wheel(folder, **env):
     built = python("-m", "build", "--wheel", "--no-isolation", "--outdir", folder, ROOT, env=os.environ | env)
     assert built.returncode == 0, built.stderr
-    assert python("-m", "twine", "check", "--strict", *tmp_path.glob("*.whl")).returncode == 0
+    assert python("-m", "twine", "check", "--strict", *folder.glob("*.whl")).returncode == 0
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
         wheel.extractall(folder / "site")
     return {"PYTHONPATH": str(folder / "site")}

@@ -70,7 +70,7 @@ __all__ = [
     "report",
 ]
 
-_SUBMODULES = ("collective", "tensorflow", "torch")
+_SUBMODULES = ("air", "collective", "huggingface", "lightning", "sgd", "tensorflow", "torch")
 # Searched in this order, the lightest first.
 _HOMES = (
     "_errors",
@@ -97,7 +97,8 @@ def _load(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_SUBMODULES, "__version__"]
+    # help() loads every name listed here, and that one fails where Lightning is not installed.
+    return [name for name in (*__all__, *_SUBMODULES, "__version__") if name != "lightning"]
 
 
 if not _typing.TYPE_CHECKING:  # or a checker would accept any name

@@ -20,6 +20,14 @@ def publish_names(lab, own=None):
         host.etc("hosts", "\n".join(["127.0.0.1 localhost", *rows]))
 
 
+def link_local_names(lab):
+    """Each host's own name leads to an fe80:: address, as under nss-myhostname, and the network drops IPv6."""
+    for number, host in enumerate(lab.hosts, 1):
+        host.sh(f"ip addr add fe80::{number}/64 dev eth0")
+        host.etc("hosts", f"127.0.0.1 localhost\nfe80::{number} {host.name}")
+        host.firewall("meta nfproto ipv6 drop")
+
+
 def docker_bridge(host):
     host.sh(
         "ip link add docker0 type bridge; ip addr add 172.17.0.1/16 dev docker0;"

@@ -40,6 +40,8 @@ def join(spec: WorkerSpec, store_fd: int | None, backend: str, timeout_s: float)
         if not torch.cuda.is_available():
             raise RuntimeError(f"use_gpu=True, but PyTorch {torch.__version__} finds no CUDA device on this host.")
         torch.cuda.set_device(device)
+    else:  # or Accelerate and Transformers ignore the group, and each worker trains a model of its own
+        os.environ.setdefault("ACCELERATE_USE_CPU", "true")
     store = dist.PrefixStore("trainwire", open_store(spec, store_fd, timeout_s))
     timeout = timedelta(seconds=timeout_s)
     dist.init_process_group(backend, store=store, rank=spec.rank, world_size=spec.world_size, timeout=timeout)

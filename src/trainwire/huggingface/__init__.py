@@ -1,0 +1,1 @@
+"""Hugging Face libraries inside a TorchTrainer."""

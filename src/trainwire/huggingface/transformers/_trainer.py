@@ -1,0 +1,56 @@
+"""Lets Transformers' Trainer read Ray Data's batches."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import Trainer
+
+from trainwire import get_context
+
+
+def prepare_trainer(trainer: Trainer) -> Trainer:
+    """Lets `train_dataset` and `eval_dataset` be a shard's `iter_torch_batches()`, and returns the same trainer."""
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"prepare_trainer takes a transformers.Trainer, not {type(trainer).__name__}.")
+    workers = get_context().get_world_size()
+    if trainer.args.world_size != workers:
+        raise RuntimeError(
+            f"prepare_trainer: the run has {workers} workers, but Transformers counts {trainer.args.world_size}, so "
+            "each would train a model of its own. On CPUs, pass TrainingArguments(use_cpu=True)."
+        )
+    if not isinstance(trainer, _ReadsBatches):
+        trainer.__class__ = type(type(trainer).__name__, (_ReadsBatches, type(trainer)), {})
+    return trainer
+
+
+class _ReadsBatches(Trainer):
+    """Ray Data has sharded and batched already, which the Trainer's own loaders would do again."""
+
+    def get_train_dataloader(self) -> Any:
+        return _loader(self.train_dataset) if _is_ray_data(self.train_dataset) else super().get_train_dataloader()
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        data = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(data, str):
+            data = self.eval_dataset[data]
+        return _loader(data) if _is_ray_data(data) else super().get_eval_dataloader(eval_dataset)
+
+
+class _Batches(IterableDataset[Any]):
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self._batches = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._batches)
+
+
+def _is_ray_data(data: object) -> bool:
+    return isinstance(data, Iterable) and type(data).__module__.startswith("ray.data.")
+
+
+def _loader(batches: Iterable[Any]) -> DataLoader[Any]:
+    return DataLoader(_Batches(batches), batch_size=1, collate_fn=operator.itemgetter(0))

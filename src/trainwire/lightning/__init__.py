@@ -1,0 +1,19 @@
+"""PyTorch Lightning inside a TorchTrainer. The names are those of `ray.train.lightning`."""
+
+from trainwire.lightning._callback import RayTrainReportCallback
+from trainwire.lightning._strategies import (
+    RayDDPStrategy,
+    RayDeepSpeedStrategy,
+    RayFSDPStrategy,
+    RayLightningEnvironment,
+    prepare_trainer,
+)
+
+__all__ = [
+    "RayDDPStrategy",
+    "RayDeepSpeedStrategy",
+    "RayFSDPStrategy",
+    "RayLightningEnvironment",
+    "RayTrainReportCallback",
+    "prepare_trainer",
+]

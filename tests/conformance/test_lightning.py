@@ -1,0 +1,31 @@
+import pytest
+
+
+@pytest.fixture(scope="module")
+def seen(cluster):
+    return cluster.run("lightning_fit")
+
+
+def test_hosts_of_unequal_size_share_the_data_and_fit_one_model(seen):
+    assert sorted(rank["host"] for rank in seen["ranks"]) == ["node1", "node1", "node2"]
+    assert sorted(row for rank in seen["ranks"] for row in rank["rows"]) == list(range(30))
+    assert [rank["line"] for rank in seen["ranks"]] == [seen["ranks"][0]["line"]] * 3
+    assert seen["ranks"][0]["line"] == pytest.approx([2, 5], abs=0.05)
+
+
+def test_the_callback_reports_checkpoints_that_every_host_resumes_from(seen):
+    (first, files), (second, _), (resumed, _) = seen["checkpoints"]
+    assert files == ["checkpoint.ckpt"]
+    assert [(metrics["epoch"], metrics["step"]) for metrics in (first, second, resumed)] == [(1, 10), (3, 20), (4, 25)]
+    assert resumed["loss"] < second["loss"] < first["loss"]
+
+
+def test_shards_on_several_disks_make_one_checkpoint_and_leave_nothing_behind(seen):
+    assert seen["checkpoints"][-1][1] == [f"checkpoint.ckpt/shard{rank}" for rank in range(3)]
+    assert [rank["litter"] for rank in seen["ranks"]] == [[]] * 3
+
+
+def test_prepare_trainer_says_what_is_missing(seen):
+    strategy, environment = seen["ranks"][0]["refusals"]
+    assert "Pass strategy=RayDDPStrategy()" in strategy
+    assert "Pass plugins=[RayLightningEnvironment()]" in environment

@@ -7,17 +7,20 @@ import logging
 import os
 import socket
 import sys
+import threading
 from urllib.parse import urlsplit
 
 from trainwire._errors import TrainingFailedError
 from trainwire._net.names import resolve
 
 _REACH_S = 5.0
+_connecting = threading.RLock()  # trainers may start from several threads, and ray.init() must run once
 
 
 def ray_is_connected() -> bool:
-    ray = sys.modules.get("ray")
-    return bool(ray and ray.is_initialized())
+    with _connecting:
+        ray = sys.modules.get("ray")
+        return bool(ray and ray.is_initialized())
 
 
 def require_ray(because: str) -> None:
@@ -26,9 +29,12 @@ def require_ray(because: str) -> None:
 
 
 def connect_to_ray(address: str | None = None) -> None:
-    if ray_is_connected():
-        return
-    address = address or os.environ.get("RAY_ADDRESS") or "auto"
+    with _connecting:
+        if not ray_is_connected():
+            _connect(address or os.environ.get("RAY_ADDRESS") or "auto")
+
+
+def _connect(address: str) -> None:
     _check_reachable(address)
     import ray
 

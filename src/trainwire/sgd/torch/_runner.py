@@ -118,8 +118,8 @@ def start(operator_class: type[TrainingOperator], config: dict[str, Any], option
     workers = context.get_world_size()
     if BATCH_SIZE in config:
         config = {**config, BATCH_SIZE: config[BATCH_SIZE] // workers}
-    place = {"world_rank": context.get_world_rank(), "local_rank": context.get_local_rank(), "device": device}
-    _runner = Runner(operator_class(config, is_distributed=workers > 1, **(options | place)))
+    options = {**options, "world_rank": context.get_world_rank(), "local_rank": context.get_local_rank()}
+    _runner = Runner(operator_class(config, is_distributed=workers > 1, device=device, **options))
 
 
 def call(method: Callable[..., Any], *arguments: Any) -> Any:

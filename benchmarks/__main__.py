@@ -2,11 +2,11 @@
 
 import argparse
 
-from benchmarks import cluster, one_machine, recovery
+from benchmarks import cluster, one_machine, port_range, recovery, two_networks
 
 ROWS = {
-    "clean": cluster.clean,
-    "tensorflow": cluster.tensorflow,
+    "steps": cluster.steps,
+    "start-up": cluster.start_up,
     "slow-and-fast": cluster.slow_and_fast,
     "run": one_machine.run,
     "local-trainer": one_machine.local_trainer,
@@ -14,6 +14,8 @@ ROWS = {
     "worker-death": recovery.worker_death,
     "host-and-link": recovery.host_and_link,
     "checkpoint": recovery.checkpoint,
+    "two-networks": lambda repeats: two_networks.main([f"--repeats={repeats}"]),
+    "port-range": lambda repeats: port_range.main([f"--repeats={repeats}"]),
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

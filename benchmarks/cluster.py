@@ -1,62 +1,44 @@
 """Start-up, steps and report() on two hosts, with Ray running under every rival."""
 
-import json
 import time
 
+from benchmarks import step_rates
 from benchmarks.harness import HERE, ONE_THREAD, Figures, compare, figures_in, output_of
 from tests.lab import Lab, networks
 from tests.support import FLAGS
 
 JOB = HERE / "ddp_job.py"
-FIRST_STEP, RATE, REPORT = "launch to first step, s", "steps per second", "report(), microseconds"
-
-
-def measures_in(output: str) -> Figures:
-    first_step, rate = figures_in(output, "FIGURES")
-    return {FIRST_STEP: first_step, RATE: rate} | (
-        {REPORT: max(figures_in(output, "REPORT"))} if "REPORT" in output else {}
-    )
+FIRST_STEP = "launch to first step, s"
+RUN = "trainwire run --workers 2 --strategy SPREAD"
+TURNS_PER_REPEAT = 5  # a difference of 1% shows only over many
 
 
 def trainer(lab: Lab, package: str, **env: str) -> Figures:
-    return measures_in(output_of(lab.hosts[0].start(["python", JOB, time.time(), package], **ONE_THREAD, **env)))
+    output = output_of(lab.hosts[0].start(["python", JOB, time.time(), package], STEPS="3", **ONE_THREAD, **env))
+    reports = {"report(), microseconds": max(figures_in(output, "REPORT"))} if "REPORTS" in env else {}
+    return {FIRST_STEP: figures_in(output, "FIGURES")[0], **reports}
 
 
-def torchrun(lab: Lab, **env: str) -> Figures:
-    return measures_in(output_of(*lab.start_each(f"torchrun {FLAGS} {JOB} {time.time()}", **ONE_THREAD, **env)))
-
-
-def clean(repeats: int) -> None:
+def start_up(repeats: int) -> None:
     with Lab() as lab:
         networks.lan(lab)
         lab.start_ray()
         ways = {
             "trainwire": lambda: trainer(lab, "trainwire", REPORTS="20000"),
-            "torchrun": lambda: torchrun(lab),
-            "Ray Train": lambda: trainer(lab, "ray.train", REPORTS="3"),  # each takes seconds
+            "Ray Train": lambda: trainer(lab, "ray.train", REPORTS="2"),  # each takes seconds
         }
-        compare("PyTorch on two clean hosts", ways, repeats)
+        compare("A trainer on two clean hosts", ways, repeats)
 
 
-def tensorflow(repeats: int) -> None:
-    job = HERE / "tensorflow_job.py"
+def steps(repeats: int) -> None:
     with Lab() as lab:
-        hosts = networks.lan(lab)
+        networks.lan(lab)
         lab.start_ray()
-
-        def plain() -> str:
-            cluster = {"worker": [f"{host.address}:2222" for host in hosts]}
-            configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}}) for i in (0, 1)]
-            return output_of(
-                *(h.start(["python", job], TF_CONFIG=c, **ONE_THREAD) for h, c in zip(hosts, configs, strict=True))
-            )
-
-        def ours() -> str:
-            return output_of(hosts[0].start(["python", job, "trainwire"], **ONE_THREAD))
-
-        ways = {"trainwire": ours, "TF_CONFIG by hand": plain}
-        rates = {name: lambda run=run: {RATE: min(figures_in(run(), "RATE"))} for name, run in ways.items()}
-        compare("TensorFlow on two clean hosts", rates, repeats)
+        natives = {"torch": f"torchrun {FLAGS}", "tensorflow": f"TF_CONFIG={step_rates.tf_config(lab)} python"}
+        for framework, native in natives.items():
+            job = f"{step_rates.JOB} {framework} 512 3 40"
+            ways = {"native": (lab, f"{native} {job}"), "trainwire": (lab, f"{RUN} {job}")}
+            step_rates.compare(f"{framework} on two clean hosts", ways, TURNS_PER_REPEAT * repeats)
 
 
 def slow_and_fast(repeats: int) -> None:
@@ -64,9 +46,9 @@ def slow_and_fast(repeats: int) -> None:
         networks.lan(lab, mbit=200)
         networks.second_network(lab, mbit=5000)
         lab.start_ray()
+        job = f"{step_rates.JOB} torch 512 3 40"
         ways = {
-            "trainwire": lambda: trainer(lab, "trainwire"),
-            "torchrun, pinned by hand": lambda: torchrun(lab, GLOO_SOCKET_IFNAME="data0"),
-            "torchrun, as it comes": lambda: torchrun(lab, STEPS="15"),
+            "torchrun, pinned by hand": (lab, f"GLOO_SOCKET_IFNAME=data0 torchrun {FLAGS} {job}"),
+            "trainwire": (lab, f"{RUN} {job}"),
         }
-        compare("Names lead to 200 Mbit/s, and 5 Gbit/s lies beside it", ways, repeats)
+        step_rates.compare("Names lead to 200 Mbit/s, and 5 Gbit/s lies beside it", ways, TURNS_PER_REPEAT * repeats)

@@ -52,7 +52,7 @@ def local_trainer(repeats: int) -> None:
         (host,) = networks.lan(lab, 1)
         host.allow_ray()
         ways = {
-            name: lambda package=package: {FIRST_STEP: trainer(lab, package, STEPS="3")[FIRST_STEP]}
+            name: lambda package=package: trainer(lab, package)
             for name, package in (("trainwire", "trainwire"), ("Ray Train", "ray.train"))
         }
         compare("A trainer on one machine with nothing running, 2 workers", ways, repeats)

@@ -1,10 +1,8 @@
 """Training through a firewall and through NAT with TRAINWIRE_PORTS, beside the plain launcher on an open network."""
 
 import argparse
-import json
-import shlex
 
-from benchmarks.step_rates import JOB, compare
+from benchmarks.step_rates import JOB, compare, tf_config
 from tests.lab import Lab, networks
 from tests.support import FLAGS
 
@@ -27,16 +25,9 @@ def main(argv: list[str] | None = None) -> None:
             job = f"{JOB} {framework} 512 3 {arguments.steps}"
             command = f"torchrun {FLAGS} {job}" if framework == "torch" else f"python {job}"
             ours = f"TRAINWIRE_PORTS={PORTS} trainwire exec {FLAGS} -- {command}"
-            plain = command if framework == "torch" else f"TF_CONFIG={_tf_config(clean)} {command}"
+            plain = command if framework == "torch" else f"TF_CONFIG={tf_config(clean)} {command}"
             ways = {"open, plain": (clean, plain), "firewall": (firewalled, ours), "NAT": (translated, ours)}
             compare(framework, ways, arguments.repeats)
-
-
-def _tf_config(lab: Lab) -> str:
-    """As a word for the shell, which fills in the index."""
-    cluster = {"worker": [f"{host.address}:12345" for host in lab.hosts]}
-    text = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": None}})
-    return "$NODE_RANK".join(map(shlex.quote, text.split("null")))
 
 
 if __name__ == "__main__":

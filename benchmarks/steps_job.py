@@ -1,11 +1,11 @@
-"""steps_job.py torch|tensorflow WIDTH LAYERS STEPS: times a stack of square layers, whenever step_rates.py says."""
+"""steps_job.py torch|tensorflow WIDTH LAYERS STEPS TURNS SIGNAL: times a stack of square layers, when told to."""
 
 import os
 import sys
 import time
 from collections.abc import Callable
 
-framework, (width, layers, steps) = sys.argv[1], map(int, sys.argv[2:])
+framework, (width, layers, steps, turns), signal = sys.argv[1], map(int, sys.argv[2:6]), sys.argv[6]
 WARM_UP = 3  # DDP rebuilds its buckets after the first step, and TensorFlow traces
 BUCKET_MB = 1
 
@@ -56,12 +56,11 @@ def seconds_for(count: int) -> float:
 
 
 def await_signal(turn: int) -> None:
-    while not os.path.exists(f"{os.environ['SIGNAL']}.{turn}"):
+    while not os.path.exists(f"{signal}.{turn}"):
         time.sleep(0.05)
 
 
 step = torch_step() if framework == "torch" else tensorflow_step()
-turns = int(os.environ["TURNS"])
 seconds_for(WARM_UP)
 print("READY", flush=True)
 for turn in range(turns):

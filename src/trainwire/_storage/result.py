@@ -77,8 +77,8 @@ class Result:
         check_choice("get_best_checkpoint(mode={!r})", mode, ("min", "max"))
         if not self.best_checkpoints:
             raise RuntimeError("The run reported no checkpoint.")
-        scores = ((checkpoint, dict(flatten(metrics)).get(metric)) for checkpoint, metrics in self.best_checkpoints)
-        scored = [pair for pair in scores if pair[1] is not None]
+        flat = ((checkpoint, dict(flatten(metrics))) for checkpoint, metrics in self.best_checkpoints)
+        scored = [(checkpoint, metrics[metric]) for checkpoint, metrics in flat if metrics.get(metric) is not None]
         if not scored:
             known = sorted({name for _, metrics in self.best_checkpoints for name, _ in flatten(metrics)})
             raise RuntimeError(f"No checkpoint has the metric {metric!r}. They have: {', '.join(known)}.")

@@ -255,4 +255,11 @@ def _prepare(fd: int) -> None:
 
 
 _pools: weakref.WeakSet[WorkerPool] = weakref.WeakSet()
-os.register_at_fork(after_in_child=lambda: [pool.disown() for pool in _pools])
+
+
+def _disown_all() -> None:
+    while _pools:
+        _pools.pop().disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -41,3 +41,11 @@ def test_a_script_may_end_with_os_exit_or_leave_work_to_a_thread(tmp_path):
     """
     result = run(tmp_path, "--workers", "2", "--backend", "grpc", write(tmp_path / "a.py", script))
     assert (result.returncode, result.stdout) == (0, "[rank 0] saved\n")
+
+
+def test_a_script_is_restarted_as_often_as_allowed(tmp_path):
+    script = write(
+        tmp_path / "a.py", "import os; assert os.environ['TORCHELASTIC_RESTART_COUNT'] == '1'; print('well')"
+    )
+    results = [run(tmp_path, "--max-restarts", limit, "--backend", "grpc", script) for limit in "01"]
+    assert [(result.returncode, "well" in result.stdout) for result in results] == [(1, False), (0, True)]

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import trainwire
+from tests import loops
 from tests.support import events_of
 from trainwire import RunConfig, ScalingConfig, TrainingFailedError, get_context
 from trainwire.tensorflow import TensorflowTrainer
@@ -62,3 +64,20 @@ def test_keras_3_alone_is_refused_with_what_to_install_before_anything_starts(tm
     with pytest.raises(ValueError, match="pip install tf-keras"):
         trainer(lambda: build(None).fit(), tmp_path).fit()
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_a_killed_worker_restarts_from_the_last_checkpoint(tmp_path):
+    def train():
+        import tensorflow as tf
+
+        strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        for step in loops.steps(4):
+            if (loops.rank(), loops.attempt(), step) == (1, 0, 2):
+                os.kill(os.getpid(), 9)
+            total = strategy.reduce("SUM", strategy.run(lambda: tf.constant(1.0)), axis=None)
+        return float(total)
+
+    config = RunConfig("run", tmp_path, failure_config=trainwire.FailureConfig(1))
+    result = TensorflowTrainer(train, scaling_config=ScalingConfig(num_workers=2), run_config=config).fit()
+    assert (result.return_value, result.metrics["first"]) == (2.0, 2)

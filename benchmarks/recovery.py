@@ -107,7 +107,7 @@ def checkpoint(repeats: int) -> None:
                 peak = max(peak, memory())
                 time.sleep(0.3)
             (mbit,) = figures_in(output_of(driver), "MBIT")
-            links = json.loads(head.path("/mnt/runs/big/network.json").read_text())["report"]["links"]
+            links = json.loads(head.path("/mnt/runs/big/network.json").read_text())["measured"]["links"]
             link = max(link.get("mbit", 0) for link in links)
             return {
                 "Mbit/s": mbit,

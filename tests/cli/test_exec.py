@@ -124,6 +124,7 @@ def test_tf_configs_that_disagree_are_refused_on_both_hosts(lab, second_list, se
         assert cause in result.output
 
 
+@pytest.mark.slow
 def test_behind_nat_a_tf_config_of_forwarded_ports_is_left_to_work(lab):
     networks.behind_nat(lab)
     workers, command = ["10.77.0.1:29501", "10.77.0.2:29501"], f"trainwire exec -- python {TENSORFLOW}"
@@ -177,6 +178,7 @@ def test_a_tensorflow_port_in_use_on_another_host_is_named(lab):
     assert all(result.code == 1 and "node2 cannot listen on port 29500" in result.output for result in results)
 
 
+@pytest.mark.slow
 def test_a_late_host_joins_an_elastic_job_that_is_running(lab):
     hosts = networks.hostile(lab)
     script = write(hosts[0].folder / "a.sh", f"[ $WORLD_SIZE = 1 ] && echo alone && exec sleep 99; exec python {TORCH}")

@@ -141,6 +141,7 @@ def test_the_doctor_examines_a_ray_cluster(cluster):
     assert [host["addresses"][0]["ip"] for host in document["choice"]] == ["10.77.0.1", "10.77.0.2"]
 
 
+@pytest.mark.slow
 def test_the_example_learns_fashion_mnist_across_hosts(cluster):
     require(cluster.hosts[0].path("/usr/share/datasets/fashion-mnist").is_dir(), "needs dataset-fashion-mnist")
     output = cluster.hosts[0].sh(f"python {ROOT}/examples/fashion_mnist.py --workers 3 --epochs 2")
@@ -154,6 +155,7 @@ def test_a_ray_that_is_not_there_is_reported_at_once(lab):
     assert "Cannot connect to Ray at 127.0.0.1:6379: Connection refused" in output
 
 
+@pytest.mark.slow
 def test_workers_that_are_cut_off_are_explained_and_train_after_the_printed_fix(lab):
     networks.workers_cut_off(lab)
     lab.start_ray()
@@ -172,6 +174,7 @@ def test_run_ships_the_working_directory_to_the_host_that_lacks_it(cluster):
     assert (output.count("SUM 3 of 2"), output.count("] shipped"), output.count("works in a copy")) == (2, 2, 1)
 
 
+@pytest.mark.slow
 def test_the_keras_example_learns_across_hosts_behind_a_proxy(cluster):
     require(cluster.hosts[0].path("/usr/share/datasets/fashion-mnist").is_dir(), "needs dataset-fashion-mnist")
     output = cluster.hosts[0].sh(f"python {ROOT}/examples/keras_cnn.py")
@@ -179,6 +182,7 @@ def test_the_keras_example_learns_across_hosts_behind_a_proxy(cluster):
     assert float(output.rpartition("accuracy=")[2]) > 0.7
 
 
+@pytest.mark.slow
 def test_ray_trains_own_trainer_gets_the_measured_addresses(cluster):
     body = """
         import ray.train.torch, trainwire.ray
@@ -194,6 +198,7 @@ def test_ray_trains_own_trainer_gets_the_measured_addresses(cluster):
     assert re.search(r"store: \[('10\.77\.0\.[12]'), \1\]", output), output  # Ray picks rank 0's host
 
 
+@pytest.mark.slow
 def test_ray_trains_own_tensorflow_trainer_gets_them_too(cluster):
     body = f"""
         import ray.train.tensorflow, runpy, trainwire.ray
@@ -207,6 +212,7 @@ def test_ray_trains_own_tensorflow_trainer_gets_them_too(cluster):
     assert "SUM 3 of 2" in succeed(cluster, body)
 
 
+@pytest.mark.slow
 def test_a_one_way_firewall_that_gloo_cannot_cross_is_tried_and_then_explained(lab):
     _, second = networks.lan(lab)
     # Of two hosts, Gloo lets the higher address dial. Ray's own ports on the head stay open.

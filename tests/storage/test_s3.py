@@ -76,6 +76,7 @@ def test_a_run_resumes_from_s3_on_another_machine_past_a_damaged_checkpoint(host
     assert "hush" not in output
 
 
+@pytest.mark.slow
 def test_a_second_live_run_is_refused_and_a_lost_server_spoils_nothing(hosts):
     client, server = hosts
     driver = start(client, 'fit("b", lambda: [(print("at", step), time.sleep(0.2)) for step in steps(10_000)])')

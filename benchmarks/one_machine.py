@@ -12,11 +12,13 @@ from tests.lab import Host, Lab, networks
 from tests.support import eventually, write
 
 MANY_REPORTS = """
-    import resource, sys, trainwire.torch
+    import resource, sys, time, trainwire.torch
 
     def train(count):
+        started = time.perf_counter()
         for step in range(count):
-            trainwire.report({"step": step, "loss": 0.5})
+            trainwire.report({"step": step, "loss": 0.5, "accuracy": 0.9})
+        print("REPORT", 1e6 * (time.perf_counter() - started) / count)
 
     trainwire.torch.TorchTrainer(train, train_loop_config=int(sys.argv[1])).fit()
     print("PEAK", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
@@ -64,6 +66,10 @@ def reports(repeats: int) -> None:
         script = write(host.folder / "many.py", MANY_REPORTS)
 
         def peak(count: int) -> Figures:
-            return {"driver's peak memory, MB": figures_in(output_of(host.start(["python", script, count])), "PEAK")}
+            output = output_of(host.start(["python", script, count]))
+            return {
+                "driver's peak memory, MB": figures_in(output, "PEAK"),
+                "report(), µs": figures_in(output, "REPORT"),
+            }
 
         compare("Many reports", {f"{count:,}": functools.partial(peak, count) for count in (10**6, 10**5)}, repeats)

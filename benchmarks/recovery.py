@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import tempfile
 import time
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from tests.lab.faults import Site
 from tests.support import eventually, write
 
 GAP = "fault to next step, s"
+LINK_MBIT = 5000
 BIG_CHECKPOINT = """
     import os, tempfile, time, trainwire
 
@@ -25,8 +25,12 @@ BIG_CHECKPOINT = """
             with open(f"{folder}/weights", "wb") as file:
                 file.writelines([os.urandom(1_000_000)] * 2000 * has_files)
             trainwire.collective.barrier()
+            if has_files:  # a virtual machine hands out untouched memory, and so a tmpfs, at only 300 MB/s
+                with tempfile.TemporaryFile() as spare:
+                    os.posix_fallocate(spare.fileno(), 0, 2_200_000_000)
+            trainwire.collective.barrier()
             print("READY", flush=True)
-            time.sleep(1.5)
+            time.sleep(0.4)
             started = time.time()
             trainwire.report({}, trainwire.Checkpoint(folder) if has_files else None)
             if has_files:
@@ -86,7 +90,7 @@ def host_and_link(repeats: int) -> None:
 def checkpoint(repeats: int) -> None:
     with Lab() as lab:
         head, _ = networks.lan(lab, mbit=200)
-        networks.second_network(lab, mbit=5000)
+        networks.second_network(lab, mbit=LINK_MBIT)
         lab.start_ray()
         script = write(head.folder / "big.py", BIG_CHECKPOINT)
 
@@ -107,11 +111,9 @@ def checkpoint(repeats: int) -> None:
                 peak = max(peak, memory())
                 time.sleep(0.3)
             (mbit,) = figures_in(output_of(driver), "MBIT")
-            links = json.loads(head.path("/mnt/runs/big/network.json").read_text())["measured"]["links"]
-            link = max(link.get("mbit", 0) for link in links)
             return {
                 "Mbit/s": mbit,
-                "share of the link's measured speed": mbit / link,
+                "share of the link's rate": mbit / LINK_MBIT,
                 "extra memory, MB": peak - before,
             }
 

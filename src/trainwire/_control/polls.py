@@ -22,6 +22,7 @@ class Polls:
     def __init__(self, crew: Crew, notify: Notify) -> None:
         self.now = 0.0
         self.has_late_host = False
+        self._calm_at = 0.0
         self._crew = crew
         self._notify = notify
         self._clock = AwakeClock()
@@ -30,7 +31,10 @@ class Polls:
 
     def hear(self, hurry: bool) -> Iterator[tuple[int, int | None, Event]]:
         """Hosts, ranks and events. `hurry`: the driver will soon have something to say, which waits behind a poll."""
-        crew, seconds = self._crew, _HURRIED_POLL_S if hurry else _POLL_S
+        self._calm_at = self._calm_at if hurry else self.now
+        # Quick polls would take CPU from a long transfer, so they slow down as the wait goes on.
+        seconds = min(_POLL_S / 2, max(_HURRIED_POLL_S, (self.now - self._calm_at) / 5)) if hurry else _POLL_S
+        crew = self._crew
         for host in range(len(crew.hosts)):
             if host not in self._open:
                 self._open[host] = (crew.submit(host, HostAgent.poll, seconds), self._clock.now())

@@ -16,6 +16,7 @@ TORCH, TENSORFLOW = JOBS / "torch_sum.py", JOBS / "tensorflow_sum.py"
 PROXY = {"http_proxy": "http://10.77.0.1:3128", "https_proxy": "http://10.77.0.1:3128"}
 
 
+@pytest.mark.slow
 def test_torchrun_with_two_ranks_a_host_asks_a_silent_dns_for_nothing_that_it_must_wait_for(lab):
     networks.hostile(lab)
     networks.silent_dns(lab)
@@ -34,6 +35,7 @@ def test_connect_in_a_script_under_plain_torchrun(lab):
     assert_all_print(lab.run_each(f"torchrun {FLAGS} {TORCH} --connect"), "SUM 3 of 2")
 
 
+@pytest.mark.slow
 def test_accelerate_launch(lab):
     networks.hostile(lab)
     machines = "--num_machines 2 --num_processes 2 --machine_rank $NODE_RANK --main_process_ip node1"

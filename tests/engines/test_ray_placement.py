@@ -108,6 +108,7 @@ def test_sigterm_to_a_driver_on_ray_reaches_workers_that_use_ray(cluster):
         driver = os.getpid()
         def train():
             assert ray.is_initialized() and not trainwire.get_preemption_info()
+            trainwire.collective.barrier()  # so that the driver has left start-up, in which SIGTERM just ends it
             os.kill(os.getpid(), 15)  # Ray's own handler would exit
             os.kill(driver, 15)
             while not trainwire.get_preemption_info():

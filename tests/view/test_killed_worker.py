@@ -34,6 +34,7 @@ JOB = """
     "trainer",
     ["trainwire._control.trainer Trainer", pytest.param("trainwire.torch TorchTrainer", marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_status_during_it_and_the_page_after_it_name_rank_host_cause_and_recovery_time(lab, capsys, tmp_path, trainer):
     folder = tmp_path / "run"
 

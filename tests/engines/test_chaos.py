@@ -9,23 +9,28 @@ from tests.lab.faults import Site
 from tests.support import eventually
 
 PADDING = 5_000_000  # so that faults fall into transfers and writes too
+KINDS = {"worker": "killed", "move": "killed", "link": "network", "host": "host-lost"}
 
 
 def suffer(site, faults, seed):
     chance = random.Random(seed)
     site.start(padding=PADDING)
     site.await_new_workers([])
+    expected = []
     for number, fault in enumerate(faults):
         site.await_checkpoint()
         time.sleep(chance.uniform(0, 0.3))
         rank = chance.randrange(2)
         host = site.seat(rank)[0]
-        if fault == "link" and not site.address_in_use().startswith("10.78."):
+        while fault == "link" and not site.address_in_use().startswith("10.78."):
+            assert expected[-3:] != ["move"] * 3, "the job stays on the slow network"
             before = site.steps()
-            site.kill_worker(rank)  # the next attempt goes back to the fast network
+            site.kill_worker(rank)  # the next attempt measures again, and finds the fast network
+            expected.append("move")
             site.await_new_workers(before)
             site.await_checkpoint()
         before, began = site.steps(), time.time()
+        expected.append(fault)
         if fault == "worker":
             site.kill_worker(rank)
         elif fault == "link":
@@ -49,15 +54,16 @@ def suffer(site, faults, seed):
             site.add_host()
     broken = site.finish()
     eventually(lambda: not site.workers_left(), 10)
-    kinds = [event["kind"] for event in site.events("failure")]
+    noted = [event["kind"] for event in site.events("failure")]
     site.start(name="unbroken", steps=broken["done"])
     site.driver.wait(280)
     assert site.finish() == broken
-    return kinds
+    return noted, [KINDS[fault] for fault in expected if fault != "driver"]
 
 
 def test_each_kind_of_fault_costs_no_checkpoint_and_changes_no_weight(lab):
-    assert suffer(Site(lab), ["worker", "driver", "link", "host"], seed=1) == ["killed", "network", "host-lost"]
+    noted, expected = suffer(Site(lab), ["worker", "driver", "link", "host"], seed=1)
+    assert noted == expected
 
 
 @pytest.mark.slow

@@ -121,3 +121,9 @@ def test_a_large_cluster_is_sampled_in_both_directions(count):
     peers = [set(plan.peers_of(source, count)) for source in range(count)]
     assert all(24 <= len(sample) <= plan.SAMPLED_PEERS + 1 for sample in peers[1:])
     assert all(source in peers[target] for source in range(count) for target in peers[source])
+
+
+@pytest.mark.parametrize(("fast", "retimed"), [(5000, set()), (800, {"eth1"}), (250, {"eth1", "eth10"})])
+def test_a_narrow_loser_and_both_sides_of_a_near_tie_are_timed_again(fast, retimed):
+    report = measured(on_networks(2, TWO), mbit=lambda source, target, to: fast if to.interface == "eth10" else 200)
+    assert {link.interface for link in plan.doubtful_links(report.links, 1 / 8)} == retimed

@@ -83,15 +83,22 @@ def contested_links(report: Report) -> list[Link]:
 
 
 def doubtful_links(timed: Sequence[Link], share: float) -> list[Link]:
-    """Links that lost to the best of their pair with over `share` of its speed, perhaps only because a CPU was busy."""
+    """Links whose place may be owed to a busy CPU.
+
+    Those that lost to the best of their pair with over `share` of its speed, and a best that won only a near tie.
+    """
     best: dict[frozenset[int], float] = defaultdict(float)
     for link in timed:
         best[_pair(link)] = max(best[_pair(link)], min(link.mbit or 0.0, CEILING_MBIT))
+
+    def lost_with_over(part: float, link: Link) -> bool:
+        return best[_pair(link)] * part < (link.mbit or 0.0) < best[_pair(link)] * LIKE_SPEED
+
+    tied = {_pair(link) for link in timed if lost_with_over(NEAR_TIE, link)}
     return [
         link
         for link in timed
-        if (not link.mbit and share < NEAR_TIE)
-        or best[_pair(link)] * share < (link.mbit or 0.0) < best[_pair(link)] * LIKE_SPEED
+        if (not link.mbit and share < NEAR_TIE) or lost_with_over(share, link) or _pair(link) in tied
     ]
 
 

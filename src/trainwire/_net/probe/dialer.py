@@ -63,7 +63,7 @@ class Dialer:
         seconds = min(max(_MIN_STREAM_S, 12 * (link.rtt_ms or 0) / 1000), protocol.MAX_STREAM_S)
         try:
             rates = [
-                await asyncio.wait_for(self._stream(link, order, seconds), 2 * seconds + 1.5)
+                await asyncio.wait_for(self._stream(link, order, seconds), 2 * seconds + 2)
                 for order in (protocol.Order.DOWNLOAD, protocol.Order.UPLOAD)
             ]
         except (OSError, asyncio.TimeoutError):

@@ -30,6 +30,8 @@ _SIZE = struct.Struct("!H")
 _RATE = struct.Struct("!d")
 _SIGNATURE_BYTES = 16
 _CHUNK_BYTES = 1 << 19
+_STALL_S = 0.02
+_STALLED_STREAM_S = 0.25
 
 
 class Order(enum.IntEnum):
@@ -135,9 +137,13 @@ async def _drain(sock: socket.socket, seconds: float) -> float:
     buffer = bytearray(_CHUNK_BYTES)
     if not await loop.sock_recv_into(sock, buffer):  # not counted: it piled up before the clock started
         return 0.0
-    received, started = 0, time.monotonic()
+    received, flowing_s = 0, 0.0
+    started = now = time.monotonic()
     while (size := await loop.sock_recv_into(sock, buffer)) > 0:
         received += size
-        if time.monotonic() - started >= seconds:
+        before, now = now, time.monotonic()
+        # A stall means that one end had no CPU. It would swamp a short stream, so the stream goes on.
+        flowing_s += now - before if now - before < _STALL_S else 0.0
+        if flowing_s >= seconds or now - started >= max(seconds, _STALLED_STREAM_S):
             break
-    return received * 8 / 1e6 / max(time.monotonic() - started, seconds)
+    return received * 8 / 1e6 / max(now - started, seconds)

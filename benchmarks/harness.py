@@ -26,9 +26,12 @@ def compare(title: str, ways: Mapping[str, Callable[[], Figures]], repeats: int)
         ours = statistics.median(next(iter(by_way.values())))
         print(f"  {measure}")
         for index, (way, runs) in enumerate(by_way.items()):
-            median = statistics.median(runs)
-            ratio = f"   trainwire is {ours / median:.3g} of it" if index else ""
-            print(f"    {way:28} {median:9.4g} ({min(runs):.4g}-{max(runs):.4g}, n={len(runs)}){ratio}", flush=True)
+            print_row(way, runs, f"trainwire is {ours / statistics.median(runs):.3g} of it" if index else "")
+
+
+def print_row(way: str, runs: Sequence[float], remark: str) -> None:
+    spread = f"({min(runs):.4g}-{max(runs):.4g}, n={len(runs)})"
+    print(f"    {way:28} {statistics.median(runs):9.4g} {spread}   {remark}".rstrip(), flush=True)
 
 
 def output_of(*started: Started) -> str:

@@ -1,14 +1,15 @@
 """Starts steps_job.py in several ways, has them train in turns, and compares each with the first."""
 
 import json
+import math
 import re
 import shlex
 import statistics
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from benchmarks.harness import ONE_THREAD
+from benchmarks.harness import ONE_THREAD, print_row
 from tests.lab import Lab
 from tests.lab.hosts import Started
 from tests.support import eventually
@@ -35,10 +36,16 @@ def compare(title: str, ways: Mapping[str, tuple[Lab, str]], repeats: int) -> No
             for process in job:
                 assert process.wait().code == 0, process.output
     print(f"{title}, steps per second")
-    baseline = statistics.median(next(iter(rates.values())))
+    baseline = next(iter(rates.values()))
     for way, runs in rates.items():
-        median = statistics.median(runs)
-        print(f"  {way}: {median:.2f} ({min(runs):.2f}-{max(runs):.2f}), ratio {median / baseline:.3f}", flush=True)
+        print_row(way, runs, "" if runs is baseline else _ratio(runs, baseline))
+
+
+def _ratio(runs: Sequence[float], baseline: Sequence[float]) -> str:
+    """Turn by turn, since the machine's own speed drifts. With the median's 95% interval, by the sign test."""
+    ratios = sorted(ours / theirs for ours, theirs in zip(runs, baseline, strict=True))
+    outside = max(0, int(len(ratios) / 2 - math.sqrt(len(ratios))))
+    return f"ratio {statistics.median(ratios):.3f} ({ratios[outside]:.3f}-{ratios[-1 - outside]:.3f})"
 
 
 def tf_config(lab: Lab) -> str:

@@ -70,7 +70,6 @@ __all__ = [
     "report",
 ]
 
-_SUBMODULES = ("air", "collective", "huggingface", "lightning", "sgd", "tensorflow", "torch")
 # Searched in this order, the lightest first.
 _HOMES = (
     "_errors",
@@ -85,9 +84,15 @@ _HOMES = (
 )
 
 
+def _submodules() -> list[str]:
+    import pkgutil
+
+    return [module.name for module in pkgutil.iter_modules(__path__)]
+
+
 def _load(name: str) -> object:
     """Names are imported on first use, since most commands need few. So `train.torch` works too."""
-    if name in _SUBMODULES:
+    if name not in __all__ and not name.startswith("_") and name in _submodules():
         return _importlib.import_module(f"trainwire.{name}")
     for home in _HOMES if name in __all__ else ():
         if value := getattr(_importlib.import_module(f"trainwire.{home}"), name, None):
@@ -97,8 +102,8 @@ def _load(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    # help() loads every name listed here, and that one fails where Lightning is not installed.
-    return [name for name in (*__all__, *_SUBMODULES, "__version__") if name != "lightning"]
+    # Not the submodules: help() loads every name listed here, and some need a library that may be missing.
+    return [*__all__, "__version__"]
 
 
 if not _typing.TYPE_CHECKING:  # or a checker would accept any name

@@ -103,7 +103,14 @@ def test_restore_rebuilds_the_trainer_from_its_run_directory(tmp_path):
     scaling = trainwire.ScalingConfig(num_workers=2)
     assert not Trainer.can_restore(tmp_path / "run")
     with pytest.raises(WorkerGroupError):
-        Trainer(train, {"steps": 4}, scaling, config, metadata={"by": "me"}, resume_from_checkpoint=start).fit()
+        Trainer(
+            train,
+            train_loop_config={"steps": 4},
+            scaling_config=scaling,
+            run_config=config,
+            metadata={"by": "me"},
+            resume_from_checkpoint=start,
+        ).fit()
     assert Result.from_path(tmp_path / "run").metrics == {"step": 1, "first": 1, "workers": 2}
     (tmp_path / "mended").touch()
     moved = (tmp_path / "run").rename(tmp_path / "moved")
@@ -167,7 +174,7 @@ def test_sigterm_to_the_driver_lets_the_loop_checkpoint_and_then_ends_it(tmp_pat
         from tests.control.test_recovery import Trainer, checkpoint_when_warned
         os.environ["VICTIM"] = str(os.getpid())
         scaling, run = trainwire.ScalingConfig(num_workers=2), trainwire.RunConfig("run", "{tmp_path}")
-        Trainer(checkpoint_when_warned, None, scaling, run).fit()
+        Trainer(checkpoint_when_warned, scaling_config=scaling, run_config=run).fit()
     """
     assert (
         subprocess.run([sys.executable, "-"], input=write(tmp_path / "a", script).read_bytes(), cwd=ROOT).returncode

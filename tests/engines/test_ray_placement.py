@@ -97,7 +97,7 @@ def test_a_checkpoint_that_a_host_cannot_see_is_fetched_when_it_is_opened(cluste
             return [os.path.getsize(f"{copy}/weights") for copy in copies]
 
         run = trainwire.RunConfig(None, "/mnt/runs", worker_runtime_env={"env_vars": {"NAME": "weights"}})
-        result = Trainer(train, None, trainwire.ScalingConfig(exclude_head=True), run).fit()
+        result = Trainer(train, scaling_config=trainwire.ScalingConfig(exclude_head=True), run_config=run).fit()
         print(json.dumps({"sizes": result.return_value}))
     """
     assert json_in(succeed(cluster, body)) == {"sizes": [10, 9_000_000]}

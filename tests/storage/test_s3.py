@@ -22,7 +22,7 @@ fs, path = pyarrow.fs.FileSystem.from_uri(URI)
 
 def fit(name, function):
     config = trainwire.RunConfig(name, URI, checkpoint_config=trainwire.CheckpointConfig(2))
-    return Trainer(function, None, trainwire.ScalingConfig(num_workers=2), config).fit()
+    return Trainer(function, scaling_config=trainwire.ScalingConfig(num_workers=2), run_config=config).fit()
 """
 
 

@@ -27,10 +27,10 @@ class Trainer:
     def __init__(
         self,
         train_loop_per_worker: Callable[..., Any],
+        *,
         train_loop_config: Mapping[str, Any] | None = None,
         scaling_config: ScalingConfig | None = None,
         run_config: RunConfig | None = None,
-        *,
         datasets: Mapping[str, Any] | None = None,
         dataset_config: DataConfig | None = None,
         validation_config: None = None,

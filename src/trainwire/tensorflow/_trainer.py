@@ -43,9 +43,9 @@ class TensorflowTrainer(Trainer):
         own_config("tensorflow_config", tensorflow_config, TensorflowConfig)
         super().__init__(
             train_loop_per_worker,
-            train_loop_config,
-            scaling_config,
-            run_config,
+            train_loop_config=train_loop_config,
+            scaling_config=scaling_config,
+            run_config=run_config,
             datasets=datasets,
             dataset_config=dataset_config,
             validation_config=validation_config,

@@ -57,9 +57,9 @@ class TorchTrainer(Trainer):
         self._config = own_config("torch_config", torch_config, TorchConfig)
         super().__init__(
             train_loop_per_worker,
-            train_loop_config,
-            scaling_config,
-            run_config,
+            train_loop_config=train_loop_config,
+            scaling_config=scaling_config,
+            run_config=run_config,
             datasets=datasets,
             dataset_config=dataset_config,
             validation_config=validation_config,

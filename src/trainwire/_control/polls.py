@@ -9,8 +9,7 @@ from trainwire._control.background import AwakeClock
 from trainwire._control.crew import SILENT_HOST_S, Crew
 from trainwire._engines.base import Notify
 from trainwire._worker.agent import HostAgent
-from trainwire._worker.events import Event
-from trainwire._worker.pool import Heard
+from trainwire._worker.events import Event, Heard
 
 _POLL_S = 0.25
 _HURRIED_POLL_S = 0.01

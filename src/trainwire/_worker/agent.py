@@ -18,8 +18,8 @@ from trainwire._net.probe.prober import Prober
 from trainwire._net.report import PortRange
 from trainwire._ports import preload_variables
 from trainwire._storage.files import FolderWriter, Piece, read_pieces
-from trainwire._worker.events import Order
-from trainwire._worker.pool import Heard, WorkerPool
+from trainwire._worker.events import Heard, Order
+from trainwire._worker.pool import WorkerPool
 from trainwire._worker.process import Job, job_file
 from trainwire._worker.sources import search_path
 from trainwire._worker.specs import HostSpec, WorkerSpec
@@ -123,7 +123,7 @@ class HostAgent:
 
     def end_workers(self) -> Heard:
         """Leaves the host ready for another attempt."""
-        heard = self._pool.end_workers() if self._pool else []
+        heard = self._pool.end_workers() if self._pool else Heard()
         self._prober.close()
         self._release_ports()
         self._close_store()

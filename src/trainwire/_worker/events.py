@@ -146,3 +146,14 @@ class Release(_Record, frozen=True):
 Message = Loaded | Connected | Reported | Annotated | Pulse | Terminated | Asked | Returned | Raised
 Event = Message | Output | Exited
 Order = Answer | Preempting | Release
+
+
+class Heard(list[tuple[int | None, Event]]):
+    """By rank; None is the fork server."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpack_heard, (msgspec.msgpack.encode(self[:]),)  # four times as fast as pickling each event
+
+
+def _unpack_heard(data: bytes) -> Heard:
+    return Heard(msgspec.msgpack.decode(data, type=list[tuple[int | None, Event]]))

@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 
 from trainwire._worker import fork_server
-from trainwire._worker.events import Event, Exited, Loaded, Message, Order, Output, Pulse, Reported
+from trainwire._worker.events import Event, Exited, Heard, Loaded, Message, Order, Output, Pulse, Reported
 from trainwire._worker.framing import Receiver, frame
 from trainwire._worker.lines import LineSplitter
 from trainwire._worker.memory import OomWatch
@@ -37,7 +37,6 @@ _CHATTER = (Output, Reported, Pulse)
 _GATHER_S = 0.02
 _STOP_S = 5.0
 
-Heard = list[tuple[int | None, Event]]  # by rank; None is the fork server
 _Parser = Callable[[bytes], list[Event]]
 
 
@@ -98,7 +97,7 @@ class WorkerPool:
     def poll(self, seconds: float) -> Heard:
         """Pipes are read only here, so a slow driver slows the workers instead of filling memory."""
         self._oom.sample()
-        heard: Heard = []
+        heard = Heard()
         if not self._selector.select(0.002 if self._send_orders() else seconds):
             return heard
         if self._read_ready(heard) < _PIPE_BYTES // 4 and all(isinstance(e, _CHATTER) for _, e in heard):
@@ -132,7 +131,7 @@ class WorkerPool:
 
     def end_workers(self) -> Heard:
         """Returns once they are gone, so that their ports and GPU memory are free. Returns their last words."""
-        heard: Heard = []
+        heard = Heard()
         killed: set[int] = set()
         deadline = time.monotonic() + _STOP_S
         while self.is_alive and time.monotonic() < deadline:
@@ -147,7 +146,7 @@ class WorkerPool:
         for fd in [fd for fd, (rank, _) in self._pipes.items() if rank is not None]:
             self._close_pipe(fd)
         self._forget_workers()
-        return [(rank, event) for rank, event in heard if isinstance(event, Output)]
+        return Heard((rank, event) for rank, event in heard if isinstance(event, Output))
 
     def disown(self) -> None:
         """In a fork of the driver, such as a DataLoader's, whose copies of these would keep the workers alive."""

@@ -6,7 +6,7 @@ import typing as _typing
 if _typing.TYPE_CHECKING:
     from trainwire._config import CheckpointConfig, FailureConfig, NetworkConfig, RunConfig, ScalingConfig
     from trainwire._connect import connect
-    from trainwire._control.callbacks import UserCallback
+    from trainwire._control.callbacks import TrainRunContext, UserCallback
     from trainwire._control.datasets import DataConfig
     from trainwire._control.worker_group import WorkerGroup
     from trainwire._errors import (
@@ -56,6 +56,7 @@ __all__ = [
     "RunConfig",
     "ScalingConfig",
     "TrainContext",
+    "TrainRunContext",
     "TrainingFailedError",
     "UserCallback",
     "WorkerGroup",

@@ -57,5 +57,5 @@ def _framework(source: Path, backend: str | None) -> Framework:
     imported = {"tensorflow" if backend == "grpc" else "torch"} if backend else imported_frameworks(text)
     if imported == {"tensorflow"} or (not imported and not importlib.util.find_spec("torch")):
         check_keras(use := keras_use_in_script(text))
-        return Tensorflow(use, preload="")
+        return Tensorflow(use, is_script=True, preload="")
     return Torch(backend, makes_group=False, writes_tf_config=imported != {"torch"})

@@ -1,12 +1,18 @@
+import signal
 import subprocess
 import sys
+
+import pytest
 
 from tests.support import JOBS, write
 
 
+def command(tmp_path, *arguments):
+    return [sys.executable, "-m", "trainwire", "run", "--storage-path", tmp_path / "runs", *arguments]
+
+
 def run(tmp_path, *arguments):
-    command = [sys.executable, "-m", "trainwire", "run", "--storage-path", tmp_path / "runs", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    return subprocess.run(command(tmp_path, *arguments), capture_output=True, text=True, cwd=tmp_path)
 
 
 def test_a_torchrun_script_runs_unmodified(tmp_path):
@@ -49,3 +55,49 @@ def test_a_script_is_restarted_as_often_as_allowed(tmp_path):
     )
     results = [run(tmp_path, "--max-restarts", limit, "--backend", "grpc", script) for limit in "01"]
     assert [(result.returncode, "well" in result.stdout) for result in results] == [(1, False), (0, True)]
+
+
+def test_a_thread_that_outlives_the_script_still_has_its_process_group(tmp_path):
+    script = """
+        import threading, torch.distributed as dist
+        dist.init_process_group("gloo")
+        threading.Timer(1, lambda: dist.barrier() or print("saved")).start()
+    """
+    result = run(tmp_path, "--workers", "2", write(tmp_path / "a.py", script))
+    assert (result.returncode, result.stdout.count("saved")) == (0, 2), result.stderr
+
+
+def test_a_crash_in_an_exit_handler_fails_the_script(tmp_path):
+    result = run(
+        tmp_path, "--backend", "grpc", write(tmp_path / "a.py", "import atexit, os; atexit.register(os._exit, 7)")
+    )
+    assert result.returncode == 1
+    assert "exited with code 7" in result.stderr
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, -15), (signal.SIGINT, 130)])
+def test_a_script_saves_in_its_own_way_when_the_driver_is_signalled(tmp_path, number, code):
+    script = """
+        import os, signal, sys, time
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+        try:
+            time.sleep(0.5)
+            print("training")
+            time.sleep(600)
+        finally:
+            if os.environ["RANK"] == "0":  # the other rank is gone long before
+                time.sleep(1)
+                print("saved")
+    """
+    words = command(tmp_path, "--workers", "2", "--backend", "grpc", write(tmp_path / "a.py", script))
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as driver:
+        assert ["training" in driver.stdout.readline() for _ in range(2)] == [True, True]
+        driver.send_signal(number)
+        assert (driver.stdout.read(), driver.wait()) == ("[rank 0] saved\n", code)
+
+
+def test_output_is_progress_for_a_script_that_gives_no_other_sign(tmp_path):
+    script = "import time; [print(step) or time.sleep(0.05) for step in range(60)]; time.sleep(600)"
+    result = run(tmp_path, "--hang-timeout", "2", "--backend", "grpc", write(tmp_path / "a.py", script))
+    assert "[rank 0] 59" in result.stdout
+    assert "No progress for 2 s" in result.stderr

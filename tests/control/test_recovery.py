@@ -112,6 +112,7 @@ def test_restore_rebuilds_the_trainer_from_its_run_directory(tmp_path):
             resume_from_checkpoint=start,
         ).fit()
     assert Result.from_path(tmp_path / "run").metrics == {"step": 1, "first": 1, "workers": 2}
+    assert (tmp_path / "run" / "trainer.pickle").stat().st_mode & 0o077 == 0
     (tmp_path / "mended").touch()
     moved = (tmp_path / "run").rename(tmp_path / "moved")
     assert Trainer.can_restore(moved)

@@ -1,3 +1,4 @@
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -5,7 +6,7 @@ from tests.net.clusters import address, drop_if, host, measured, on_networks
 from trainwire._net import plan
 from trainwire._net.choose import choose
 from trainwire._net.explain.verdict import judge
-from trainwire._net.pin import pin_for
+from trainwire._net.pin import Pin, pin_for, unmeasured_pin
 
 TWO = {"eth1": "10.1", "eth10": "10.2"}
 
@@ -127,3 +128,21 @@ def test_a_large_cluster_is_sampled_in_both_directions(count):
 def test_a_narrow_loser_and_both_sides_of_a_near_tie_are_timed_again(fast, retimed):
     report = measured(on_networks(2, TWO), mbit=lambda source, target, to: fast if to.interface == "eth10" else 200)
     assert {link.interface for link in plan.doubtful_links(report.links, 1 / 8)} == retimed
+
+
+@pytest.mark.parametrize(("to_rendezvous", "interface"), [("127.0.0.1", "eth1"), ("34.1.2.3", "eth0")])
+def test_an_unmeasured_host_takes_a_public_address_only_if_the_rendezvous_lies_there(to_rendezvous, interface):
+    alone = host(1, address("127.0.0.1", "lo"), address("34.1.2.3", "eth0"), address("10.0.0.1", "eth1"))
+    variables = unmeasured_pin(alone, "nccl", to_rendezvous, "34.1.2.3").variables
+    assert (variables["GLOO_SOCKET_IFNAME"], variables["NCCL_SOCKET_IFNAME"]) == (interface, f"={interface}")
+
+
+def test_tensorflow_on_gpus_gets_an_interface_for_nccl_too():
+    hosts = [replace(one, has_gpu=True) for one in on_networks(2, {"eth1": "10.1"})]
+    assert pin(measured(hosts, backend="grpc")).variables["NCCL_SOCKET_IFNAME"] == "=eth1"
+
+
+@pytest.mark.parametrize("variables", [{"LD_PRELOAD": "x.so"}, {"grpc_proxy": "http://elsewhere"}])
+def test_a_pin_from_the_wire_sets_nothing_but_interfaces(variables):
+    with pytest.raises(msgspec.ValidationError, match="may not set"):
+        msgspec.convert({"ips": [], "variables": variables}, Pin)

@@ -1,9 +1,11 @@
+import importlib
 import os
 import re
 import subprocess
 import sys
 import zipfile
 
+import trainwire
 from tests.support import ROOT, write
 from trainwire._net.explain import codes
 
@@ -69,3 +71,19 @@ def test_a_built_wheel_trains_a_closure_from_standard_input_without_ray(tmp_path
 def test_every_code_has_an_entry_in_the_docs():
     documented = set(re.findall(r"^### `(.+)`$", (ROOT / "docs" / "errors.md").read_text(), re.MULTILINE))
     assert documented == {value for name, value in vars(codes).items() if name.isupper()}
+
+
+def test_public_names_stay_where_users_pickles_look_for_them():
+    homes = {
+        "_config.scaling": "ScalingConfig",
+        "_config.run": "RunConfig FailureConfig CheckpointConfig",
+        "_config.network": "NetworkConfig",
+        "_control.callbacks": "UserCallback",
+        "_control.datasets": "DataConfig",
+        "_storage.checkpoint": "Checkpoint CheckpointUploadMode CheckpointConsistencyMode ReportedCheckpoint",
+        "_storage.result": "Result",
+        "_worker.context": "report get_context get_checkpoint get_dataset_shard get_preemption_info",
+    }
+    for home, names in homes.items():
+        for name in names.split():
+            assert getattr(importlib.import_module(f"trainwire.{home}"), name) is getattr(trainwire, name)

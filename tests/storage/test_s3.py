@@ -1,5 +1,6 @@
 """A real S3 server, on a lab host."""
 
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -60,10 +61,12 @@ def test_a_run_resumes_from_s3_on_another_machine_past_a_damaged_checkpoint(host
             file.write(b"7")
         os.environ["HOME"] = "/mnt/elsewhere"
         second = fit("a", lambda: [list(steps(5)), *(save(text, checkpoint_dir_name="n") for text in "xy")])
+        handle = fit("h", lambda: save("z") or trainwire.get_checkpoint()).return_value
         opened = trainwire.Result.from_path(second.path, second.filesystem)
         print(json.dumps({
             "steps": second.return_value[0],
             "kept": [read(best) for best, _ in opened.best_checkpoints],
+            "handle": read(handle),
             "rows": len(opened.metrics_dataframe),
             "folders": sum(not entry.is_file for entry in fs.get_file_info(pyarrow.fs.FileSelector(second.path))),
             "restorable": Trainer.restore(URI.replace("all?", "all/a?")).run_config.name,
@@ -72,7 +75,14 @@ def test_a_run_resumes_from_s3_on_another_machine_past_a_damaged_checkpoint(host
     output = start(hosts[0], body).wait().output
     assert "s3://runs/all/a/checkpoint_000003 is damaged" in output, output
     # The damaged one is left for the user to look at.
-    assert json_in(output) == {"steps": [3, 4], "kept": ["4", "y"], "rows": 8, "folders": 3, "restorable": "a"}
+    assert json_in(output) == {
+        "steps": [3, 4],
+        "kept": ["4", "y"],
+        "handle": "z",
+        "rows": 8,
+        "folders": 3,
+        "restorable": "a",
+    }
     assert "hush" not in output
 
 
@@ -85,8 +95,9 @@ def test_a_second_live_run_is_refused_and_a_lost_server_spoils_nothing(hosts):
     assert "another live run is using it" in rival.output
 
     server.firewall("tcp dport 8333 reject with tcp reset")
-    output = driver.wait().output
+    output = driver.wait(200).output
     server.sh("nft flush ruleset")
     assert "ControllerError: Cannot store a checkpoint in s3://runs/all/b" in output
+    assert Path(re.search(r"Its files are kept in (\S+)\.", output)[1], "state").exists()
     resumed = start(client, 'print(json.dumps({"at": fit("b", lambda: next(steps(10_000))).return_value}))').wait()
     assert json_in(resumed.output)["at"] >= 2

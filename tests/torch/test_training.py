@@ -1,5 +1,6 @@
 import os
 import random
+from datetime import timedelta
 
 import numpy as np
 import psutil
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import trainwire
 from trainwire._engines.gpus import visible_gpus
 from trainwire._engines.local import usable_cpus
+from trainwire._net.probe.sockets import reserve_ports
 from trainwire.torch import get_device, get_devices, prepare_data_loader, prepare_model
 
 
@@ -57,6 +59,8 @@ def test_training_on_a_gpu_matches_the_cpu(fit, workers, share):
 @pytest.fixture(scope="module")
 def workers(tmp_path_factory):
     """What each of three local workers sees."""
+    reserved = reserve_ports(3)
+    ports = [sock.getsockname()[1] for sock in reserved]
 
     def look_around():
         context, later = trainwire.get_context(), dist.new_group(backend="gloo")
@@ -70,6 +74,9 @@ def workers(tmp_path_factory):
             "listening": {c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"},
             "is_gloo": isinstance(later._get_backend(torch.device("cpu")), dist.ProcessGroupGloo),
         }
+        # A group of its own on another port, as for sending weights to an inference server.
+        own = next(dist.rendezvous(f"tcp://127.0.0.1:{ports[dist.get_rank()]}", 0, 1, timeout=timedelta(seconds=20)))[0]
+        view["own_port"] = own.port in ports
         dist.destroy_process_group()
         dist.init_process_group("gloo")  # as a script written for torchrun would
         views = [None] * 3
@@ -103,3 +110,7 @@ def test_forked_workers_do_not_share_random_numbers(workers):
 
 def test_pinned_groups_are_still_gloo_groups(workers):
     assert all(view["is_gloo"] for view in workers)
+
+
+def test_a_function_may_start_a_store_of_its_own(workers):
+    assert all(view["own_port"] for view in workers)

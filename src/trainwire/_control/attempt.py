@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import shutil
 import time
+from collections.abc import Callable
 
 from trainwire._control.courier import Courier
 from trainwire._control.crew import SILENT_HOST_S, Crew
@@ -17,9 +18,11 @@ from trainwire._control.placer import Placer
 from trainwire._control.policy import Fault
 from trainwire._control.setting import Setting
 from trainwire._control.watch import Watch
-from trainwire._engines.base import Engine
+from trainwire._engines.base import Engine, T
 from trainwire._errors import ControllerError, NetworkError, TrainingFailedError
 from trainwire._worker.agent import HostAgent
+
+_DYING_S = 120.0  # a process that holds much GPU memory is slow to die
 
 
 class Attempt:
@@ -89,18 +92,25 @@ class Attempt:
             for index in [index for index, host in live.items() if host.node.id == node]:
                 self._placer.drop(live.pop(index).node)
 
-        calls = {index: crew.submit(index, HostAgent.end_workers) for index in live if live[index].node.id != lost}
+        def on_all(method: Callable[[HostAgent], T]) -> dict[int, T]:
+            calls = {index: crew.submit(index, method) for index in live}
+            while True:
+                try:
+                    return crew.gather({index: calls[index] for index in live}, "end its workers", SILENT_HOST_S)
+                except Fault as fault:
+                    if not fault.node:
+                        raise fault.error from None
+                    self._setting.recorder.notify(str(fault).partition("\n")[0])
+                    drop(fault.node)
+
         drop(lost)
-        while True:
-            try:
-                last_words = crew.gather({index: calls[index] for index in live}, "end its workers", SILENT_HOST_S)
+        deadline = time.monotonic() + _DYING_S
+        while slow := [index for index, are_gone in on_all(HostAgent.kill_workers).items() if not are_gone]:
+            if time.monotonic() >= deadline:
+                self._setting.recorder.notify(f"warning: killed workers linger on {crew.names.of(slow)}; going on")
                 break
-            except Fault as fault:
-                if not fault.node:
-                    raise fault.error from None
-                self._setting.recorder.notify(str(fault).partition("\n")[0])
-                drop(fault.node)
-        for index, heard in last_words.items():
+            self._setting.recorder.notify(f"waiting for the killed workers on {crew.names.of(slow)} to free memory")
+        for index, heard in on_all(HostAgent.end_workers).items():
             for rank, event in heard:
                 self._setting.recorder.record(rank, crew.names[index], event)
         shutil.rmtree(self._staging, ignore_errors=True)

@@ -13,6 +13,8 @@ from trainwire._control.crew import Crew
 from trainwire._control.keeper import Keeper
 from trainwire._net.explain.words import ranks
 from trainwire._storage.checkpoints import Checkpoints
+from trainwire._storage.index import Entry
+from trainwire._worker.agent import HostAgent
 from trainwire._worker.events import Fetch, ListCheckpoints, Meet, NextCall
 
 
@@ -88,7 +90,20 @@ class Desk:
             target = f"{self._inboxes[host]}/{secrets.token_hex(4)}"
             return self._courier.push(host, self._checkpoints.shelf.local_copy(entry), target)
 
-        key = (host, name, hash(tuple(entry.files.items())) if entry else 0)
+        self._remove_stale_copies()
+        key = (host, name, _fingerprint(entry) if entry else 0)
         if key not in self._copies or (self._copies[key].done() and self._copies[key].exception()):
             self._copies[key] = in_background(send)
         return self._copies[key]
+
+    def _remove_stale_copies(self) -> None:
+        """Or a loop that opens each new checkpoint would fill its host's disk."""
+        kept = {(entry.name, _fingerprint(entry)) for entry in self._checkpoints.entries}
+        for key in [key for key, copy in self._copies.items() if key[1:] not in kept and copy.done()]:
+            if not (copy := self._copies.pop(key)).exception():
+                self._crew.submit(key[0], HostAgent.remove_folder, copy.result())
+
+
+def _fingerprint(entry: Entry) -> int:
+    """Tells apart two checkpoints that have had one name."""
+    return hash(tuple(entry.files.items()))

@@ -52,8 +52,10 @@ class Launch:
         if self._backend is None:
             return None
         self._setting.recorder.note("phase", name="measure")
-        if self._shares_gpu and self._backend == "gloo":
-            self._notify("workers share a GPU, which NCCL does not allow, so they use Gloo")
+        if self._shares_gpu and self._backend != "grpc":
+            is_settled = self._backend == "gloo" and not self._job.is_script
+            outcome = "so they use Gloo" if is_settled else "so use Gloo or give each worker a whole GPU"
+            self._notify(f"{'warning: ' * (not is_settled)}workers share a GPU, which NCCL does not allow, {outcome}")
         verdict = self.measure()
         if verdict.choice is None:
             raise verdict.error()
@@ -176,6 +178,7 @@ class Launch:
                 pin=pins[host],
                 store_ip=store.address.ip if store else "",
                 store_port=store_port,
+                store_is_first=bool(store and store.host == 0),
                 doubt=doubt,
                 tf_config=tf_configs[rank],
                 staging="" if host in self._distant else str(self._staging),

@@ -12,7 +12,6 @@ from trainwire._control.gathering import TRAIN, Wishes, hold_meeting, tensorflow
 from trainwire._errors import NetworkError
 from trainwire._launchers.job import LaunchedJob, Placing
 from trainwire._net import messages
-from trainwire._net.candidates import needs_of
 from trainwire._net.choose import Choice
 from trainwire._net.explain import codes
 from trainwire._net.explain.ranges import library_missing
@@ -25,15 +24,16 @@ from trainwire._net.meeting.chair import Chair
 from trainwire._net.meeting.terms import AlreadyRunningError, MeetingError, Notify, Terms
 from trainwire._net.names import resolve
 from trainwire._net.nat import lookalikes, outside_address
-from trainwire._net.pin import Confinement, Pin, pin_for
+from trainwire._net.pin import OFF_PROXY, Pin, pin_for, unmeasured_pin
 from trainwire._net.probe.sockets import route_source
-from trainwire._net.report import Record, Report
+from trainwire._net.report import Record, Report, parse_ip
 from trainwire._net.settings import read_settings
 from trainwire._net.survey import ask
 
 # TF_CONFIG for more would not fit the 128 KiB that Linux allows one variable.
 _MAX_TF_TASKS = 2000
-_NO_PIN = Pin((), {"grpc_proxy": ""})
+_NO_PIN = Pin((), OFF_PROXY)
+_ANY_OUTSIDE_IP = "192.0.2.1"  # only looked up in the routing table
 # How a host dials itself where its own address, at most ports, means another host.
 _LOOPBACK = {4: "127.0.0.1", 6: "::1"}
 
@@ -71,17 +71,14 @@ def meet(job: LaunchedJob, wishes: Wishes, notify: Notify) -> Outcome:
 def _unmeasured(terms: Terms, wishes: Wishes, rank: int, because: str) -> Outcome:
     """For a host of an elastic job with nobody to measure against: the address that leads to the rendezvous."""
     store_ip = next(iter(resolve(terms.chair_hosts[0], LOOKUP_S) or ()), "127.0.0.1")
-    source = route_source(store_ip)
     host = describe_host(read_settings(os.environ, wishes.network._settings()))
     if host.lacks_library:
         raise judge(Report("gloo", (host,), aborted=library_missing([host]))).error()
-    if not (allowed := needs_of([host], "gloo")[0].allowed[0]):
+    if not (pin := unmeasured_pin(host, wishes.backend, route_source(store_ip), route_source(_ANY_OUTSIDE_IP))):
         raise judge(Report("gloo", (host,))).error()
-    address = min(allowed, key=lambda own: (own.is_loopback, own.ip != source, own.family))
-    confinement = Confinement((address.ip,), host.settings.ports) if host.settings.ports else None
-    pin = Pin((address.ip,), {"GLOO_SOCKET_IFNAME": address.interface}, confinement)
-    placing = Placing(rank, 1, 0, 1, rank, pin, store_ip, (), ())
-    return Outcome(placing, (f"{because}, so nothing was measured; using {address.ip} on {address.interface}",))
+    using = f"{'the public address ' * parse_ip(pin.ips[0]).is_global}{pin.ips[0]}"
+    line = f"{because}, so nothing was measured; using {using} on {pin.variables['GLOO_SOCKET_IFNAME']}"
+    return Outcome(Placing(rank, 1, 0, 1, rank, pin, store_ip, (), ()), (line,))
 
 
 def _outcomes(chair: Chair, job: LaunchedJob, verdict: Verdict) -> list[Outcome]:

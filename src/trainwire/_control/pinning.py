@@ -19,6 +19,7 @@ from trainwire._launchers.job import LaunchedJob
 from trainwire._launchers.schedulers import Flags
 from trainwire._launchers.torchrun import NO_SHARED_STORE
 from trainwire._net.meeting.terms import Notify
+from trainwire._net.pin import OFF_PROXY
 from trainwire._ports import obey_rules
 from trainwire._worker.inheritance import DONE_VARIABLE, inherited_variables
 
@@ -63,7 +64,7 @@ def _variables(job: LaunchedJob, outcome: Outcome) -> dict[str, str]:
     # The framework was only guessed, so TensorFlow's variable is set for all that get TF_CONFIG.
     variables = job.variables(outcome.placing)
     if "TF_CONFIG" in variables:
-        variables["grpc_proxy"] = ""
+        variables |= OFF_PROXY
     tf_config = variables.get("TF_CONFIG", os.environ.get("TF_CONFIG", ""))
     pin = outcome.placing.pin
     if pin.confinement and job.command and {**os.environ, **variables}.get(NO_SHARED_STORE) == "1":

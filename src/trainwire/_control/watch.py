@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
 
 from trainwire._boot._trainwire_torch import ONE_WAY_DEADLINE_S
 from trainwire._control.crew import Crew
 from trainwire._control.desk import Desk
 from trainwire._control.failures import Failure, root_cause, to_fault
 from trainwire._control.health.links import LinkWatch
-from trainwire._control.health.preemption import Preemption
+from trainwire._control.health.preemption import SIGTERM_S, Preemption
 from trainwire._control.health.sentry import Sentry
 from trainwire._control.keeper import Keeper
 from trainwire._control.policy import Fault
@@ -48,7 +48,7 @@ class Watch:
         self._all = frozenset(range(len(crew.host_of_rank)))
         self._connected: set[int] = set()
         self._returned: set[int] = set()
-        self._exited: set[int] = set()
+        self._exits: dict[int, Failure] = {}
         self._failures: dict[int | None, Failure] = {}
         keeper.on_row = self._sentry.hear_row
 
@@ -70,7 +70,7 @@ class Watch:
                 interrupt()
             return bool(self._returned)
 
-        with self.preemption.catching_sigterm():
+        with self.preemption.catching_sigterm(), self._passing_on_ctrl_c():
             self.until(has_one_returned)
             patience = 2 * _NOTICE_EVERY_S
             while not self.until(lambda: self._returned == self._all, patience):
@@ -82,6 +82,7 @@ class Watch:
             self._sentry.check_report_counts()
         with contextlib.suppress(Fault):  # a host that is lost now takes nothing with it
             self._await_exit()
+        self._check_exits()
 
     def until(self, done: Callable[[], bool], seconds: float = float("inf")) -> bool:
         """Raises a Fault if a worker fails first."""
@@ -96,6 +97,33 @@ class Watch:
                 raise preempted from None
             raise
         return is_done
+
+    @contextlib.contextmanager
+    def _passing_on_ctrl_c(self) -> Iterator[None]:
+        """A script may save on its way out, as under torchrun."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            if self._is_script:
+                for rank in self._all:
+                    for order in [events.Interrupt()] * (rank not in self._returned) + [events.Release()]:
+                        self._crew.tell(rank, order)
+                with contextlib.suppress(Fault):
+                    if not self._pump_until(self._have_all_exited, 1.0):
+                        self._recorder.notify(f"the script has {SIGTERM_S:.0f} s to end; Ctrl-C again ends it now")
+                        self._pump_until(self._have_all_exited, SIGTERM_S)
+            raise
+
+    def _have_all_exited(self) -> bool:
+        return self._exits.keys() == self._all
+
+    def _check_exits(self) -> None:
+        """A script's exit handlers are part of its work."""
+        if crashes := [exit for exit in self._exits.values() if exit.event != _CLEAN_EXIT]:
+            # A framework may abort as it shuts down, merely because a peer has left first.
+            if self._is_script and not root_cause(crashes).is_echo:
+                raise to_fault(crashes)
+            self._recorder.notify("warning, after its work was done: " + str(to_fault(crashes)).partition("\n")[0])
 
     def _await_start(self, reached: Set[int], purpose: str) -> None:
         deadline = time.monotonic() + START_TIMEOUT_S
@@ -124,6 +152,7 @@ class Watch:
         patience = _SAVE_AFTER_FAILURE_S if self._keeper.last_stored else _SETTLE_AT_MOST_S
         self._pump_until(lambda: not self._keeper.ledger.is_one_behind(self._failures.keys()), patience)
         self._pump_until(lambda: not (self._keeper.is_uploading and may_get_checkpoint()), _UPLOAD_AFTER_FAILURE_S)
+        self._pump_until(lambda: not self.preemption.awaits_handlers({*self._returned, *self._failures}), SIGTERM_S)
         if root().is_echo:
             self._links.check()
         return to_fault(list(self._failures.values()))
@@ -133,8 +162,8 @@ class Watch:
         for rank in self._all:
             self._crew.tell(rank, events.Release())
         started, patience = time.monotonic(), _EXIT_S / 4
-        while not self._pump_until(lambda: bool(self._failures) or self._exited == self._all, patience):
-            late = ranks(self._all - self._exited)
+        while not self._pump_until(lambda: bool(self._failures) or self._have_all_exited(), patience):
+            late = ranks(self._all - self._exits.keys())
             # A script's threads are part of its work, as under torchrun. A function's work ends when it returns.
             if not self._is_script and time.monotonic() - started >= _EXIT_S:
                 self._recorder.notify(f"ending {late}: a thread or exit handler still ran after {_EXIT_S:.0f} s")
@@ -181,8 +210,8 @@ class Watch:
         match event:
             case events.Asked(number, events.Share() as share):
                 self._keeper.receive(rank, number, share)
-            case events.Asked(number, events.AgreeOnPreemption(calls)):
-                self.preemption.hear_count(rank, number, calls)
+            case events.Asked(number, events.AgreeOnPreemption() as question):
+                self.preemption.hear_count(rank, number, question)
             case events.Asked(
                 number, events.Meet() | events.ListCheckpoints() | events.Fetch() | events.NextCall() as q
             ):
@@ -198,4 +227,4 @@ class Watch:
                 self._keeper.ledger.finish(rank)
                 self._desk.finish(rank)
             case events.Exited():
-                self._exited.add(rank)
+                self._exits[rank] = Failure(rank, host, event, self._recorder.last_lines(rank, host))

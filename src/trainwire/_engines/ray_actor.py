@@ -28,7 +28,3 @@ class AgentActor:
 
     def call(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return method(self._agent, *args, **kwargs)
-
-
-def assigned_gpus() -> tuple[str, ...]:
-    return tuple(map(str, ray.get_gpu_ids()))

@@ -14,14 +14,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from trainwire._engines import ray_view
 from trainwire._engines.base import Gpus, P, T
-from trainwire._engines.ray_actor import AgentActor, assigned_gpus
+from trainwire._engines.ray_actor import AgentActor
 from trainwire._engines.ray_groups import Groups
 from trainwire._errors import ControllerError
 from trainwire._placement.model import Cluster, Node, Request, Resources
 from trainwire._worker.agent import HostAgent
 
 _STOP_S = 6.0
-_GPU_QUERY_S = 600.0  # it may wait for a runtime_env
+_GPU_QUERY_S = 60.0  # it may wait for the job's runtime_env
 _KNOCKS = 5
 _KNOCK_S = 1.0
 
@@ -51,8 +51,9 @@ class RayEngine:
         for node, wanted in bundles.items():
             self._reserved[node] = self._groups.create(wanted, "PACK", [{ray_view.NODE_ID_LABEL: node}] * len(wanted))
         deadline = time.monotonic() + seconds
-        if all(self._reserved[node].wait(max(0.05, deadline - time.monotonic())) for node in bundles):
-            return self._gpus_of(bundles)
+        is_granted = all(self._reserved[node].wait(max(0.05, deadline - time.monotonic())) for node in bundles)
+        if is_granted and (gpus := self._gpus_of(bundles)) is not None:
+            return gpus
         self._groups.remove([self._reserved.pop(node) for node in bundles])
         return None
 
@@ -128,7 +129,12 @@ class RayEngine:
                 ray.kill(actor)
             self._groups.close()
 
-    def _gpus_of(self, bundles: Mapping[str, Sequence[Resources]]) -> dict[str, list[Gpus]]:
+    def _gpus_of(self, bundles: Mapping[str, Sequence[Resources]]) -> dict[str, list[Gpus]] | None:
+        """None if a node does not say, as when it has just been lost."""
+
+        def assigned_gpus() -> Gpus:  # nested, so that it travels by value: trainwire may be in the workers' env only
+            return tuple(map(str, ray.get_gpu_ids()))
+
         def ask(node: str, index: int, bundle: Resources) -> Any:
             # Ray tells which GPUs a bundle holds only to something that runs in it.
             where = PlacementGroupSchedulingStrategy(self._reserved[node], index)
@@ -139,10 +145,15 @@ class RayEngine:
             node: [ask(node, index, bundle) if "GPU" in bundle else None for index, bundle in enumerate(wanted)]
             for node, wanted in bundles.items()
         }
+        due = [ref for refs in asked.values() for ref in refs if ref]
+        if due and ray.wait(due, num_returns=len(due), timeout=_GPU_QUERY_S)[1]:
+            return None
         try:
-            return {node: [ray.get(r, timeout=_GPU_QUERY_S) if r else () for r in refs] for node, refs in asked.items()}
-        except ray.exceptions.RayError as error:
+            return {node: [ray.get(ref) if ref else () for ref in refs] for node, refs in asked.items()}
+        except (ray.exceptions.RayTaskError, ray.exceptions.RuntimeEnvSetupError) as error:
             raise ControllerError(f"A GPU host {self.explain(error)}", error) from None
+        except ray.exceptions.RayError:
+            return None
 
 
 def _as_demand(request: Request, avoid: Sequence[str]) -> tuple[list[Resources], str, list[dict[str, str]]]:

@@ -1,4 +1,4 @@
-"""What a Ray cluster has, and whether it can grow. Every use of Ray's private API is here, with a fallback."""
+"""What a Ray cluster has, and whether it can grow. Each private name of Ray's that this takes has a fallback."""
 
 from __future__ import annotations
 

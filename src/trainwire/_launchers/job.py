@@ -26,6 +26,10 @@ class Placing(Record, frozen=True):
     ips: tuple[str, ...]  # by rank
     ports: tuple[int, ...]  # by rank: where a TensorFlow server would listen
 
+    def __post_init__(self) -> None:
+        for ip in filter(None, (self.store_ip, *self.ips)):
+            parse_ip(ip)  # so that decoding refuses other text, which would reach a command line
+
     def rank_variables(self) -> dict[str, str]:
         numbers = {
             "RANK": self.rank,

@@ -5,10 +5,15 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 
+from trainwire._net.candidates import is_exposed, needs_of
 from trainwire._net.choose import Choice, Mesh
 from trainwire._net.nat import lookalikes, outside_address, port_shares
-from trainwire._net.report import PortRange, Record, Report
+from trainwire._net.report import Address, Backend, Host, PortRange, Record, Report, parse_ip
 from trainwire._net.settings import NCCL_FAMILIES
+
+# An empty grpc_proxy keeps gRPC off the proxy, and leaves it in place for downloads.
+OFF_PROXY = {"grpc_proxy": ""}
+_VARIABLES = {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY", *OFF_PROXY}
 
 
 class Confinement(Record, frozen=True):
@@ -25,6 +30,13 @@ class Pin(Record, frozen=True):
     variables: dict[str, str]
     confinement: Confinement | None = None
 
+    def __post_init__(self) -> None:
+        # It may come from a meeting that has no secret, and it goes into a command's environment.
+        if foreign := self.variables.keys() - _VARIABLES or self.variables.get("grpc_proxy"):
+            raise ValueError(f"a pin may not set {foreign}")
+        for ip in self.ips:
+            parse_ip(ip)
+
     @property
     def ports(self) -> PortRange | None:
         return self.confinement.ports if self.confinement else None
@@ -34,14 +46,32 @@ def pin_for(report: Report, choice: Choice, host: int) -> Pin:
     gloo = [picks[host].address for mesh in choice.meshes if mesh.backend == "gloo" for picks in mesh.networks]
     confinement = _confinement(report, choice, host)
     if report.backend == "grpc":
-        # An empty grpc_proxy keeps gRPC off the proxy, and leaves it in place for downloads.
-        return Pin((choice.meshes[0].picks[host].address.ip,), {"grpc_proxy": ""}, confinement)
+        address = choice.meshes[0].picks[host].address
+        # TensorFlow may hand its collectives to NCCL.
+        nccl = _nccl_beside(report.hosts[host], address) if report.hosts[host].has_gpu else {}
+        return Pin((address.ip,), OFF_PROXY | nccl, confinement)
     # Gloo's variable serves child processes, and a PyTorch whose private API has moved.
     variables = {"GLOO_SOCKET_IFNAME": ",".join(address.interface for address in gloo)}
     for mesh in choice.meshes:
         if mesh.backend == "nccl":
             variables |= _nccl_variables(mesh, host, user_listed=bool(report.hosts[host].settings.nccl_ifname))
     return Pin(tuple(address.ip for address in gloo), variables, confinement)
+
+
+def unmeasured_pin(host: Host, backend: Backend | None, to_rendezvous: str, to_outside: str) -> Pin | None:
+    """For a host with no peer to measure against, given the source addresses of its routes. None: it has none."""
+
+    def demerits(address: Address) -> tuple[int, ...]:
+        elsewhere = address.ip != to_rendezvous
+        return address.is_loopback, elsewhere, is_exposed(host, address), address.ip != to_outside, address.family
+
+    uses_nccl = backend == "nccl" or (backend is None and host.has_gpu)
+    if not (allowed := needs_of([host], "nccl" if uses_nccl else "gloo")[0].allowed[0]):
+        return None
+    address = min(allowed, key=demerits)
+    variables = {"GLOO_SOCKET_IFNAME": address.interface} | (_nccl_beside(host, address) if uses_nccl else {})
+    confinement = Confinement((address.ip,), host.settings.ports) if host.settings.ports else None
+    return Pin((address.ip,), variables, confinement)
 
 
 def exports_for(report: Report, choice: Choice, host: int) -> dict[str, str]:
@@ -80,8 +110,16 @@ def _nccl_variables(mesh: Mesh, host: int, user_listed: bool) -> dict[str, str]:
     # NCCL spreads traffic over all the interfaces that a user's setting matches. Keep those that work.
     chosen = mesh.picks[host]
     options = (chosen, *mesh.working[host]) if user_listed else [picks[host] for picks in mesh.networks]
-    interfaces = dict.fromkeys(option.address.interface for option in options)
+    return _nccl_on([option.address for option in options])
+
+
+def _nccl_beside(host: Host, address: Address) -> dict[str, str]:
+    """Where NCCL had no mesh of its own in the choice, the user's settings for it stay as they are."""
+    return {} if host.settings.nccl_ifname or host.settings.nccl_family else _nccl_on([address])
+
+
+def _nccl_on(addresses: Sequence[Address]) -> dict[str, str]:
     return {
-        "NCCL_SOCKET_IFNAME": "=" + ",".join(interfaces),
-        "NCCL_SOCKET_FAMILY": NCCL_FAMILIES[chosen.address.family],
+        "NCCL_SOCKET_IFNAME": "=" + ",".join(dict.fromkeys(address.interface for address in addresses)),
+        "NCCL_SOCKET_FAMILY": NCCL_FAMILIES[addresses[0].family],
     }

@@ -46,7 +46,7 @@ class Cluster(Protocol):
     def contacts(self) -> Sequence[Contact]: ...
 
     def exchange(self, requests: Mapping[int, messages.Request]) -> Mapping[int, messages.Reply]:
-        """Has the named hosts handle their requests at the same time; raises after REPLY_DEADLINE_S."""
+        """Has the named hosts handle their requests at the same time; raises if one does not answer in time."""
 
 
 def survey(

@@ -16,9 +16,9 @@ def to_plain(value: Any) -> Any:
     if kind is float or kind is bool or value is None:
         return value
     if kind is str:
-        return _valid_text(value)
+        return valid_text(value)
     if kind is dict:  # before the slower checks, since every report is one
-        return {_valid_text(str(key)): to_plain(item) for key, item in value.items()}
+        return {valid_text(str(key)): to_plain(item) for key, item in value.items()}
     if isinstance(value, int):
         return int(value) if int(value) in _INT_RANGE else str(value)
     if isinstance(value, Mapping):
@@ -33,10 +33,10 @@ def to_plain(value: Any) -> Any:
         return to_plain(value.numpy())
     if hasattr(value, "as_integer_ratio"):  # Decimal, Fraction and NumPy's longdouble
         return float(value)
-    return _valid_text(str(value))
+    return valid_text(str(value))
 
 
-def _valid_text(text: str) -> str:
+def valid_text(text: str) -> str:
     """A file name that is not UTF-8 holds surrogates, which cannot be sent."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 

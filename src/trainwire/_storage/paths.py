@@ -48,11 +48,11 @@ def local_filesystem() -> Any:
     return pyarrow.fs.LocalFileSystem()
 
 
-def write_whole(path: Path, data: bytes) -> None:
+def write_whole(path: Path, data: bytes, is_private: bool = False) -> None:
     """Whatever happens, the file holds its old content or the new."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        with draft.open("wb") as file:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600 if is_private else 0o666)) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

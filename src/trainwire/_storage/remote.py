@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 _BUFFER_BYTES = 8 << 20
 _RETRY_S = 10.0
+UPLOAD_RETRY_S = 60.0  # giving up ends the run
 
 
 def read_bytes(place: Place) -> bytes | None:
@@ -67,9 +68,9 @@ def upload_folder(source: Path, target: Place) -> None:
     for parent, _, names in os.walk(source):
         relative = Path(parent).relative_to(source)
         folder = target / relative.as_posix() if relative.parts else target
-        persistently(functools.partial(folder.filesystem.create_dir, folder.path))
+        persistently(functools.partial(folder.filesystem.create_dir, folder.path), UPLOAD_RETRY_S)
         for name in names:
-            persistently(functools.partial(upload_file, Path(parent, name), folder / name))
+            persistently(functools.partial(upload_file, Path(parent, name), folder / name), UPLOAD_RETRY_S)
 
 
 def download_folder(source: Place, target: Path) -> None:
@@ -89,14 +90,14 @@ def remove_folder(place: Place) -> None:
         place.filesystem.delete_dir(place.path)
 
 
-def persistently(action: Callable[[], T]) -> T:
+def persistently(action: Callable[[], T], seconds: float = _RETRY_S) -> T:
     """Outlasts a server's restart, on top of the client's own quick retries."""
     deadline = math.inf
     while True:
         try:
             return action()
         except OSError:
-            deadline = min(deadline, time.monotonic() + _RETRY_S)
+            deadline = min(deadline, time.monotonic() + seconds)
             if time.monotonic() >= deadline:
                 raise
             time.sleep(1)

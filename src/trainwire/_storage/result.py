@@ -40,7 +40,7 @@ class Result:
     error: TrainingFailedError | None = None
     best_checkpoints: list[tuple[Checkpoint, dict[str, Any]]] = field(default_factory=list, repr=False)
     return_value: Any = None
-    _filesystem: Any = field(default=None, repr=False)
+    _filesystem: Any = field(default=None, init=False, repr=False)
 
     @property
     def filesystem(self) -> Any:
@@ -90,14 +90,15 @@ def result_of(
     shelf: Shelf, entries: Sequence[Entry], keep: CheckpointConfig, last_metrics: dict[str, Any] | None, **more: Any
 ) -> Result:
     best = by_merit(entries, keep)[-(keep.num_to_keep or len(entries)) :]
-    return Result(
+    result = Result(
         metrics=entries[-1].metrics if entries else last_metrics,
         checkpoint=checkpoint_at(shelf.place_of(entries[-1])) if entries else None,
         path=shelf.place.path,
         best_checkpoints=[(checkpoint_at(shelf.place_of(entry)), entry.metrics) for entry in best],
-        _filesystem=shelf.place.filesystem,
         **more,
     )
+    result._filesystem = shelf.place.filesystem
+    return result
 
 
 def open_shelf(path: str | os.PathLike[str], filesystem: Any) -> Shelf:

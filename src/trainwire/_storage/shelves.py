@@ -53,7 +53,7 @@ class LocalShelf:
         return (self._folder / name).read_bytes() if (self._folder / name).is_file() else None
 
     def write(self, name: str, data: bytes) -> None:
-        write_whole(self._folder / name, data)
+        write_whole(self._folder / name, data, is_private=name.endswith(".pickle"))  # a config may hold a token
 
     def has(self, name: str) -> bool:
         return (self._folder / name).exists()
@@ -105,10 +105,14 @@ class RemoteShelf:
         return remote.persistently(lambda: remote.exists(self.place / name))
 
     def put(self, entry: Entry, whole: Path, enlist: Callable[[Entry], None]) -> None:
-        if self.has(entry.name):
-            entry = replace(entry, folder=f"{entry.name}.{secrets.token_hex(4)}")
-        remote.upload_folder(whole, self.place_of(entry))
-        enlist(entry)
+        try:
+            if remote.persistently(lambda: remote.exists(self.place / entry.name), remote.UPLOAD_RETRY_S):
+                entry = replace(entry, folder=f"{entry.name}.{secrets.token_hex(4)}")
+            remote.upload_folder(whole, self.place_of(entry))
+            enlist(entry)
+        except OSError as error:
+            kept = whole.rename(self._cache.with_name(f"unsent-{secrets.token_hex(4)}"))
+            raise OSError(f"{error.strerror or error}. Its files are kept in {kept}") from error
         shutil.rmtree(self._cache, ignore_errors=True)
         self._cached(entry).parent.mkdir(parents=True)
         whole.rename(self._cached(entry))

@@ -34,7 +34,7 @@ PIECES_PER_CALL = 8
 class HostAgent:
     def __init__(self, secret: bytes, environ: dict[str, str], has_working_dir: bool = False) -> None:
         """`has_working_dir`: a Ray runtime_env has put the user's files here already."""
-        self._prober = Prober(secret)
+        self._prober = Prober(secret, environ)
         self._environ = environ
         self._has_working_dir = has_working_dir
         self._scratch: Path | None = None
@@ -102,6 +102,9 @@ class HostAgent:
             del self._readers[reader]
         return pieces, is_last
 
+    def remove_folder(self, folder: str) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+
     def start_workers(self, job: Job, specs: Sequence[WorkerSpec]) -> None:
         assert self._scratch and self._pool
         job_file(self._scratch).write_bytes(pickle.dumps(job))
@@ -120,6 +123,9 @@ class HostAgent:
     def examine(self, ranks: Collection[int]) -> dict[int, Finding]:
         assert self._pool
         return self._pool.examine(ranks)
+
+    def kill_workers(self) -> bool:
+        return not self._pool or self._pool.kill_workers()
 
     def end_workers(self) -> Heard:
         """Leaves the host ready for another attempt."""

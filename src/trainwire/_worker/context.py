@@ -18,7 +18,6 @@ from trainwire._storage.checkpoint import (
     CheckpointConsistencyMode,
     CheckpointUploadMode,
     ReportedCheckpoint,
-    checkpoint_at,
     own_checkpoint,
 )
 from trainwire._storage.paths import Place, local_filesystem
@@ -169,15 +168,16 @@ def current_spec(caller: str) -> WorkerSpec:
 class _DriversCheckpoint(Checkpoint):
     """Lies where this host cannot see it, and is fetched when its files are first needed."""
 
-    def __init__(self, path: str, name: str) -> None:
+    def __init__(self, path: str, name: str, remote_storage: bytes) -> None:
         self._place = Place(path)
         self._name = name
+        self._remote_storage = remote_storage
 
     def _folder(self) -> Path:
         return Path(current_session("as_directory").link.ask(Fetch(self._name)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return checkpoint_at, (self._place,)
+        return Checkpoint, (self.path, pickle.loads(self._remote_storage).filesystem if self._remote_storage else None)
 
 
 def _list_checkpoints(caller: str, seconds: float | None) -> list[ReportedCheckpoint]:
@@ -186,8 +186,8 @@ def _list_checkpoints(caller: str, seconds: float | None) -> list[ReportedCheckp
     with contextlib.suppress(futures.TimeoutError):
         listed = session.link.ask(ListCheckpoints(session.reporter.made), caller, seconds)
     is_local, listed = session.link.ask(ListCheckpoints(0)) if listed is None else listed
-    is_visible = is_local and session.spec.staging
+    is_visible, remote_storage = is_local and session.spec.staging, b"" if is_local else session.spec.storage
     return [
-        ReportedCheckpoint(Checkpoint(path) if is_visible else _DriversCheckpoint(path, name), metrics)
+        ReportedCheckpoint(Checkpoint(path) if is_visible else _DriversCheckpoint(path, name, remote_storage), metrics)
         for name, path, metrics in listed
     ]

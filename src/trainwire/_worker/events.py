@@ -114,6 +114,7 @@ class Fetch(_Record, frozen=True):
 
 class AgreeOnPreemption(_Record, frozen=True):
     calls: int  # of get_preemption_info(), so far
+    is_handling: bool = False  # the user's own handler has been given the driver's SIGTERM
 
 
 class NextCall(_Record, frozen=True):
@@ -136,7 +137,11 @@ class Answer(_Record, frozen=True):
 
 
 class Preempting(_Record, frozen=True):
-    pass
+    ends_driver: bool
+
+
+class Interrupt(_Record, frozen=True):
+    """The user has pressed Ctrl-C."""
 
 
 class Release(_Record, frozen=True):
@@ -145,7 +150,7 @@ class Release(_Record, frozen=True):
 
 Message = Loaded | Connected | Reported | Annotated | Pulse | Terminated | Asked | Returned | Raised
 Event = Message | Output | Exited
-Order = Answer | Preempting | Release
+Order = Answer | Preempting | Interrupt | Release
 
 
 class Heard(list[tuple[int | None, Event]]):

@@ -79,9 +79,12 @@ def _serve(control: socket.socket) -> tuple[int, list[int]] | None:
     waker.setblocking(False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
+    poller = select.poll()  # select() fails on the high descriptors that a busy driver hands over
+    for sock in (control, woken):
+        poller.register(sock, select.POLLIN)
     with woken, waker, contextlib.suppress(ConnectionError):
         while True:
-            if woken in select.select([control, woken], [], [])[0]:
+            if woken.fileno() in dict(poller.poll()):
                 woken.recv(4096)
                 _reap(control, serials)
                 continue

@@ -6,6 +6,7 @@ import itertools
 import os
 import pickle
 import select
+import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -13,6 +14,11 @@ from typing import Any
 
 from trainwire._worker import events
 from trainwire._worker.framing import Receiver, frame
+
+
+def signal_main_thread(number: int) -> None:
+    """Only there does a signal cut a sleep short."""
+    signal.pthread_kill(threading.main_thread().ident or 0, number)
 
 
 class Link:
@@ -52,7 +58,7 @@ class Link:
             raise value
         return value
 
-    def listen(self, on_preempting: Callable[[], None], tick: Callable[[], float]) -> int:
+    def listen(self, on_preempting: Callable[[bool], None], tick: Callable[[], float]) -> int:
         """Starts the thread that takes orders, and returns its id. `tick` says in how long to call it again."""
 
         def run() -> None:
@@ -69,11 +75,13 @@ class Link:
         thread.start()
         return thread.native_id or 0
 
-    def _obey(self, order: events.Order, on_preempting: Callable[[], None]) -> None:
+    def _obey(self, order: events.Order, on_preempting: Callable[[bool], None]) -> None:
         match order:
             case events.Answer():
                 self._open.pop(order.number).set_result(order.value)
             case events.Preempting():
-                on_preempting()
+                on_preempting(order.ends_driver)
+            case events.Interrupt():
+                signal_main_thread(signal.SIGINT)
             case events.Release():
                 self.released.set()

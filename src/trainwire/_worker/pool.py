@@ -62,6 +62,7 @@ class WorkerPool:
         self._workers: dict[int, _Worker] = {}  # by serial number, which no later worker gets again
         self._serials = itertools.count()
         self._forked_any = False
+        self._last_words = Heard()
         self._oom = OomWatch()
         self._control, theirs = socket.socketpair()
         output = self._open_pipe(None, LineSplitter("stderr").feed)
@@ -129,20 +130,24 @@ class WorkerPool:
                     findings[worker.rank] = Finding(False, dump_stack(target, stack_file(self._scratch, serial)))
         return findings
 
-    def end_workers(self) -> Heard:
-        """Returns once they are gone, so that their ports and GPU memory are free. Returns their last words."""
-        heard = Heard()
+    def kill_workers(self) -> bool:
+        """Waits a moment. Returns whether they are gone, so that their ports and GPU memory are free."""
         killed: set[int] = set()
         deadline = time.monotonic() + _STOP_S
         while self.is_alive and time.monotonic() < deadline:
             if not (running := [worker for worker in self._workers.values() if not worker.has_exited]):
-                break
+                return True
             for pid in {worker.pid for worker in running if worker.pid} - killed:
                 killed.add(pid)
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
             self._selector.select(0.05)
-            self._read_ready(heard)
+            self._read_ready(self._last_words)
+        return not self.is_alive
+
+    def end_workers(self) -> Heard:
+        """After `kill_workers`. Returns their last words."""
+        heard, self._last_words = self._last_words, Heard()
         for fd in [fd for fd, (rank, _) in self._pipes.items() if rank is not None]:
             self._close_pipe(fd)
         self._forget_workers()

@@ -8,14 +8,18 @@ import threading
 
 from trainwire._errors import PreemptionInfo
 from trainwire._worker.events import AgreeOnPreemption, Terminated
-from trainwire._worker.link import Link
+from trainwire._worker.link import Link, signal_main_thread
 
 
 def may_take_sigterm() -> bool:
-    """Not from a handler of the user's. The one that `ray.init()` puts in only exits."""
+    """Not from a handler of the user's."""
+    return _is_unclaimed() and threading.current_thread() is threading.main_thread()
+
+
+def _is_unclaimed() -> bool:
+    """The handler that `ray.init()` puts in only exits."""
     handler = signal.getsignal(signal.SIGTERM)
-    is_unclaimed = handler is signal.SIG_DFL or getattr(handler, "__module__", "") == "ray._private.worker"
-    return is_unclaimed and threading.current_thread() is threading.main_thread()
+    return handler is signal.SIG_DFL or getattr(handler, "__module__", "") == "ray._private.worker"
 
 
 class PreemptionNotice:
@@ -42,10 +46,15 @@ class PreemptionNotice:
             self._calls += 1
             return self._agreed[1] if self._agreed and self.was_seen else None
 
-    def agree(self) -> None:
+    def agree(self, ends_driver: bool) -> None:
+        handler = signal.getsignal(signal.SIGTERM)
+        is_handling = ends_driver and callable(handler) and handler != self._note_sigterm and not _is_unclaimed()
+
         def hold_count() -> None:
             with self._counting:
-                self._agreed = self._link.ask(AgreeOnPreemption(self._calls))
+                self._agreed = self._link.ask(AgreeOnPreemption(self._calls, is_handling))
+            if is_handling:  # only now, so that the driver knows to wait for what the handler does
+                signal_main_thread(signal.SIGTERM)
 
         threading.Thread(target=hold_count, daemon=True).start()
 

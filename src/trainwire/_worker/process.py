@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import pickle
 import runpy
+import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -16,6 +18,7 @@ from typing import Any
 import cloudpickle
 
 from trainwire._ports import obey_rules
+from trainwire._storage.metrics import valid_text
 from trainwire._worker import ray_link
 from trainwire._worker.events import Connected, Loaded, Raised, Returned
 from trainwire._worker.link import Link
@@ -56,6 +59,9 @@ def run_worker(scratch: Path, serial: int, messages_fd: int, orders_fd: int, sto
     obey_rules()
     allow_dumps(stack_file(scratch, serial))
     session, pid = Session(spec, job.framework, Link(messages_fd, orders_fd)), os.getpid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # an agent may have been started with it ignored
+    # Runs after the user's threads and exit handlers, which may still need their peers.
+    atexit.register(lambda: job.framework.disconnect() if os.getpid() == pid else None)
 
     outcome: Returned | Raised
     try:
@@ -78,11 +84,11 @@ def run_worker(scratch: Path, serial: int, messages_fd: int, orders_fd: int, sto
     # Leaving now would break the peers' connections, and their errors would bury this outcome.
     session.link.released.wait()
     session.preemption.stop_putting_off()
-    job.framework.disconnect()
 
 
 def _train(job: Job, session: Session, store_fd: int | None) -> Any:
     listener = session.activate()
+    job.framework.prepare(session.spec, store_fd)
     function: Callable[[], Any] = pickle.loads(job.function)
     if "ray" in sys.modules:
         ray_link.join_cluster()
@@ -114,8 +120,4 @@ def describe_error(error: BaseException, framework: Framework) -> Raised:
         pickled = cloudpickle.dumps(error)
     except Exception:
         pickled = None
-    return Raised(_valid_text(summary), _valid_text(text), pickled, framework.blames_peer(error))
-
-
-def _valid_text(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
+    return Raised(valid_text(summary), valid_text(text), pickled, framework.blames_peer(error))

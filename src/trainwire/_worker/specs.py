@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from trainwire._net.pin import Pin
+from trainwire._net.pin import OFF_PROXY, Pin
 from trainwire._net.report import Backend
 from trainwire._worker.inheritance import inherited_variables
 
@@ -52,6 +52,7 @@ class WorkerSpec:
     pin: Pin
     store_ip: str
     store_port: int
+    store_is_first: bool  # whether rank 0 holds the store
     tf_config: str
     doubt: str  # see `inherited_variables`
     staging: str  # empty where this host does not see the run directory
@@ -77,7 +78,7 @@ class WorkerSpec:
         }
         names = {"MASTER_ADDR": self.store_ip, "ROLE_NAME": "default", "TORCHELASTIC_RUN_ID": self.run_name}
         if self.tf_config:
-            names |= {"TF_CONFIG": self.tf_config, "grpc_proxy": ""}
+            names |= {"TF_CONFIG": self.tf_config, **OFF_PROXY}
         return (
             {name: str(number) for name, number in numbers.items()}
             | names
@@ -99,8 +100,11 @@ class Framework:
         """None: the network is not measured."""
         return None
 
+    def prepare(self, spec: WorkerSpec, store_fd: int | None) -> None:
+        """In each worker, before the user's modules are imported. One worker gets the store's listening socket."""
+
     def connect(self, spec: WorkerSpec, store_fd: int | None) -> None:
-        """In each worker, before the user's code. One worker gets the store's listening socket."""
+        """After those imports, and before the user's function or script."""
 
     def disconnect(self) -> None:
         """In each worker, once all have finished."""

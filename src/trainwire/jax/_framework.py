@@ -34,7 +34,7 @@ class Jax(Framework):
     def backend(self, use_gpu: bool, shares_gpu: bool) -> Backend:
         return "nccl" if use_gpu else "gloo"
 
-    def connect(self, spec: WorkerSpec, store_fd: int | None) -> None:
+    def prepare(self, spec: WorkerSpec, store_fd: int | None) -> None:
         if store_fd is not None:
             # The coordinator must bind the port itself. This frees it even while the agent still has its copy.
             with socket.socket(fileno=store_fd) as held, contextlib.suppress(OSError):
@@ -43,7 +43,14 @@ class Jax(Framework):
             os.environ["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, spec.gpus))
         pin_frameworks()
         if not self.is_script:
-            _initialize(spec)
+            _initialize(spec)  # JAX refuses this once an import has made an array
+
+    def connect(self, spec: WorkerSpec, store_fd: int | None) -> None:
+        if spec.gpus and not self.is_script:
+            import jax
+
+            if jax.default_backend() == "cpu":
+                raise RuntimeError(f"use_gpu=True, but JAX {jax.__version__} finds no GPU on this host.")
 
     def blames_peer(self, error: BaseException) -> bool:
         return isinstance(error, RuntimeError | ValueError) and _PEER_ERRORS.search(str(error)) is not None
@@ -64,5 +71,3 @@ def _initialize(spec: WorkerSpec) -> None:
         coordinator_bind_address=coordinator,
     )
     signal.signal(signal.SIGTERM, on_termination)  # JAX has put in a handler that swallows it
-    if spec.gpus and jax.default_backend() == "cpu":
-        raise RuntimeError(f"use_gpu=True, but JAX {jax.__version__} finds no GPU on this host.")

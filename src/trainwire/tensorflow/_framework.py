@@ -22,19 +22,20 @@ def preload() -> bool:
 @dataclass(frozen=True)
 class Tensorflow(Framework):
     keras_use: KerasUse | None = None
+    is_script: bool = False
     preload: str = __name__  # empty for a script, which may set variables that the import reads
     writes_tf_config = True
 
     def backend(self, use_gpu: bool, shares_gpu: bool) -> Backend:
         return "grpc"
 
-    def connect(self, spec: WorkerSpec, store_fd: int | None) -> None:
+    def prepare(self, spec: WorkerSpec, store_fd: int | None) -> None:
         check_keras(self.keras_use)
         if self.keras_use:
             prefer_legacy_keras()
         os.environ.setdefault("TF_NUM_INTRAOP_THREADS", os.environ["OMP_NUM_THREADS"])
-        if spec.gpus:  # the strategy takes every GPU that it sees
-            visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+        if spec.gpus or not self.is_script:  # the strategy takes every GPU that it sees
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[index] for index in spec.gpus)
         if spec.shares_gpu:
             os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")

@@ -45,7 +45,7 @@ class Torch(Framework):
         if self.makes_group:
             join(spec, store_fd, self.group_backend or self.backend(bool(spec.gpus), spec.shares_gpu), self.timeout_s)
         else:
-            open_store(spec, store_fd, self.timeout_s)
+            open_store(spec, store_fd, self.timeout_s, is_script=True)
 
     def disconnect(self) -> None:
         from trainwire.torch._process_group import leave

@@ -15,7 +15,7 @@ from trainwire.torch._loop import get_device
 _store: dist.Store | None = None  # outlives the group, for code that destroys that and makes its own
 
 
-def open_store(spec: WorkerSpec, store_fd: int | None, timeout_s: float) -> dist.Store:
+def open_store(spec: WorkerSpec, store_fd: int | None, timeout_s: float, is_script: bool) -> dist.Store:
     """Leaves the worker as torchrun would: ready for `init_process_group`."""
     global _store
     if "TORCH_NCCL_BLOCKING_WAIT" not in os.environ:
@@ -27,9 +27,12 @@ def open_store(spec: WorkerSpec, store_fd: int | None, timeout_s: float) -> dist
         is_master=store_fd is not None,
         timeout=timedelta(seconds=timeout_s),
         wait_for_workers=False,
+        multi_tenant=True,  # so that env:// on rank 0 shares this server instead of binding its port
         master_listen_fd=store_fd,
     )
-    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"  # env:// then joins this store instead of binding its port
+    if is_script or not spec.store_is_first:
+        # No rendezvous then starts a server, not even tcp:// on another port. Ray Train's users do not expect that.
+        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
     return _store
 
 
@@ -42,7 +45,7 @@ def join(spec: WorkerSpec, store_fd: int | None, backend: str, timeout_s: float)
         torch.cuda.set_device(device)
     else:  # or Accelerate and Transformers ignore the group, and each worker trains a model of its own
         os.environ.setdefault("ACCELERATE_USE_CPU", "true")
-    store = dist.PrefixStore("trainwire", open_store(spec, store_fd, timeout_s))
+    store = dist.PrefixStore("trainwire", open_store(spec, store_fd, timeout_s, is_script=False))
     timeout = timedelta(seconds=timeout_s)
     dist.init_process_group(backend, store=store, rank=spec.rank, world_size=spec.world_size, timeout=timeout)
 

@@ -12,7 +12,7 @@ from trainwire._control.keeper import Keeper
 from trainwire._control.policy import Fault
 from trainwire._control.setting import Setting
 from trainwire._errors import PreemptionError, PreemptionInfo, WorkerGroupError
-from trainwire._worker.events import Preempting
+from trainwire._worker.events import AgreeOnPreemption, Preempting
 from trainwire._worker.preemption import may_take_sigterm
 
 SIGTERM_S = 25.0  # Kubernetes and Slurm send SIGKILL 30 s after SIGTERM
@@ -37,6 +37,7 @@ class Preemption:
         self._stored_before: object = None
         self._questions: dict[int, int] = {}
         self._calls: dict[int, int] = {}
+        self._handling: set[int] = set()
         self._threshold: int | None = None
         self._reports_at_notice = 0
 
@@ -64,8 +65,14 @@ class Preemption:
     def hear_sigterm(self, rank: int) -> None:
         self._begin([self._crew.host_of_rank[rank]], f"rank {rank} on {self._crew.name_of_rank(rank)} got SIGTERM")
 
-    def hear_count(self, rank: int, number: int, calls: int) -> None:
-        self._questions[rank], self._calls[rank] = number, calls
+    def hear_count(self, rank: int, number: int, question: AgreeOnPreemption) -> None:
+        self._questions[rank], self._calls[rank] = number, question.calls
+        if question.is_handling:
+            self._handling.add(rank)
+
+    def awaits_handlers(self, done: Collection[int | None]) -> bool:
+        """Whether a rank may still be saving, at the word of the user's own SIGTERM handler."""
+        return bool(self._handling.difference(done)) and time.monotonic() < self._deadline
 
     def tick(self, done: Collection[int]) -> None:
         now = time.monotonic()
@@ -76,7 +83,8 @@ class Preemption:
             self._check_drains()
         if self._info:
             self._agree(now, done)
-            if self._threshold is not None and self._is_time(now):
+            self._note_checkpoint(now)
+            if self._threshold is not None and self._is_time(now) and not self.awaits_handlers(done):
                 raise self.fault()
 
     def fault(self) -> Fault:
@@ -109,12 +117,12 @@ class Preemption:
         self._deadline = time.monotonic() + seconds + self._setting.config.failure_config.preemption_grace_s
         ranks = {crew.hosts[h].node.id: [r for r, host in enumerate(crew.host_of_rank) if host == h] for h in hosts}
         self._info, self._cause, self._is_urgent = PreemptionInfo(deadline_ms, ranks), cause, is_sigterm
-        self._setting.recorder.notify(f"{cause}; get_preemption_info() says so, with {seconds:.0f} s to checkpoint")
+        self._setting.recorder.notify(f"{cause}; the workers have up to {seconds:.0f} s to checkpoint")
         if is_first:
             self._noticed, self._stored_before = time.monotonic(), self._keeper.last_stored
             self._reports_at_notice = max(self._keeper.ledger.made.values(), default=0)
             for rank in range(len(crew.host_of_rank)):
-                crew.tell(rank, Preempting())
+                crew.tell(rank, Preempting(self.ends_driver))
 
     def _agree(self, now: float, done: Collection[int]) -> None:
         has_all = len({*self._calls, *done}) == len(self._crew.host_of_rank)
@@ -123,11 +131,14 @@ class Preemption:
         while self._threshold is not None and self._questions:
             self._crew.answer(*self._questions.popitem(), (self._threshold, self._info))
 
-    def _is_time(self, now: float) -> bool:
-        stored, is_heeded = self._keeper.last_stored, bool(self._threshold)
-        if self._safe_at is None and stored and stored is not self._stored_before:
+    def _note_checkpoint(self, now: float) -> None:
+        stored = self._keeper.last_stored
+        if self._threshold is not None and self._safe_at is None and stored and stored is not self._stored_before:
             was_warned = any(report.after_notice for report in stored.reports.values())
-            self._safe_at = now + _LINGER_S if was_warned else None if is_heeded else now
+            self._safe_at = now + _LINGER_S if was_warned else None if self._threshold else now
+
+    def _is_time(self, now: float) -> bool:
+        is_heeded = bool(self._threshold)
         is_flying = self._keeper.is_uploading and not self._keeper.has_dealt_with(self._reports_at_notice)
         if self._safe_at is not None and now >= self._safe_at and not is_flying:
             return True

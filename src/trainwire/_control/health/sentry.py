@@ -55,6 +55,8 @@ class Sentry:
             self._pace.hear_pulse(rank, event)
         elif not isinstance(event, events.Output):
             self._progress_at = self._heard_at[rank] = self._now
+        elif self._setting.job.is_script and self._pulses[rank].collectives is None:
+            self._progress_at = self._now  # such a script gives no other sign
 
     def hear_report(self, rank: int) -> None:
         self._progress_at = self._now

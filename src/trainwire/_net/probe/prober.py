@@ -7,7 +7,7 @@ import errno
 import itertools
 import os
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from trainwire._net import messages
 from trainwire._net.inventory import describe_host
@@ -24,15 +24,16 @@ _NEARBY_PORTS = 64
 class Prober:
     """Answers a survey's requests. It listens only between `Listen` and `StopListening` or `close`."""
 
-    def __init__(self, secret: bytes) -> None:
+    def __init__(self, secret: bytes, environ: Mapping[str, str] = os.environ) -> None:
         self._secret = secret
+        self._environ = environ
         self._host = Host("", ())
         self._session: _Session | None = None
 
     def handle(self, request: messages.Request) -> messages.Reply:
         match request:
             case messages.Describe():
-                environ = {**request.variables, **{name: value for name, value in os.environ.items() if value}}
+                environ = {**request.variables, **{name: value for name, value in self._environ.items() if value}}
                 self._host = describe_host(read_settings(environ, request.given))
                 return messages.Described(self._host)
             case messages.Listen():

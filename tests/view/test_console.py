@@ -79,6 +79,26 @@ def test_the_view_stays_below_all_output_and_erases_none_of_it(watched):
     ]
 
 
+def test_a_line_may_colour_itself_but_cannot_steer_the_terminal(watched):
+    terminal = Terminal()
+    with watched(terminal) as (console, _):
+        console.show("rank 0", Output("stdout", "\x1b[31mred\x1b(B", False))
+        console.show("rank 1", Output("stdout", "\x1b[H\x1b[2J\x1bc\x1b]0;title\x07plain", False))
+        console.notify("node\x1b[2J1 is slow")
+    assert terminal.lines == ["[rank 0] red", "[rank 1] plain", "trainwire: node1 is slow"]
+    assert [terminal.screen.buffer[row][9].fg for row in (0, 1)] == ["red", "default"]
+    assert terminal.screen.title == ""
+
+
+def test_a_pipe_gets_a_line_as_it_is_and_may_be_closed(watched):
+    pipe, line = io.StringIO(), Output("stdout", "a\0\x1b[2Jb", False)
+    with watched(pipe) as (console, _):
+        console.show("rank 0", line)
+        assert pipe.getvalue() == f"[rank 0] {line.text}\n"
+        pipe.close()
+        console.show("rank 0", line)
+
+
 @pytest.mark.parametrize(("no_color", "colours"), [("", {"default", "cyan"}), ("1", {"default"})])
 def test_no_color_is_honoured(watched, no_color, colours):
     terminal = Terminal()

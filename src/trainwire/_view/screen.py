@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, TextIO
 
 from trainwire._view.colour import is_terminal
+from trainwire._view.words import inert
 
+_COLOUR = re.compile(r"(\x1b\[[0-9;:]*m)")
+_PLAIN = "\x1b[0m"
 _ERASE_BELOW = "\x1b[J"
 _WRAP_OFF, _WRAP_ON = "\x1b[?7l", "\x1b[?7h"
 
@@ -42,7 +46,7 @@ class Footer:
             return
         # Wide characters make a line longer than it counts, and one that wrapped would spoil the way back up.
         body = "".join(f"\n{line}" for line in lines)
-        write(self._terminal, _ERASE_BELOW + (f"{_WRAP_OFF}{body}{_WRAP_ON}\r\x1b[{len(lines)}A" if lines else ""))
+        _put(self._terminal, _ERASE_BELOW + (f"{_WRAP_OFF}{body}{_WRAP_ON}\r\x1b[{len(lines)}A" if lines else ""))
         self._drawn = lines
 
     def close(self) -> None:
@@ -68,9 +72,20 @@ class _Watched:
         return getattr(self._stream, name)
 
 
-def write(stream: TextIO | None, text: str) -> None:
-    # A reader that has gone, as with `| head`, or an ASCII terminal must not end the training.
-    with contextlib.suppress(OSError):
+def write(stream: TextIO | None, lines: str) -> None:
+    """On a terminal, the lines may colour themselves and do nothing else. A pipe gets them as they are."""
+    _put(stream, _only_coloured(lines) if is_terminal(stream) else lines)
+
+
+def _only_coloured(lines: str) -> str:
+    parts = _COLOUR.split(lines.removesuffix("\n"))
+    parts[::2] = map(inert, parts[::2])
+    return "".join(parts) + _PLAIN * (len(parts) > 1) + "\n"
+
+
+def _put(stream: TextIO | None, text: str) -> None:
+    # A closed stream, a reader that has gone, as with `| head`, or an ASCII terminal must not end the training.
+    with contextlib.suppress(OSError, ValueError):
         if stream:
             encoding = getattr(stream, "encoding", None) or "utf-8"
             stream.write(text.encode(encoding, "replace").decode(encoding))

@@ -13,7 +13,7 @@ from trainwire._storage.metrics import flatten
 from trainwire._view import events
 from trainwire._view.state import RECOVER, RESIZED, START, TRAIN, Incident, RunState
 
-_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
+_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 _MAX_VALUE = 40
 _ACTIVITIES = {

@@ -134,6 +134,15 @@ def test_logs_follow_one_rank_through_a_half_written_line_until_the_driver_dies(
     assert "damaged" not in err
 
 
+def test_all_that_trainwire_said_is_in_the_logs_and_its_warnings_in_the_status(capsys, live):
+    said = {"notice": "warning: no CPU", "stall": "no progress", "straggler": "rank 1 is slow", "resized": "going on"}
+    for event, text in said.items():
+        live.add(event, text=text, workers=1).log.flush()
+    assert trainwire(capsys, "logs", live.folder)[1].splitlines() == [f"trainwire: {text}" for text in said.values()]
+    live.add("notice", text=said["notice"]).log.flush()
+    assert [warning["text"] for warning in document(capsys, "status", live.folder)["warnings"]] == [*said.values()][:3]
+
+
 def test_skimming_a_long_log_changes_nothing_that_status_says(capsys, tmp_path):
     run = MadeUpRun(tmp_path).start().train(range(3000), ranks=[1]).train(range(9000), ranks=[0])
     folder = run.end()

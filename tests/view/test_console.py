@@ -131,6 +131,13 @@ def test_a_pipe_gets_plain_lines_as_many_as_were_asked_for(watched, monkeypatch,
     assert pipe.getvalue().count("2 reports") <= 1
 
 
+def test_quiet_output_keeps_warnings(watched):
+    pipe = io.StringIO()
+    with watched(pipe, TRAINWIRE_VERBOSITY="quiet") as (_, run):
+        run.add("notice", text="warning: best is damaged").add("notice", text="restarting")
+    assert pipe.getvalue() == "trainwire: warning: best is damaged\n"
+
+
 def test_a_misspelt_verbosity_is_refused(monkeypatch):
     monkeypatch.setenv("TRAINWIRE_VERBOSITY", "quite")
     with pytest.raises(ValueError, match="Did you mean 'quiet'"):

@@ -43,6 +43,10 @@ class Phase(Event, frozen=True):
 class Notice(Event, frozen=True):
     text: str
 
+    @property
+    def is_warning(self) -> bool:
+        return self.text.lower().startswith("warning")
+
 
 class WorkerPlaced(Event, frozen=True):
     rank: int
@@ -104,6 +108,7 @@ class Failure(Event, frozen=True):
 
 class Resized(Event, frozen=True):
     workers: int
+    text: str = ""
 
 
 class Recovered(Event, frozen=True):

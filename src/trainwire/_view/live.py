@@ -55,6 +55,6 @@ def alarm(event: events.Event) -> str:
             return event.summary
         case events.Stall() | events.Straggler():
             return event.text
-        case events.Notice() if event.text.startswith("Warning"):
+        case events.Notice() if event.is_warning:
             return event.text
     return ""

@@ -149,8 +149,6 @@ class RunState:
                 self._checkpoint(event)
             case events.CheckpointRemoved():
                 self.checkpoints.pop(event.name, None)
-                if event.reason == "damaged":
-                    self.warnings.append((event.time, f"{event.name} was damaged, and is no longer used"))
             case events.Failure():
                 if event.rank is not None:
                     self._mark(event.rank, event.kind)
@@ -163,6 +161,8 @@ class RunState:
                 self.last_failure.recovery_seconds = event.seconds
             case events.Stall() | events.Straggler():
                 self.warnings.append((event.time, event.text))
+            case events.Notice() if event.is_warning and all(event.text != text for _, text in self.warnings):
+                self.warnings.append((event.time, event.text))  # once, though each attempt repeats it
             case events.RunEnded():
                 self.end(event.status, event.error or "")
 

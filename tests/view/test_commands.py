@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import psutil
@@ -17,7 +18,8 @@ import pytest
 
 from tests.support import ROOT, eventually
 from tests.view.runs import MadeUpRun, document, eventful, trainwire
-from trainwire._view import driver, history
+from trainwire._view import driver, stacks
+from trainwire._view.history import History
 
 OLD = ROOT / "tests" / "data" / "run-format-1"
 
@@ -93,9 +95,28 @@ def test_stacks_are_asked_of_the_driver_and_not_awaited_for_ever(capsys, live, m
     code, out, _ = trainwire(capsys, "status", live.folder, "--stacks")
     assert (code, out.splitlines()[-1]) == (0, "ranks 0-1 in backward")
 
-    monkeypatch.setattr(history, "STACKS_DEADLINE_S", 0.2)
+    monkeypatch.setattr(stacks, "DEADLINE_S", 0.2)
     code, _, err = trainwire(capsys, "status", live.folder, "--stacks")
     assert (code, "gave no stacks" in err, (live.folder / ".want-stacks").exists()) == (1, True, False)
+
+
+def test_stacks_asked_for_in_a_workers_first_second_name_its_line(plain_fit, tmp_path):
+    def train_until_told():
+        (tmp_path / "started").touch()
+        while not (tmp_path / "stop").exists():
+            time.sleep(0.02)
+
+    def look():
+        eventually((tmp_path / "started").exists)
+        try:
+            return stacks.ask_for_stacks(History(tmp_path / "run" / "events.jsonl").catch_up()).text
+        finally:
+            (tmp_path / "stop").touch()
+
+    with ThreadPoolExecutor() as pool:
+        seen = pool.submit(look)
+        plain_fit(train_until_told, 1)
+    assert "in train_until_told" in seen.result()
 
 
 def test_recent_runs_are_listed_and_found_by_name(capsys, tmp_path, monkeypatch):

@@ -43,8 +43,7 @@ def test_status_during_it_and_the_page_after_it_name_rank_host_cause_and_recover
         if trainwire(capsys, "status", folder)[0]:
             return None
         run = document(capsys, "status", folder)
-        # A worker first says where it is after a second.
-        has_reports = [rank["reports"] > 15 * restarts for rank in run["ranks"]] == [True] * 3
+        has_reports = [rank["reports"] > 0 for rank in run["ranks"]] == [True] * 3
         return run["restarts"] == restarts and run["phase"] == "train" and has_reports and run
 
     hosts = {host.name: host for host in networks.lan(lab, 3)}

@@ -45,14 +45,15 @@ def run(arguments: argparse.Namespace) -> int:
 def _describe(log: Path, arguments: argparse.Namespace) -> int:
     from trainwire._view import documents, words
     from trainwire._view.colour import Palette
-    from trainwire._view.history import BULK, History, NoAnswerError
+    from trainwire._view.history import BULK, History
+    from trainwire._view.stacks import NoAnswerError, ask_for_stacks
     from trainwire._view.text import render_status
 
     history, stacks = History(log).catch_up(skim=BULK), None
     if not arguments.json:
         say(render_status(history, Palette.of(sys.stdout)))
     try:
-        stacks = history.ask_for_stacks() if arguments.stacks else None
+        stacks = ask_for_stacks(history) if arguments.stacks else None
     except NoAnswerError as error:
         notify(words.inert(str(error)))
     if arguments.json:

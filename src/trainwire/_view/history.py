@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections import deque
 from collections.abc import Collection, Iterator
@@ -16,13 +15,7 @@ from trainwire._view.state import KEPT, RunState
 
 BULK = ("report", "output")
 POLL_S = 0.1
-STACKS_DEADLINE_S = 15.0
-_WANT_STACKS = ".want-stacks"
 _KEPT_RUNS = 20
-
-
-class NoAnswerError(Exception):
-    """The run cannot say where its ranks are."""
 
 
 class History:
@@ -62,29 +55,6 @@ class History:
         yield from self._fold(skim)  # it may have ended in good order since
         if run.is_live:
             run.end("unknown" if alive is None else "dead")
-
-    def ask_for_stacks(self) -> events.Stacks:
-        if not self.latest.may_be_live:
-            raise NoAnswerError(f"the run is {self.latest.state}, so it has no stacks")
-        request, deadline = self.folder / _WANT_STACKS, time.monotonic() + STACKS_DEADLINE_S
-        try:
-            request.touch()
-        except OSError as error:
-            raise NoAnswerError(f"cannot ask for stacks, which needs to write {request}: {error.strerror}") from None
-        try:
-            while self.latest.may_be_live and time.monotonic() < deadline:
-                time.sleep(POLL_S)
-                if answers := [event for event, _ in self.read() if isinstance(event, events.Stacks)]:
-                    return answers[-1]
-        finally:
-            with contextlib.suppress(OSError):
-                request.unlink()
-        if not self.latest.may_be_live:
-            raise NoAnswerError("the run ended before it gave its stacks")
-        raise NoAnswerError(
-            f"the driver (process {self.latest.start.pid}) gave no stacks within {STACKS_DEADLINE_S:g} s. "
-            "It may be stopped, or its workers may not have started yet."
-        )
 
     def _fold(self, skim: Collection[str]) -> Iterator[tuple[events.Event, dict[str, Any]]]:
         try:

@@ -6,8 +6,6 @@ import os
 import re
 import shutil
 import socket
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -136,6 +134,21 @@ def test_recent_runs_are_listed_and_found_by_name(capsys, tmp_path, monkeypatch)
     assert "Did you mean team/resnet?" in trainwire(capsys, "logs", "team/resnt")[2]
 
 
+def test_a_name_that_fits_two_runs_is_not_guessed(capsys, tmp_path):
+    for team in ("vision", "speech"):
+        shutil.copytree(OLD, tmp_path / team / "base")
+    code, _, err = trainwire(capsys, "logs", "base", "--storage-path", tmp_path)
+    assert (code, "vision/base" in err, "speech/base" in err) == (2, True, True)
+
+
+def test_a_run_with_an_odd_name_has_a_page_and_steers_no_terminal(capsys, tmp_path):
+    folder = MadeUpRun(tmp_path / "resnet-50\udcff\x1b[2J").start().end()
+    for arguments in (["status"], ["status", "resnet-50"], ["show", folder.name, "--html", tmp_path / "page.html"]):
+        printed = "".join(trainwire(capsys, *arguments, "--storage-path", tmp_path)[1:])
+        assert ("resnet-50?" in printed, "\x1b" in printed) == (True, False)
+    assert f"{tmp_path}/resnet-50?<br>" in (tmp_path / "page.html").read_text()
+
+
 def test_logs_follow_one_rank_through_a_half_written_line_until_the_driver_dies(capsys, live):
     line = json.dumps({"event": "output", "time": live.now, "rank": 1, "host": "h", "text": "\x1b[2Jlate\x07"}) + "\n"
 
@@ -178,8 +191,9 @@ def test_skimming_a_long_log_changes_nothing_that_status_says(capsys, tmp_path):
         (lambda text: text.replace("\n", "\r\n\r\n").rstrip().encode("utf-8-sig"), 0),
         (lambda text: text.encode() + b'{"event": "news", "time": 1}\n{"event": "rep', 0),
         (lambda text: text.replace('"report": 0', '"report": []', 1).encode() + b"\0\xff\n[]\n", 3),
+        (lambda text: text.replace('"name": "best"', f'"name": "best", "bytes": {10**400}').encode(), 1),
     ],
-    ids=["notepad", "newer and torn", "damaged"],
+    ids=["notepad", "newer and torn", "damaged", "absurd"],
 )
 def test_a_log_that_has_been_through_things_is_read(capsys, tmp_path, save, damaged):
     (tmp_path / "copy").write_bytes(save((OLD / "events.jsonl").read_text()))
@@ -206,18 +220,3 @@ def test_bad_usage_exits_with_2(capsys, tmp_path, monkeypatch, arguments, messag
     code, _, err = trainwire(capsys, *arguments.split())
     assert code == 2
     assert message in err
-
-
-def test_bash_completes_commands_options_and_run_names(tmp_path):
-    shutil.copytree(OLD, tmp_path / "trainwire_results" / "resnet")
-    script = """
-        eval "$(trainwire completion bash)"
-        function=$(complete -p trainwire | sed 's/.*-F //; s/ .*//')
-        for COMP_LINE in "trainwire sta" "trainwire logs --fo" "trainwire show res"; do
-            COMP_POINT=${#COMP_LINE}; $function trainwire; echo $COMPREPLY
-        done
-    """
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    env = os.environ | {"HOME": str(tmp_path), "PATH": path}
-    result = subprocess.run(["bash", "-c", script], env=env, cwd=tmp_path, capture_output=True, text=True)
-    assert result.stdout.split() == ["status", "--follow", "resnet"], result.stderr

@@ -32,5 +32,6 @@ def _complete_run(prefix: str, parsed_args: argparse.Namespace, **_: Any) -> lis
     from trainwire._view.find import name_of, recent_logs, storage_folder
 
     storage = storage_folder(parsed_args.storage_path)
-    names = [name for log in recent_logs(storage) if (name := name_of(log, storage)).startswith(prefix)]
-    return names or list(DirectoriesCompleter()(prefix))
+    names = (name_of(log, storage) for log in recent_logs(storage))
+    # One name that cannot be encoded would cost all the others.
+    return [name for name in names if name.startswith(prefix) and name.isprintable()] or list(DirectoriesCompleter()(prefix))

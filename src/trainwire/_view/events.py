@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 def _name_in_log(class_name: str) -> str:
@@ -83,14 +84,14 @@ class Output(Event, frozen=True):
 
 class Report(Event, frozen=True):
     rank: int
-    report: int
+    report: Count
     metrics: dict[str, Any]
 
 
 class Checkpoint(Event, frozen=True):
     name: str
     metrics: dict[str, Any] = {}
-    bytes: int | None = None
+    bytes: Count | None = None
 
 
 class CheckpointRemoved(Event, frozen=True):

@@ -9,7 +9,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from trainwire._net.explain.words import listing
 from trainwire._storage.run_directory import DEFAULT_STORAGE, LOG_FILE
+from trainwire._view.words import one_line
 
 _MAX_DEPTH = 5  # a run's name may hold slashes
 _MAX_FOLDERS = 50_000
@@ -28,10 +30,14 @@ def find_log(run: str, storage: Path) -> Path:
     logs = recent_logs(storage)
     # The working copy of a remote run is named by the last part of its name, and a digest.
     ending = re.compile(rf"/({re.escape(run)}|{re.escape(Path(run).name)}-[0-9a-f]{{12}})$")
-    if same_name := [log for log in logs if ending.search(log.parent.as_posix())]:
+    same_name = [log for log in logs if ending.search(log.parent.as_posix())]
+    if len(same_name) == 1:
         return same_name[0]
+    if same_name:
+        names = listing([name_of(log, storage) for log in same_name])
+        raise ValueError(one_line(f"{run!r} may be any of {names}, in {storage}. Give one of those."))
     near = difflib.get_close_matches(run, [name_of(log, storage) for log in logs], 3)
-    hint = f"Did you mean {' or '.join(near)}?" if near else "Give its directory, or --storage-path."
+    hint = one_line(f"Did you mean {' or '.join(near)}?") if near else "Give its directory, or --storage-path."
     raise ValueError(f"there is no run {run!r}, here or in {storage}. {hint}")
 
 

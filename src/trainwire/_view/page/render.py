@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -76,6 +77,8 @@ def _render(template: str, **values: Any) -> str:
 def _tidy(value: Any) -> Any:
     if isinstance(value, float):
         return round(value, 2)
+    if isinstance(value, Path):
+        value = str(value)
     if type(value) is not str:  # markup from a macro stays as it is
         return value
     half = _MAX_TEXT // 2

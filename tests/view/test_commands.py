@@ -41,11 +41,21 @@ def test_a_log_from_before_phases_and_attempts_shows_properly(capsys):
     assert re.search(r"0 +node1 +127.0.0.1 +- +finished +2 .* loss=0.5", trainwire(capsys, "status", OLD)[1])
 
 
+def test_all_json_says_its_format(capsys):
+    documents = [document(capsys, *arguments) for arguments in (["show", OLD], ["status", OLD], ["status", OLD.parent])]
+    header, *lines = map(json.loads, trainwire(capsys, "logs", OLD, "--rank", 0, "--json")[1].splitlines())
+    assert [each["format"] for each in (*documents, header)] == [1] * 4
+    assert [line["text"] for line in lines] == ["epoch 0", "epoch 1"]
+
+
 def test_status_follows_a_failure_and_its_recovery(capsys, live):
     live.kill(1).log.flush()
     run = document(capsys, "status", live.folder)
     assert (run["state"], run["phase"]) == ("running", "recover")
-    assert [rank["state"] for rank in run["ranks"]] == ["running", "killed by SIGKILL"]
+    assert [(rank["state"], rank["cause"]) for rank in run["ranks"]] == [
+        ("running", None),
+        ("failed", "killed by SIGKILL"),
+    ]
     assert "killed by SIGKILL. (killed; recovering)" in trainwire(capsys, "status", live.folder)[1]
 
     live.start().add("resized", workers=2).add("recovered", seconds=6.5).train([7]).log.flush()
@@ -127,6 +137,7 @@ def test_recent_runs_are_listed_and_found_by_name(capsys, tmp_path, monkeypatch)
     (storage / "other" / "events.jsonl").write_text("{}\n")
     rows = [line.split()[:2] for line in trainwire(capsys, "status")[1].splitlines()[1:]]
     assert rows == [["team/resnet", "finished"], ["other", "unreadable"], ["old", "finished"]]
+    assert len({tuple(run) for run in document(capsys, "status")["runs"]}) == 1
     assert len(document(capsys, "status", storage / "team")["runs"]) == 1
     assert document(capsys, "status", "resnet")["restarts"] == 1
     (storage / "old").rename(storage / "remote-0123456789ab")

@@ -13,7 +13,7 @@ HELP = "print a run's output"
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
-    add_run_options(parser, "print each line's event, one JSON object a line")
+    add_run_options(parser, "print the log's versioned header, then each line's event, one JSON object a line")
     parser.add_argument(
         "--rank",
         type=whole_number(0, MAX_HOSTS),

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from trainwire._storage.metrics import to_json_safe
 from trainwire._view.curves import Curves
 from trainwire._view.history import History
-from trainwire._view.state import RunState
+from trainwire._view.state import Attempt, RunState, Worker
 
-FORMAT = 1
+_FORMAT = 1
+_UNKNOWN = dict.fromkeys(("phase", "started", "seconds", "workers", "restarts"))
 
 
 def to_json(kind: str, fields: dict[str, Any]) -> str:
-    return json.dumps(to_json_safe({"kind": f"trainwire-{kind}", "format": FORMAT, **fields}), indent=1)
+    return json.dumps(to_json_safe({"kind": f"trainwire-{kind}", "format": _FORMAT, **fields}), indent=1)
 
 
-def in_brief(run: RunState) -> dict[str, Any]:
+def _in_brief(run: RunState, folder: Path) -> dict[str, Any]:
     return {
         "name": run.start.name,
+        "path": str(folder),
         "state": run.state,
         "phase": run.phase if run.is_live else None,
         "started": run.start.time,
@@ -34,37 +35,56 @@ def in_brief(run: RunState) -> dict[str, Any]:
 
 
 def listed(log: Path, run: RunState | str) -> dict[str, Any]:
-    facts = in_brief(run) if isinstance(run, RunState) else {"state": "unreadable", "error": run}
-    return {"name": log.parent.name, **facts, "path": str(log.parent)}
+    if isinstance(run, RunState):
+        return _in_brief(run, log.parent)
+    return {"name": log.parent.name, "path": str(log.parent), "state": "unreadable", **_UNKNOWN, "error": run}
 
 
 def in_full(history: History) -> dict[str, Any]:
     run = history.latest
     return {
-        **in_brief(run),
-        "path": str(history.folder),
+        **_in_brief(run, history.folder),
         "driver": {"host": run.start.host or None, "pid": run.start.pid, "engine": run.start.engine},
         "metrics": run.leader.metrics if run.leader else None,
-        "ranks": [asdict(worker) for _, worker in sorted(run.workers.items())],
-        "attempts": [asdict(attempt) for attempt in run.attempts],
-        "failures": [asdict(incident) for incident in run.incidents],
-        "checkpoints": [
-            {"name": saved.name, "time": saved.time, "bytes": saved.bytes, "metrics": saved.metrics}
-            for saved in run.checkpoints.values()
+        "ranks": [_rank(worker) for _, worker in sorted(run.workers.items())],
+        "attempts": [_attempt(attempt) for attempt in run.attempts],
+        "failures": [
+            _fields(incident, "time", "attempt", "kind", "rank", "host", "summary", "detail", "recovery_seconds")
+            for incident in run.incidents
         ],
+        "checkpoints": [_fields(saved, "name", "time", "bytes", "metrics") for saved in run.checkpoints.values()],
         "warnings": [{"time": then, "text": text} for then, text in run.warnings],
-        "earlier_runs": [in_brief(other) for other in list(history.runs)[:-1]],
+        "earlier_runs": [_in_brief(other, history.folder) for other in list(history.runs)[:-1]],
         "damaged_lines": history.damaged_lines,
         **({"metric_ranges": _ranges(history.curves)} if history.curves else {}),
     }
 
 
+def _fields(source: object, *names: str) -> dict[str, Any]:
+    """By name, so that a field which the views gain does not become a promise."""
+    return {name: getattr(source, name) for name in names}
+
+
+def _rank(worker: Worker) -> dict[str, Any]:
+    return {
+        **_fields(worker, "rank", "host", "addresses", "device", "pid"),
+        "state": "failed" if worker.has_failed else worker.state,
+        "cause": worker.state if worker.has_failed else None,
+        **_fields(worker, "reports", "last_report", "metrics"),
+    }
+
+
+def _attempt(attempt: Attempt) -> dict[str, Any]:
+    phases = [_fields(span, "phase", "start", "seconds") for span in attempt.phases]
+    return {**_fields(attempt, "number", "workers"), "phases": phases}
+
+
 def _ranges(curves: Curves) -> dict[str, Any]:
     return {
         name: {
-            "last": curve.latest,
-            "lowest": curve.low if math.isfinite(curve.low) else None,
-            "highest": curve.high if math.isfinite(curve.high) else None,
+            "last": +curve.latest,  # the sign makes a boolean a number
+            "lowest": +curve.low if math.isfinite(curve.low) else None,
+            "highest": +curve.high if math.isfinite(curve.high) else None,
             "non_finite": curve.non_finite,
         }
         for name, curve in curves.by_name.items()

@@ -19,6 +19,10 @@ class Event(msgspec.Struct, frozen=True, tag_field="event", tag=_name_in_log):
     time: Seconds
 
 
+class Log(Event, frozen=True):
+    format: int
+
+
 class RunStarted(Event, frozen=True):
     name: str
     workers: int

@@ -19,7 +19,9 @@ def transcript(history: History, ranks: Collection[int], follow: bool, as_json: 
         for event, record in history.read(skim=["report"]):
             if isinstance(event, events.RunStarted | events.AttemptStarted):
                 most_workers = max(most_workers, event.workers)
-            if (not ranks or getattr(event, "rank", None) in ranks) and (line := _line(history, event)):
+            if as_json and isinstance(event, events.Log):
+                yield _as_json(record)
+            elif (not ranks or getattr(event, "rank", None) in ranks) and (line := _line(history, event)):
                 yield _as_json(record) if as_json else words.inert(line)
         yield None
         if history.runs and ranks and max(ranks) >= most_workers:

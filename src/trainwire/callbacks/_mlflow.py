@@ -50,7 +50,7 @@ class _TrackedRun:
         from mlflow.entities import Param
 
         self._client = MlflowClient(uri)
-        tags = {"trainwire.path": f"{context.run_config.storage_path}/{context.run_config.name}", **tags}
+        tags = {"trainwire.path": _run_path(context), **tags}
         run = self._client.create_run(self._experiment_id(experiment), tags=tags, run_name=context.run_config.name)
         self._id = run.info.run_id
         config = context.train_loop_config if isinstance(context.train_loop_config, Mapping) else {}
@@ -81,6 +81,17 @@ class _TrackedRun:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another run of a sweep was quicker
                 raise
             return str(self._client.get_experiment_by_name(name).experiment_id)
+
+
+def _run_path(context: TrainRunContext) -> str:
+    """A storage URI may hold a secret key, before its `@` or in its query, and all who see the tracker read this."""
+    storage = os.fspath(context.run_config.storage_path or "")
+    scheme, separator, rest = storage.partition("://")
+    if separator:
+        storage = f"{scheme}://{rest.partition('?')[0].rpartition('@')[2]}"
+    elif not context.run_config.storage_filesystem:
+        return context.local_path
+    return f"{storage.rstrip('/')}/{context.run_config.name}"
 
 
 def _legal(name: str) -> str:

@@ -32,6 +32,6 @@ def _complete_run(prefix: str, parsed_args: argparse.Namespace, **_: Any) -> lis
     from trainwire._view.find import name_of, recent_logs, storage_folder
 
     storage = storage_folder(parsed_args.storage_path)
-    names = (name_of(log, storage) for log in recent_logs(storage))
     # One name that cannot be encoded would cost all the others.
-    return [name for name in names if name.startswith(prefix) and name.isprintable()] or list(DirectoriesCompleter()(prefix))
+    names = filter(str.isprintable, (name_of(log, storage) for log in recent_logs(storage)))
+    return [name for name in names if name.startswith(prefix)] or list(DirectoriesCompleter()(prefix))

@@ -2,14 +2,18 @@
 
 import contextlib
 import io
+import os
+import subprocess
 import sys
 
 import pyte
 import pytest
 
+from tests.support import eventually
 from tests.view.runs import MadeUpRun
 from trainwire._control import console as console_module
 from trainwire._control.console import Console
+from trainwire._view.screen import Footer
 from trainwire._worker.events import Output
 
 
@@ -77,6 +81,33 @@ def test_the_view_stays_below_all_output_and_erases_none_of_it(watched):
         "in parts",
         "from a library",
     ]
+
+
+def test_the_view_does_not_show_through_lines_that_come_by_tee():
+    terminal, (reader, writer) = Terminal(), os.pipe()
+    with (
+        open(reader) as tee,
+        open(writer, "w", buffering=1) as pipe,
+        contextlib.redirect_stdout(pipe),
+        contextlib.redirect_stderr(terminal),
+        contextlib.closing(Footer()) as footer,
+    ):
+        footer.draw(["training  1.5 s"])
+        print("first\nsecond")
+        footer.draw(["training  1.6 s"])
+        terminal.write(tee.readline() + tee.readline())
+        eventually(lambda: footer.draw(["training  1.7 s"]) or footer.is_drawn)
+        assert terminal.lines == ["first", "second", "training  1.7 s"]
+
+
+def test_a_job_in_the_background_draws_nothing():
+    job = f"{sys.executable} -c 'import sys, {Footer.__module__} as s; s.Footer().draw(sys.argv[1:])'"
+    script = f"set -m; {job} front; {job} back & wait"
+    ours, theirs = os.openpty()
+    subprocess.run(["setsid", "-cw", "bash", "-c", script], stdin=theirs, stdout=theirs, stderr=theirs, check=True)
+    drawn = os.read(ours, 4096)
+    os.close(ours), os.close(theirs)
+    assert (b"\nfront" in drawn, b"\nback" in drawn) == (True, False)
 
 
 def test_a_line_may_colour_itself_but_cannot_steer_the_terminal(watched):

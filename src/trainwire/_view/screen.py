@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import stat
 import sys
+import time
 from collections.abc import Callable
 from typing import Any, TextIO
 
@@ -16,6 +18,7 @@ _COLOUR = re.compile(r"(\x1b\[[0-9;:]*m)")
 _PLAIN = "\x1b[0m"
 _ERASE_BELOW = "\x1b[J"
 _WRAP_OFF, _WRAP_ON = "\x1b[?7l", "\x1b[?7h"
+_PIPE_S = 0.25  # for a reader such as `tee` to print what it was sent
 
 
 class Footer:
@@ -25,9 +28,11 @@ class Footer:
         self._terminal = sys.stderr
         self._drawn: list[str] = []
         self._in_mid_line = False
+        self._hidden_until = 0.0
         self._redirections = contextlib.ExitStack()
-        if is_terminal(sys.stdout):
-            self._redirections.enter_context(contextlib.redirect_stdout(_Watched(sys.stdout, self._give_way)))
+        if is_terminal(sys.stdout) or _is_pipe(sys.stdout):
+            give_way = self._give_way if is_terminal(sys.stdout) else self._give_way_to_reader
+            self._redirections.enter_context(contextlib.redirect_stdout(_Watched(sys.stdout, give_way)))
         self._redirections.enter_context(contextlib.redirect_stderr(_Watched(sys.stderr, self._give_way)))
 
     @property
@@ -42,7 +47,10 @@ class Footer:
         return (columns or 80) - 1, max((lines or 24) - 2, 0)
 
     def draw(self, lines: list[str]) -> None:
-        if lines == self._drawn or self._in_mid_line:
+        if lines == self._drawn or self._in_mid_line or time.monotonic() < self._hidden_until:
+            return
+        if _is_in_background(self._terminal):  # erasing would take the shell's prompt
+            self._drawn = []
             return
         # Wide characters make a line longer than it counts, and one that wrapped would spoil the way back up.
         body = "".join(f"\n{line}" for line in lines)
@@ -57,6 +65,25 @@ class Footer:
         if text:
             self.draw([])
             self._in_mid_line = not text.endswith("\n")
+
+    def _give_way_to_reader(self, text: str) -> None:
+        if text:
+            self.draw([])
+            self._hidden_until = time.monotonic() + _PIPE_S
+
+
+def _is_pipe(stream: TextIO) -> bool:
+    try:
+        return stat.S_ISFIFO(os.fstat(stream.fileno()).st_mode)
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
+def _is_in_background(terminal: TextIO) -> bool:
+    try:
+        return os.tcgetpgrp(terminal.fileno()) != os.getpgrp()
+    except (OSError, ValueError):  # not this session's terminal
+        return False
 
 
 class _Watched:

@@ -111,9 +111,11 @@ def test_threads_and_another_process_share_the_range_until_it_runs_out(check):
 
 def test_a_job_can_follow_one_that_has_just_used_the_whole_range(check):
     check("""
-        for _ in range(2 * len(RANGE)):
-            with socket.create_server(("10.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
-                server.accept()[0].close()
+        for options in [(), (SO_REUSEADDR,)] * 2 * len(RANGE):  # as NCCL and as Gloo listen
+            with bound("10.0.0.1", options=options) as server:
+                server.listen()
+                with socket.create_connection(server.getsockname()):
+                    server.accept()[0].close()
                 assert port(server) in RANGE
     """)
 

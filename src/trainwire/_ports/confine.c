@@ -145,9 +145,11 @@ int confined_bind(int fd, const struct sockaddr *address, socklen_t size) {
     set_option(fd, SO_REUSEADDR, 0);
     set_option(fd, SO_REUSEPORT, 0);
     int result = bind_in_range(fd, &endpoint, rule);
-    set_option(fd, SO_REUSEADDR, reuses_address);
-    /* The last resort is a port on which nobody listens, but an ended job's connections linger. */
-    if (result && errno == EADDRINUSE && reuses_address) result = bind_in_range(fd, &endpoint, rule);
+    /* The last resort is a port on which nobody listens, but an ended job's connections linger. Linux allows that
+     * only if both jobs have this option. NCCL does not set it, so it stays on. */
+    set_option(fd, SO_REUSEADDR, 1);
+    if (result && errno == EADDRINUSE) result = bind_in_range(fd, &endpoint, rule);
+    if (result) set_option(fd, SO_REUSEADDR, reuses_address);
     set_option(fd, SO_REUSEPORT, reuses_port);
 
     if (result && errno == EADDRINUSE) {

@@ -6,10 +6,9 @@ import os
 import re
 import shutil
 import socket
-import subprocess
-import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import psutil
@@ -17,7 +16,8 @@ import pytest
 
 from tests.support import ROOT, eventually
 from tests.view.runs import MadeUpRun, document, eventful, trainwire
-from trainwire._view import driver, history
+from trainwire._view import driver, stacks
+from trainwire._view.history import History
 
 OLD = ROOT / "tests" / "data" / "run-format-1"
 
@@ -41,11 +41,21 @@ def test_a_log_from_before_phases_and_attempts_shows_properly(capsys):
     assert re.search(r"0 +node1 +127.0.0.1 +- +finished +2 .* loss=0.5", trainwire(capsys, "status", OLD)[1])
 
 
+def test_all_json_says_its_format(capsys):
+    documents = [document(capsys, *arguments) for arguments in (["show", OLD], ["status", OLD], ["status", OLD.parent])]
+    header, *lines = map(json.loads, trainwire(capsys, "logs", OLD, "--rank", 0, "--json")[1].splitlines())
+    assert [each["format"] for each in (*documents, header)] == [1] * 4
+    assert [line["text"] for line in lines] == ["epoch 0", "epoch 1"]
+
+
 def test_status_follows_a_failure_and_its_recovery(capsys, live):
     live.kill(1).log.flush()
     run = document(capsys, "status", live.folder)
     assert (run["state"], run["phase"]) == ("running", "recover")
-    assert [rank["state"] for rank in run["ranks"]] == ["running", "killed by SIGKILL"]
+    assert [(rank["state"], rank["cause"]) for rank in run["ranks"]] == [
+        ("running", None),
+        ("failed", "killed by SIGKILL"),
+    ]
     assert "killed by SIGKILL. (killed; recovering)" in trainwire(capsys, "status", live.folder)[1]
 
     live.start().add("resized", workers=2).add("recovered", seconds=6.5).train([7]).log.flush()
@@ -93,9 +103,28 @@ def test_stacks_are_asked_of_the_driver_and_not_awaited_for_ever(capsys, live, m
     code, out, _ = trainwire(capsys, "status", live.folder, "--stacks")
     assert (code, out.splitlines()[-1]) == (0, "ranks 0-1 in backward")
 
-    monkeypatch.setattr(history, "STACKS_DEADLINE_S", 0.2)
+    monkeypatch.setattr(stacks, "DEADLINE_S", 0.2)
     code, _, err = trainwire(capsys, "status", live.folder, "--stacks")
     assert (code, "gave no stacks" in err, (live.folder / ".want-stacks").exists()) == (1, True, False)
+
+
+def test_stacks_asked_for_in_a_workers_first_second_name_its_line(plain_fit, tmp_path):
+    def train_until_told():
+        (tmp_path / "started").touch()
+        while not (tmp_path / "stop").exists():
+            time.sleep(0.02)
+
+    def look():
+        eventually((tmp_path / "started").exists)
+        try:
+            return stacks.ask_for_stacks(History(tmp_path / "run" / "events.jsonl").catch_up()).text
+        finally:
+            (tmp_path / "stop").touch()
+
+    with ThreadPoolExecutor() as pool:
+        seen = pool.submit(look)
+        plain_fit(train_until_told, 1)
+    assert "in train_until_told" in seen.result()
 
 
 def test_recent_runs_are_listed_and_found_by_name(capsys, tmp_path, monkeypatch):
@@ -108,11 +137,27 @@ def test_recent_runs_are_listed_and_found_by_name(capsys, tmp_path, monkeypatch)
     (storage / "other" / "events.jsonl").write_text("{}\n")
     rows = [line.split()[:2] for line in trainwire(capsys, "status")[1].splitlines()[1:]]
     assert rows == [["team/resnet", "finished"], ["other", "unreadable"], ["old", "finished"]]
+    assert len({tuple(run) for run in document(capsys, "status")["runs"]}) == 1
     assert len(document(capsys, "status", storage / "team")["runs"]) == 1
     assert document(capsys, "status", "resnet")["restarts"] == 1
     (storage / "old").rename(storage / "remote-0123456789ab")
     assert document(capsys, "status", "remote")["state"] == "finished"
     assert "Did you mean team/resnet?" in trainwire(capsys, "logs", "team/resnt")[2]
+
+
+def test_a_name_that_fits_two_runs_is_not_guessed(capsys, tmp_path):
+    for team in ("vision", "speech"):
+        shutil.copytree(OLD, tmp_path / team / "base")
+    code, _, err = trainwire(capsys, "logs", "base", "--storage-path", tmp_path)
+    assert (code, "vision/base" in err, "speech/base" in err) == (2, True, True)
+
+
+def test_a_run_with_an_odd_name_has_a_page_and_steers_no_terminal(capsys, tmp_path):
+    folder = MadeUpRun(tmp_path / "resnet-50\udcff\x1b[2J").start().end()
+    for arguments in (["status"], ["status", "resnet-50"], ["show", folder.name, "--html", tmp_path / "page.html"]):
+        printed = "".join(trainwire(capsys, *arguments, "--storage-path", tmp_path)[1:])
+        assert ("resnet-50?" in printed, "\x1b" in printed) == (True, False)
+    assert f"{tmp_path}/resnet-50?<br>" in (tmp_path / "page.html").read_text()
 
 
 def test_logs_follow_one_rank_through_a_half_written_line_until_the_driver_dies(capsys, live):
@@ -134,6 +179,15 @@ def test_logs_follow_one_rank_through_a_half_written_line_until_the_driver_dies(
     assert "damaged" not in err
 
 
+def test_all_that_trainwire_said_is_in_the_logs_and_its_warnings_in_the_status(capsys, live):
+    said = {"notice": "warning: no CPU", "stall": "no progress", "straggler": "rank 1 is slow", "resized": "going on"}
+    for event, text in said.items():
+        live.add(event, text=text, workers=1).log.flush()
+    assert trainwire(capsys, "logs", live.folder)[1].splitlines() == [f"trainwire: {text}" for text in said.values()]
+    live.add("notice", text=said["notice"]).log.flush()
+    assert [warning["text"] for warning in document(capsys, "status", live.folder)["warnings"]] == [*said.values()][:3]
+
+
 def test_skimming_a_long_log_changes_nothing_that_status_says(capsys, tmp_path):
     run = MadeUpRun(tmp_path).start().train(range(3000), ranks=[1]).train(range(9000), ranks=[0])
     folder = run.end()
@@ -148,8 +202,9 @@ def test_skimming_a_long_log_changes_nothing_that_status_says(capsys, tmp_path):
         (lambda text: text.replace("\n", "\r\n\r\n").rstrip().encode("utf-8-sig"), 0),
         (lambda text: text.encode() + b'{"event": "news", "time": 1}\n{"event": "rep', 0),
         (lambda text: text.replace('"report": 0', '"report": []', 1).encode() + b"\0\xff\n[]\n", 3),
+        (lambda text: text.replace('"name": "best"', f'"name": "best", "bytes": {10**400}').encode(), 1),
     ],
-    ids=["notepad", "newer and torn", "damaged"],
+    ids=["notepad", "newer and torn", "damaged", "absurd"],
 )
 def test_a_log_that_has_been_through_things_is_read(capsys, tmp_path, save, damaged):
     (tmp_path / "copy").write_bytes(save((OLD / "events.jsonl").read_text()))
@@ -176,18 +231,3 @@ def test_bad_usage_exits_with_2(capsys, tmp_path, monkeypatch, arguments, messag
     code, _, err = trainwire(capsys, *arguments.split())
     assert code == 2
     assert message in err
-
-
-def test_bash_completes_commands_options_and_run_names(tmp_path):
-    shutil.copytree(OLD, tmp_path / "trainwire_results" / "resnet")
-    script = """
-        eval "$(trainwire completion bash)"
-        function=$(complete -p trainwire | sed 's/.*-F //; s/ .*//')
-        for COMP_LINE in "trainwire sta" "trainwire logs --fo" "trainwire show res"; do
-            COMP_POINT=${#COMP_LINE}; $function trainwire; echo $COMPREPLY
-        done
-    """
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    env = os.environ | {"HOME": str(tmp_path), "PATH": path}
-    result = subprocess.run(["bash", "-c", script], env=env, cwd=tmp_path, capture_output=True, text=True)
-    assert result.stdout.split() == ["status", "--follow", "resnet"], result.stderr

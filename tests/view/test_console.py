@@ -2,14 +2,18 @@
 
 import contextlib
 import io
+import os
+import subprocess
 import sys
 
 import pyte
 import pytest
 
+from tests.support import eventually
 from tests.view.runs import MadeUpRun
 from trainwire._control import console as console_module
 from trainwire._control.console import Console
+from trainwire._view.screen import Footer
 from trainwire._worker.events import Output
 
 
@@ -79,6 +83,53 @@ def test_the_view_stays_below_all_output_and_erases_none_of_it(watched):
     ]
 
 
+def test_the_view_does_not_show_through_lines_that_come_by_tee():
+    terminal, (reader, writer) = Terminal(), os.pipe()
+    with (
+        open(reader) as tee,
+        open(writer, "w", buffering=1) as pipe,
+        contextlib.redirect_stdout(pipe),
+        contextlib.redirect_stderr(terminal),
+        contextlib.closing(Footer()) as footer,
+    ):
+        footer.draw(["training  1.5 s"])
+        print("first\nsecond")
+        footer.draw(["training  1.6 s"])
+        terminal.write(tee.readline() + tee.readline())
+        eventually(lambda: footer.draw(["training  1.7 s"]) or footer.is_drawn)
+        assert terminal.lines == ["first", "second", "training  1.7 s"]
+
+
+def test_a_job_in_the_background_draws_nothing():
+    job = f"{sys.executable} -c 'import sys, {Footer.__module__} as s; s.Footer().draw(sys.argv[1:])'"
+    script = f"set -m; {job} front; {job} back & wait"
+    ours, theirs = os.openpty()
+    subprocess.run(["setsid", "-cw", "bash", "-c", script], stdin=theirs, stdout=theirs, stderr=theirs, check=True)
+    drawn = os.read(ours, 4096)
+    os.close(ours), os.close(theirs)
+    assert (b"\nfront" in drawn, b"\nback" in drawn) == (True, False)
+
+
+def test_a_line_may_colour_itself_but_cannot_steer_the_terminal(watched):
+    terminal = Terminal()
+    with watched(terminal) as (console, _):
+        console.show("rank 0", Output("stdout", "\x1b[31mred\x1b(B", False))
+        console.show("rank 1", Output("stdout", "\x1b[H\x1b[2J\x1bc\x1b]0;title\x07plain", False))
+        console.notify("node\x1b[2J1 is slow")
+    assert terminal.lines == ["[rank 0] red", "[rank 1] plain", "trainwire: node1 is slow"]
+    assert [terminal.screen.buffer[row][9].fg for row in (0, 1)] == ["red", "default"]
+    assert terminal.screen.title == ""
+
+
+def test_a_pipe_gets_a_line_as_it_is_and_may_be_closed(watched):
+    pipe, line = io.StringIO(), Output("stdout", "a\0\x1b[2Jb", False)
+    with watched(pipe) as (console, _):
+        console.show("rank 0", line)
+        assert pipe.getvalue() == f"[rank 0] {line.text}\n"
+        pipe.close()
+        console.show("rank 0", line)
+
+
 @pytest.mark.parametrize(("no_color", "colours"), [("", {"default", "cyan"}), ("1", {"default"})])
 def test_no_color_is_honoured(watched, no_color, colours):
     terminal = Terminal()
@@ -109,6 +160,13 @@ def test_a_pipe_gets_plain_lines_as_many_as_were_asked_for(watched, monkeypatch,
     everything = said | {"a notice", "killed by SIGKILL", "rank 0 reported loss=1", "cuda:0", "\x1b"}
     assert {text for text in everything if text in pipe.getvalue()} == said
     assert pipe.getvalue().count("2 reports") <= 1
+
+
+def test_quiet_output_keeps_warnings(watched):
+    pipe = io.StringIO()
+    with watched(pipe, TRAINWIRE_VERBOSITY="quiet") as (_, run):
+        run.add("notice", text="warning: best is damaged").add("notice", text="restarting")
+    assert pipe.getvalue() == "trainwire: warning: best is damaged\n"
 
 
 def test_a_misspelt_verbosity_is_refused(monkeypatch):

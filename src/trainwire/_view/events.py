@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 def _name_in_log(class_name: str) -> str:
@@ -16,6 +17,10 @@ def _name_in_log(class_name: str) -> str:
 
 class Event(msgspec.Struct, frozen=True, tag_field="event", tag=_name_in_log):
     time: Seconds
+
+
+class Log(Event, frozen=True):
+    format: int
 
 
 class RunStarted(Event, frozen=True):
@@ -42,6 +47,10 @@ class Phase(Event, frozen=True):
 
 class Notice(Event, frozen=True):
     text: str
+
+    @property
+    def is_warning(self) -> bool:
+        return self.text.lower().startswith("warning")
 
 
 class WorkerPlaced(Event, frozen=True):
@@ -79,14 +88,14 @@ class Output(Event, frozen=True):
 
 class Report(Event, frozen=True):
     rank: int
-    report: int
+    report: Count
     metrics: dict[str, Any]
 
 
 class Checkpoint(Event, frozen=True):
     name: str
     metrics: dict[str, Any] = {}
-    bytes: int | None = None
+    bytes: Count | None = None
 
 
 class CheckpointRemoved(Event, frozen=True):
@@ -104,6 +113,7 @@ class Failure(Event, frozen=True):
 
 class Resized(Event, frozen=True):
     workers: int
+    text: str = ""
 
 
 class Recovered(Event, frozen=True):

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
+import stat
 import sys
+import time
 from collections.abc import Callable
 from typing import Any, TextIO
 
 from trainwire._view.colour import is_terminal
+from trainwire._view.words import inert
 
+_COLOUR = re.compile(r"(\x1b\[[0-9;:]*m)")
+_PLAIN = "\x1b[0m"
 _ERASE_BELOW = "\x1b[J"
 _WRAP_OFF, _WRAP_ON = "\x1b[?7l", "\x1b[?7h"
+_PIPE_S = 0.25  # for a reader such as `tee` to print what it was sent
 
 
 class Footer:
@@ -21,9 +28,11 @@ class Footer:
         self._terminal = sys.stderr
         self._drawn: list[str] = []
         self._in_mid_line = False
+        self._hidden_until = 0.0
         self._redirections = contextlib.ExitStack()
-        if is_terminal(sys.stdout):
-            self._redirections.enter_context(contextlib.redirect_stdout(_Watched(sys.stdout, self._give_way)))
+        if is_terminal(sys.stdout) or _is_pipe(sys.stdout):
+            give_way = self._give_way if is_terminal(sys.stdout) else self._give_way_to_reader
+            self._redirections.enter_context(contextlib.redirect_stdout(_Watched(sys.stdout, give_way)))
         self._redirections.enter_context(contextlib.redirect_stderr(_Watched(sys.stderr, self._give_way)))
 
     @property
@@ -38,11 +47,14 @@ class Footer:
         return (columns or 80) - 1, max((lines or 24) - 2, 0)
 
     def draw(self, lines: list[str]) -> None:
-        if lines == self._drawn or self._in_mid_line:
+        if lines == self._drawn or self._in_mid_line or time.monotonic() < self._hidden_until:
+            return
+        if _is_in_background(self._terminal):  # erasing would take the shell's prompt
+            self._drawn = []
             return
         # Wide characters make a line longer than it counts, and one that wrapped would spoil the way back up.
         body = "".join(f"\n{line}" for line in lines)
-        write(self._terminal, _ERASE_BELOW + (f"{_WRAP_OFF}{body}{_WRAP_ON}\r\x1b[{len(lines)}A" if lines else ""))
+        _put(self._terminal, _ERASE_BELOW + (f"{_WRAP_OFF}{body}{_WRAP_ON}\r\x1b[{len(lines)}A" if lines else ""))
         self._drawn = lines
 
     def close(self) -> None:
@@ -53,6 +65,25 @@ class Footer:
         if text:
             self.draw([])
             self._in_mid_line = not text.endswith("\n")
+
+    def _give_way_to_reader(self, text: str) -> None:
+        if text:
+            self.draw([])
+            self._hidden_until = time.monotonic() + _PIPE_S
+
+
+def _is_pipe(stream: TextIO) -> bool:
+    try:
+        return stat.S_ISFIFO(os.fstat(stream.fileno()).st_mode)
+    except (OSError, ValueError, AttributeError):
+        return False
+
+
+def _is_in_background(terminal: TextIO) -> bool:
+    try:
+        return os.tcgetpgrp(terminal.fileno()) != os.getpgrp()
+    except (OSError, ValueError):  # not this session's terminal
+        return False
 
 
 class _Watched:
@@ -68,9 +99,20 @@ class _Watched:
         return getattr(self._stream, name)
 
 
-def write(stream: TextIO | None, text: str) -> None:
-    # A reader that has gone, as with `| head`, or an ASCII terminal must not end the training.
-    with contextlib.suppress(OSError):
+def write(stream: TextIO | None, lines: str) -> None:
+    """On a terminal, the lines may colour themselves and do nothing else. A pipe gets them as they are."""
+    _put(stream, _only_coloured(lines) if is_terminal(stream) else lines)
+
+
+def _only_coloured(lines: str) -> str:
+    parts = _COLOUR.split(lines.removesuffix("\n"))
+    parts[::2] = map(inert, parts[::2])
+    return "".join(parts) + _PLAIN * (len(parts) > 1) + "\n"
+
+
+def _put(stream: TextIO | None, text: str) -> None:
+    # A closed stream, a reader that has gone, as with `| head`, or an ASCII terminal must not end the training.
+    with contextlib.suppress(OSError, ValueError):
         if stream:
             encoding = getattr(stream, "encoding", None) or "utf-8"
             stream.write(text.encode(encoding, "replace").decode(encoding))

@@ -55,21 +55,28 @@ def test_run_starts_a_script_that_initializes_for_itself(tmp_path, capsys, monke
 
 
 def test_the_trainer_averages_gradients_and_restarts_after_blaming_the_rank_that_died(tmp_path):
-    def train():
+    class MadeOnImport:
+        def __reduce__(self):
+            return eval, ("__import__('jax').numpy.ones(1)",)
+
+    def train(config):
         import os
         import signal
 
         import jax
 
         gradient = jax.pmap(lambda x: jax.lax.pmean(jax.grad(lambda w: (w * x) ** 2)(1.0), "all"), "all")
-        mine = jax.numpy.array([jax.process_index() + 1.0])
+        mine = config["one"] + jax.process_index()
         report({"gradient": gradient(mine).addressable_data(0)})
         if jax.process_index() == 1 and attempt() == 0:
             os.kill(os.getpid(), signal.SIGKILL)
         gradient(mine).block_until_ready()
 
     config = RunConfig("run", tmp_path, failure_config=FailureConfig(1))
-    result = JaxTrainer(train, scaling_config=ScalingConfig(num_workers=2), run_config=config).fit()
+    scaling = ScalingConfig(num_workers=2)
+    result = JaxTrainer(
+        train, train_loop_config={"one": MadeOnImport()}, scaling_config=scaling, run_config=config
+    ).fit()
     assert [(event["kind"], event["rank"]) for event in events_of(result.path, "failure")] == [("killed", 1)]
     assert [event["metrics"] for event in events_of(result.path, "report")] == [{"gradient": [5.0]}] * 4
 

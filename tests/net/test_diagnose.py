@@ -33,6 +33,11 @@ def test_200_hosts_with_one_fault_give_one_short_finding(fault, code, culprits):
     assert len(text) < 3500
 
 
+def test_hosts_that_never_dialled_are_not_said_to_get_through():
+    report = measured(on_networks(200, LAN), drop_if(lambda source, target, to: 57 in (source, target)))
+    assert "lets through" not in str(judge(report).error())
+
+
 def test_two_faults_give_two_findings():
     def outcome(source, target, to):
         return {(1, 2): Outcome.DROPPED, (3, 4): Outcome.REFUSED}.get(tuple(sorted((source, target))), Outcome.OK)

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import argparse
 import math
-import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainwire._config import NetworkConfig
@@ -94,21 +92,3 @@ def network_config(arguments: argparse.Namespace) -> NetworkConfig:
         ports=parse_ports(arguments.ports, "--ports"),
         outside_address=parse_outside(arguments.outside_address, "--outside-address"),
     )
-
-
-def check_page_path(path: Path | None) -> None:
-    """Before the work, so that a mistake costs nothing, and so that no log or report is overwritten."""
-    if path is None:
-        return
-    if os.path.isdir(path) or not os.path.isdir(path.parent):
-        raise ValueError(f"--html: {path} is a folder, or lies in none that exists")
-    if os.path.isfile(path) and path.suffix.lower() not in (".html", ".htm"):
-        raise ValueError(f"--html: {path} exists and is not named .html, so it stays as it is")
-
-
-def write_page(path: Path, page: str) -> None:
-    try:
-        path.write_text(page, encoding="utf-8")
-    except OSError as error:
-        raise ValueError(f"--html: cannot write {path}: {error.strerror}") from None
-    notify(f"wrote {path}")

@@ -11,13 +11,12 @@ from pathlib import Path
 from trainwire._cli.common import (
     add_host_options,
     add_network_options,
-    check_page_path,
     command_words,
     flags_of,
     network_config,
     notify,
-    write_page,
 )
+from trainwire._cli.page_file import check_page_path, write_page
 from trainwire._config import NetworkConfig
 
 NAME = "doctor"

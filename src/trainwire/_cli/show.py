@@ -7,7 +7,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from trainwire._cli.common import check_page_path, write_page
+from trainwire._cli.page_file import check_page_path, write_page
 from trainwire._cli.runs import add_run_options, log_of, say
 
 NAME = "show"

@@ -29,7 +29,8 @@ NETWORK_FILE = "network.json"
 TRAINER_FILE = "trainer.json"
 FUNCTION_FILE = "trainer.pickle"
 OWN_FILES = (LOG_FILE, NETWORK_FILE, INDEX_FILE, TRAINER_FILE, FUNCTION_FILE)
-_LOCK_FILE = ".lock"
+LOCK_FILE = ".lock"
+STACKS_REQUEST_FILE = ".want-stacks"
 _LOCK_PATIENCE_S = 0.5  # `trainwire status` holds the lock for an instant
 _ARGUMENT = "RunConfig(storage_path, name)"
 
@@ -93,8 +94,8 @@ class RunDirectory:
 
     def _open_remote(self, notify: Callable[[str], None]) -> Shelf:
         self.place.filesystem.create_dir(self.place.path)
-        holder = _digest(f"{socket.gethostname()} {self.path} {(self.path / _LOCK_FILE).stat().st_ctime_ns}")
-        self._lease = self._held.enter_context(contextlib.closing(Lease(self.place / _LOCK_FILE, holder, notify)))
+        holder = _digest(f"{socket.gethostname()} {self.path} {(self.path / LOCK_FILE).stat().st_ctime_ns}")
+        self._lease = self._held.enter_context(contextlib.closing(Lease(self.place / LOCK_FILE, holder, notify)))
         log, size = self.path / LOG_FILE, remote.size_of(self.place / LOG_FILE)
         if not size and not remote.exists(self.place / INDEX_FILE):
             log.unlink(missing_ok=True)  # the working copy of a run that has since been deleted
@@ -121,7 +122,7 @@ class RunDirectory:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def _lock(self) -> bool:
-        file = self._held.enter_context((self.path / _LOCK_FILE).open("a"))
+        file = self._held.enter_context((self.path / LOCK_FILE).open("a"))
         deadline = time.monotonic() + _LOCK_PATIENCE_S
         while True:
             try:

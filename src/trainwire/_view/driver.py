@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from trainwire._storage.run_directory import LOCK_FILE
 from trainwire._view.events import RunStarted
 
 # With these mount options, a lock taken on one host does not show on another.
@@ -19,7 +20,7 @@ _CLOCK_SLACK_S = 2.0
 def holds_lock(folder: Path) -> bool | None:
     """None where the file system has no locks. It takes the lock for an instant, and a starting run retries."""
     try:
-        with (folder / ".lock").open("rb") as file:
+        with (folder / LOCK_FILE).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True

@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import time
 
+from trainwire._storage.run_directory import STACKS_REQUEST_FILE
 from trainwire._view import events
 from trainwire._view.history import POLL_S, History
 
 DEADLINE_S = 15.0
-_REQUEST_FILE = ".want-stacks"
 _FIRST_STACK_S = 2.0  # a worker sends its first about a second after it starts
 
 
@@ -32,7 +32,7 @@ def _is_complete(stacks: events.Stacks) -> bool:
 
 
 def _ask(history: History) -> events.Stacks:
-    request, deadline = history.folder / _REQUEST_FILE, time.monotonic() + DEADLINE_S
+    request, deadline = history.folder / STACKS_REQUEST_FILE, time.monotonic() + DEADLINE_S
     try:
         request.touch()
     except OSError as error:

@@ -17,10 +17,10 @@ from trainwire._control.policy import Fault
 from trainwire._control.setting import Setting
 from trainwire._errors import WorkerGroupError
 from trainwire._net.explain.words import count, ranks
+from trainwire._storage.run_directory import STACKS_REQUEST_FILE
 from trainwire._worker import events
 from trainwire._worker.agent import HostAgent
 
-STACKS_REQUEST_FILE = ".want-stacks"
 _SILENT_S = 3.0
 _RECHECK_AFTER_S = 3.0
 _PROOF_S = 10.0

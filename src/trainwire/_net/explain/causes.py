@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from trainwire._net.candidates import count_holders
@@ -65,7 +65,9 @@ class Causes:
     def _dropped(self, failed: Sequence[Link]) -> Explanation:
         cause = "Packets are dropped, not refused: a firewall or security group is the likely reason."
         involved = {end for link in failed for end in (link.source, link.target)}
-        if healthy := set(range(len(self._picks))) - involved:
+        targets = {(link.target, link.ip) for link in failed}
+        reached = Counter(link.source for link in self._report.links if link.ok and (link.target, link.ip) in targets)
+        if healthy := {source for source, number in reached.items() if number == len(targets)} - involved:
             cause += f" It lets through {self._names.of(healthy)}, but every host must reach every other."
         return cause, firewall_fixes(self._report, self._picks, failed)
 

@@ -56,8 +56,10 @@ def _pin_gloo(dist: Any) -> None:
             options._threads = 2 * len(ips)  # PyTorch's own rule
             options._timeout = timeout
             kwargs.pop("timeout", None)
+            # Older releases take options only if every argument is given by position.
+            first = [*args[:3], *(kwargs.pop(name) for name in ("store", "rank", "size") if name in kwargs)]
             with _deadline_if_in_doubt():
-                return real(*args[:3], **kwargs, options=options)
+                return real(*first, options, **kwargs)
 
         def __instancecheck__(cls, instance: Any) -> bool:
             return isinstance(instance, real)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,8 @@ def open_store(spec: WorkerSpec, store_fd: int | None, timeout_s: float, is_scri
     if "TORCH_NCCL_BLOCKING_WAIT" not in os.environ:
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     pin_frameworks()
+    # Before 2.8, the libuv server cannot take over a socket.
+    serving: dict[str, Any] = {"master_listen_fd": store_fd, "use_libuv": torch.__version__ >= "2.8.0"}
     _store = dist.TCPStore(
         spec.store_ip,
         spec.store_port,
@@ -28,7 +31,7 @@ def open_store(spec: WorkerSpec, store_fd: int | None, timeout_s: float, is_scri
         timeout=timedelta(seconds=timeout_s),
         wait_for_workers=False,
         multi_tenant=True,  # so that env:// on rank 0 shares this server instead of binding its port
-        master_listen_fd=store_fd,
+        **(serving if store_fd is not None else {}),
     )
     if is_script or not spec.store_is_first:
         # No rendezvous then starts a server, not even tcp:// on another port. Ray Train's users do not expect that.

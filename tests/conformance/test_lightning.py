@@ -1,4 +1,10 @@
+import signal
+
 import pytest
+
+import trainwire
+from tests import loops
+from tests.support import events_of
 
 pytestmark = pytest.mark.slow
 
@@ -31,3 +37,41 @@ def test_prepare_trainer_says_what_is_missing(seen):
     strategy, environment = seen["ranks"][0]["refusals"]
     assert "Pass strategy=RayDDPStrategy()" in strategy
     assert "Pass plugins=[RayLightningEnvironment()]" in environment
+
+
+def test_sigterm_restarts_the_run_instead_of_finishing_it_early(fit):
+    def train():
+        import lightning.pytorch as pl
+        import torch
+
+        from trainwire.lightning import RayDDPStrategy, RayLightningEnvironment
+
+        def stop_in(attempt):
+            if loops.attempt() == attempt:
+                signal.raise_signal(signal.SIGTERM)
+
+        class Stopped(pl.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(1, 1)
+
+            def train_dataloader(self):
+                stop_in(attempt=0)
+                return torch.utils.data.DataLoader(torch.ones(4, 1))
+
+            def training_step(self, batch):
+                stop_in(attempt=1)
+                return self.layer(batch).sum()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.1)
+
+        trainer = pl.Trainer(
+            max_epochs=2, strategy=RayDDPStrategy(), plugins=[RayLightningEnvironment()], barebones=True
+        )
+        trainer.fit(Stopped())
+        return trainer.global_step
+
+    result = fit(train, workers=1, run={"failure_config": trainwire.FailureConfig(2)})
+    assert result.return_value == 8
+    assert [failure["kind"] for failure in events_of(result.path, "failure")] == ["raised", "killed"]

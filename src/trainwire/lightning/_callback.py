@@ -39,6 +39,7 @@ class RayTrainReportCallback(pl.Callback):
         # Sharded strategies make every rank write to the path that rank 0 names, each on its own host.
         folder = trainer.strategy.broadcast(Path(tempfile.gettempdir(), f"trainwire-lightning-{secrets.token_hex(8)}"))
         try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # other users share the temporary folder
             trainer.save_checkpoint(folder / self.CHECKPOINT_NAME, weights_only=False)
             report_saved(metrics, folder, checkpoint_upload_mode=self.checkpoint_upload_mode)
         finally:

@@ -8,6 +8,7 @@ import torch
 
 from trainwire import get_context
 from trainwire.lightning._library import LightningEnvironment, pl
+from trainwire.lightning._sigterm import LeavesSigterm
 from trainwire.torch import get_device
 
 
@@ -40,7 +41,7 @@ class RayLightningEnvironment(LightningEnvironment):
         """Leaves WORLD_SIZE set, for whatever the training function does next."""
 
 
-class _PlacedByTheRun:
+class _PlacedByTheRun(LeavesSigterm):
     @property
     def root_device(self) -> torch.device:
         return get_device()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,6 +26,10 @@ def report_saved(metrics: Mapping[str, Any], folder: Path, inside: str = "", **o
     """
     _gather(None)  # a peer may still be writing
     listings = _gather(_list(folder))
+    if not any(listings):  # an empty checkpoint would displace a real one
+        warnings.warn(f"No rank finds a file in {folder}, so only the metrics are reported.", stacklevel=2)
+        report(metrics)
+        return
     own = files_to_send(listings)[dist.get_rank() if dist.is_initialized() else 0]
     share = Path(tempfile.mkdtemp(prefix="trainwire-saved-"))
     try:

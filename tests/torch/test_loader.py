@@ -1,8 +1,11 @@
-from collections import namedtuple
+import copy
+from collections import UserDict, namedtuple
+from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, WeightedRandomSampler
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, WeightedRandomSampler
 
 from trainwire.torch._loader import DeviceLoader, shard
 
@@ -31,11 +34,20 @@ def test_the_loaders_settings_are_kept():
 def test_a_loader_that_is_sharded_already_is_left_alone():
     loader = DataLoader(DATA, sampler=DistributedSampler(DATA, 2, 0))
     assert shard(loader, 0, 2) is loader
+    wrapper = SimpleNamespace(sampler=loader.sampler)
+    assert shard(wrapper, 0, 2) is wrapper
+
+
+def test_what_is_no_loader_cannot_be_sharded():
+    with pytest.raises(TypeError, match=r"not a list.*add_dist_sampler=False"):
+        shard(DATA, 0, 2)
 
 
 def test_a_custom_sampler_is_never_replaced_silently():
     with pytest.warns(UserWarning, match="WeightedRandomSampler"):
         shard(DataLoader(DATA, sampler=WeightedRandomSampler([1] * 20, 20)), 0, 2)
+    with pytest.warns(UserWarning, match="RandomSampler"):
+        shard(DataLoader(DATA, sampler=RandomSampler(DATA, num_samples=5)), 0, 2)
     with pytest.raises(ValueError, match="batch_sampler"):
         shard(DataLoader(DATA, batch_sampler=BatchSampler(DATA, 2, False)), 0, 2)
 
@@ -48,3 +60,20 @@ def test_nested_batches_move_and_keep_their_shape():
     assert [(batch["pair"].image.device.type, *batch["pair"].caption) for batch in loader] == [
         ("meta", "text", "text")
     ] * 2
+
+
+def test_a_moved_batch_has_the_classes_that_it_has_on_a_cpu():
+    batch = UserDict(words=pack_sequence([torch.ones(2), torch.ones(3)], enforce_sorted=False))
+    (moved,) = DeviceLoader([batch], torch.device("meta"), False)
+    assert type(moved) is UserDict
+    assert [part.device.type for part in moved["words"]] == ["meta", "cpu", "meta", "meta"]
+    assert batch["words"].data.device.type == "cpu"
+
+
+def test_a_loader_for_a_device_keeps_its_own_methods_and_can_be_copied():
+    class Resumable(DataLoader):
+        def state_dict(self):
+            return {"batch_size": self.batch_size}
+
+    loader = DeviceLoader(Resumable(DATA, batch_size=4), torch.device("meta"), False)
+    assert copy.copy(loader).state_dict() == {"batch_size": 4}

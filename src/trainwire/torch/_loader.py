@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import warnings
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
 _KEPT_SETTINGS = (
@@ -26,15 +30,21 @@ _KEPT_SETTINGS = (
 
 
 def shard(loader: DataLoader[Any], rank: int, world_size: int) -> DataLoader[Any]:
-    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-    if isinstance(sampler, DistributedSampler) or isinstance(loader.dataset, IterableDataset):
+    # A library's wrapper around a DataLoader may show only some of its attributes.
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
+    if isinstance(sampler, DistributedSampler) or isinstance(getattr(loader, "dataset", None), IterableDataset):
         return loader
+    if not all(hasattr(loader, name) for name in ("dataset", "batch_sampler", "batch_size")):
+        raise TypeError(
+            f"prepare_data_loader can shard only a DataLoader, not a {type(loader).__name__}. "
+            "If it is this worker's share already, pass add_dist_sampler=False."
+        )
     if loader.batch_sampler is not None and loader.batch_size is None:
         raise ValueError(
             "prepare_data_loader cannot shard a loader that has its own batch_sampler. "
             "Shard inside that sampler, and pass add_dist_sampler=False."
         )
-    if rank == 0 and not isinstance(sampler, SequentialSampler | RandomSampler):
+    if rank == 0 and not _takes_each_item_once(sampler, loader.dataset):
         warnings.warn(
             f"prepare_data_loader replaces the {type(sampler).__name__} with a DistributedSampler. "
             "Pass add_dist_sampler=False to keep it.",
@@ -45,14 +55,23 @@ def shard(loader: DataLoader[Any], rank: int, world_size: int) -> DataLoader[Any
     return DataLoader(loader.dataset, sampler=DistributedSampler(loader.dataset, world_size, rank, shuffle), **settings)
 
 
+def _takes_each_item_once(sampler: object, dataset: Any) -> bool:
+    is_plain = isinstance(sampler, SequentialSampler | RandomSampler) and len(sampler) == len(dataset)
+    return is_plain and not getattr(sampler, "replacement", False)
+
+
 class DeviceLoader(DataLoader[Any]):
-    """Has the attributes of the loader that it wraps."""
+    """Has the attributes and methods of the loader that it wraps, since on a CPU the user gets that loader itself."""
 
     def __init__(self, loader: DataLoader[Any], device: torch.device, prefetch: bool) -> None:
-        self.__dict__.update(vars(loader))
         self._loader = loader
         self._device = device
         self._prefetch = prefetch and device.type == "cuda"
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_loader" or name.startswith("__"):  # asked for while a copy is being made
+            raise AttributeError(name)
+        return getattr(self._loader, name)
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -88,9 +107,23 @@ class DeviceLoader(DataLoader[Any]):
 def _map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if isinstance(value, torch.Tensor):
         return change(value)
+    if isinstance(value, PackedSequence):  # its batch_sizes must stay on the CPU
+        data, order, inverse = _map_tensors((value.data, value.sorted_indices, value.unsorted_indices), change)
+        return type(value)(data, value.batch_sizes, order, inverse)
     if isinstance(value, Mapping):
-        return {key: _map_tensors(item, change) for key, item in value.items()}
+        return _like(value, {key: _map_tensors(item, change) for key, item in value.items()})
     if isinstance(value, list | tuple):
         items = [_map_tensors(item, change) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else items if isinstance(value, list) else tuple(items)
     return value
+
+
+def _like(original: Mapping[Any, Any], items: dict[Any, Any]) -> Mapping[Any, Any]:
+    """A batch keeps its class, such as a tokenizer's, where a copy can be changed without changing the original."""
+    if isinstance(original, dict | UserDict):
+        with contextlib.suppress(TypeError):
+            same_kind = copy.copy(original)
+            for key, item in items.items():
+                same_kind[key] = item
+            return same_kind
+    return items

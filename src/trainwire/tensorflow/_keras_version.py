@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import dis
+import functools
 import importlib.metadata
 import importlib.util
 import inspect
@@ -28,7 +31,7 @@ def keras_use(function: Callable[..., Any]) -> KerasUse | None:
     origins = {_origin(thing) for thing in used}
     if "fit" not in names or "MultiWorkerMirroredStrategy" not in names:
         return None
-    if "keras" in origins:
+    if "keras" in origins or "import keras" in names:
         return "keras"
     return "tf.keras" if any("keras" in name.split(".") for name in names) and "tf_keras" not in origins else None
 
@@ -69,13 +72,17 @@ def _origin(thing: Any) -> str:
 
 def _things_used(function: Any, seen: set[int]) -> Iterator[Any]:
     """The names in a function and the objects behind them, through the helpers in its own module."""
+    while isinstance(function, functools.partial):
+        function = function.func
     if not inspect.isfunction(function) or id(function) in seen:
         return
     seen.add(id(function))
     names = list(_names(function.__code__))
     yield from names
     values = [function.__globals__.get(name) for name in names]
-    values += inspect.getclosurevars(function).nonlocals.values()
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # a variable that has no value yet
+            values.append(cell.cell_contents)
     for value in values:
         if not isinstance(value, str):
             yield value
@@ -84,7 +91,10 @@ def _things_used(function: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
+    """Also "import x", for each package that the code imports itself."""
     yield from code.co_names
+    imports = (step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME")
+    yield from (f"import {module.partition('.')[0]}" for module in imports)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names(constant)

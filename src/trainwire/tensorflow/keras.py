@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -18,6 +17,13 @@ __all__ = ["ReportCheckpointCallback"]
 
 _SPANS = ("epoch", "train", "test", "predict", "train_batch", "test_batch", "predict_batch")
 _MOMENTS = tuple(f"{span}_{edge}" for span in _SPANS for edge in ("begin", "end"))
+
+
+def _hook(moment: str) -> Callable[..., None]:
+    def hook(self: Any, *arguments: Any, logs: Any = None, **_: Any) -> None:
+        self._handle(moment, logs or next((argument for argument in arguments if isinstance(argument, Mapping)), {}))
+
+    return hook
 
 
 class ReportCheckpointCallback(tf.keras.callbacks.Callback):  # type: ignore[misc]
@@ -36,13 +42,23 @@ class ReportCheckpointCallback(tf.keras.callbacks.Callback):  # type: ignore[mis
         super().__init__()
         self._checkpoint_on = _moments("checkpoint_on", checkpoint_on)
         self._names = metrics if metrics is None or isinstance(metrics, Mapping) else {n: n for n in _listed(metrics)}
-        # Only the hooks in use are set: any batch hook makes Keras wait for each step's results.
-        hooked = {*self._checkpoint_on, *_moments("report_metrics_on", report_metrics_on)}
-        for moment in hooked:
-            setattr(self, f"on_{moment}", functools.partial(self._handle, moment))
+        self._report_on = {*self._checkpoint_on, *_moments("report_metrics_on", report_metrics_on)}
+        # Any batch hook makes Keras wait for each step's results, so those that nobody needs are Keras's own again.
+        for hook in (f"on_{moment}" for moment in _MOMENTS if "batch" in moment and moment not in self._report_on):
+            if getattr(type(self), hook) is getattr(ReportCheckpointCallback, hook):
+                setattr(self, hook, getattr(super(), hook))
 
-    def _handle(self, moment: str, *arguments: Any, logs: Mapping[str, Any] | None = None) -> None:
-        logs = logs or next((argument for argument in arguments if isinstance(argument, Mapping)), {})
+    on_epoch_begin, on_epoch_end = _hook("epoch_begin"), _hook("epoch_end")
+    on_train_begin, on_train_end = _hook("train_begin"), _hook("train_end")
+    on_test_begin, on_test_end = _hook("test_begin"), _hook("test_end")
+    on_predict_begin, on_predict_end = _hook("predict_begin"), _hook("predict_end")
+    on_train_batch_begin, on_train_batch_end = _hook("train_batch_begin"), _hook("train_batch_end")
+    on_test_batch_begin, on_test_batch_end = _hook("test_batch_begin"), _hook("test_batch_end")
+    on_predict_batch_begin, on_predict_batch_end = _hook("predict_batch_begin"), _hook("predict_batch_end")
+
+    def _handle(self, moment: str, logs: Mapping[str, Any]) -> None:
+        if moment not in self._report_on:
+            return
         if missing := set((self._names or {}).values()) - logs.keys():
             raise KeyError(f"Keras logs no {sorted(missing)} at {moment}, only {sorted(logs)}.")
         metrics = logs if self._names is None else {name: logs[key] for name, key in self._names.items()}
@@ -51,8 +67,10 @@ class ReportCheckpointCallback(tf.keras.callbacks.Callback):  # type: ignore[mis
             return
         with tempfile.TemporaryDirectory() as folder:
             # Every worker must save, since reading some variables is a collective. One copy is enough to keep.
-            self.model.save(os.path.join(folder, "model.keras"))
-            report(metrics, Checkpoint(folder) if get_context().get_world_rank() == 0 else None)
+            self.model.save(file := os.path.join(folder, "model.keras"))
+            if get_context().get_world_rank() != 0:
+                os.remove(file)
+            report(metrics, Checkpoint(folder))  # even an empty one, so that get_checkpoint() follows on every rank
 
 
 def _listed(names: str | Sequence[str]) -> list[str]:

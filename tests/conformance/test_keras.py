@@ -1,0 +1,54 @@
+import functools
+
+import pytest
+
+import trainwire
+from tests.conftest import fitter
+from trainwire.tensorflow import TensorflowTrainer
+from trainwire.tensorflow._keras_version import keras_use
+
+
+def test_keras_3_is_noticed_when_the_function_imports_it_itself():
+    def train(epochs):
+        import keras
+        import tensorflow as tf
+
+        with tf.distribute.MultiWorkerMirroredStrategy().scope():
+            keras.Sequential().fit(epochs=epochs)
+
+    assert keras_use(train) == keras_use(functools.partial(train, 1)) == "keras"
+
+
+def test_a_variable_that_has_no_value_yet_is_passed_over():
+    def train():
+        return later
+
+    assert keras_use(train) is None
+    later = 1
+
+
+@pytest.mark.slow
+def test_a_subclass_of_the_callback_keeps_its_hooks_and_every_rank_gets_the_checkpoint(tmp_path):
+    def train():
+        import tensorflow as tf
+
+        from trainwire.tensorflow.keras import ReportCheckpointCallback
+
+        class Counting(ReportCheckpointCallback):
+            batches = 0
+
+            def on_train_batch_end(self, batch, logs=None):
+                self.batches += 1
+                super().on_train_batch_end(batch, logs)
+
+            def on_epoch_end(self, epoch, logs=None):
+                super().on_epoch_end(epoch, logs={"batches": self.batches})
+
+        model = tf.keras.Sequential([tf.keras.layers.Dense(1, input_shape=(1,))])
+        model.compile("sgd", "mse")
+        model.fit(tf.data.Dataset.from_tensors(([[0.0]], [[5.0]])).repeat(3), callbacks=[Counting()], verbose=0)
+        assert not ReportCheckpointCallback()._implements_train_batch_hooks(), "it would slow each step"
+        with trainwire.get_checkpoint().as_directory() as folder:
+            tf.keras.models.load_model(f"{folder}/model.keras")
+
+    assert fitter(TensorflowTrainer, tmp_path)(train).metrics == {"batches": 3}

@@ -13,7 +13,7 @@ from typing import Any
 
 import ray
 
-from trainwire._config import NetworkConfig
+from trainwire._config import NetworkConfig, check_type
 from trainwire._engines.ray_view import contact_of
 from trainwire._net import messages
 from trainwire._net.explain.render import describe_choice
@@ -37,6 +37,9 @@ class MeasuredConfig:
     network: NetworkConfig | None = field(default=None, kw_only=True)
     # The backend runs in Ray's controller actor, which does not have the driver's environment.
     _variables: dict[str, str] = field(default_factory=lambda: forwarded_variables(os.environ), init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        check_type(f"{type(self).__name__}(network)", self.network, NetworkConfig)
 
 
 def measure(worker_group: Any, backend: Backend, config: MeasuredConfig) -> tuple[list[Pin], Verdict]:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import pickle
 from typing import TypeVar
 
-import cloudpickle
-
+from trainwire._control.pickling import pack
 from trainwire._worker.events import Meet
 from trainwire._worker.session import current_session
 
@@ -25,7 +24,7 @@ def broadcast_from_rank_zero(data: _T) -> _T:
     """Every worker must call it, and gets rank 0's `data`, which may be up to 64 MiB when pickled."""
     name = "broadcast_from_rank_zero"
     session = current_session(name)
-    packed = cloudpickle.dumps(data) if session.spec.rank == 0 else b""
+    packed = pack(data) if session.spec.rank == 0 else b""
     if len(packed) > _MAX_BYTES:
         raise ValueError(f"{name}: {len(packed) >> 20} MiB is past the limit of 64. Use the framework's own broadcast.")
     received: _T = pickle.loads(session.link.ask(Meet(name, packed), name))

@@ -38,7 +38,7 @@ def test_ranks(theirs, ours):
     assert hosts(ours) == hosts(theirs) == [("node1", 0, 2, 3), ("node1", 1, 2, 3), ("node2", 0, 1, 3)]
 
 
-@pytest.mark.parametrize("key", ["settings", "broadcast", "first_checkpoint", "last_checkpoint"])
+@pytest.mark.parametrize("key", ["settings", "broadcast", "broadcast_object", "first_checkpoint", "last_checkpoint"])
 def test_what_each_worker_is_told(theirs, ours, key):
     assert by_rank(ours, key) == by_rank(theirs, key)
 

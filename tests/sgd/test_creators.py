@@ -26,6 +26,8 @@ def test_an_operator_made_of_creators_learns_to_classify_on_the_local_engine(tmp
     try:
         trainer.train(num_steps=80)
         assert trainer.validate()["val_accuracy"] >= 0.95
+        saved = torch.load(trainer.save(tmp_path / "saved.pt"))
+        assert saved["models"][0]["weight"].equal(trainer.get_model(to_cpu=True).weight)
         for loss in (1, 2):
             trainer.update_scheduler(loss)
         assert trainer.apply_all_operators(lambda op: op.optimizer.param_groups[0]["lr"]) == [pytest.approx(0.2)] * 2

@@ -1,12 +1,16 @@
 """What needs no workers. tests/conformance runs a whole script."""
 
 import math
+import pickle
 
 import pytest
 
+from trainwire._control.failures import Failure, to_fault
+from trainwire._worker.events import Exited, Raised
 from trainwire.sgd import TorchTrainer, TrainingOperator
+from trainwire.sgd.torch._group import lost_a_worker
 from trainwire.sgd.torch._runner import Passes
-from trainwire.sgd.torch._trainer import _reduced
+from trainwire.sgd.torch._trainer import _check_batch_size, _reduced
 from trainwire.sgd.utils import BATCH_SIZE, AverageMeterCollection
 
 
@@ -55,3 +59,21 @@ def test_samples_are_summed_over_workers_and_other_numbers_averaged():
 def test_bad_arguments_are_refused_by_name(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         TorchTrainer(**{"training_operator_cls": TrainingOperator, "use_gpu": False, **arguments})
+
+
+def test_a_batch_size_that_the_workers_cannot_share_evenly_is_not_changed_silently():
+    with pytest.warns(UserWarning, match="does not divide among 3 workers, so a batch has 30"):
+        _check_batch_size(32, 3)
+
+
+def test_broken_connections_alone_count_as_a_lost_worker_and_an_error_in_the_operator_does_not():
+    def raised(error, is_echo):
+        return Raised(repr(error), "", pickle.dumps(error), is_echo)
+
+    def is_lost(*events):
+        return lost_a_worker(to_fault([Failure(rank, "node1", event) for rank, event in enumerate(events)]))
+
+    echo = raised(RuntimeError("Connection closed by peer [10.77.0.2]:41233"), True)
+    assert is_lost(echo, echo)
+    assert is_lost(echo, Exited(-9, False))
+    assert not is_lost(echo, raised(ValueError("bad batch"), False))

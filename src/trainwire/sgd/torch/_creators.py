@@ -37,7 +37,7 @@ class Creators:
         models, *_ = operator.register(models=models, optimizers=optimizers, criterion=criterion, schedulers=schedulers)
         for name, items in {"model": models, "optimizer": optimizers, "scheduler": schedulers}.items():
             setattr(operator, f"{name}s", items)
-            setattr(operator, name, items[0] if isinstance(items, list | tuple) else items)
+            setattr(operator, name, next(iter(items), None) if isinstance(items, list | tuple) else items)
 
     def _loaders(self, create: Callable[..., Any], config: dict[str, Any]) -> list[Any]:
         import torch.distributed as dist

@@ -28,6 +28,13 @@ class _TorchAfterHook(Torch):
         super().connect(spec, store_fd)
 
 
+def lost_a_worker(fault: Fault) -> bool:
+    """Ray notices a lost host long after its peers do, so their broken connections may be all that there is."""
+    if fault.kind == "raised":
+        return all(map(Torch().blames_peer, fault.error.worker_failures.values()))
+    return fault.kind != "hang"
+
+
 class TorchGroup(WorkerGroup):
     def __init__(self, config: TorchConfig, hook: Callable[[], Any] | None, **scaling: Any) -> None:
         self.lost_a_worker = False  # as opposed to an error in the user's code, which would only come again
@@ -43,5 +50,5 @@ class TorchGroup(WorkerGroup):
             try:
                 yield
             except Fault as fault:
-                self.lost_a_worker = fault.kind not in ("raised", "hang")
+                self.lost_a_worker = lost_a_worker(fault)
                 raise

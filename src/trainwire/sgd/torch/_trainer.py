@@ -6,6 +6,7 @@ import math
 import numbers
 import os
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from trainwire._storage.paths import write_whole
 from trainwire.sgd.torch import _runner
 from trainwire.sgd.torch._group import TorchGroup
 from trainwire.sgd.torch._operator import TrainingOperator
+from trainwire.sgd.torch._packing import pack, unpack
 from trainwire.sgd.torch._runner import Runner
 from trainwire.sgd.torch.constants import SCHEDULER_STEP_BATCH, SCHEDULER_STEP_EPOCH, SCHEDULER_STEP_MANUAL
 from trainwire.sgd.utils import BATCH_SIZE, NUM_SAMPLES
@@ -61,7 +63,7 @@ class TorchTrainer:
         check_count("TorchTrainer(num_workers={!r})", num_workers, 1)
         self.config = {} if config is None else config
         if BATCH_SIZE in self.config:
-            check_count("config[BATCH_SIZE] = {!r}, which the workers share", self.config[BATCH_SIZE], num_workers)
+            _check_batch_size(self.config[BATCH_SIZE], num_workers)
         self.use_gpu = _has_gpu() if use_gpu == "auto" else use_gpu
         check_type("use_gpu", self.use_gpu, bool)
         if backend == "nccl" and not self.use_gpu:
@@ -90,7 +92,7 @@ class TorchTrainer:
     ) -> Any:
         """Trains for an epoch, or for `num_steps` batches. Returns the mean statistics, or each worker's in a list.
 
-        If a worker dies, the call starts again on new workers, from the state in which it began.
+        If a worker dies during it, the call starts again on new workers, from the state in which it began.
         """
         check_count("train(max_retries={!r})", max_retries, 0)
         arguments = _pass_arguments("train", num_steps, profile, info)
@@ -129,20 +131,20 @@ class TorchTrainer:
         """Calls `step(metric)` on every scheduler."""
         self._each(Runner.step_schedulers, metric)
 
-    def get_model(self) -> Any:
+    def get_model(self, to_cpu: bool = False) -> Any:
         """A copy of rank 0's model, or a list if several were registered."""
-        models = _runner.unpack(self._first(Runner.models))
+        models = unpack(self._first(Runner.models), to_cpu)
         return models[0] if len(models) == 1 else models
 
     def state_dict(self) -> dict[str, Any]:
         """Rank 0's `models`, `optimizers`, `schedulers`, `operator` and `epoch`."""
-        return dict(_runner.unpack(self._first(Runner.state)))
+        return dict(unpack(self._first(Runner.state)))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], blocking: bool = False) -> None:
         """It always waits for the workers, so that an error shows here."""
         if missing := [key for key in _STATE_KEYS if not isinstance(state_dict, Mapping) or key not in state_dict]:
             raise ValueError(f"This is not what a TorchTrainer's state_dict() returns: it lacks {', '.join(missing)}.")
-        self._each(Runner.load_state, _runner.pack(state_dict))
+        self._each(Runner.load_state, pack(state_dict))
 
     def save(self, checkpoint: str | os.PathLike[str]) -> str | os.PathLike[str]:
         """Writes `state_dict()` to this file on the driver, for `load` or `torch.load`."""
@@ -151,7 +153,7 @@ class TorchTrainer:
 
     def load(self, checkpoint: str | os.PathLike[str]) -> None:
         """The file is a pickle, so load only one that you trust."""
-        self.load_state_dict(_runner.unpack(Path(checkpoint).read_bytes()))
+        self.load_state_dict(unpack(Path(checkpoint).read_bytes()))
 
     def shutdown(self, force: bool = False) -> None:
         """Ends the workers. No call is ever left running, so `force` changes nothing."""
@@ -177,6 +179,15 @@ def _has_gpu() -> bool:
     import torch
 
     return torch.cuda.is_available()
+
+
+def _check_batch_size(size: int, workers: int) -> None:
+    check_count("config[BATCH_SIZE] = {!r}, which the workers share", size, workers)
+    if spare := size % workers:
+        warnings.warn(
+            f"config[BATCH_SIZE] = {size} does not divide among {workers} workers, so a batch has {size - spare}.",
+            stacklevel=3,
+        )
 
 
 def _pass_arguments(caller: str, steps: int | None, profile: bool, info: _Stats | None) -> tuple[Any, ...]:

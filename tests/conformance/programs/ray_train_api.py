@@ -50,7 +50,7 @@ def loop(config):
         "place": place(context),
         "settings": [config, context.get_experiment_name(), os.environ["FLAVOUR"], str(helpers.get_device())],
         "broadcast": collective.broadcast_from_rank_zero({"from": rank}),
-        "broadcast_object": ray.get(collective.broadcast_from_rank_zero(ray.put(7) if rank == 0 else None), timeout=30),
+        "broadcast_object": ray.get(collective.broadcast_from_rank_zero([ray.put(rank + 7)]), timeout=30),
         "first_checkpoint": train.get_checkpoint(),
     }
     collective.barrier()

@@ -48,11 +48,6 @@ class _WithStoreAddress:
         self._group = group
         self._pin = pin
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """Ray tells the groups of its two versions of Train apart with `isinstance`."""
-        return type(self._group)
-
     def execute_single(self, rank: int, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if getattr(function, "__name__", "") == "get_address_and_port":
             return self._pin.ips[0], self._group.execute_single(rank, hold_port, self._pin.ports)

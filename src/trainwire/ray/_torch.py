@@ -49,7 +49,7 @@ class _WithStoreAddress:
         self._pin = pin
 
     def execute_single(self, rank: int, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if function.__name__ == "get_address_and_port":
+        if getattr(function, "__name__", "") == "get_address_and_port":
             return self._pin.ips[0], self._group.execute_single(rank, hold_port, self._pin.ports)
         return self._group.execute_single(rank, function, *args, **kwargs)
 

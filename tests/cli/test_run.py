@@ -100,4 +100,9 @@ def test_output_is_progress_for_a_script_that_gives_no_other_sign(tmp_path):
     script = "import time; [print(step) or time.sleep(0.05) for step in range(60)]; time.sleep(600)"
     result = run(tmp_path, "--hang-timeout", "2", "--backend", "grpc", write(tmp_path / "a.py", script))
     assert "[rank 0] 59" in result.stdout
-    assert "No progress for 2 s" in result.stderr
+    assert "No progress for 2 s (--hang-timeout)" in result.stderr
+
+
+def test_torchruns_flag_leads_to_ours(tmp_path):
+    result = run(tmp_path, "--nproc_per_node=2", "train.py")
+    assert (result.returncode, "Did you mean --workers?" in result.stderr) == (2, True)

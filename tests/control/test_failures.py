@@ -1,5 +1,6 @@
 import os
 import pickle
+import re
 import resource
 import signal
 import subprocess
@@ -36,7 +37,7 @@ def test_an_exception_is_reported_with_rank_host_and_traceback_above_those_it_ca
     with pytest.raises(TrainingFailedError) as caught:
         fit(rank_1_does(read_shard), 3)
     assert str(caught.value).startswith(f"Rank 1 on {os.uname().nodename} raised KeyError: 'no such shard'")
-    assert "in read_shard" in str(caught.value)
+    assert re.search(r'test_failures.py", line \d+, in read_shard\n +raise KeyError', str(caught.value))
     assert isinstance(pickle.loads(pickle.dumps(caught.value)).worker_failures[1], KeyError)
     assert events_of(tmp_path / "run", "run_ended")[0]["status"] == "failed"
     assert not any(psutil.pid_exists(event["pid"]) for event in events_of(tmp_path / "run", "worker_started"))

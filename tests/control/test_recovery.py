@@ -13,6 +13,7 @@ import trainwire
 from tests.loops import attempt, rank, read, save, steps
 from tests.support import ROOT, events_of, eventually, write
 from trainwire import Checkpoint, CheckpointConfig, FailureConfig, Result, RunConfig, WorkerGroupError
+from trainwire._cli.main import main
 from trainwire._control.policy import Tally
 from trainwire._control.trainer import Trainer
 from trainwire.tensorflow import TensorflowTrainer
@@ -222,3 +223,27 @@ def test_a_checkpoint_that_lacks_the_shard_of_a_rank_that_returned_does_not_repl
     assert [read(result.checkpoint, f"shard{one}") for one in (0, 1)] == ["0", "0"]
     assert next(Path(result.path).glob("incomplete-*/rank0/shard0")).read_text() == "1"
     assert "made 1 report against 2" in capsys.readouterr().err
+
+
+def test_a_misspelt_score_is_named_and_costs_no_checkpoint(plain_fit, capsys):
+    keep = CheckpointConfig(1, checkpoint_score_attribute="accuracy")
+    result = plain_fit(lambda: [save(step, {"acc": step}) for step in range(3)], 1, run={"checkpoint_config": keep})
+    assert len(list(Path(result.path).glob("checkpoint_0*"))) == 3
+    assert "no number under 'accuracy' (checkpoint_score_attribute); it has 'acc'" in capsys.readouterr().err
+
+
+def test_an_exit_that_a_library_disguises_as_clean_is_a_failure(plain_fit):
+    class Terminated(SystemExit):
+        pass
+
+    def train():
+        raise Terminated
+
+    with pytest.raises(WorkerGroupError, match="Terminated"):
+        plain_fit(train, 1)
+
+
+def test_status_of_a_resumed_run_shows_the_checkpoints_that_it_inherited(plain_fit, capsys):
+    result = [plain_fit(lambda: list(steps(2)), 1) for _ in range(2)][-1]
+    assert main(["status", result.path]) == 0
+    assert "checkpoint_000001" in capsys.readouterr().out

@@ -4,7 +4,7 @@ from tests.lab import networks
 from tests.support import write
 
 PINNED = """
-    import os, psutil, torch.distributed as dist, warnings
+    import os, psutil, torch, torch.distributed as dist, warnings, weakref
     from trainwire._net.names import resolve
     from trainwire._boot._trainwire_hooks import pin_frameworks
 
@@ -14,6 +14,8 @@ PINNED = """
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     dist.new_group(backend="gloo")
     print([c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"])
+    reducer = dist.Reducer([torch.zeros(1, requires_grad=True)], [[0]], [4], dist.new_group())
+    assert weakref.getweakrefs(reducer), "nothing keeps its group from being freed under the GIL"
     store = dist.TCPStore("10.77.0.1", 0, is_master=True)
     import subprocess
     print("before:", subprocess.getoutput("nft list table inet dns"))

@@ -10,6 +10,7 @@ import socket
 import sys
 import threading
 import warnings
+import weakref
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -30,6 +31,7 @@ def pin(dist: Any) -> None:
         _pin_gloo(dist)
         _stop_reverse_lookups(dist)
         _bound_getfqdn()
+        _free_groups_after_reducers(dist)
 
 
 def _pin_gloo(dist: Any) -> None:
@@ -172,6 +174,22 @@ def _bound_getfqdn() -> None:
         return own_name(name) if asked_by_torch and name in ("", socket.gethostname()) else real(name)
 
     socket.getfqdn = getfqdn
+
+
+def _free_groups_after_reducers(dist: Any) -> None:
+    """Prevents a deadlock at the end of a function that holds a DDP model and calls `destroy_process_group`.
+
+    DDP's reducer then owns the group, and joins Gloo's threads while it holds the GIL, which they may need to free
+    the last collective's tensors. The group's Python object lets go of the GIL first, so it must be the last owner.
+    """
+
+    def init(reducer: Any, *args: Any, **kwargs: Any) -> None:
+        real(reducer, *args, **kwargs)
+        groups = [given for given in (*args, *kwargs.values()) if isinstance(given, dist.ProcessGroup)]
+        weakref.finalize(reducer, groups.clear).atexit = False
+
+    with contextlib.suppress(AttributeError):
+        real, dist.Reducer.__init__ = dist.Reducer.__init__, init
 
 
 def count_collectives() -> Any:

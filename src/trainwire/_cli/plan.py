@@ -8,6 +8,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from trainwire._cli.scaling import add_scaling_options, scaling_config
+from trainwire._config.flags import in_flags
 
 if TYPE_CHECKING:
     from trainwire._control.planning import Forecast
@@ -33,13 +34,13 @@ def run(arguments: argparse.Namespace) -> int:
     from trainwire._control.planning import forecast
 
     outcome = forecast(scaling_config(arguments), arguments.engine)
-    hosts = _hosts(outcome)
+    hosts, explanation = _hosts(outcome), in_flags(outcome.explanation)
     if arguments.json:
-        print(json.dumps({"format": 1, "outlook": outcome.outlook, "explanation": outcome.explanation, "hosts": hosts}))
+        print(json.dumps({"format": 1, "outlook": outcome.outlook, "explanation": explanation, "hosts": hosts}))
     else:
         print(outcome.engine, "", *_table(hosts), "", _OUTLOOKS[outcome.outlook], sep="\n")
-        if outcome.explanation:
-            print(outcome.explanation[0].upper() + outcome.explanation[1:])
+        if explanation:
+            print(explanation[0].upper() + explanation[1:])
     return 0 if outcome.plan else 1
 
 

@@ -110,8 +110,9 @@ class Console:
         if isinstance(event, events.Phase):  # nothing else redraws while the driver waits for hosts
             self._shown_at -= _REDRAW_EVERY_S
             self.refresh()
-        if isinstance(event, events.RunEnded) and event.status == "finished" and self._run.leader:
-            self.notify(f"finished in {live.progress_line(self._run)}")
+        if isinstance(event, events.RunEnded) and event.status == "finished":
+            summary = live.progress_line(self._run) if self._run.leader else words.duration(self._run.seconds)
+            self.notify(f"finished in {summary}")
 
 
 def _say(text: str) -> None:

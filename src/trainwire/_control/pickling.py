@@ -6,6 +6,7 @@ import inspect
 import io
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -14,6 +15,7 @@ from trainwire._worker.ray_link import load_ray_object
 from trainwire._worker.script import WithConfig
 
 _ARGUMENT = "train_loop_per_worker"
+_BLANK = "<dynamic-code>"
 
 
 def takes_config(function: Callable[..., Any]) -> bool:
@@ -23,16 +25,23 @@ def takes_config(function: Callable[..., Any]) -> bool:
     if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
         raise TypeError(f"{_ARGUMENT} must be a plain function: calling an async one or a generator runs nothing.")
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    parameters = [p for p in inspect.signature(function).parameters.values() if p.kind in positional]
+    parameters = [p for p in _parameters(function) if p.kind in positional]
     required = [p.name for p in parameters if p.default is p.empty]
     if len(required) > 1:
         raise ValueError(f"{_ARGUMENT} must take no argument, or one for the config; it needs {', '.join(required)}.")
     return bool(required)
 
 
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except ValueError:  # some functions in C do not say
+        return []
+
+
 def pack_function(function: Callable[..., Any], config: Mapping[str, Any] | None) -> bytes:
     # A decorator's wrapper may show only `*args`.
-    kinds = {parameter.kind for parameter in inspect.signature(function).parameters.values()}
+    kinds = {parameter.kind for parameter in _parameters(function)}
     wants_config = takes_config(function) or (config is not None and inspect.Parameter.VAR_POSITIONAL in kinds)
     call = WithConfig(function, {} if config is None else config) if wants_config else function
     try:
@@ -51,7 +60,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if ray and isinstance(value, ray.ObjectRef | ray.actor.ActorHandle):
             # Only Ray's own pickler records who owns the object, and keeps it alive.
             return load_ray_object, (ray.cloudpickle.dumps(value),)
+        if isinstance(value, CodeType):
+            return _reduce_code(value)
         return super().reducer_override(value)
+
+
+def _reduce_code(code: CodeType) -> Any:
+    """cloudpickle may blank the file's name, without which no traceback or stack could show the user's line."""
+    build, arguments = cloudpickle.Pickler.dispatch_table[CodeType](code)
+    return build, tuple(code.co_filename if isinstance(item, str) and item == _BLANK else item for item in arguments)
 
 
 def pack(value: Any) -> bytes:

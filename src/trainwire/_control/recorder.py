@@ -6,7 +6,9 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
 
+from trainwire._config.flags import in_flags
 from trainwire._control.console import Console
+from trainwire._net.explain.words import listing
 from trainwire._storage.index import Entry
 from trainwire._storage.metrics import numbers_in
 from trainwire._storage.run_directory import RunDirectory
@@ -16,18 +18,20 @@ _LAST_LINES = 15
 
 
 class Recorder:
-    def __init__(self, run: RunDirectory, console: Console, score: str | None = None) -> None:
+    def __init__(self, run: RunDirectory, console: Console, score: str | None, is_script: bool) -> None:
         self.return_value: bytes | None = None
         self.last_metrics: dict[str, Any] | None = None
         self._log = run.log
         self._console = console
         self._score = score
+        self._is_script = is_script
         self._last_lines: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=_LAST_LINES))
 
     def notify(self, text: str) -> None:
         self.announce("notice", text)
 
     def announce(self, event: str, text: str, **fields: Any) -> None:
+        text = in_flags(text) if self._is_script else text
         self._console.notify(text)
         self.note(event, **fields, text=text)
 
@@ -65,8 +69,10 @@ class Recorder:
         for old in removed:
             self.note("checkpoint_removed", name=old.name, reason="retention")
         if self._score and self._score not in numbers_in(entry.metrics):
+            known = listing([repr(name) for name in numbers_in(entry.metrics)]) or "none"
             self.notify(
-                f"{entry.name} has no number under {self._score!r} (checkpoint_score_attribute), so it ranks last"
+                f"warning: {entry.name} has no number under {self._score!r} (checkpoint_score_attribute); it has "
+                f"{known}. It ranks last, and until a checkpoint has that number, none is deleted."
             )
             self._score = None  # once is enough
 

@@ -41,6 +41,8 @@ def run_job(job: Job, scaling: ScalingConfig, config: RunConfig, inputs: Inputs 
             return _result(setting)
     except TrainingFailedError as error:
         raise error.with_traceback(None) from error.__cause__  # our frames would only bury the worker's
+    except KeyboardInterrupt as interrupt:
+        raise interrupt.with_traceback(None) from None
     finally:
         if supervisor and supervisor.got_sigterm:
             signal.raise_signal(signal.SIGTERM)  # it was only put off
@@ -61,7 +63,7 @@ def open_run(
         console.follow(held.enter_context(contextlib.closing(run)).log)
         config = replace(config, name=run.name, storage_path=config.storage_path or run.storage.path)
         context = TrainRunContext(secrets.token_hex(16), config, scaling, inputs.train_loop_config, str(run.path))
-        recorder = Recorder(run, console, config.checkpoint_config.checkpoint_score_attribute)
+        recorder = Recorder(run, console, config.checkpoint_config.checkpoint_score_attribute, job.is_script)
         held.enter_context(_noting_end(run, recorder))
         size = count(scaling.max_workers, "worker")
         size = f"{scaling.min_workers} to {size}" if scaling.elasticity_enabled else size
@@ -84,6 +86,8 @@ def _noting_end(run: RunDirectory, recorder: Recorder) -> Iterator[None]:
         with contextlib.suppress(OSError):  # the disk may be the very thing that failed
             status = "failed" if isinstance(error, Exception) else "interrupted"
             recorder.note("run_ended", status=status, error=str(error))
+            if status == "interrupted" and (kept := run.checkpoints.entries):
+                recorder.notify(f"interrupted; RunConfig(name={run.name!r}) resumes from {kept[-1].name}")
         if isinstance(error, OSError):
             cause = error.strerror or error
             raise ControllerError(f"Cannot use the run directory {run.place}: {cause}.", error) from None

@@ -85,7 +85,9 @@ def by_merit(entries: Sequence[Entry], config: CheckpointConfig) -> list[Entry]:
 
 def to_keep(entries: Sequence[Entry], config: CheckpointConfig) -> list[Entry]:
     """In their order. The latest always stays, because a restart needs it."""
-    if config.num_to_keep is None:
+    score = config.checkpoint_score_attribute
+    is_unscored = score and not any(score in numbers_in(entry.metrics) for entry in entries)
+    if config.num_to_keep is None or is_unscored:  # a misspelt name must not cost the best one
         return list(entries)
     names = {entry.name for entry in (*by_merit(entries, config)[-config.num_to_keep :], entries[-1])}
     return [entry for entry in entries if entry.name in names]

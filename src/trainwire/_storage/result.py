@@ -24,6 +24,8 @@ from trainwire._storage.paths import Place, local_filesystem, locate
 from trainwire._storage.run_directory import LOG_FILE
 from trainwire._storage.shelves import LocalShelf, RemoteShelf, Shelf
 
+_HINT = "Give STORAGE_PATH/NAME, the folder that holds the checkpoints."
+
 
 @dataclass(kw_only=True)
 class Result:
@@ -60,7 +62,7 @@ class Result:
         """Opens any run, finished or not, and changes nothing. `error` is set if it ended in failure."""
         shelf = open_shelf(path, storage_filesystem)
         if not holds_run(shelf):
-            raise RuntimeError(f"{shelf.place} is not a trainwire run directory: it has no {LOG_FILE}.")
+            raise RuntimeError(f"{shelf.place} is not a trainwire run directory: it has no {LOG_FILE}. {_HINT}")
         last_metrics, error = None, None
         for event in _events(shelf.place):
             if _is_first_rank(event):

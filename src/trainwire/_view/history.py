@@ -74,7 +74,9 @@ class History:
         if isinstance(event, events.RunStarted):
             if self.runs and self.latest.is_live:
                 self.latest.end("dead")
+            inherited = dict(self.latest.checkpoints) if self.runs else {}
             self.runs.append(RunState(event))
+            self.latest.checkpoints = inherited
             self.output.clear()
         elif self.runs:
             self.runs[-1].apply(event)

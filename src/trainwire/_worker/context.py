@@ -22,6 +22,7 @@ from trainwire._storage.checkpoint import (
 )
 from trainwire._storage.paths import Place, local_filesystem
 from trainwire._worker.events import Annotated, Fetch, ListCheckpoints
+from trainwire._worker.ray_link import default_to_device
 from trainwire._worker.session import current_session
 from trainwire._worker.specs import WorkerSpec
 from trainwire._worker.stacks import short_name
@@ -141,6 +142,8 @@ def get_dataset_shard(dataset_name: str | None = None, state_dict: dict[str, Any
         raise KeyError(f"The trainer's `datasets` has no {name!r}. It has: {', '.join(packed) or 'nothing'}.")
     if name not in session.shards:
         session.shards[name] = pickle.loads(packed[name])
+        if session.spec.gpus:
+            default_to_device(session.shards[name], f"cuda:{session.spec.gpus[0]}")
     return session.shards[name]
 
 

@@ -69,7 +69,8 @@ def run_worker(scratch: Path, serial: int, messages_fd: int, orders_fd: int, sto
     except BaseException as error:
         if os.getpid() != pid:  # a process that the user's code forked is on its way out
             raise
-        exited_cleanly = isinstance(error, SystemExit) and error.code in (None, 0)
+        # Lightning answers SIGTERM with a subclass that has no code.
+        exited_cleanly = type(error) is SystemExit and error.code in (None, 0)
         outcome = Returned(None) if exited_cleanly else describe_error(error, job.framework)
     try:
         if isinstance(outcome, Returned):

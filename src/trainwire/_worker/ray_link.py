@@ -6,6 +6,7 @@ second, so it is done only for code that shows a need.
 
 from __future__ import annotations
 
+import functools
 import json
 import logging
 import os
@@ -48,3 +49,14 @@ def load_shard(data: bytes) -> Any:
     iterator, settings = load_ray_object(data)
     type(settings)._set_current(settings)
     return iterator
+
+
+def default_to_device(shard: Any, device: str) -> None:
+    """Ray Data's `device="auto"` means the worker's GPU only inside Ray Train."""
+    real = shard.iter_torch_batches
+
+    @functools.wraps(real)
+    def iter_torch_batches(*args: Any, **kwargs: Any) -> Any:
+        return real(*args, **kwargs | ({"device": device} if kwargs.get("device", "auto") == "auto" else {}))
+
+    shard.iter_torch_batches = iter_torch_batches

@@ -86,7 +86,11 @@ def section(title: str, paragraphs: Sequence[str], wrap: bool = True) -> list[st
 
 
 def _render_body(report: Report, finding: Finding) -> str:
-    details = f"trainwire doctor --verbose        ({finding.code})" if report.hosts else f"({finding.code})"
+    details = (
+        f"trainwire doctor --verbose        ({finding.code})"
+        if report.hosts
+        else f"docs/errors.md        ({finding.code})"
+    )
     return "\n".join(
         [
             *section("Tried", finding.tried, wrap=False),

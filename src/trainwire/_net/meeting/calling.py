@@ -61,7 +61,7 @@ async def call(hosts: Sequence[str], port: int, terms: Terms) -> Channel:
             except MismatchError:
                 raise
             except (OSError, asyncio.TimeoutError) as error:
-                itself = f"; {name} leads to this host itself" if parse_ip(ip).is_loopback else ""
+                itself = f"; {name} leads to this host itself" if sockets.can_bind(ip) else ""
                 problems.append(_word(error) + itself)
     raise ConnectionError(problems[0])
 

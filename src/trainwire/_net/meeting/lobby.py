@@ -75,7 +75,7 @@ class Lobby:
             if time.monotonic() >= next_notice:
                 advice = terms.advice(missing) if next_notice < started + NOTICE_EVERY_S else []
                 next_notice += NOTICE_EVERY_S
-                text = f"waiting up to {deadline - time.monotonic():.0f} s for {terms.label(*missing)} to start"
+                text = f"waiting up to {deadline - time.monotonic():.0f} s more for {terms.label(*missing)} to start"
                 self._notify("\n  ".join([text, *advice]))
                 await self.tell_all(Waiting(text))
             with contextlib.suppress(asyncio.TimeoutError):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import socket
 import time
 from collections.abc import Callable
@@ -28,6 +29,7 @@ from trainwire._net.meeting.terms import AlreadyRunningError, ChairIsHereError, 
 from trainwire._net.probe import sockets
 from trainwire._net.probe.background import BackgroundLoop, cancel
 from trainwire._net.probe.prober import Prober
+from trainwire._net.settings import read_settings
 from trainwire._net.survey import REPLY_DEADLINE_S
 
 _SILENCE_S = 3 * REPLY_DEADLINE_S
@@ -100,18 +102,22 @@ async def _dial_chair(terms: Terms, notify: Notify) -> Channel:
         if terms.enough and problem.startswith(OCCUPIED) and waited >= FIRST_NOTICE_S:
             raise AlreadyRunningError
         if waited >= terms.timeout_s:
+            low, high = read_settings(os.environ, terms.given).ports or (0, 0)
+            ports = f"ports {low}-{high}" if low <= terms.port <= high else f"port {terms.port}"
             raise failure(
                 codes.HOST_MISSING,
                 f"{terms.label(0)} did not show up within {terms.timeout_s:g} s",
                 "It was not started, or this host cannot reach it at that address and port.",
                 *terms.advice([0]),
-                f"If it was started, give this host an address of it that works, and open TCP port {terms.port}.",
+                f"If it was started, give this host an address of it that works, and open TCP {ports}.",
                 tried=(f"{terms.place}: {problem}",),
             )
         if waited >= next_notice:
             advice = terms.advice([0]) if next_notice == FIRST_NOTICE_S else []
             next_notice = waited + NOTICE_EVERY_S
-            notify("\n  ".join([f"waiting up to {terms.timeout_s - waited:.0f} s for {where} ({problem})", *advice]))
+            notify(
+                "\n  ".join([f"waiting up to {terms.timeout_s - waited:.0f} s more for {where} ({problem})", *advice])
+            )
         await asyncio.sleep(min(0.01 + waited / 20, 0.5))
 
 

@@ -59,7 +59,7 @@ def test_workers_land_where_plan_said(cluster):
     refused = head.run("trainwire plan --workers 2 --resource disk=1")
     assert refused.code == 1
     assert re.search(r"node3 +10.77.0.3 +4 of 4 +1 of 1", refused.output)
-    assert "need 2 disk; the cluster has 1 disk. num_workers=1 fits." in refused.output
+    assert "need 2 disk; the cluster has 1 disk. --workers 1 fits." in refused.output
 
 
 def test_what_can_never_fit_is_refused_and_what_is_only_busy_is_waited_for(cluster):

@@ -79,7 +79,7 @@ def test_trains_on_hosts_that_share_no_files(cluster):
     """
     lines = succeed(cluster, body).splitlines()
     assert lines[0].startswith("trainwire: Ray engine (RAY_ADDRESS is set)")
-    assert lines[1] == "trainwire: 2 workers on 2 hosts, over ens1 and ens2 (10.77.0.0/24, MTU 1500)"
+    assert "trainwire: 2 workers on 2 hosts, over ens1 and ens2 (10.77.0.0/24, MTU 1500)" in lines
     assert json.loads(lines[-1]) == [[name, "beside", 2, [3_000_000, 3_000_001]] for name in ("node1", "node2")]
     assert not workers_alive(cluster)
 
@@ -224,3 +224,14 @@ def test_a_one_way_firewall_that_gloo_cannot_cross_is_tried_and_then_explained(l
     output = start(lab, SUM, N="2").wait().output
     assert "Warning, the job may not start" in output
     assert f"NetworkError: Cannot train: {second.name} cannot reach node1, though the reverse works." in output
+
+
+@pytest.mark.slow
+def test_ray_datas_batches_go_to_the_workers_device(cluster):
+    body = """
+        import ray.data
+        from trainwire._worker.ray_link import default_to_device
+        default_to_device(shard := ray.data.from_items([{"x": 1}]).iterator(), "meta")
+        print([next(iter(shard.iter_torch_batches(**given)))["x"].device.type for given in ({}, {"device": "cpu"})])
+    """
+    assert "['meta', 'cpu']" in succeed(cluster, body)

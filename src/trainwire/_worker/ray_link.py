@@ -6,6 +6,7 @@ second, so it is done only for code that shows a need.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import logging
@@ -57,6 +58,9 @@ def default_to_device(shard: Any, device: str) -> None:
 
     @functools.wraps(real)
     def iter_torch_batches(*args: Any, **kwargs: Any) -> Any:
-        return real(*args, **kwargs | ({"device": device} if kwargs.get("device", "auto") == "auto" else {}))
+        if kwargs.get("device", "auto") == "auto":
+            with contextlib.suppress(ValueError):  # older releases refuse a device beside a collate_fn
+                return real(*args, **kwargs | {"device": device})
+        return real(*args, **kwargs)
 
     shard.iter_torch_batches = iter_torch_batches

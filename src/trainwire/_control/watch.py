@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Set
 from trainwire._boot._trainwire_torch import ONE_WAY_DEADLINE_S
 from trainwire._control.crew import Crew
 from trainwire._control.desk import Desk
+from trainwire._control.ending import CLEAN_EXIT, Ending
 from trainwire._control.failures import Failure, root_cause, to_fault
 from trainwire._control.health.links import LinkWatch
 from trainwire._control.health.preemption import SIGTERM_S, Preemption
@@ -28,9 +29,7 @@ _SETTLE_S = 0.3
 _SETTLE_AT_MOST_S = 3.0
 _SAVE_AFTER_FAILURE_S = 15.0
 _UPLOAD_AFTER_FAILURE_S = 120.0
-_EXIT_S = 60.0
 _NOTICE_EVERY_S = 30.0
-_CLEAN_EXIT = events.Exited(0, False)
 
 
 class Watch:
@@ -45,10 +44,10 @@ class Watch:
         self._links = links
         self._sentry = Sentry(setting, crew, links)
         self._polls = Polls(crew, setting.recorder.notify)
+        self._ending = Ending(crew, self._is_script, self._pump_until, setting.recorder.notify)
         self._all = frozenset(range(len(crew.host_of_rank)))
         self._connected: set[int] = set()
         self._returned: set[int] = set()
-        self._exits: dict[int, Failure] = {}
         self._failures: dict[int | None, Failure] = {}
         keeper.on_row = self._sentry.hear_row
 
@@ -80,9 +79,7 @@ class Watch:
             self._keeper.close()
         if self._keeper.last_stored:
             self._sentry.check_report_counts()
-        with contextlib.suppress(Fault):  # a host that is lost now takes nothing with it
-            self._await_exit()
-        self._check_exits()
+        self._ending.release(lambda: bool(self._failures))
 
     def until(self, done: Callable[[], bool], seconds: float = float("inf")) -> bool:
         """Raises a Fault if a worker fails first."""
@@ -100,30 +97,11 @@ class Watch:
 
     @contextlib.contextmanager
     def _passing_on_ctrl_c(self) -> Iterator[None]:
-        """A script may save on its way out, as under torchrun."""
         try:
             yield
         except KeyboardInterrupt:
-            if self._is_script:
-                for rank in self._all:
-                    for order in [events.Interrupt()] * (rank not in self._returned) + [events.Release()]:
-                        self._crew.tell(rank, order)
-                with contextlib.suppress(Fault):
-                    if not self._pump_until(self._have_all_exited, 1.0):
-                        self._recorder.notify(f"the script has {SIGTERM_S:.0f} s to end; Ctrl-C again ends it now")
-                        self._pump_until(self._have_all_exited, SIGTERM_S)
+            self._ending.interrupt(self._returned)
             raise
-
-    def _have_all_exited(self) -> bool:
-        return self._exits.keys() == self._all
-
-    def _check_exits(self) -> None:
-        """A script's exit handlers are part of its work."""
-        if crashes := [exit for exit in self._exits.values() if exit.event != _CLEAN_EXIT]:
-            # A framework may abort as it shuts down, merely because a peer has left first.
-            if self._is_script and not root_cause(crashes).is_echo:
-                raise to_fault(crashes)
-            self._recorder.notify("warning, after its work was done: " + str(to_fault(crashes)).partition("\n")[0])
 
     def _await_start(self, reached: Set[int], purpose: str) -> None:
         deadline = time.monotonic() + START_TIMEOUT_S
@@ -157,20 +135,6 @@ class Watch:
             self._links.check()
         return to_fault(list(self._failures.values()))
 
-    def _await_exit(self) -> None:
-        """Lets exit handlers run and files close."""
-        for rank in self._all:
-            self._crew.tell(rank, events.Release())
-        started, patience = time.monotonic(), _EXIT_S / 4
-        while not self._pump_until(lambda: bool(self._failures) or self._have_all_exited(), patience):
-            late = ranks(self._all - self._exits.keys())
-            # A script's threads are part of its work, as under torchrun. A function's work ends when it returns.
-            if not self._is_script and time.monotonic() - started >= _EXIT_S:
-                self._recorder.notify(f"ending {late}: a thread or exit handler still ran after {_EXIT_S:.0f} s")
-                return
-            self._recorder.notify(f"waiting for the threads and exit handlers of {late}")
-            patience *= 3
-
     def _pump_until(self, done: Callable[[], bool], seconds: float) -> bool:
         deadline = time.monotonic() + seconds
         while not done():
@@ -199,7 +163,7 @@ class Watch:
         self._recorder.flush()
 
     def _handle(self, rank: int | None, host: str, event: events.Event) -> None:
-        if self._is_script and rank is not None and rank not in self._returned and event == _CLEAN_EXIT:
+        if self._is_script and rank is not None and rank not in self._returned and event == CLEAN_EXIT:
             self._handle(rank, host, events.Returned(None))  # os._exit(0)
         self._recorder.record(rank, host, event)
         if isinstance(event, events.Raised | events.Exited) and rank not in self._returned:
@@ -227,4 +191,4 @@ class Watch:
                 self._keeper.ledger.finish(rank)
                 self._desk.finish(rank)
             case events.Exited():
-                self._exits[rank] = Failure(rank, host, event, self._recorder.last_lines(rank, host))
+                self._ending.exits[rank] = Failure(rank, host, event, self._recorder.last_lines(rank, host))

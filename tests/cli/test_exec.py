@@ -78,7 +78,7 @@ def test_an_operators_variables_with_a_host_that_starts_late(lab):
     job = {"WORLD_SIZE": "3", "MASTER_ADDR": "node1", "MASTER_PORT": "23456"}
     show = "trainwire exec -- sh -c 'echo $RANK $LOCAL_RANK $NODE_RANK $MASTER_ADDR:$MASTER_PORT $GLOO_SOCKET_IFNAME'"
     early = [head.start(show, RANK="0", **job), second.start(show, RANK="1", **job)]
-    eventually(lambda: all("s for rank 2 to start" in process.output for process in early))
+    eventually(lambda: all("s more for rank 2 to start" in process.output for process in early))
     results = [process.wait() for process in (*early, second.start(show, RANK="2", **job))]
     assert [result.output.splitlines()[-1] for result in results] == [
         "0 0 0 10.77.0.1:23456 ens1",

@@ -18,7 +18,7 @@ def assert_all_fail_with(started, *texts):
 def test_a_host_that_never_shows_up_is_named_by_its_rank_on_all_the_others(lab):
     head, second, _ = networks.lan(lab, 3)
     started = [doctor(second, 3, 1), doctor(head, 3, 0, timeout=4)]
-    assert_all_fail_with(started, "s for rank 2 to start", "rank 2 did not show up within 4 s", "(host-missing)")
+    assert_all_fail_with(started, "s more for rank 2 to start", "rank 2 did not show up within 4 s", "(host-missing)")
 
 
 def test_a_missing_head_is_named_with_what_was_seen(lab):

@@ -44,6 +44,8 @@ def exec_command(
     words = job.command(outcome.placing) if job.command else list(command)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on
         signal.signal(number, signal.SIG_DFL)
+    if sys.stdout:
+        sys.stdout.flush()
     os.execvpe(words[0], words, {**os.environ, **_variables(job, outcome)})
 
 

@@ -66,7 +66,7 @@ print("READY", flush=True)
 for turn in range(turns):
     await_signal(turn)
     seconds_for(1)  # brings the ranks into step
-    print("TURN", turn, steps / seconds_for(steps), flush=True)
+    print(f"TURN {turn} {steps / seconds_for(steps)}\n", end="", flush=True)  # one write, so ranks do not mix
 await_signal(turns)  # an exit would take the CPUs from another job's last turn
 if framework == "torch":
     sys.modules["torch"].distributed.destroy_process_group()

@@ -106,3 +106,8 @@ def test_output_is_progress_for_a_script_that_gives_no_other_sign(tmp_path):
 def test_torchruns_flag_leads_to_ours(tmp_path):
     result = run(tmp_path, "--nproc_per_node=2", "train.py")
     assert (result.returncode, "Did you mean --workers?" in result.stderr) == (2, True)
+
+
+def test_a_script_of_either_framework_gets_tensorflows_thread_count_too(tmp_path):
+    script = write(tmp_path / "a.py", "import os; print(os.environ['TF_NUM_INTRAOP_THREADS'])")
+    assert run(tmp_path, "--cpus", "1", script).stdout == "[rank 0] 1\n"

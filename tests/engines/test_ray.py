@@ -235,3 +235,13 @@ def test_ray_datas_batches_go_to_the_workers_device(cluster):
         print([next(iter(shard.iter_torch_batches(**given)))["x"].device.type for given in ({}, {"device": "cpu"})])
     """
     assert "['meta', 'cpu']" in succeed(cluster, body)
+
+
+@pytest.mark.slow
+def test_ctrl_c_reaches_a_script_on_ray(cluster):
+    head = cluster.hosts[0]
+    script = "import time\ntry:\n    time.sleep(1); print('training'); time.sleep(600)\nfinally:\n    print('saved')"
+    driver = head.start(["trainwire", "run", "--backend=grpc", write(head.folder / "saves.py", script)])
+    eventually(lambda: "training" in driver.output)
+    psutil.Process(driver.process.pid).children()[0].send_signal(signal.SIGINT)
+    assert "[rank 0] saved" in driver.wait().output

@@ -59,7 +59,9 @@ def run_worker(scratch: Path, serial: int, messages_fd: int, orders_fd: int, sto
     obey_rules()
     allow_dumps(stack_file(scratch, serial))
     session, pid = Session(spec, job.framework, Link(messages_fd, orders_fd)), os.getpid()
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # an agent may have been started with it ignored
+    # An agent may have it ignored or, on Ray, blocked.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     # Runs after the user's threads and exit handlers, which may still need their peers.
     atexit.register(lambda: job.framework.disconnect() if os.getpid() == pid else None)
 

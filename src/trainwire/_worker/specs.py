@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -61,7 +62,7 @@ class WorkerSpec:
     metadata: dict[str, Any]
 
     def variables(self) -> dict[str, str]:
-        """torchrun's variables, and the pin."""
+        """torchrun's variables, TensorFlow's, and the pin. Call it in the worker."""
         numbers = {
             "RANK": self.rank,
             "ROLE_RANK": self.rank,
@@ -78,7 +79,8 @@ class WorkerSpec:
         }
         names = {"MASTER_ADDR": self.store_ip, "ROLE_NAME": "default", "TORCHELASTIC_RUN_ID": self.run_name}
         if self.tf_config:
-            names |= {"TF_CONFIG": self.tf_config, **OFF_PROXY}
+            threads = os.environ.get("TF_NUM_INTRAOP_THREADS") or os.environ["OMP_NUM_THREADS"]
+            names |= {"TF_CONFIG": self.tf_config, "TF_NUM_INTRAOP_THREADS": threads, **OFF_PROXY}
         return (
             {name: str(number) for name, number in numbers.items()}
             | names

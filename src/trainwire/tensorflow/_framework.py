@@ -33,7 +33,6 @@ class Tensorflow(Framework):
         check_keras(self.keras_use)
         if self.keras_use:
             prefer_legacy_keras()
-        os.environ.setdefault("TF_NUM_INTRAOP_THREADS", os.environ["OMP_NUM_THREADS"])
         if spec.gpus or not self.is_script:  # the strategy takes every GPU that it sees
             visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[index] for index in spec.gpus)

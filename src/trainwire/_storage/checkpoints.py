@@ -71,14 +71,15 @@ class Checkpoints:
         files.pop(METADATA_FILE, None)  # users may change it later
         if metadata:
             Checkpoint(whole).set_metadata({**metadata, **Checkpoint(whole).get_metadata()})
-        before, name = self.entries, name or self._next_name()
-        if nested := [e.name for e in before if e.name.startswith(f"{name}/") or name.startswith(f"{e.name}/")]:
-            raise ValueError(f"checkpoint_dir_name={name!r} and the checkpoint {nested[0]!r} lie one inside the other")
+        before = self.entries
 
         def enlist(entry: Entry) -> None:
-            self._save(to_keep([*(other for other in before if other.name != name), entry], keep), 1)
+            self._save(to_keep([*(other for other in before if other.name != entry.name), entry], keep), 1)
 
-        self.shelf.put(Entry(name, metrics, files), whole, enlist)
+        with self.shelf.sparing(whole):
+            name = name or self._next_name()
+            self._refuse_nesting(name)
+            self.shelf.put(Entry(name, metrics, files), whole, enlist)
         shutil.rmtree(whole.parent, ignore_errors=True)
         kept = {(entry.name, entry.folder) for entry in self.entries}
         gone = [entry for entry in before if (entry.name, entry.folder) not in kept]
@@ -102,7 +103,12 @@ class Checkpoints:
         self.shelf.write(INDEX_FILE, encode_index(index))
         self._index = index
 
+    def _refuse_nesting(self, name: str) -> None:
+        for other in (entry.name for entry in self.entries):
+            if other.startswith(f"{name}/") or name.startswith(f"{other}/"):
+                raise ValueError(f"checkpoint_dir_name={name!r} and the checkpoint {other!r} lie one inside the other")
+
     def _next_name(self) -> str:
-        while self.shelf.has(name := f"checkpoint_{self._index.numbered:06d}"):
+        while self.shelf.is_taken(name := f"checkpoint_{self._index.numbered:06d}"):
             self._index.numbered += 1
         return name

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Protocol
 
@@ -29,6 +29,12 @@ class Shelf(Protocol):
         """Replaces it in one step."""
 
     def has(self, name: str) -> bool: ...
+
+    def is_taken(self, name: str) -> bool:
+        """Like `has`, with the patience of an upload."""
+
+    def sparing(self, whole: Path) -> contextlib.AbstractContextManager[None]:
+        """Around all that storing `whole` takes. If a server fails meanwhile, the files are kept for the user."""
 
     def put(self, entry: Entry, whole: Path, enlist: Callable[[Entry], None]) -> None:
         """Takes in the folder `whole`. Calls `enlist` once it is safe, and before any earlier one is touched."""
@@ -57,6 +63,11 @@ class LocalShelf:
 
     def has(self, name: str) -> bool:
         return (self._folder / name).exists()
+
+    is_taken = has
+
+    def sparing(self, whole: Path) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()  # a full disk needs the room back
 
     def put(self, entry: Entry, whole: Path, enlist: Callable[[Entry], None]) -> None:
         for folder in (whole, whole.parent):
@@ -104,15 +115,22 @@ class RemoteShelf:
     def has(self, name: str) -> bool:
         return remote.persistently(lambda: remote.exists(self.place / name))
 
-    def put(self, entry: Entry, whole: Path, enlist: Callable[[Entry], None]) -> None:
+    def is_taken(self, name: str) -> bool:
+        return remote.persistently(lambda: remote.exists(self.place / name), remote.UPLOAD_RETRY_S)
+
+    @contextlib.contextmanager
+    def sparing(self, whole: Path) -> Iterator[None]:
         try:
-            if remote.persistently(lambda: remote.exists(self.place / entry.name), remote.UPLOAD_RETRY_S):
-                entry = replace(entry, folder=f"{entry.name}.{secrets.token_hex(4)}")
-            remote.upload_folder(whole, self.place_of(entry))
-            enlist(entry)
+            yield
         except OSError as error:
             kept = whole.rename(self._cache.with_name(f"unsent-{secrets.token_hex(4)}"))
             raise OSError(f"{error.strerror or error}. Its files are kept in {kept}") from error
+
+    def put(self, entry: Entry, whole: Path, enlist: Callable[[Entry], None]) -> None:
+        if self.is_taken(entry.name):
+            entry = replace(entry, folder=f"{entry.name}.{secrets.token_hex(4)}")
+        remote.upload_folder(whole, self.place_of(entry))
+        enlist(entry)
         shutil.rmtree(self._cache, ignore_errors=True)
         self._cached(entry).parent.mkdir(parents=True)
         whole.rename(self._cached(entry))

@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -38,6 +39,9 @@ def pytest_configure():
     )
     for name in [name for name in os.environ if name.startswith(prefixes)]:
         del os.environ[name]
+    # A shell's background job ignores Ctrl-C, and so would every process that a test sends it to.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

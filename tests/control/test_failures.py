@@ -106,7 +106,6 @@ STUBBORN = """
         ctypes.PyDLL(None).sleep(600)  # holding the GIL
 
     scaling, run = trainwire.ScalingConfig(num_workers=2), trainwire.RunConfig("run", sys.argv[1])
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     Trainer(train, scaling_config=scaling, run_config=run).fit()
 """
 

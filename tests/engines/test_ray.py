@@ -123,12 +123,7 @@ def test_gpus_that_ray_reserved_lead_to_nccl_and_a_clear_word_on_what_it_cannot_
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_worker_and_no_reservation_outlives_the_driver(cluster, number):
-    body = """
-        import signal
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        fit(lambda: (print("asleep"), time.sleep(600)))
-    """
-    driver = start(cluster, body)
+    driver = start(cluster, 'fit(lambda: (print("asleep"), time.sleep(600)))')
     eventually(lambda: driver.output.count("asleep") == 2)
     assert workers_alive(cluster)
     psutil.Process(driver.process.pid).children()[0].send_signal(number)

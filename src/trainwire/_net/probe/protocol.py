@@ -30,6 +30,7 @@ _SIZE = struct.Struct("!H")
 _RATE = struct.Struct("!d")
 _SIGNATURE_BYTES = 16
 _CHUNK_BYTES = 1 << 19
+_SINK = bytearray(_CHUNK_BYTES)  # never read, so all connections share it; one each would grow with the cluster
 _STALL_S = 0.02
 _STALLED_STREAM_S = 0.25
 
@@ -134,12 +135,11 @@ async def _flood(sock: socket.socket) -> None:
 
 async def _drain(sock: socket.socket, seconds: float) -> float:
     loop = asyncio.get_running_loop()
-    buffer = bytearray(_CHUNK_BYTES)
-    if not await loop.sock_recv_into(sock, buffer):  # not counted: it piled up before the clock started
+    if not await loop.sock_recv_into(sock, _SINK):  # not counted: it piled up before the clock started
         return 0.0
     received, flowing_s = 0, 0.0
     started = now = time.monotonic()
-    while (size := await loop.sock_recv_into(sock, buffer)) > 0:
+    while (size := await loop.sock_recv_into(sock, _SINK)) > 0:
         received += size
         before, now = now, time.monotonic()
         # A stall means that one end had no CPU. It would swamp a short stream, so the stream goes on.

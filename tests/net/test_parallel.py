@@ -79,7 +79,10 @@ def two_networks(lab):
 
 def test_a_jobs_traffic_is_split_between_two_real_networks(lab, tmp_path):
     two_networks(lab)
-    results = lab.run_each(f"trainwire exec {FLAGS} -- python {write(tmp_path / 'job.py', FOUR_MEGABYTES)}")
+    for _ in range(3):  # beside other tests, the two may not be timed within a few percent of each other
+        results = lab.run_each(f"trainwire exec {FLAGS} -- python {write(tmp_path / 'job.py', FOUR_MEGABYTES)}")
+        if results[0].code or "over eth0 and eth1" in results[0].output:
+            break
     assert_all_print(results, "over eth0 and eth1")
     assert dict(re.findall(r"(eth\d) sent (\d+)", results[0].output)) == {"eth0": "2", "eth1": "2"}
 

@@ -21,7 +21,8 @@ from trainwire._net.settings import forwarded_variables
 
 REPLY_DEADLINE_S = 60.0
 # For each further timing of a loser: the share of the best speed that it must have shown.
-_RETIMINGS = (1 / 8, 1 / 8, NEAR_TIE, NEAR_TIE)
+# None at first, since one stream on a busy host can show any speed.
+_RETIMINGS = (0, 1 / 8, 1 / 8, NEAR_TIE, NEAR_TIE)
 # A host that gets through shows its peer its own outside address, which a second round can then try.
 _DETOUR_ROUNDS = 2
 _MAX_NAMES = 16

@@ -18,7 +18,6 @@ for _ in range(4):
     dist.all_reduce(torch.ones(250_000))
 for name, counters in psutil.net_io_counters(pernic=True).items():
     print(name, "sent", round((counters.bytes_sent - before[name].bytes_sent) / 1e6), flush=True)
-dist.destroy_process_group()
 """
 
 

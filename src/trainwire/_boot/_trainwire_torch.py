@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import functools
+import glob
 import os
 import socket
 import sys
 import threading
+import time
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -23,6 +26,8 @@ ONE_WAY_DEADLINE_S = 10.0
 
 _NAMELESS_IP = "127.116.119.1"  # on loopback, and in no hosts file
 _OWN_NAME_S = 0.1
+_GLOO_THREAD = b"(pt_gloo_runloop)"
+_GLOO_REST_S = 1.0
 
 
 def pin(dist: Any) -> None:
@@ -32,6 +37,7 @@ def pin(dist: Any) -> None:
         _stop_reverse_lookups(dist)
         _bound_getfqdn()
         _free_groups_after_reducers(dist)
+        atexit.register(_let_gloo_come_to_rest)
 
 
 def _pin_gloo(dist: Any) -> None:
@@ -190,6 +196,28 @@ def _free_groups_after_reducers(dist: Any) -> None:
 
     with contextlib.suppress(AttributeError):
         real, dist.Reducer.__init__ = dist.Reducer.__init__, init
+
+
+def _let_gloo_come_to_rest() -> None:
+    """Prevents an abort at the end of a script that leaves a group alive.
+
+    Gloo's threads take the GIL to free a finished collective's tensors. Python ends a thread that still waits for it
+    at exit, and ending this one aborts the process. Destroying the group instead could wait for a lost peer.
+    """
+    deadline, quiet_looks = time.monotonic() + _GLOO_REST_S, 0
+    # A thread that waits for the GIL looks asleep too, so one look does not tell.
+    while quiet_looks < 3 and time.monotonic() < deadline and (states := _gloo_thread_states()):
+        quiet_looks = 0 if b"R" in states else quiet_looks + 1
+        time.sleep(0.002)
+
+
+def _gloo_thread_states() -> set[bytes]:
+    """As Linux's letters. Empty elsewhere."""
+    states = set()
+    for path in glob.glob("/proc/self/task/*/stat"):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            states.update(file.read().partition(_GLOO_THREAD)[2].split()[:1])
+    return states
 
 
 def count_collectives() -> Any:

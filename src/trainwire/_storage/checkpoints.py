@@ -12,6 +12,7 @@ from trainwire._config import CheckpointConfig
 from trainwire._storage.checkpoint import METADATA_FILE, Checkpoint
 from trainwire._storage.files import Manifest, find_damage, merge_into
 from trainwire._storage.index import INDEX_FILE, Entry, Index, decode_index, encode_index, index_from_log, to_keep
+from trainwire._storage.remote import UPLOAD_RETRY_S
 from trainwire._storage.shelves import Shelf
 
 
@@ -109,6 +110,6 @@ class Checkpoints:
                 raise ValueError(f"checkpoint_dir_name={name!r} and the checkpoint {other!r} lie one inside the other")
 
     def _next_name(self) -> str:
-        while self.shelf.is_taken(name := f"checkpoint_{self._index.numbered:06d}"):
+        while self.shelf.has(name := f"checkpoint_{self._index.numbered:06d}", UPLOAD_RETRY_S):
             self._index.numbered += 1
         return name

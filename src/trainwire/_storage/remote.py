@@ -17,7 +17,7 @@ from trainwire._storage.paths import Place
 T = TypeVar("T")
 
 _BUFFER_BYTES = 8 << 20
-_RETRY_S = 10.0
+RETRY_S = 10.0
 UPLOAD_RETRY_S = 60.0  # giving up ends the run
 
 
@@ -90,7 +90,7 @@ def remove_folder(place: Place) -> None:
         place.filesystem.delete_dir(place.path)
 
 
-def persistently(action: Callable[[], T], seconds: float = _RETRY_S) -> T:
+def persistently(action: Callable[[], T], seconds: float = RETRY_S) -> T:
     """Outlasts a server's restart, on top of the client's own quick retries."""
     deadline = math.inf
     while True:

@@ -28,10 +28,7 @@ class Shelf(Protocol):
     def write(self, name: str, data: bytes) -> None:
         """Replaces it in one step."""
 
-    def has(self, name: str) -> bool: ...
-
-    def is_taken(self, name: str) -> bool:
-        """Like `has`, with the patience of an upload."""
+    def has(self, name: str, retry_s: float = remote.RETRY_S) -> bool: ...
 
     def sparing(self, whole: Path) -> contextlib.AbstractContextManager[None]:
         """Around all that storing `whole` takes. If a server fails meanwhile, the files are kept for the user."""
@@ -61,10 +58,8 @@ class LocalShelf:
     def write(self, name: str, data: bytes) -> None:
         write_whole(self._folder / name, data, is_private=name.endswith(".pickle"))  # a config may hold a token
 
-    def has(self, name: str) -> bool:
+    def has(self, name: str, retry_s: float = 0) -> bool:
         return (self._folder / name).exists()
-
-    is_taken = has
 
     def sparing(self, whole: Path) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()  # a full disk needs the room back
@@ -112,11 +107,8 @@ class RemoteShelf:
     def write(self, name: str, data: bytes) -> None:
         remote.persistently(lambda: remote.write_bytes(self.place / name, data))
 
-    def has(self, name: str) -> bool:
-        return remote.persistently(lambda: remote.exists(self.place / name))
-
-    def is_taken(self, name: str) -> bool:
-        return remote.persistently(lambda: remote.exists(self.place / name), remote.UPLOAD_RETRY_S)
+    def has(self, name: str, retry_s: float = remote.RETRY_S) -> bool:
+        return remote.persistently(lambda: remote.exists(self.place / name), retry_s)
 
     @contextlib.contextmanager
     def sparing(self, whole: Path) -> Iterator[None]:
@@ -127,7 +119,7 @@ class RemoteShelf:
             raise OSError(f"{error.strerror or error}. Its files are kept in {kept}") from error
 
     def put(self, entry: Entry, whole: Path, enlist: Callable[[Entry], None]) -> None:
-        if self.is_taken(entry.name):
+        if self.has(entry.name, remote.UPLOAD_RETRY_S):
             entry = replace(entry, folder=f"{entry.name}.{secrets.token_hex(4)}")
         remote.upload_folder(whole, self.place_of(entry))
         enlist(entry)

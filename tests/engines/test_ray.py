@@ -228,6 +228,7 @@ def test_ray_datas_batches_go_to_the_workers_device(cluster):
         from trainwire._worker.ray_link import default_to_device
         default_to_device(shard := ray.data.from_items([{"x": 1}]).iterator(), "meta")
         print([next(iter(shard.iter_torch_batches(**given)))["x"].device.type for given in ({}, {"device": "cpu"})])
+        assert list(shard.iter_torch_batches(collate_fn=len)) == [1]
     """
     assert "['meta', 'cpu']" in succeed(cluster, body)
 

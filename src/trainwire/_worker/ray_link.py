@@ -6,7 +6,6 @@ second, so it is done only for code that shows a need.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 import logging
@@ -59,8 +58,11 @@ def default_to_device(shard: Any, device: str) -> None:
     @functools.wraps(real)
     def iter_torch_batches(*args: Any, **kwargs: Any) -> Any:
         if kwargs.get("device", "auto") == "auto":
-            with contextlib.suppress(ValueError):  # older releases refuse a device beside a collate_fn
+            try:
                 return real(*args, **kwargs | {"device": device})
+            except ValueError:
+                if kwargs.get("collate_fn") is None:  # older releases refuse a device beside one
+                    raise
         return real(*args, **kwargs)
 
     shard.iter_torch_batches = iter_torch_batches

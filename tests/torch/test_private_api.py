@@ -49,7 +49,7 @@ ENDS_WHILE_GLOO_WANTS_THE_GIL = """
         sys.exit(print(codes))
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    sys.setswitchinterval(100)
+    sys.setswitchinterval(1)
     dist.all_gather([torch.empty(5_000_000)], torch.ones(5_000_000), async_op=True)
     ctypes.PyDLL(None).usleep(200_000)  # keeps the GIL
 """

@@ -26,7 +26,7 @@ ONE_WAY_DEADLINE_S = 10.0
 
 _NAMELESS_IP = "127.116.119.1"  # on loopback, and in no hosts file
 _OWN_NAME_S = 0.1
-_GLOO_THREAD = b"(pt_gloo_runloop)"
+_GLOO_THREAD = b"pt_gloo_runloop"
 _GLOO_REST_S = 1.0
 
 
@@ -213,11 +213,14 @@ def _let_gloo_come_to_rest() -> None:
 
 def _gloo_thread_states() -> set[bytes]:
     """As Linux's letters. Empty elsewhere."""
-    states = set()
-    for path in glob.glob("/proc/self/task/*/stat"):
+    others: dict[bytes, set[bytes]] = {}
+    for path in set(glob.glob("/proc/self/task/*/stat")) - {f"/proc/self/task/{threading.get_native_id()}/stat"}:
         with contextlib.suppress(OSError), open(path, "rb") as file:
-            states.update(file.read().partition(_GLOO_THREAD)[2].split()[:1])
-    return states
+            name, _, rest = file.read().partition(b"(")[2].rpartition(b") ")
+            others.setdefault(name, set()).add(rest[:1])
+    if _GLOO_THREAD in others:
+        return others[_GLOO_THREAD]
+    return set().union(*others.values()) if count_groups() else set()  # older releases do not name them
 
 
 def count_collectives() -> Any:

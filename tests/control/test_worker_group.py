@@ -25,11 +25,14 @@ def test_workers_live_between_calls_and_survive_an_exception():
         group.execute(print)
 
 
-def test_a_worker_that_dies_ends_the_group():
+def test_a_worker_that_dies_ends_the_group(capfd):
     group = WorkerGroup(2)
     with pytest.raises(WorkerGroupError, match=r"Rank 1 on \S+ exited with code 3"):
         group.execute(lambda: os._exit(3) if rank() else time.sleep(600))
     assert not group.workers
+    assert "finished" not in capfd.readouterr().err
+    with pytest.raises(RuntimeError, match="shut down"):
+        group.execute(print)
 
 
 @pytest.mark.parametrize(

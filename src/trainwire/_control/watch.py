@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 
 from trainwire._boot._trainwire_torch import ONE_WAY_DEADLINE_S
 from trainwire._control.crew import Crew
@@ -95,6 +95,12 @@ class Watch:
             raise
         return is_done
 
+    def blame(self, failures: Sequence[Failure]) -> Fault:
+        """Raises instead if a lost host or a broken link lies behind them."""
+        if root_cause(failures).is_echo:
+            self._links.check()
+        return to_fault(failures)
+
     @contextlib.contextmanager
     def _passing_on_ctrl_c(self) -> Iterator[None]:
         try:
@@ -131,9 +137,7 @@ class Watch:
         self._pump_until(lambda: not self._keeper.ledger.is_one_behind(self._failures.keys()), patience)
         self._pump_until(lambda: not (self._keeper.is_uploading and may_get_checkpoint()), _UPLOAD_AFTER_FAILURE_S)
         self._pump_until(lambda: not self.preemption.awaits_handlers({*self._returned, *self._failures}), SIGTERM_S)
-        if root().is_echo:
-            self._links.check()
-        return to_fault(list(self._failures.values()))
+        return self.blame(list(self._failures.values()))
 
     def _pump_until(self, done: Callable[[], bool], seconds: float) -> bool:
         deadline = time.monotonic() + seconds

@@ -65,6 +65,7 @@ class WorkerGroup:
             num_workers=num_workers, use_gpu=use_gpu, resources_per_worker=resources_per_worker, **placement
         )
         framework, held = self._framework(), contextlib.ExitStack()
+        self._held = held
         self._close = weakref.finalize(self, held.close)
         self.workers: list[Worker] = []
         with self._ending_on_error():
@@ -130,7 +131,7 @@ class WorkerGroup:
                 self._crew.answer(rank, self._idle.pop(rank)[0], packed)
             self._watch.until(lambda: len(outcomes()) == len(ranks) or bool(failures()))
             if not self._watch.until(lambda: len(outcomes()) == len(ranks), _AFTER_ERROR_S):
-                raise to_fault(failures())
+                raise self._watch.blame(failures())
         if failures():
             raise to_fault(failures()).error
         return [pickle.loads(last.value) for last in outcomes().values() if isinstance(last, Returned) and last.value]
@@ -140,7 +141,9 @@ class WorkerGroup:
         try:
             yield
         except BaseException as error:
-            self.shutdown()
-            if isinstance(error, Fault):
-                raise error.error from None
-            raise
+            self.workers = []
+            self._close.detach()
+            with self._held:  # so that the run hears how it ended
+                if isinstance(error, Fault):
+                    raise error.error from None
+                raise

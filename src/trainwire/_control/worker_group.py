@@ -141,9 +141,8 @@ class WorkerGroup:
         try:
             yield
         except BaseException as error:
-            self.workers = []
-            self._close.detach()
-            with self._held:  # so that the run hears how it ended
+            with self._held.pop_all():  # so that the run hears how it ended
+                self.shutdown()
                 if isinstance(error, Fault):
                     raise error.error from None
                 raise

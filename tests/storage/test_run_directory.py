@@ -18,7 +18,7 @@ from trainwire._storage.checkpoints import share_folder
 from trainwire._storage.event_log import read_events
 from trainwire._storage.metrics import to_plain
 from trainwire._storage.run_directory import RunDirectory
-from trainwire._storage.shelves import LocalShelf
+from trainwire._storage.stores import LocalStore
 
 REPORTS = itertools.count()
 
@@ -37,7 +37,7 @@ def commit(run, text, name=None, keep=None):
 
 
 def latest(run):
-    return (run.checkpoints.latest_sound(lambda *_: None) / "weights").read_text()
+    return (run.checkpoints.latest_intact(lambda *_: None) / "weights").read_text()
 
 
 def test_a_run_stored_in_format_1_opens():
@@ -86,7 +86,7 @@ def test_a_crash_at_any_step_of_a_commit_leaves_a_whole_checkpoint(tmp_path, nam
 def test_a_damaged_index_is_rebuilt_from_the_log_and_a_newer_one_is_refused(tmp_path, capsys):
     with opened(tmp_path) as run:
         commit(run, "first")
-    index = LocalShelf(run.path).read("checkpoints.json")
+    index = LocalStore(run.path).read("checkpoints.json")
     (run.path / "checkpoints.json").write_bytes(index[:30])
     with opened(tmp_path) as run:
         assert latest(run) == "first"

@@ -17,7 +17,15 @@ from trainwire._control.crew import START_DEADLINE_S, Crew
 from trainwire._engines.base import Notify, T
 from trainwire._errors import ControllerError, TrainingFailedError
 from trainwire._net.report import PortRange
-from trainwire._storage.files import FolderWriter, Manifest, Piece, read_files, read_pieces, stock_of, take_stock
+from trainwire._storage.files import (
+    FolderWriter,
+    Manifest,
+    Piece,
+    folder_totals,
+    manifest_totals,
+    read_files,
+    read_pieces,
+)
 from trainwire._worker import transfer
 from trainwire._worker.agent import PIECES_PER_CALL, HostAgent
 from trainwire._worker.working_directory import list_working_directory
@@ -49,13 +57,13 @@ class Courier:
             if manifest is None:
                 shutil.rmtree(target, ignore_errors=True)
                 manifest = self._write(self._read_through_engine(host, folder), target)
-        if stock_of(manifest) != stock:
+        if manifest_totals(manifest) != stock:
             raise OSError("its files changed while they were being stored")
         return manifest
 
     def push(self, host: int, source: Path, target: str) -> str:
         with self._turns:
-            if host in self.addresses and take_stock(source)[1] >= _DIRECT_FROM_BYTES:
+            if host in self.addresses and folder_totals(source)[1] >= _DIRECT_FROM_BYTES:
                 with self._falling_back(host), transfer.enter(self._door(host, target, sends=False)) as sock:
                     transfer.send_pieces(sock, self._until_cancelled(read_pieces(source)))
                     transfer.await_receipt(sock)

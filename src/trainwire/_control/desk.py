@@ -62,9 +62,9 @@ class Desk:
                 self._crew.answer(rank, number, outcome)
         for listing in [listing for listing in self._listings if self._keeper.has_dealt_with(listing[2].reports)]:
             self._listings.remove(listing)
-            shelf = self._checkpoints.shelf
-            kept = [(entry.name, shelf.place_of(entry).path, entry.metrics) for entry in self._checkpoints.entries]
-            self._crew.answer(*listing[:2], (shelf.place.filesystem is None, kept))
+            store = self._checkpoints.store
+            kept = [(entry.name, store.place_of(entry).path, entry.metrics) for entry in self._checkpoints.entries]
+            self._crew.answer(*listing[:2], (store.place.filesystem is None, kept))
         for fetch in [fetch for fetch in self._fetches if fetch[2].done()]:
             self._fetches.remove(fetch)
             self._crew.answer(*fetch[:2], fetch[2].exception() or fetch[2].result())
@@ -88,7 +88,7 @@ class Desk:
             if entry is None:
                 raise FileNotFoundError(f"The checkpoint {name} is no longer kept.")
             target = f"{self._inboxes[host]}/{secrets.token_hex(4)}"
-            return self._courier.push(host, self._checkpoints.shelf.local_copy(entry), target)
+            return self._courier.push(host, self._checkpoints.store.local_copy(entry), target)
 
         self._remove_stale_copies()
         key = (host, name, _fingerprint(entry) if entry else 0)

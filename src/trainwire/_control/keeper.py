@@ -23,7 +23,7 @@ from trainwire._errors import ControllerError
 from trainwire._net.explain.words import ranks
 from trainwire._storage.checkpoint import Checkpoint, checkpoint_at
 from trainwire._storage.checkpoints import share_folder
-from trainwire._storage.files import Manifest, stock_of
+from trainwire._storage.files import Manifest, manifest_totals
 from trainwire._storage.index import Entry
 from trainwire._worker.events import Reported, Share
 
@@ -168,9 +168,9 @@ class Keeper:
         if error := commit.exception():
             raise self._cannot_store(run.place, error)
         entry, removed = commit.result()
-        self._setting.recorder.checkpoint_stored(entry, row.index, stock_of(entry.files)[1], removed)
+        self._setting.recorder.checkpoint_stored(entry, row.index, manifest_totals(entry.files)[1], removed)
         self.last_stored = row
-        return checkpoint_at(run.checkpoints.shelf.place_of(entry))
+        return checkpoint_at(run.checkpoints.store.place_of(entry))
 
     def _cannot_store(self, place: object, error: BaseException) -> ControllerError:
         while len(self._queue) > bool(self._commit):  # one that is being stored still finishes

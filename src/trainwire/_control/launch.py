@@ -121,10 +121,10 @@ class Launch:
 
         def warn(entry: Entry, damage: str) -> None:
             self._setting.recorder.note("checkpoint_removed", name=entry.name, reason="damaged")
-            self._notify(f"warning: {checkpoints.shelf.place_of(entry)} is damaged, and will not be used: {damage}")
+            self._notify(f"warning: {checkpoints.store.place_of(entry)} is damaged, and will not be used: {damage}")
 
-        if folder := checkpoints.latest_sound(warn):
-            self._notify(f"resuming from {checkpoints.shelf.place_of(checkpoints.entries[-1])}")
+        if folder := checkpoints.latest_intact(warn):
+            self._notify(f"resuming from {checkpoints.store.place_of(checkpoints.entries[-1])}")
         elif first:
             # Hosts that see the run directory need not see this, so it is copied in.
             self._notify(f"starting from {first.path}")

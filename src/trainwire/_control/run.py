@@ -72,7 +72,7 @@ def open_run(
         recorder.notify(f"{choice}, {size}" + f", run directory {run.place}" * is_kept)
         held.enter_context(around_run(context))
         for name, data in inputs.saved_files.items():
-            run.checkpoints.shelf.write(name, data)
+            run.checkpoints.store.write(name, data)
         engine = open_engine(choice, secrets.token_bytes(32), config.worker_runtime_env, scaling.use_gpu)
         yield Setting(job, inputs, context, run, recorder), held.enter_context(contextlib.closing(engine))
 
@@ -169,7 +169,7 @@ class _Supervisor:
 def _result(setting: Setting) -> Result:
     checkpoints, recorder = setting.run.checkpoints, setting.recorder
     keep, value = setting.config.checkpoint_config, _load_return_value(recorder)
-    return result_of(checkpoints.shelf, checkpoints.entries, keep, recorder.last_metrics, return_value=value)
+    return result_of(checkpoints.store, checkpoints.entries, keep, recorder.last_metrics, return_value=value)
 
 
 def _load_return_value(recorder: Recorder) -> Any:

@@ -12,7 +12,7 @@ from trainwire._config import CheckpointConfig, FailureConfig, NetworkConfig, Ru
 from trainwire._storage.metrics import to_plain
 from trainwire._storage.result import holds_run
 from trainwire._storage.run_directory import FUNCTION_FILE, TRAINER_FILE
-from trainwire._storage.shelves import Shelf
+from trainwire._storage.stores import CheckpointStore
 from trainwire._worker.script import WithConfig
 
 FORMAT = 1
@@ -30,21 +30,21 @@ def files_for(arguments: Mapping[str, Any], datasets: list[str], function: bytes
     return {FUNCTION_FILE: function if is_small else b"", TRAINER_FILE: json.dumps(document, indent=1).encode()}
 
 
-def arguments_from(shelf: Shelf, given: Mapping[str, Any], classes: Mapping[str, type]) -> dict[str, Any]:
-    if not holds_run(shelf):
-        raise ValueError(f"restore(path): {shelf.place} is not a trainwire run directory.")
-    stored, datasets = _read(shelf, {"scaling_config": ScalingConfig, **classes})
+def arguments_from(store: CheckpointStore, given: Mapping[str, Any], classes: Mapping[str, type]) -> dict[str, Any]:
+    if not holds_run(store):
+        raise ValueError(f"restore(path): {store.place} is not a trainwire run directory.")
+    stored, datasets = _read(store, {"scaling_config": ScalingConfig, **classes})
     arguments = stored | {name: value for name, value in given.items() if value is not None}
     if missing := sorted(set(datasets) - set(arguments.get("datasets", ()))):
         raise ValueError(f"restore(datasets): datasets are not stored, so pass {missing[0]!r} again.")
     if "train_loop_per_worker" not in arguments:
-        function, config = _load_function(shelf)
+        function, config = _load_function(store)
         arguments = {"train_loop_per_worker": function, "train_loop_config": config} | arguments
-    elif "train_loop_config" not in arguments and shelf.read(FUNCTION_FILE):
-        arguments["train_loop_config"] = _load_function(shelf)[1]
-    storage, _, name = shelf.place.path.rpartition("/")
+    elif "train_loop_config" not in arguments and store.read(FUNCTION_FILE):
+        arguments["train_loop_config"] = _load_function(store)[1]
+    storage, _, name = store.place.path.rpartition("/")
     config = own_config("restore(run_config)", arguments.get("run_config"), RunConfig)
-    where = {"name": name, "storage_path": storage or "/", "storage_filesystem": shelf.place.filesystem}
+    where = {"name": name, "storage_path": storage or "/", "storage_filesystem": store.place.filesystem}
     return arguments | {"run_config": dataclasses.replace(config, **where)}
 
 
@@ -54,11 +54,11 @@ def _plain(value: Any) -> Any:
     return to_plain(value)
 
 
-def _read(shelf: Shelf, classes: Mapping[str, type]) -> tuple[dict[str, Any], list[str]]:
+def _read(store: CheckpointStore, classes: Mapping[str, type]) -> tuple[dict[str, Any], list[str]]:
     def build(fields: Mapping[str, Any], kinds: Mapping[str, type]) -> dict[str, Any]:
         return {name: kinds[name](**v) if name in kinds and v is not None else v for name, v in fields.items()}
 
-    if (data := shelf.read(TRAINER_FILE)) is None:
+    if (data := store.read(TRAINER_FILE)) is None:
         return {}, []
     try:
         document = json.loads(data)
@@ -69,14 +69,14 @@ def _read(shelf: Shelf, classes: Mapping[str, type]) -> tuple[dict[str, Any], li
         return arguments, list(document["datasets"])
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise ValueError(
-            f"restore(path): cannot read {shelf.place / TRAINER_FILE}: {error}. "
+            f"restore(path): cannot read {store.place / TRAINER_FILE}: {error}. "
             "A new trainer with the same name and storage_path resumes without it."
         ) from None
 
 
-def _load_function(shelf: Shelf) -> tuple[Any, Any]:
+def _load_function(store: CheckpointStore) -> tuple[Any, Any]:
     try:
-        if not (data := shelf.read(FUNCTION_FILE)):
+        if not (data := store.read(FUNCTION_FILE)):
             raise FileNotFoundError(f"none was stored, or it was larger than {MAX_FUNCTION_BYTES >> 20} MiB")
         call = pickle.loads(data)
     except Exception as error:

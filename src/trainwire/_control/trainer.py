@@ -14,7 +14,7 @@ from trainwire._control.pickling import pack_function, takes_config
 from trainwire._control.run import run_job
 from trainwire._control.setting import Inputs
 from trainwire._storage.checkpoint import Checkpoint, local_folder, own_checkpoint
-from trainwire._storage.result import Result, holds_run, open_shelf
+from trainwire._storage.result import Result, holds_run, open_store
 from trainwire._worker.process import Job
 from trainwire._worker.specs import Framework
 
@@ -73,7 +73,7 @@ class Trainer:
 
     @classmethod
     def can_restore(cls, path: str | os.PathLike[str], storage_filesystem: Any = None) -> bool:
-        return holds_run(open_shelf(path, storage_filesystem))
+        return holds_run(open_store(path, storage_filesystem))
 
     @classmethod
     def restore(
@@ -90,7 +90,7 @@ class Trainer:
         Without `train_loop_per_worker` this unpickles the stored function, so restore only runs that you trust.
         """
         given = {"train_loop_per_worker": train_loop_per_worker, "train_loop_config": train_loop_config, **arguments}
-        return cls(**saved_trainer.arguments_from(open_shelf(path, storage_filesystem), given, cls._config_classes()))
+        return cls(**saved_trainer.arguments_from(open_store(path, storage_filesystem), given, cls._config_classes()))
 
     def _framework(self) -> Framework:
         return Framework()

@@ -15,7 +15,7 @@ from typing import Any
 
 from trainwire._config import check_type
 from trainwire._storage import remote
-from trainwire._storage.paths import Place, local_filesystem, locate, write_whole
+from trainwire._storage.paths import Place, local_filesystem, locate, write_atomically
 
 METADATA_FILE = ".metadata.json"  # Ray's name, so that checkpoints move between the two
 
@@ -71,7 +71,7 @@ class Checkpoint:
         if self._place.filesystem:
             remote.write_bytes(self._place / METADATA_FILE, data)
         else:
-            write_whole(self._folder() / METADATA_FILE, data)
+            write_atomically(self._folder() / METADATA_FILE, data)
 
     def update_metadata(self, metadata: dict[str, Any]) -> None:
         self.set_metadata({**self.get_metadata(), **metadata})

@@ -1,4 +1,4 @@
-"""A run's checkpoints: adding one, dropping the surplus, and finding the latest that is sound."""
+"""A run's checkpoints: adding one, dropping the surplus, and finding the latest that is intact."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from trainwire._storage.checkpoint import METADATA_FILE, Checkpoint
 from trainwire._storage.files import Manifest, find_damage, merge_into
 from trainwire._storage.index import INDEX_FILE, Entry, Index, decode_index, encode_index, index_from_log, to_keep
 from trainwire._storage.remote import UPLOAD_RETRY_S
-from trainwire._storage.shelves import Shelf
+from trainwire._storage.stores import CheckpointStore
 
 
 def share_folder(staging: Path, report: int, rank: int) -> Path:
@@ -21,20 +21,22 @@ def share_folder(staging: Path, report: int, rank: int) -> Path:
     return staging / f"report{report}" / f"rank{rank}"
 
 
-def read_index(shelf: Shelf, events: Callable[[], Iterable[dict[str, Any]]], warn: Callable[[str], None]) -> Index:
-    data = shelf.read(INDEX_FILE)
+def read_index(
+    store: CheckpointStore, events: Callable[[], Iterable[dict[str, Any]]], warn: Callable[[str], None]
+) -> Index:
+    data = store.read(INDEX_FILE)
     if data is not None and (index := decode_index(data)):
         return index
     if data is not None:
-        warn(f"{shelf.place / INDEX_FILE} is damaged, so checkpoints are listed from the log, without their checksums")
+        warn(f"{store.place / INDEX_FILE} is damaged, so checkpoints are listed from the log, without their checksums")
     index = index_from_log(events())
-    index.checkpoints = [entry for entry in index.checkpoints if shelf.has(entry.name)]
+    index.checkpoints = [entry for entry in index.checkpoints if store.has(entry.name)]
     return index
 
 
 class Checkpoints:
-    def __init__(self, shelf: Shelf, index: Index, check_held: Callable[[], None]) -> None:
-        self.shelf = shelf
+    def __init__(self, store: CheckpointStore, index: Index, check_held: Callable[[], None]) -> None:
+        self.store = store
         self.committing = threading.Lock()
         self._index = index
         self._check_held = check_held
@@ -74,24 +76,24 @@ class Checkpoints:
             Checkpoint(whole).set_metadata({**metadata, **Checkpoint(whole).get_metadata()})
         before = self.entries
 
-        def enlist(entry: Entry) -> None:
+        def add_to_index(entry: Entry) -> None:
             self._save(to_keep([*(other for other in before if other.name != entry.name), entry], keep), 1)
 
-        with self.shelf.sparing(whole):
+        with self.store.keeping_on_failure(whole):
             name = name or self._next_name()
             self._refuse_nesting(name)
-            self.shelf.put(Entry(name, metrics, files), whole, enlist)
+            self.store.put(Entry(name, metrics, files), whole, add_to_index)
         shutil.rmtree(whole.parent, ignore_errors=True)
         kept = {(entry.name, entry.folder) for entry in self.entries}
         gone = [entry for entry in before if (entry.name, entry.folder) not in kept]
         for entry in gone:
-            self.shelf.remove(entry)
+            self.store.remove(entry)
         return self.entries[-1], [entry for entry in gone if entry.name != name]
 
-    def latest_sound(self, on_damage: Callable[[Entry, str], None]) -> Path | None:
+    def latest_intact(self, on_damage: Callable[[Entry, str], None]) -> Path | None:
         """A local folder with its files. Damaged ones are struck from the list, and their files left to the user."""
         while self.entries:
-            folder = self.shelf.local_copy(entry := self.entries[-1])
+            folder = self.store.local_copy(entry := self.entries[-1])
             if not (damage := find_damage(folder, entry.files)):
                 return folder
             self._save(self.entries[:-1])
@@ -101,7 +103,7 @@ class Checkpoints:
     def _save(self, entries: list[Entry], added: int = 0) -> None:
         self._check_held()
         index = Index(numbered=self._index.numbered + added, checkpoints=entries)
-        self.shelf.write(INDEX_FILE, encode_index(index))
+        self.store.write(INDEX_FILE, encode_index(index))
         self._index = index
 
     def _refuse_nesting(self, name: str) -> None:
@@ -110,6 +112,6 @@ class Checkpoints:
                 raise ValueError(f"checkpoint_dir_name={name!r} and the checkpoint {other!r} lie one inside the other")
 
     def _next_name(self) -> str:
-        while self.shelf.has(name := f"checkpoint_{self._index.numbered:06d}", UPLOAD_RETRY_S):
+        while self.store.has(name := f"checkpoint_{self._index.numbered:06d}", UPLOAD_RETRY_S):
             self._index.numbered += 1
         return name

@@ -99,14 +99,14 @@ class FolderWriter:
             target.chmod(target.stat().st_mode | stat.S_IXUSR)
 
 
-def take_stock(folder: Path) -> tuple[int, int]:
+def folder_totals(folder: Path) -> tuple[int, int]:
     """How many files `read_pieces` will find, and how many bytes."""
     walk = os.walk(folder, followlinks=True)
     sizes = [os.path.getsize(os.path.join(parent, name)) for parent, _, names in walk for name in names]
     return len(sizes), sum(sizes)
 
 
-def stock_of(manifest: Manifest) -> tuple[int, int]:
+def manifest_totals(manifest: Manifest) -> tuple[int, int]:
     return len(manifest), sum(size for size, _ in manifest.values())
 
 

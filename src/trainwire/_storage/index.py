@@ -71,16 +71,16 @@ def index_from_log(events: Iterable[dict[str, Any]]) -> Index:
     return Index(FORMAT, numbered, list(entries.values()))
 
 
-def by_merit(entries: Sequence[Entry], config: CheckpointConfig) -> list[Entry]:
+def by_score(entries: Sequence[Entry], config: CheckpointConfig) -> list[Entry]:
     """Worst first. Of equals, and of those without a score, the newer counts as better."""
 
-    def merit(entry: Entry) -> float:
+    def score_of(entry: Entry) -> float:
         score = numbers_in(entry.metrics).get(config.checkpoint_score_attribute or "", math.nan)
         if math.isnan(score):
             return -math.inf
         return float(score) if config.checkpoint_score_order == "max" else -float(score)
 
-    return sorted(entries, key=merit)
+    return sorted(entries, key=score_of)
 
 
 def to_keep(entries: Sequence[Entry], config: CheckpointConfig) -> list[Entry]:
@@ -89,5 +89,5 @@ def to_keep(entries: Sequence[Entry], config: CheckpointConfig) -> list[Entry]:
     is_unscored = score and not any(score in numbers_in(entry.metrics) for entry in entries)
     if config.num_to_keep is None or is_unscored:  # a misspelt name must not cost the best one
         return list(entries)
-    names = {entry.name for entry in (*by_merit(entries, config)[-config.num_to_keep :], entries[-1])}
+    names = {entry.name for entry in (*by_score(entries, config)[-config.num_to_keep :], entries[-1])}
     return [entry for entry in entries if entry.name in names]

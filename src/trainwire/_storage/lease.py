@@ -37,15 +37,15 @@ class Lease:
         time.sleep(_RACE_S)  # of two that came at once, the later write wins
         if not self.is_held():
             raise ValueError(TAKEN)
-        self._keeper = threading.Thread(target=self._keep, daemon=True)
-        self._keeper.start()
+        self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
+        self._renewer.start()
 
     def is_held(self) -> bool:
         return (remote.read_bytes(self._place) or self._holder).startswith(self._holder)
 
     def close(self) -> None:
         self._ended.set()
-        self._keeper.join(_EXPIRY_S)
+        self._renewer.join(_EXPIRY_S)
         with contextlib.suppress(OSError):
             if self.is_held():
                 self._place.filesystem.delete_file(self._place.path)
@@ -53,7 +53,7 @@ class Lease:
     def _renew(self) -> None:
         remote.write_bytes(self._place, self._holder + b" " + secrets.token_hex(8).encode())
 
-    def _keep(self) -> None:
+    def _keep_renewing(self) -> None:
         while not self._ended.wait(_RENEW_S):
             with contextlib.suppress(OSError):  # the next checkpoint will say if the storage is gone
                 if self.is_held():

@@ -48,7 +48,7 @@ def local_filesystem() -> Any:
     return pyarrow.fs.LocalFileSystem()
 
 
-def write_whole(path: Path, data: bytes, is_private: bool = False) -> None:
+def write_atomically(path: Path, data: bytes, is_private: bool = False) -> None:
     """Whatever happens, the file holds its old content or the new."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:

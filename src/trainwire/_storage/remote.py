@@ -68,9 +68,9 @@ def upload_folder(source: Path, target: Place) -> None:
     for parent, _, names in os.walk(source):
         relative = Path(parent).relative_to(source)
         folder = target / relative.as_posix() if relative.parts else target
-        persistently(functools.partial(folder.filesystem.create_dir, folder.path), UPLOAD_RETRY_S)
+        with_retries(functools.partial(folder.filesystem.create_dir, folder.path), UPLOAD_RETRY_S)
         for name in names:
-            persistently(functools.partial(upload_file, Path(parent, name), folder / name), UPLOAD_RETRY_S)
+            with_retries(functools.partial(upload_file, Path(parent, name), folder / name), UPLOAD_RETRY_S)
 
 
 def download_folder(source: Place, target: Path) -> None:
@@ -90,7 +90,7 @@ def remove_folder(place: Place) -> None:
         place.filesystem.delete_dir(place.path)
 
 
-def persistently(action: Callable[[], T], seconds: float = RETRY_S) -> T:
+def with_retries(action: Callable[[], T], seconds: float = RETRY_S) -> T:
     """Outlasts a server's restart, on top of the client's own quick retries."""
     deadline = math.inf
     while True:

@@ -18,11 +18,11 @@ from trainwire._storage import remote
 from trainwire._storage.checkpoint import Checkpoint, checkpoint_at
 from trainwire._storage.checkpoints import read_index
 from trainwire._storage.event_log import read_events
-from trainwire._storage.index import INDEX_FILE, Entry, by_merit
+from trainwire._storage.index import INDEX_FILE, Entry, by_score
 from trainwire._storage.metrics import flatten
 from trainwire._storage.paths import Place, local_filesystem, locate
 from trainwire._storage.run_directory import LOG_FILE
-from trainwire._storage.shelves import LocalShelf, RemoteShelf, Shelf
+from trainwire._storage.stores import CheckpointStore, LocalStore, RemoteStore
 
 _HINT = "Give STORAGE_PATH/NAME, the folder that holds the checkpoints."
 
@@ -60,20 +60,20 @@ class Result:
     @classmethod
     def from_path(cls, path: str | os.PathLike[str], storage_filesystem: Any = None) -> Result:
         """Opens any run, finished or not, and changes nothing. `error` is set if it ended in failure."""
-        shelf = open_shelf(path, storage_filesystem)
-        if not holds_run(shelf):
-            raise RuntimeError(f"{shelf.place} is not a trainwire run directory: it has no {LOG_FILE}. {_HINT}")
+        store = open_store(path, storage_filesystem)
+        if not holds_run(store):
+            raise RuntimeError(f"{store.place} is not a trainwire run directory: it has no {LOG_FILE}. {_HINT}")
         last_metrics, error = None, None
-        for event in _events(shelf.place):
+        for event in _events(store.place):
             if _is_first_rank(event):
                 last_metrics = event["metrics"]
             elif event["event"] in ("run_started", "run_ended"):
                 has_failed = event.get("status", "finished") != "finished"
                 error = TrainingFailedError(event.get("error") or "The run was interrupted.") if has_failed else None
-        entries = list(read_index(shelf, lambda: _events(shelf.place), warnings.warn).checkpoints)
-        while entries and (damage := shelf.damage_at_a_glance(entries[-1])):
-            warnings.warn(f"{shelf.place_of(entries.pop())} is damaged and left out: {damage}.", stacklevel=2)
-        return result_of(shelf, entries, CheckpointConfig(), last_metrics, error=error)
+        entries = list(read_index(store, lambda: _events(store.place), warnings.warn).checkpoints)
+        while entries and (damage := store.find_damage_quickly(entries[-1])):
+            warnings.warn(f"{store.place_of(entries.pop())} is damaged and left out: {damage}.", stacklevel=2)
+        return result_of(store, entries, CheckpointConfig(), last_metrics, error=error)
 
     def get_best_checkpoint(self, metric: str, mode: str) -> Checkpoint | None:
         check_choice("get_best_checkpoint(mode={!r})", mode, ("min", "max"))
@@ -89,28 +89,32 @@ class Result:
 
 
 def result_of(
-    shelf: Shelf, entries: Sequence[Entry], keep: CheckpointConfig, last_metrics: dict[str, Any] | None, **more: Any
+    store: CheckpointStore,
+    entries: Sequence[Entry],
+    keep: CheckpointConfig,
+    last_metrics: dict[str, Any] | None,
+    **more: Any,
 ) -> Result:
-    best = by_merit(entries, keep)[-(keep.num_to_keep or len(entries)) :]
+    best = by_score(entries, keep)[-(keep.num_to_keep or len(entries)) :]
     result = Result(
         metrics=entries[-1].metrics if entries else last_metrics,
-        checkpoint=checkpoint_at(shelf.place_of(entries[-1])) if entries else None,
-        path=shelf.place.path,
-        best_checkpoints=[(checkpoint_at(shelf.place_of(entry)), entry.metrics) for entry in best],
+        checkpoint=checkpoint_at(store.place_of(entries[-1])) if entries else None,
+        path=store.place.path,
+        best_checkpoints=[(checkpoint_at(store.place_of(entry)), entry.metrics) for entry in best],
         **more,
     )
-    result._filesystem = shelf.place.filesystem
+    result._filesystem = store.place.filesystem
     return result
 
 
-def open_shelf(path: str | os.PathLike[str], filesystem: Any) -> Shelf:
+def open_store(path: str | os.PathLike[str], filesystem: Any) -> CheckpointStore:
     """For reading only."""
     place = locate(path, filesystem, "path")
-    return RemoteShelf(place, Path(os.devnull)) if place.filesystem else LocalShelf(Path(place.path))
+    return RemoteStore(place, Path(os.devnull)) if place.filesystem else LocalStore(Path(place.path))
 
 
-def holds_run(shelf: Shelf) -> bool:
-    return shelf.has(LOG_FILE) or shelf.has(INDEX_FILE)
+def holds_run(store: CheckpointStore) -> bool:
+    return store.has(LOG_FILE) or store.has(INDEX_FILE)
 
 
 def _events(place: Place) -> Iterator[dict[str, Any]]:

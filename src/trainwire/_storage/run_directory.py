@@ -21,7 +21,7 @@ from trainwire._storage.event_log import EventLog, read_events
 from trainwire._storage.index import INDEX_FILE
 from trainwire._storage.lease import TAKEN, Lease
 from trainwire._storage.paths import locate
-from trainwire._storage.shelves import CACHE_FOLDER, LocalShelf, RemoteShelf, Shelf
+from trainwire._storage.stores import CACHE_FOLDER, CheckpointStore, LocalStore, RemoteStore
 
 DEFAULT_STORAGE = "~/trainwire_results"
 LOG_FILE = "events.jsonl"
@@ -75,7 +75,7 @@ class RunDirectory:
 
     def close(self) -> None:
         if self.checkpoints.committing.acquire(blocking=False):  # a second Ctrl-C leaves a commit running
-            self._sweep()
+            self._remove_unfinished()
         with contextlib.suppress(OSError):  # storage that fails has been reported already
             self.log.flush()
             self.publish(is_last=True)
@@ -85,14 +85,14 @@ class RunDirectory:
     def _open(self, notify: Callable[[str], None]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         is_locked = self._lock()
-        shelf: Shelf = self._open_remote(notify) if self.place.filesystem else LocalShelf(self.path)
+        store: CheckpointStore = self._open_remote(notify) if self.place.filesystem else LocalStore(self.path)
         next(iter(self._events()), None)  # refuses a newer format before anything is written
-        self.checkpoints = Checkpoints(shelf, read_index(shelf, self._events, notify), self._check_held)
+        self.checkpoints = Checkpoints(store, read_index(store, self._events, notify), self._check_held)
         self.log = self._held.enter_context(contextlib.closing(EventLog(self.path / LOG_FILE)))
-        self._sweep(is_locked)
+        self._remove_unfinished(is_locked)
         self.staging.mkdir()
 
-    def _open_remote(self, notify: Callable[[str], None]) -> Shelf:
+    def _open_remote(self, notify: Callable[[str], None]) -> CheckpointStore:
         self.place.filesystem.create_dir(self.place.path)
         holder = _digest(f"{socket.gethostname()} {self.path} {(self.path / LOCK_FILE).stat().st_ctime_ns}")
         self._lease = self._held.enter_context(contextlib.closing(Lease(self.place / LOCK_FILE, holder, notify)))
@@ -101,23 +101,23 @@ class RunDirectory:
             log.unlink(missing_ok=True)  # the working copy of a run that has since been deleted
         elif size > (log.stat().st_size if log.exists() else 0):
             remote.download_file(self.place / LOG_FILE, log)
-        return RemoteShelf(self.place, self.path)
+        return RemoteStore(self.place, self.path)
 
     def _events(self) -> Iterable[dict[str, Any]]:
         log = self.path / LOG_FILE
         return read_events(log) if log.exists() and log.stat().st_size else ()
 
     def _check_held(self) -> None:
-        if self._lease and not remote.persistently(self._lease.is_held):
+        if self._lease and not remote.with_retries(self._lease.is_held):
             raise OSError("another run has taken the directory")
 
-    def _sweep(self, others_too: bool = False) -> None:
+    def _remove_unfinished(self, others_too: bool = False) -> None:
         """Removes unfinished checkpoints. Without a lock, another's staging folder may be in use."""
-        shelf = self.checkpoints.shelf
+        store = self.checkpoints.store
         with contextlib.suppress(OSError):  # a listed checkpoint that cannot move must stay where it is
-            if isinstance(shelf, LocalShelf):
+            if isinstance(store, LocalStore):
                 for entry in self.checkpoints.entries:
-                    shelf.move_in(entry)
+                    store.move_in(entry)
             for folder in (*(self.path.glob(".staging-*") if others_too else [self.staging]), self.path / CACHE_FOLDER):
                 shutil.rmtree(folder, ignore_errors=True)
 

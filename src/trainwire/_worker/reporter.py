@@ -16,7 +16,7 @@ from typing import Any
 from trainwire._config import check_folder_name, check_type
 from trainwire._storage.checkpoint import Checkpoint, local_folder
 from trainwire._storage.checkpoints import share_folder
-from trainwire._storage.files import FolderWriter, read_pieces, take_stock
+from trainwire._storage.files import FolderWriter, folder_totals, read_pieces
 from trainwire._storage.metrics import to_plain
 from trainwire._storage.run_directory import OWN_FILES
 from trainwire._worker.events import Reported, Share
@@ -96,7 +96,7 @@ class Reporter:
             if self._spec.staging:
                 share = self._copy(Path(folder), index)
             else:
-                share = Share(index, None, os.fsencode(folder), take_stock(Path(folder)))
+                share = Share(index, None, os.fsencode(folder), folder_totals(Path(folder)))
             self._link.ask(share)
         if delete and local_folder(checkpoint):
             shutil.rmtree(checkpoint.path, ignore_errors=True)

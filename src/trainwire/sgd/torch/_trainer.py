@@ -13,7 +13,7 @@ from typing import Any
 
 from trainwire import TrainingFailedError
 from trainwire._config import check_choice, check_count, check_type, refuse_if
-from trainwire._storage.paths import write_whole
+from trainwire._storage.paths import write_atomically
 from trainwire.sgd.torch import _runner
 from trainwire.sgd.torch._group import TorchGroup
 from trainwire.sgd.torch._operator import TrainingOperator
@@ -148,7 +148,7 @@ class TorchTrainer:
 
     def save(self, checkpoint: str | os.PathLike[str]) -> str | os.PathLike[str]:
         """Writes `state_dict()` to this file on the driver, for `load` or `torch.load`."""
-        write_whole(Path(checkpoint), self._first(Runner.state))
+        write_atomically(Path(checkpoint), self._first(Runner.state))
         return checkpoint
 
     def load(self, checkpoint: str | os.PathLike[str]) -> None:

@@ -14,12 +14,12 @@ from msgspec.structs import replace
 from trainwire._storage import remote
 from trainwire._storage.files import find_damage, name_of
 from trainwire._storage.index import Entry
-from trainwire._storage.paths import Place, sync_folder, write_whole
+from trainwire._storage.paths import Place, sync_folder, write_atomically
 
 CACHE_FOLDER = ".cache"
 
 
-class Shelf(Protocol):
+class CheckpointStore(Protocol):
     place: Place
 
     def read(self, name: str) -> bytes | None:
@@ -30,11 +30,11 @@ class Shelf(Protocol):
 
     def has(self, name: str, retry_s: float = remote.RETRY_S) -> bool: ...
 
-    def sparing(self, whole: Path) -> contextlib.AbstractContextManager[None]:
+    def keeping_on_failure(self, whole: Path) -> contextlib.AbstractContextManager[None]:
         """Around all that storing `whole` takes. If a server fails meanwhile, the files are kept for the user."""
 
-    def put(self, entry: Entry, whole: Path, enlist: Callable[[Entry], None]) -> None:
-        """Takes in the folder `whole`. Calls `enlist` once it is safe, and before any earlier one is touched."""
+    def put(self, entry: Entry, whole: Path, add_to_index: Callable[[Entry], None]) -> None:
+        """Takes in the folder `whole`. Calls `add_to_index` once it is safe, and before any earlier one is touched."""
 
     def remove(self, entry: Entry) -> None: ...
 
@@ -43,11 +43,11 @@ class Shelf(Protocol):
     def local_copy(self, entry: Entry) -> Path:
         """A folder on this machine that holds its files, as far as they exist."""
 
-    def damage_at_a_glance(self, entry: Entry) -> str:
+    def find_damage_quickly(self, entry: Entry) -> str:
         """Like `find_damage`, but it downloads nothing."""
 
 
-class LocalShelf:
+class LocalStore:
     def __init__(self, folder: Path) -> None:
         self.place = Place(str(folder))
         self._folder = folder
@@ -56,19 +56,19 @@ class LocalShelf:
         return (self._folder / name).read_bytes() if (self._folder / name).is_file() else None
 
     def write(self, name: str, data: bytes) -> None:
-        write_whole(self._folder / name, data, is_private=name.endswith(".pickle"))  # a config may hold a token
+        write_atomically(self._folder / name, data, is_private=name.endswith(".pickle"))  # a config may hold a token
 
     def has(self, name: str, retry_s: float = 0) -> bool:
         return (self._folder / name).exists()
 
-    def sparing(self, whole: Path) -> contextlib.AbstractContextManager[None]:
+    def keeping_on_failure(self, whole: Path) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()  # a full disk needs the room back
 
-    def put(self, entry: Entry, whole: Path, enlist: Callable[[Entry], None]) -> None:
+    def put(self, entry: Entry, whole: Path, add_to_index: Callable[[Entry], None]) -> None:
         for folder in (whole, whole.parent):
             sync_folder(folder)
         entry = replace(entry, staged=str(whole.relative_to(self._folder)))
-        enlist(entry)
+        add_to_index(entry)
         self.move_in(entry)
 
     def move_in(self, entry: Entry) -> None:
@@ -90,11 +90,11 @@ class LocalShelf:
     def local_copy(self, entry: Entry) -> Path:
         return self._folder / (entry.staged if entry.staged and self.has(entry.staged) else entry.name)
 
-    def damage_at_a_glance(self, entry: Entry) -> str:
+    def find_damage_quickly(self, entry: Entry) -> str:
         return find_damage(self.local_copy(entry), entry.files)
 
 
-class RemoteShelf:
+class RemoteStore:
     """The latest checkpoint stays in a local cache too, so that a restart need not download it."""
 
     def __init__(self, place: Place, working_folder: Path) -> None:
@@ -105,24 +105,24 @@ class RemoteShelf:
         return remote.read_bytes(self.place / name)
 
     def write(self, name: str, data: bytes) -> None:
-        remote.persistently(lambda: remote.write_bytes(self.place / name, data))
+        remote.with_retries(lambda: remote.write_bytes(self.place / name, data))
 
     def has(self, name: str, retry_s: float = remote.RETRY_S) -> bool:
-        return remote.persistently(lambda: remote.exists(self.place / name), retry_s)
+        return remote.with_retries(lambda: remote.exists(self.place / name), retry_s)
 
     @contextlib.contextmanager
-    def sparing(self, whole: Path) -> Iterator[None]:
+    def keeping_on_failure(self, whole: Path) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             kept = whole.rename(self._cache.with_name(f"unsent-{secrets.token_hex(4)}"))
             raise OSError(f"{error.strerror or error}. Its files are kept in {kept}") from error
 
-    def put(self, entry: Entry, whole: Path, enlist: Callable[[Entry], None]) -> None:
+    def put(self, entry: Entry, whole: Path, add_to_index: Callable[[Entry], None]) -> None:
         if self.has(entry.name, remote.UPLOAD_RETRY_S):
             entry = replace(entry, folder=f"{entry.name}.{secrets.token_hex(4)}")
         remote.upload_folder(whole, self.place_of(entry))
-        enlist(entry)
+        add_to_index(entry)
         shutil.rmtree(self._cache, ignore_errors=True)
         self._cached(entry).parent.mkdir(parents=True)
         whole.rename(self._cached(entry))
@@ -138,12 +138,12 @@ class RemoteShelf:
         cached = self._cached(entry)
         if not cached.exists() and self.has(entry.folder or entry.name):
             draft = self._cache / f".download-{secrets.token_hex(4)}"
-            remote.persistently(lambda: remote.download_folder(self.place_of(entry), draft))
+            remote.with_retries(lambda: remote.download_folder(self.place_of(entry), draft))
             cached.parent.mkdir(parents=True, exist_ok=True)
             draft.rename(cached)
         return cached
 
-    def damage_at_a_glance(self, entry: Entry) -> str:
+    def find_damage_quickly(self, entry: Entry) -> str:
         sizes = remote.sizes_in(self.place_of(entry))
         wrong = [name for name, (size, _) in entry.files.items() if sizes.get(name_of(name)) != size]
         return f"{wrong[0]} is missing or has the wrong size" if wrong else ""

@@ -7,6 +7,7 @@ import argparse
 import os
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trainwire._cli.common import (
     add_host_options,
@@ -17,7 +18,10 @@ from trainwire._cli.common import (
     notify,
 )
 from trainwire._cli.page_file import check_page_path, write_page
-from trainwire._config import NetworkConfig
+from trainwire._config import ENGINES, NetworkConfig
+
+if TYPE_CHECKING:
+    from trainwire._control.doctor import Answer, Doctor
 
 NAME = "doctor"
 HELP = "check whether hosts can train together, and say why not"
@@ -25,7 +29,8 @@ HELP = "check whether hosts can train together, and say why not"
 
 def add_to(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] [-- TORCHRUN_OR_ACCELERATE_COMMAND]"
-    parser.add_argument("--address", metavar="HOST:PORT", help="a Ray cluster (default: RAY_ADDRESS)")
+    parser.add_argument("--address", metavar="HOST:PORT", help="a Ray cluster (default: the one that ray.init() finds)")
+    parser.add_argument("--engine", choices=ENGINES, help="local: leave Ray out, and examine this host alone")
     parser.add_argument("--from", dest="saved", type=Path, metavar="FILE", help="explain a saved report")
     parser.add_argument("--json", action="store_true", help="print a versioned report")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page, for whoever runs the cluster")
@@ -48,6 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
     on_hosts = bool(command) or any(value is not None for value in vars(flags).values())
     if sum(map(bool, (on_hosts, arguments.address, arguments.saved))) > 1:
         raise ValueError("give only one of --address, --from, and a description of plain hosts")
+    if arguments.engine and (on_hosts or arguments.address or arguments.saved):
+        raise ValueError("--engine cannot go with --address, --from, or a description of plain hosts")
     if arguments.saved and (arguments.backend or network != NetworkConfig()):
         raise ValueError(
             "the network options, such as --use and --backend, shape a measurement, so they cannot go with --from"
@@ -59,15 +66,30 @@ def run(arguments: argparse.Namespace) -> int:
     doctor = Doctor(style + WITH_PAGE * bool(arguments.html), arguments.backend, network, notify)
     if arguments.saved:
         answer = doctor.explain(load(arguments.saved))
-    elif not on_hosts and (arguments.address or os.environ.get("RAY_ADDRESS")):
+    elif arguments.address:
         answer = doctor.examine_ray(arguments.address)
-    else:
-        job = discover(flags, command, launch_environ(network))
-        if on_hosts and job is None:
-            raise ValueError("that describes no job: --nnodes, --node-rank and --master-addr go together")
+    elif not on_hosts and (arguments.engine or os.environ.get("RAY_ADDRESS")):
+        answer = _examine_engine(doctor, arguments)
+    elif job := discover(flags, command, launch_environ(network)):
         answer = doctor.examine_hosts(job, arguments.timeout)
+    elif on_hosts:
+        raise ValueError("that describes no job: --nnodes, --node-rank and --master-addr go together")
+    else:
+        answer = _examine_engine(doctor, arguments)
     sys.stdout.write(answer.text + "\n")
     sys.stdout.flush()
     if arguments.html:
         write_page(arguments.html, answer.page)
     return 0 if answer.can_train else 1
+
+
+def _examine_engine(doctor: Doctor, arguments: argparse.Namespace) -> Answer:
+    """The hosts that a run started here would get."""
+    from trainwire._engines.select import select_engine
+
+    choice = select_engine(arguments.engine)
+    if choice.because:
+        notify(str(choice))
+    if choice.name == "ray":
+        return doctor.examine_ray(None)
+    return doctor.examine_hosts(None, arguments.timeout)

@@ -36,7 +36,8 @@ def run(arguments: argparse.Namespace) -> int:
     outcome = forecast(scaling_config(arguments), arguments.engine)
     hosts, explanation = _hosts(outcome), in_flags(outcome.explanation)
     if arguments.json:
-        print(json.dumps({"format": 1, "outlook": outcome.outlook, "explanation": explanation, "hosts": hosts}))
+        document = {"format": 1, "engine": outcome.engine, "outlook": outcome.outlook, "explanation": explanation}
+        print(json.dumps({**document, "hosts": hosts}))
     else:
         print(outcome.engine, "", *_table(hosts), "", _OUTLOOKS[outcome.outlook], sep="\n")
         if explanation:

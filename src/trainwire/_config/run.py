@@ -65,8 +65,8 @@ class RunConfig:
     """Where a run is stored, and on what it runs.
 
     The run directory is `storage_path/name`: a folder, a URI such as s3://bucket/runs, or a path in
-    `storage_filesystem`. Without `engine`, Ray is used if `ray.init()` was called or RAY_ADDRESS is set, and
-    local processes otherwise.
+    `storage_filesystem`. Without `engine`, Ray is used if `ray.init()` was called or would find a cluster:
+    RAY_ADDRESS is set, or `ray start` was run on this host. Otherwise the workers are local processes.
     """
 
     name: str | None = None

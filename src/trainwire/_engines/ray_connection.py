@@ -1,4 +1,4 @@
-"""Connects to the user's Ray cluster, or says quickly why that cannot be."""
+"""Finds the user's Ray cluster and connects to it, or says quickly why that cannot be."""
 
 from __future__ import annotations
 
@@ -8,7 +8,10 @@ import os
 import socket
 import sys
 import threading
+from pathlib import Path
 from urllib.parse import urlsplit
+
+import psutil
 
 from trainwire._errors import TrainingFailedError
 from trainwire._net.names import resolve
@@ -23,8 +26,28 @@ def ray_is_connected() -> bool:
         return bool(ray and ray.is_initialized())
 
 
+def ray_is_installed() -> bool:
+    return importlib.util.find_spec("ray") is not None
+
+
+def address_of_last_start() -> str | None:
+    """What `ray start` left for `ray.init()` to find. It is read here, since importing Ray to ask takes a second."""
+    temporary = os.environ.get("TMPDIR", "/tmp") if sys.platform == "linux" else "/tmp"
+    file = Path(os.environ.get("RAY_TMPDIR", temporary), "ray", "ray_current_cluster")
+    try:
+        return file.read_text(errors="replace").strip() or None
+    except OSError:
+        return None
+
+
+def ray_runs_here() -> bool:
+    """A driver needs a Ray node on its own host. The address file outlives one that crashed."""
+    commands = (process.info["cmdline"] for process in psutil.process_iter(["cmdline"]))
+    return any(command and "raylet" in os.path.basename(command[0]) for command in commands)
+
+
 def require_ray(because: str) -> None:
-    if importlib.util.find_spec("ray") is None:
+    if not ray_is_installed():
         raise ValueError(f"{because}, but Ray is not installed. Install trainwire's `ray` extra.")
 
 
@@ -35,7 +58,10 @@ def connect_to_ray(address: str | None = None) -> None:
 
 
 def _connect(address: str) -> None:
-    _check_reachable(address)
+    if address != "auto":
+        _check_reachable(address)
+    elif (last := address_of_last_start()) and not ray_runs_here():
+        _check_reachable(last)  # the only address that Ray would try
     import ray
 
     try:

@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import os
+import socket
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trainwire._config import ENGINES, RunConfig, ScalingConfig, check_choice
 from trainwire._engines.base import Engine
 from trainwire._engines.local import LocalEngine, this_machine
-from trainwire._engines.ray_connection import connect_to_ray, ray_is_connected, require_ray
+from trainwire._engines.ray_connection import (
+    address_of_last_start,
+    connect_to_ray,
+    ray_is_connected,
+    ray_is_installed,
+    ray_runs_here,
+    require_ray,
+)
+from trainwire._errors import TrainingFailedError
+from trainwire._net.explain.words import listing, printable
 from trainwire._placement.explain import explain_shortfall
 from trainwire._placement.model import Request
 from trainwire._placement.plan import plan
@@ -22,9 +32,16 @@ ENGINE_VARIABLE = "TRAINWIRE_ENGINE"
 class EngineChoice:
     name: str
     because: str
+    hosts: tuple[str, ...] = ()  # those that a job can be placed on
+    found_at: str | None = None  # the address of a cluster that nobody asked for by name
 
     def __str__(self) -> str:
-        return ("Ray engine" if self.name == "ray" else "local engine") + (f" ({self.because})" if self.because else "")
+        words = ["Ray engine" if self.name == "ray" else "local engine"]
+        if self.because:
+            words.append(f"({self.because})")
+        if self.hosts:
+            words.append(f"on {listing(self.hosts)}")
+        return printable(" ".join(words))
 
 
 def check_engine(choice: EngineChoice, scaling: ScalingConfig, config: RunConfig) -> None:
@@ -39,13 +56,12 @@ def check_engine(choice: EngineChoice, scaling: ScalingConfig, config: RunConfig
 
 
 def select_engine(asked: str | None) -> EngineChoice:
-    choice = _select(asked)
-    if choice.name == "ray":
-        require_ray(choice.because)
-    return choice
+    """Chooses, and connects to Ray if that is the choice."""
+    return with_hosts(choose_engine(asked))
 
 
-def _select(asked: str | None) -> EngineChoice:
+def choose_engine(asked: str | None) -> EngineChoice:
+    """Looks for a cluster in the order in which `ray.init()` does. It imports no Ray and opens no connection."""
     if asked:
         return EngineChoice(asked, f"engine={asked!r}")
     if name := os.environ.get(ENGINE_VARIABLE):
@@ -53,7 +69,32 @@ def _select(asked: str | None) -> EngineChoice:
         return EngineChoice(name, f"{ENGINE_VARIABLE}={name}")
     if ray_is_connected():
         return EngineChoice("ray", "ray.init() was called")
-    return EngineChoice("ray", "RAY_ADDRESS is set") if os.environ.get("RAY_ADDRESS") else EngineChoice("local", "")
+    if os.environ.get("RAY_ADDRESS"):
+        return EngineChoice("ray", "RAY_ADDRESS is set")
+    if not (address := address_of_last_start()):
+        return EngineChoice("local", "")
+    if not ray_runs_here():
+        return EngineChoice("local", f"this host has left the Ray cluster at {address}; `ray stop` forgets it")
+    if not ray_is_installed():
+        return EngineChoice("local", f"a Ray cluster runs at {address}, but this Python has no Ray")
+    return EngineChoice("ray", f"found a cluster at {address}", found_at=address)
+
+
+def with_hosts(choice: EngineChoice) -> EngineChoice:
+    if choice.name == "local":
+        return replace(choice, hosts=(socket.gethostname(),))
+    require_ray(choice.because)
+    try:
+        connect_to_ray(choice.found_at)
+    except TrainingFailedError as error:
+        if not choice.found_at:
+            raise
+        raise TrainingFailedError(
+            f"{error}\n`ray start` led to that address. To use this host alone, set {ENGINE_VARIABLE}=local."
+        ) from None
+    from trainwire._engines.ray_view import look
+
+    return replace(choice, hosts=tuple(dict.fromkeys(node.name for node in look().nodes)))
 
 
 def open_engine(choice: EngineChoice, secret: bytes, runtime_env: Mapping[str, Any], with_gpus: bool) -> Engine:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import shutil
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,11 +36,10 @@ def read_index(
 
 
 class Checkpoints:
-    def __init__(self, store: CheckpointStore, index: Index, check_held: Callable[[], None]) -> None:
+    def __init__(self, store: CheckpointStore, index: Index) -> None:
         self.store = store
         self.committing = threading.Lock()
         self._index = index
-        self._check_held = check_held
 
     @property
     def entries(self) -> list[Entry]:
@@ -90,18 +90,32 @@ class Checkpoints:
             self.store.remove(entry)
         return self.entries[-1], [entry for entry in gone if entry.name != name]
 
+    @contextlib.contextmanager
+    def reading(self, entry: Entry) -> Iterator[Path]:
+        """A local folder with its files, for any thread. Raises OSError if a commit took them away meanwhile."""
+        with self.store.reading(entry) as folder:
+            try:
+                yield folder
+            finally:
+                # A commit changes the list before it touches an older checkpoint's files.
+                if not any(kept is entry for kept in self.entries) and find_damage(folder, entry.files):
+                    raise FileNotFoundError(f"The checkpoint {entry.name} is no longer kept.")
+
     def latest_intact(self, on_damage: Callable[[Entry, str], None]) -> Path | None:
-        """A local folder with its files. Damaged ones are struck from the list, and their files left to the user."""
+        """For a new attempt: a local folder with its files, which stays until the next or until it is not kept.
+
+        Damaged ones are struck from the list, and their files left to the user.
+        """
         while self.entries:
-            folder = self.store.local_copy(entry := self.entries[-1])
-            if not (damage := find_damage(folder, entry.files)):
-                return folder
+            with self.store.reading(entry := self.entries[-1]) as folder:
+                self.store.release_local_copies()
+                if not (damage := find_damage(folder, entry.files)):
+                    return self.store.local_copy(entry)
             self._save(self.entries[:-1])
             on_damage(entry, damage)
         return None
 
     def _save(self, entries: list[Entry], added: int = 0) -> None:
-        self._check_held()
         index = Index(numbered=self._index.numbered + added, checkpoints=entries)
         self.store.write(INDEX_FILE, encode_index(index))
         self._index = index

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import stat
+import weakref
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 from urllib.parse import quote, unquote_to_bytes
 
 import msgspec
@@ -61,13 +64,19 @@ def _file_pieces(folder: Path, relative: Path) -> Iterator[Piece]:
 
 
 class FolderWriter:
-    """Puts pieces, which come in order, into a folder, and notes each file's size and checksum."""
+    """Puts pieces, which come in order, into a folder, and notes each file's size and checksum.
+
+    A file stays open until its last piece, because a mounted bucket uploads all of it whenever it is closed.
+    """
 
     def __init__(self, folder: Path, durable: bool = False) -> None:
         self.folder = folder
         self.manifest: Manifest = {}
         self._durable = durable
         self._checksum = 0
+        self._file: BinaryIO | None = None
+        self._opened = contextlib.ExitStack()
+        weakref.finalize(self, self._opened.close)  # for a writer that is dropped in mid-file
 
     def write(self, piece: Piece) -> None:
         relative = Path(os.fsdecode(piece.path))
@@ -85,18 +94,32 @@ class FolderWriter:
 
     def _write_data(self, target: Path, piece: Piece, data: bytes) -> None:
         self._checksum = zlib.crc32(data, self._checksum if piece.offset else 0)
-        with target.open("r+b" if piece.offset else "wb") as file:
-            file.seek(piece.offset)
-            file.write(data)
-            file.flush()
-            if self._durable and piece.last:
-                os.fsync(file.fileno())
-            elif self._durable and piece.offset % _WRITE_BACK_BYTES == 0 and hasattr(os, "posix_fadvise"):
-                # This sets the disk to work now, and not only at the last piece.
-                start = max(0, piece.offset - _WRITE_BACK_BYTES)
-                os.posix_fadvise(file.fileno(), start, _WRITE_BACK_BYTES, os.POSIX_FADV_DONTNEED)
-        if piece.executable:
-            target.chmod(target.stat().st_mode | stat.S_IXUSR)
+        if self._file is None:
+            self._file = self._opened.enter_context(target.open("r+b" if piece.offset else "wb"))
+            self._file.seek(piece.offset)
+        try:
+            self._append(self._file, piece, data)
+        except OSError:
+            self._close()
+            raise
+        if piece.last:
+            self._close()
+            if piece.executable:
+                target.chmod(target.stat().st_mode | stat.S_IXUSR)
+
+    def _append(self, file: BinaryIO, piece: Piece, data: bytes) -> None:
+        file.write(data)
+        file.flush()
+        if self._durable and piece.last:
+            os.fsync(file.fileno())
+        elif self._durable and piece.offset % _WRITE_BACK_BYTES == 0 and hasattr(os, "posix_fadvise"):
+            # This sets the disk to work now, and not only at the last piece.
+            start = max(0, piece.offset - _WRITE_BACK_BYTES)
+            os.posix_fadvise(file.fileno(), start, _WRITE_BACK_BYTES, os.POSIX_FADV_DONTNEED)
+
+    def _close(self) -> None:
+        self._file = None
+        self._opened.close()
 
 
 def folder_totals(folder: Path) -> tuple[int, int]:

@@ -29,6 +29,11 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
         ):
             raise ValueError("a checkpoint lies outside the run directory")
 
+    @property
+    def location(self) -> str:
+        """Its folder, relative to the run directory."""
+        return self.folder or self.name
+
 
 class Index(msgspec.Struct):
     format: int = FORMAT

@@ -1,4 +1,7 @@
-"""Files in remote storage, through a pyarrow file system."""
+"""Files in remote storage: through a pyarrow file system, or in a mounted bucket.
+
+A file is only ever written whole and in order, and nothing is renamed.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, TypeVar, cast
 
 from trainwire._storage.paths import Place
 
@@ -21,30 +24,41 @@ RETRY_S = 10.0
 UPLOAD_RETRY_S = 60.0  # giving up ends the run
 
 
+class LeaseLostError(OSError):
+    """Another run holds the directory now, so no retry can help."""
+
+
 def read_bytes(place: Place) -> bytes | None:
-    if not _info(place).is_file:
+    if not _is_file(place):
         return None
-    with place.filesystem.open_input_stream(place.path, compression=None) as stream:
+    with _open_to_read(place) as stream:
         return bytes(stream.read())
 
 
 def write_bytes(place: Place, data: bytes) -> None:
-    with place.filesystem.open_output_stream(place.path, compression=None) as stream:
+    with _open_to_write(place) as stream:
         stream.write(data)
 
 
 def exists(place: Place) -> bool:
+    if place.filesystem is None:
+        return Path(place.path).exists()
     import pyarrow.fs
 
-    return bool(_info(place).type != pyarrow.fs.FileType.NotFound)
+    return bool(place.filesystem.get_file_info(place.path).type != pyarrow.fs.FileType.NotFound)
 
 
 def size_of(place: Place) -> int:
-    return int(_info(place).size or 0)
+    if place.filesystem is None:
+        return os.path.getsize(place.path) if exists(place) else 0
+    return int(place.filesystem.get_file_info(place.path).size or 0)
 
 
 def sizes_in(place: Place) -> dict[str, int | None]:
     """By relative path; None for a folder."""
+    if place.filesystem is None:
+        paths = Path(place.path).rglob("*")
+        return {os.path.relpath(path, place.path): path.stat().st_size if path.is_file() else None for path in paths}
     import pyarrow.fs
 
     entries = place.filesystem.get_file_info(pyarrow.fs.FileSelector(place.path, allow_not_found=True, recursive=True))
@@ -52,7 +66,7 @@ def sizes_in(place: Place) -> dict[str, int | None]:
 
 
 def upload_file(source: Path, target: Place) -> None:
-    with source.open("rb") as file, target.filesystem.open_output_stream(target.path, compression=None) as stream:
+    with source.open("rb") as file, _open_to_write(target) as stream:
         while data := file.read(_BUFFER_BYTES):
             stream.write(data)
             if file.tell() % (8 * _BUFFER_BYTES) == 0:
@@ -60,17 +74,18 @@ def upload_file(source: Path, target: Place) -> None:
 
 
 def download_file(source: Place, target: Path) -> None:
-    with source.filesystem.open_input_stream(source.path, compression=None) as stream, target.open("wb") as file:
+    with _open_to_read(source) as stream, target.open("wb") as file:
         shutil.copyfileobj(stream, file, _BUFFER_BYTES)
 
 
-def upload_folder(source: Path, target: Place) -> None:
+def upload_folder(source: Path, target: Place, attempt: Callable[[Callable[[], None]], None]) -> None:
+    """`attempt` carries out each single write."""
     for parent, _, names in os.walk(source):
         relative = Path(parent).relative_to(source)
         folder = target / relative.as_posix() if relative.parts else target
-        with_retries(functools.partial(folder.filesystem.create_dir, folder.path), UPLOAD_RETRY_S)
+        attempt(functools.partial(make_folder, folder))
         for name in names:
-            with_retries(functools.partial(upload_file, Path(parent, name), folder / name), UPLOAD_RETRY_S)
+            attempt(functools.partial(upload_file, Path(parent, name), folder / name))
 
 
 def download_folder(source: Place, target: Path) -> None:
@@ -85,9 +100,26 @@ def download_folder(source: Place, target: Path) -> None:
             download_file(source / name, target / name)
 
 
+def make_folder(place: Place) -> None:
+    if place.filesystem is None:
+        os.makedirs(place.path, exist_ok=True)
+    else:
+        place.filesystem.create_dir(place.path)
+
+
 def remove_folder(place: Place) -> None:
+    if place.filesystem is None:
+        shutil.rmtree(place.path, ignore_errors=True)  # a bucket's folder may vanish with its last file
+        return
     with contextlib.suppress(FileNotFoundError):
         place.filesystem.delete_dir(place.path)
+
+
+def remove_file(place: Place) -> None:
+    if place.filesystem is None:
+        os.unlink(place.path)
+    else:
+        place.filesystem.delete_file(place.path)
 
 
 def with_retries(action: Callable[[], T], seconds: float = RETRY_S) -> T:
@@ -96,6 +128,8 @@ def with_retries(action: Callable[[], T], seconds: float = RETRY_S) -> T:
     while True:
         try:
             return action()
+        except LeaseLostError:
+            raise
         except OSError:
             deadline = min(deadline, time.monotonic() + seconds)
             if time.monotonic() >= deadline:
@@ -103,5 +137,19 @@ def with_retries(action: Callable[[], T], seconds: float = RETRY_S) -> T:
             time.sleep(1)
 
 
-def _info(place: Place) -> Any:
-    return place.filesystem.get_file_info(place.path)
+def _is_file(place: Place) -> bool:
+    if place.filesystem is None:
+        return Path(place.path).is_file()
+    return bool(place.filesystem.get_file_info(place.path).is_file)
+
+
+def _open_to_read(place: Place) -> IO[bytes]:
+    if place.filesystem is None:
+        return open(place.path, "rb")
+    return cast(IO[bytes], place.filesystem.open_input_stream(place.path, compression=None))
+
+
+def _open_to_write(place: Place) -> IO[bytes]:
+    if place.filesystem is None:
+        return open(place.path, "wb")
+    return cast(IO[bytes], place.filesystem.open_output_stream(place.path, compression=None))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
@@ -12,11 +13,13 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from trainwire._storage import remote
+from trainwire._storage.cache import CACHE_FOLDER, Cache
 from trainwire._storage.files import find_damage, name_of
 from trainwire._storage.index import Entry
+from trainwire._storage.lease import Lease
 from trainwire._storage.paths import Place, sync_folder, write_atomically
 
-CACHE_FOLDER = ".cache"
+_LEASE_AGE_S = 1.0
 
 
 class CheckpointStore(Protocol):
@@ -41,7 +44,13 @@ class CheckpointStore(Protocol):
     def place_of(self, entry: Entry) -> Place: ...
 
     def local_copy(self, entry: Entry) -> Path:
-        """A folder on this machine that holds its files, as far as they exist."""
+        """A folder on this machine that holds its files, as far as they exist. It stays while the entry is kept."""
+
+    def release_local_copies(self) -> None:
+        """Says that nobody reads what `local_copy` has returned so far."""
+
+    def reading(self, entry: Entry) -> contextlib.AbstractContextManager[Path]:
+        """Like `local_copy`, but a download takes up room only until the block ends."""
 
     def find_damage_quickly(self, entry: Entry) -> str:
         """Like `find_damage`, but it downloads nothing."""
@@ -73,7 +82,7 @@ class LocalStore:
 
     def move_in(self, entry: Entry) -> None:
         """Also finishes a `put` that a crash cut short."""
-        staged, target = self.local_copy(entry), self._folder / entry.name
+        staged, target = self.local_copy(entry), self._folder / entry.location
         if staged != target:
             target.parent.mkdir(parents=True, exist_ok=True)
             if target.exists():
@@ -82,30 +91,39 @@ class LocalStore:
             sync_folder(target.parent)
 
     def remove(self, entry: Entry) -> None:
-        shutil.rmtree(self._folder / entry.name, ignore_errors=True)
+        shutil.rmtree(self._folder / entry.location, ignore_errors=True)
 
     def place_of(self, entry: Entry) -> Place:
         return Place(str(self.local_copy(entry)))
 
     def local_copy(self, entry: Entry) -> Path:
-        return self._folder / (entry.staged if entry.staged and self.has(entry.staged) else entry.name)
+        return self._folder / (entry.staged if entry.staged and self.has(entry.staged) else entry.location)
+
+    def release_local_copies(self) -> None:
+        """They are the checkpoints themselves."""
+
+    def reading(self, entry: Entry) -> contextlib.AbstractContextManager[Path]:
+        return contextlib.nullcontext(self.local_copy(entry))
 
     def find_damage_quickly(self, entry: Entry) -> str:
         return find_damage(self.local_copy(entry), entry.files)
 
 
 class RemoteStore:
-    """The latest checkpoint stays in a local cache too, so that a restart need not download it."""
+    """For storage that cannot rename. The latest checkpoint stays in a local cache too, for a quick restart."""
 
-    def __init__(self, place: Place, working_folder: Path) -> None:
+    def __init__(self, place: Place, working_folder: Path, lease: Lease | None = None) -> None:
+        """Without a lease it can only read."""
         self.place = place
-        self._cache = working_folder / CACHE_FOLDER
+        self._working_folder = working_folder
+        self._cache = Cache(working_folder / CACHE_FOLDER)
+        self._lease = lease
 
     def read(self, name: str) -> bytes | None:
         return remote.read_bytes(self.place / name)
 
     def write(self, name: str, data: bytes) -> None:
-        remote.with_retries(lambda: remote.write_bytes(self.place / name, data))
+        self._change(lambda: remote.write_bytes(self.place / name, data))
 
     def has(self, name: str, retry_s: float = remote.RETRY_S) -> bool:
         return remote.with_retries(lambda: remote.exists(self.place / name), retry_s)
@@ -115,38 +133,56 @@ class RemoteStore:
         try:
             yield
         except OSError as error:
-            kept = whole.rename(self._cache.with_name(f"unsent-{secrets.token_hex(4)}"))
+            kept = whole.rename(self._working_folder / f"unsent-{secrets.token_hex(4)}")
             raise OSError(f"{error.strerror or error}. Its files are kept in {kept}") from error
 
     def put(self, entry: Entry, whole: Path, add_to_index: Callable[[Entry], None]) -> None:
         if self.has(entry.name, remote.UPLOAD_RETRY_S):
             entry = replace(entry, folder=f"{entry.name}.{secrets.token_hex(4)}")
-        remote.upload_folder(whole, self.place_of(entry))
+        target = self.place_of(entry)
+        self._change(lambda: remote.make_folder(target), remote.UPLOAD_RETRY_S)
+        # A later run keeps out of a folder that exists, so the lease need not be read again for each small file.
+        remote.upload_folder(whole, target, lambda write: self._change(write, remote.UPLOAD_RETRY_S, _LEASE_AGE_S))
         add_to_index(entry)
-        shutil.rmtree(self._cache, ignore_errors=True)
-        self._cached(entry).parent.mkdir(parents=True)
-        whole.rename(self._cached(entry))
+        self._cache.add_latest(entry, whole)
 
     def remove(self, entry: Entry) -> None:
+        self._cache.release(self, entry)
         with contextlib.suppress(OSError):  # it is no longer listed, so it only takes up room
-            remote.remove_folder(self.place_of(entry))
+            self._change(lambda: remote.remove_folder(self.place_of(entry)), retry_s=0)
 
     def place_of(self, entry: Entry) -> Place:
-        return self.place / (entry.folder or entry.name)
+        return self.place / entry.location
 
     def local_copy(self, entry: Entry) -> Path:
-        cached = self._cached(entry)
-        if not cached.exists() and self.has(entry.folder or entry.name):
-            draft = self._cache / f".download-{secrets.token_hex(4)}"
-            remote.with_retries(lambda: remote.download_folder(self.place_of(entry), draft))
-            cached.parent.mkdir(parents=True, exist_ok=True)
-            draft.rename(cached)
-        return cached
+        return self._cache.hold(self, entry, functools.partial(self._download, entry))
+
+    def release_local_copies(self) -> None:
+        self._cache.release(self)
+
+    @contextlib.contextmanager
+    def reading(self, entry: Entry) -> Iterator[Path]:
+        reader = object()
+        try:
+            yield self._cache.hold(reader, entry, functools.partial(self._download, entry))
+        finally:
+            self._cache.release(reader, entry)
 
     def find_damage_quickly(self, entry: Entry) -> str:
         sizes = remote.sizes_in(self.place_of(entry))
         wrong = [name for name, (size, _) in entry.files.items() if sizes.get(name_of(name)) != size]
         return f"{wrong[0]} is missing or has the wrong size" if wrong else ""
 
-    def _cached(self, entry: Entry) -> Path:
-        return self._cache / (entry.folder or entry.name)
+    def _download(self, entry: Entry, target: Path) -> None:
+        if self.has(entry.location):
+            remote.with_retries(lambda: remote.download_folder(self.place_of(entry), target))
+
+    def _change(self, change: Callable[[], None], retry_s: float = remote.RETRY_S, lease_age_s: float = 0.0) -> None:
+        """Every write and delete goes through here. Each retry checks the lease again."""
+
+        def fenced() -> None:
+            assert self._lease, "the store was opened for reading"
+            self._lease.check(lease_age_s)
+            change()
+
+        remote.with_retries(fenced, retry_s)

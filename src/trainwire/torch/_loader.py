@@ -1,63 +1,16 @@
-"""Shards a DataLoader, and feeds its batches to a device."""
+"""Feeds a DataLoader's batches to a device."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
-import warnings
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
-
-_KEPT_SETTINGS = (
-    "batch_size",
-    "collate_fn",
-    "drop_last",
-    "generator",
-    "in_order",
-    "multiprocessing_context",
-    "num_workers",
-    "persistent_workers",
-    "pin_memory",
-    "prefetch_factor",
-    "timeout",
-    "worker_init_fn",
-)
-
-
-def shard(loader: DataLoader[Any], rank: int, world_size: int) -> DataLoader[Any]:
-    # A library's wrapper around a DataLoader may show only some of its attributes.
-    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
-    if isinstance(sampler, DistributedSampler) or isinstance(getattr(loader, "dataset", None), IterableDataset):
-        return loader
-    if not all(hasattr(loader, name) for name in ("dataset", "batch_sampler", "batch_size")):
-        raise TypeError(
-            f"prepare_data_loader can shard only a DataLoader, not a {type(loader).__name__}. "
-            "If it is this worker's share already, pass add_dist_sampler=False."
-        )
-    if loader.batch_sampler is not None and loader.batch_size is None:
-        raise ValueError(
-            "prepare_data_loader cannot shard a loader that has its own batch_sampler. "
-            "Shard inside that sampler, and pass add_dist_sampler=False."
-        )
-    if rank == 0 and not _takes_each_item_once(sampler, loader.dataset):
-        warnings.warn(
-            f"prepare_data_loader replaces the {type(sampler).__name__} with a DistributedSampler. "
-            "Pass add_dist_sampler=False to keep it.",
-            stacklevel=3,
-        )
-    shuffle = not isinstance(sampler, SequentialSampler)
-    settings = {name: getattr(loader, name) for name in _KEPT_SETTINGS if hasattr(loader, name)}
-    return DataLoader(loader.dataset, sampler=DistributedSampler(loader.dataset, world_size, rank, shuffle), **settings)
-
-
-def _takes_each_item_once(sampler: object, dataset: Any) -> bool:
-    is_plain = isinstance(sampler, SequentialSampler | RandomSampler) and len(sampler) == len(dataset)
-    return is_plain and not getattr(sampler, "replacement", False)
+from torch.utils.data import DataLoader
 
 
 class DeviceLoader(DataLoader[Any]):

@@ -63,10 +63,12 @@ def prepare_data_loader(
 ) -> DataLoader[Any]:
     """Gives each worker its share of the data, and moves batches to its device.
 
-    Call `loader.sampler.set_epoch(epoch)` for a new shuffle in each epoch, as with any DistributedSampler.
+    The loader's own sampler or batch sampler decides what is read. A loader that shuffles has a new order in each
+    pass; `loader.sampler.set_epoch(epoch)` names the next one, as a run that resumes should.
     `auto_transfer` copies the next batch to the GPU while the current one is in use.
     """
-    from trainwire.torch._loader import DeviceLoader, shard
+    from trainwire.torch._loader import DeviceLoader
+    from trainwire.torch._sharding import shard
 
     spec = current_spec("prepare_data_loader")
     if add_dist_sampler and spec.world_size > 1:

@@ -53,6 +53,13 @@ def join(spec: WorkerSpec, store_fd: int | None, backend: str, timeout_s: float)
     dist.init_process_group(backend, store=store, rank=spec.rank, world_size=spec.world_size, timeout=timeout)
 
 
+def first_claim(key: str, value: str) -> str:
+    """The value of whichever worker gave one for `key` first. It waits for no peer."""
+    if _store is None:
+        return value
+    return _store.compare_set(f"trainwire-claims/{key}", "", value).decode()
+
+
 def leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()

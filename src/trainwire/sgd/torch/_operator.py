@@ -97,7 +97,7 @@ class TrainingOperator:
         return (shaped, optimizers, *(part for part in (criterion, schedulers) if part is not None))
 
     def register_data(self, *, train_loader: Any = None, validation_loader: Any = None) -> None:
-        """With several workers, each gets a shuffled share of every DataLoader."""
+        """With several workers, each gets a share of every DataLoader: shuffled, unless it has its own sampler."""
         self._registered.train_loader = self._share_of(train_loader)
         self._registered.validation_loader = self._share_of(validation_loader)
 
@@ -184,12 +184,14 @@ class TrainingOperator:
         return [item.to(self.device, non_blocking=True) for item in batch] if self.use_gpu else batch
 
     def _share_of(self, loader: Any) -> Any:
-        from torch.utils.data import DataLoader, DistributedSampler
+        from torch.utils.data import DataLoader
+
+        from trainwire.torch._samplers import ReshufflingSampler
 
         if not (self._shards_loaders and isinstance(loader, DataLoader)):
             return loader
         share = prepare_data_loader(loader, move_to_device=False)
-        if share.sampler is not loader.sampler and isinstance(share.sampler, DistributedSampler):
+        if share is not loader and type(share.sampler) is ReshufflingSampler:
             share.sampler.shuffle = True  # RaySGD shuffles even a loader that did not
         return share
 

@@ -48,8 +48,11 @@ class Passes:
         loader = self._loader()
         if loader is None:
             raise RuntimeError(f"The operator has no {self._name}: pass one to register_data in its setup.")
-        if set_epoch := getattr(getattr(loader, "sampler", None), "set_epoch", None):
-            set_epoch(self.begun)
+        batch_sampler = getattr(loader, "batch_sampler", None)
+        for sampler in (getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)):
+            if set_epoch := getattr(sampler, "set_epoch", None):
+                set_epoch(self.begun)
+                break
         self.begun += 1
         self._rest = iter(loader)
 

@@ -1,0 +1,175 @@
+"""Samplers that give a rank its share. They wait for no peer, since a script may use a loader on one rank only."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DistributedSampler, Sampler
+
+from trainwire.torch._randomness import CommonRandomness, is_generator
+
+_RANK_NAMES = {"rank", "global_rank", "dp_rank", "data_parallel_rank", "process_index", "shard_id"}
+_SIZE_NAMES = {"num_replicas", "world_size", "dp_size", "data_parallel_size", "num_processes", "num_shards"}
+_DRAWN_AT_ONCE = 256  # changing the generators' states costs as much as drawing about this many
+
+
+class ReshufflingSampler(DistributedSampler[Any]):
+    """A DistributedSampler that moves on to the next epoch by itself, unless `set_epoch` has named one."""
+
+    _last_epoch: int | None = None
+    on_pass: Callable[[int], None] | None = None
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch, self._last_epoch = epoch, None
+
+    def __iter__(self) -> Iterator[Any]:
+        # A generator, because a DataLoader with workers makes one iterator that it never uses.
+        self._begin_pass()
+        yield from super().__iter__()
+
+    def _begin_pass(self) -> None:
+        if self.epoch == self._last_epoch:
+            self.epoch += 1
+        self._last_epoch = self.epoch
+        if self.on_pass:
+            self.on_pass(self.epoch)
+
+
+class SharedSampler(ReshufflingSampler):
+    """Every rank draws the whole of the user's sampler alike, and keeps its turn of `run` items at a time.
+
+    Runs keep together what a sampler meant for one batch. Other attributes are those of the user's sampler.
+    """
+
+    def __init__(
+        self, sampler: Iterable[Any], num_replicas: int, rank: int, run: int, agrees: Callable[[int, str], bool]
+    ) -> None:
+        self.num_replicas, self.rank, self.epoch = num_replicas, rank, 0
+        self._run = run
+        self._agrees = agrees
+        self._is_compared = False
+        self._epoch_it_had: int | None = 0
+        self._sampler: Any = sampler
+
+    def __getattr__(self, name: str) -> Any:
+        # The sampler's own state counts the items of all ranks, and some that were drawn ahead.
+        if name.startswith("_") or name in ("state_dict", "load_state_dict"):
+            raise AttributeError(name)
+        return getattr(self._sampler, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_ours = "_sampler" not in vars(self) or name in vars(self) or hasattr(type(self), name)
+        if is_ours:
+            super().__setattr__(name, value)
+        else:
+            setattr(self._sampler, name, value)
+
+    def __len__(self) -> int:
+        return math.ceil(len(self._sampler) / self.num_replicas)
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        self._pass_epoch_on()
+
+    def __iter__(self) -> Iterator[Any]:
+        items, size = self._draw(), self._run * self.num_replicas
+        first = turn = list(itertools.islice(items, size))
+        while turn:
+            run = math.ceil(len(turn) / self.num_replicas)
+            # A last, short turn is filled from the start, as DistributedSampler does, so that no rank has more.
+            filled = itertools.chain(turn, itertools.cycle(first))
+            yield from itertools.islice(filled, self.rank * run, (self.rank + 1) * run)
+            turn = list(itertools.islice(items, size))
+
+    def _draw(self) -> Iterator[Any]:
+        own_epoch = self._its_epoch()
+        if own_epoch is not None and own_epoch != self._epoch_it_had:  # the script told the sampler itself
+            super().set_epoch(own_epoch)
+        self._begin_pass()
+        if own_epoch not in (None, self.epoch):
+            self._pass_epoch_on()
+        self._epoch_it_had = self._its_epoch()
+
+        randomness = CommonRandomness(parts_of(self._sampler), self.epoch)
+        with randomness.in_force():
+            source = iter(self._sampler)
+        while True:
+            with randomness.in_force():
+                # A batch sampler may fill one list again and again.
+                drawn = [item[:] if type(item) is list else item for item in itertools.islice(source, _DRAWN_AT_ONCE)]
+            self._compare_with_peers(drawn)
+            yield from drawn
+            if len(drawn) < _DRAWN_AT_ONCE:
+                return
+
+    def _with_set_epoch(self) -> Any:
+        return next((part for part in parts_of(self._sampler) if hasattr(part, "set_epoch")), None)
+
+    def _its_epoch(self) -> int | None:
+        sampler = self._with_set_epoch()
+        epoch = getattr(sampler, "epoch", getattr(sampler, "_epoch", None))
+        return epoch if isinstance(epoch, int) else None
+
+    def _pass_epoch_on(self) -> None:
+        if (sampler := self._with_set_epoch()) is not None:
+            with CommonRandomness(parts_of(self._sampler), self.epoch).in_force():  # some shuffle there
+                sampler.set_epoch(self.epoch)
+            self._epoch_it_had = self._its_epoch()
+
+    def _compare_with_peers(self, drawn: list[Any]) -> None:
+        if self._is_compared:
+            return
+        self._is_compared = True
+        digest = hashlib.sha256(repr(_plain(drawn)).encode()).hexdigest()
+        if not self._agrees(self.epoch, digest):
+            warnings.warn(
+                f"prepare_data_loader: the {type(self._sampler).__name__} gives other items on rank {self.rank} than "
+                "on another rank, so the shares may overlap or leave samples out. Build it from the same indices and "
+                "seed on every rank. If it holds only this rank's share already, pass add_dist_sampler=False.",
+                stacklevel=1,
+            )
+
+
+def parts_of(sampler: object, depth: int = 4) -> Iterator[Any]:
+    """The sampler, then the samplers and random generators that it holds."""
+    yield sampler
+    if depth == 0 or is_generator(sampler):
+        return
+    for name, value in getattr(sampler, "__dict__", {}).items():
+        members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+        for member in members:
+            if not _is_part(name, member):
+                break  # at once, for a long list of indices
+            yield from parts_of(member, depth - 1)
+
+
+def is_distributed(sampler: object) -> bool:
+    """Libraries have distributed samplers that do not extend PyTorch's, but each keeps a rank and a count of ranks."""
+    for part in parts_of(sampler):
+        fields = {name.lstrip("_"): value for name, value in getattr(part, "__dict__", {}).items()}
+        has_peers = any(isinstance(fields.get(name), int) and fields[name] > 1 for name in _SIZE_NAMES)
+        if isinstance(part, DistributedSampler) or (has_peers and _RANK_NAMES & fields.keys()):
+            return True
+    return False
+
+
+def _is_part(name: str, value: object) -> bool:
+    if isinstance(value, Sampler) or is_generator(value):
+        return True
+    # PyTorch takes any iterable for a sampler, so only a name tells.
+    return isinstance(value, Iterable) and hasattr(value, "__dict__") and "sampler" in f"{name} {type(value)}".lower()
+
+
+def _plain(item: Any) -> Any:
+    """The numbers and strings in it. The text of any other object may hold its address, which differs by rank."""
+    if isinstance(item, list | tuple):
+        return [_plain(part) for part in item]
+    if isinstance(item, torch.Tensor) or type(item).__module__ == "numpy":
+        return item.tolist()
+    return item if isinstance(item, int | float | str) else None

@@ -187,7 +187,7 @@ def _list_checkpoints(caller: str, seconds: float | None) -> list[ReportedCheckp
     session = current_session(caller)
     listed = None
     with contextlib.suppress(futures.TimeoutError):
-        listed = session.link.ask(ListCheckpoints(session.reporter.made), caller, seconds)
+        listed = session.link.ask(ListCheckpoints(session.reporter.flush()), caller, seconds)
     is_local, listed = session.link.ask(ListCheckpoints(0)) if listed is None else listed
     is_visible, remote_storage = is_local and session.spec.staging, b"" if is_local else session.spec.storage
     return [

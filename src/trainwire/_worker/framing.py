@@ -1,4 +1,4 @@
-"""Carries messages through a pipe, each behind its length."""
+"""Carries orders through a pipe that has one writer, each behind its length."""
 
 from __future__ import annotations
 

@@ -21,10 +21,11 @@ from pathlib import Path
 import psutil
 
 from trainwire._worker import fork_server
-from trainwire._worker.events import Event, Exited, Heard, Loaded, Message, Order, Output, Pulse, Reported
-from trainwire._worker.framing import Receiver, frame
+from trainwire._worker.events import Event, Exited, Heard, Loaded, Order, Output, Pulse, Reported
+from trainwire._worker.framing import frame
 from trainwire._worker.lines import LineSplitter
 from trainwire._worker.memory import OomWatch
+from trainwire._worker.packets import PacketReader
 from trainwire._worker.process import spec_file, stack_file
 from trainwire._worker.specs import WorkerSpec
 from trainwire._worker.stacks import Finding, dump_stack
@@ -79,10 +80,10 @@ class WorkerPool:
         (lifeline, held), (orders, ours) = os.pipe(), os.pipe()
         _prepare(ours)
         worker = self._workers[serial] = _Worker(spec.rank, held, ours)
-        receiver = Receiver(Message)
+        reader = PacketReader()
 
         def parse(data: bytes) -> list[Event]:
-            messages = receiver.feed(data)
+            messages: list[Event] = [*reader.feed(data)]
             if not worker.listener:
                 worker.listener = next((loaded.listener for loaded in messages if isinstance(loaded, Loaded)), 0)
             return messages

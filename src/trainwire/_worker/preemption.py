@@ -9,6 +9,7 @@ import threading
 from trainwire._errors import PreemptionInfo
 from trainwire._worker.events import AgreeOnPreemption, Terminated
 from trainwire._worker.link import Link, signal_main_thread
+from trainwire._worker.threads import Latch, start_thread
 
 
 def may_take_sigterm() -> bool:
@@ -31,7 +32,7 @@ class PreemptionNotice:
     def __init__(self, link: Link) -> None:
         self._calls = 0
         self._link = link
-        self._counting = threading.Lock()
+        self._agreement: Latch | None = None  # from the notice on
         self._agreed: tuple[int, PreemptionInfo] | None = None
         self._got_sigterm = False
         os.register_at_fork(after_in_child=self.stop_putting_off)
@@ -42,21 +43,24 @@ class PreemptionNotice:
 
     def get(self) -> PreemptionInfo | None:
         self.put_off_sigterm()
-        with self._counting:
-            self._calls += 1
-            return self._agreed[1] if self._agreed and self.was_seen else None
+        # Counted first: a call that finds no agreement under way is then among those that the driver hears of.
+        self._calls += 1
+        if self._agreement:
+            self._agreement.wait()
+        return self._agreed[1] if self._agreed and self.was_seen else None
 
     def agree(self, ends_driver: bool) -> None:
         handler = signal.getsignal(signal.SIGTERM)
         is_handling = ends_driver and callable(handler) and handler != self._note_sigterm and not _is_unclaimed()
+        agreement = self._agreement = Latch()
 
         def hold_count() -> None:
-            with self._counting:
-                self._agreed = self._link.ask(AgreeOnPreemption(self._calls, is_handling))
+            self._agreed = self._link.ask(AgreeOnPreemption(self._calls, is_handling))
+            agreement.set()
             if is_handling:  # only now, so that the driver knows to wait for what the handler does
                 signal_main_thread(signal.SIGTERM)
 
-        threading.Thread(target=hold_count, daemon=True).start()
+        start_thread(hold_count)
 
     def put_off_sigterm(self) -> None:
         """Only for code that checkpoints or asks: a Python handler cannot end a worker that is stuck in C."""
@@ -68,7 +72,7 @@ class PreemptionNotice:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def pass_on_sigterm(self) -> None:
-        """Not from the handler, which may have interrupted a message."""
+        """Not from the handler, which could wait on a full pipe in the middle of the user's step."""
         if self._got_sigterm:
             self._got_sigterm = False
             self._link.send(Terminated())

@@ -19,7 +19,7 @@ import cloudpickle
 
 from trainwire._ports import obey_rules
 from trainwire._storage.metrics import valid_text
-from trainwire._worker import ray_link
+from trainwire._worker import context, ray_link  # noqa: F401 - or a signal handler could find `context` half imported
 from trainwire._worker.events import Connected, Loaded, Raised, Returned
 from trainwire._worker.link import Link
 from trainwire._worker.session import Session

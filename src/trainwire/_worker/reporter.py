@@ -2,58 +2,72 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import shutil
-import threading
 import time
-from collections import deque
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from trainwire._config import check_folder_name, check_type
 from trainwire._storage.checkpoint import Checkpoint, local_folder
-from trainwire._storage.checkpoints import share_folder
-from trainwire._storage.files import FolderWriter, folder_totals, read_pieces
 from trainwire._storage.metrics import to_plain
 from trainwire._storage.run_directory import OWN_FILES
-from trainwire._worker.events import Reported, Share
+from trainwire._worker.events import Reported
 from trainwire._worker.link import Link
 from trainwire._worker.preemption import PreemptionNotice
 from trainwire._worker.specs import Framework, WorkerSpec
+from trainwire._worker.uploader import Upload, Uploader
 
 MAX_UPLOADS = 2
 
 
+class _Entry:
+    """A link in the chain of this worker's reports."""
+
+    __slots__ = ("following", "report", "upload")
+
+    def __init__(self, report: Reported, upload: Upload | None) -> None:
+        self.report = report
+        self.upload = upload
+        self.following: dict[None, _Entry] = {}  # a dict, because `setdefault` fills it in one step
+
+
 class Reporter:
+    """A signal handler may interrupt any call here, report, and never return. So no call waits for another.
+
+    A report gets its index by joining a chain. Its caller first sends any earlier one that may not have left yet.
+    """
+
     def __init__(self, spec: WorkerSpec, framework: Framework, link: Link, preemption: PreemptionNotice) -> None:
-        self.made = 0
-        self.bytes_stored = 0
         self.gave_checkpoint = False
+        self.uploader = Uploader(spec, link)
         self._spec = spec
         self._framework = framework
         self._link = link
         self._preemption = preemption
-        self._numbering = threading.Lock()
-        self._uploader: ThreadPoolExecutor | None = None
-        self._uploads: deque[Future[None]] = deque()
+        self._sent = _Entry(Reported(-1, 0.0, {}), None)  # it has left, and so have all before it
+        self._background: dict[Upload, None] = {}
+
+    def flush(self) -> int:
+        """Sends what an interrupted call has yet to send. Returns how many reports there are."""
+        last = self._sent
+        while entry := last.following.get(None):
+            self._send(last := entry)
+        return last.report.index + 1
 
     def report(
-        self, metrics: Mapping[str, Any], site: tuple[str, int], name: str | None = None, files: bool = False
-    ) -> int:
+        self, metrics: Mapping[str, Any], site: tuple[str, int], name: str | None = None, upload: Upload | None = None
+    ) -> None:
         if type(metrics) is not dict and not isinstance(metrics, Mapping):
             raise TypeError(f"report(metrics) must be a dict, not {type(metrics).__name__}.")
-        while self._uploads and self._uploads[0].done():
-            self._uploads.popleft().result()
+        if self._background:
+            self._finish([earlier for earlier in list(self._background) if earlier.done.is_set])
         plain, collectives = to_plain(metrics), self._framework.count_collectives()
-        with self._numbering:
-            self._link.send(
-                Reported(self.made, time.time(), plain, files, name, collectives, site, self._preemption.was_seen)
-            )
-            self.made += 1
-            return self.made - 1
+        last, own = self._sent, None
+        while last is not own:
+            index, was_seen = last.report.index + 1, self._preemption.was_seen
+            own = _Entry(Reported(index, time.time(), plain, bool(upload), name, collectives, site, was_seen), upload)
+            self._send(last := last.following.setdefault(None, own))
 
     def report_checkpoint(
         self,
@@ -65,22 +79,39 @@ class Reporter:
         delete: bool,
     ) -> None:
         _check_name(name)
+        self._link.check_process()
         self._preemption.put_off_sigterm()
         if folder := local_folder(checkpoint):
             self._check_folder(folder.resolve(), delete)
         self.await_uploads(leave=MAX_UPLOADS - 1 if in_background else 0)
-        index = self.report(metrics, site, name, files=True)
+        upload = Upload(checkpoint, delete)
         self.gave_checkpoint = True
-        if in_background:
-            self._uploader = self._uploader or ThreadPoolExecutor(1, "trainwire-upload")
-            self._uploads.append(self._uploader.submit(self._upload, checkpoint, index, delete))
-        else:
-            self._upload(checkpoint, index, delete)
+        try:
+            self.report(metrics, site, name, upload)
+            if in_background:
+                self._background[upload] = None
+            else:
+                upload.wait()
+        except BaseException:
+            upload.is_abandoned = True
+            raise
 
     def await_uploads(self, leave: int = 0) -> None:
         """Raises what an upload raised."""
-        while len(self._uploads) > leave:
-            self._uploads.popleft().result()
+        uploads = list(self._background)
+        self._finish(uploads[: max(len(uploads) - leave, 0)])
+
+    def _finish(self, uploads: list[Upload]) -> None:
+        for upload in uploads:
+            upload.done.wait()
+            self._background.pop(upload, None)
+            upload.wait()
+
+    def _send(self, entry: _Entry) -> None:
+        self._link.send(entry.report)
+        if entry.upload:
+            self.uploader.submit(entry.upload, entry.report.index)
+        self._sent = entry
 
     def _check_folder(self, folder: Path, delete: bool) -> None:
         staging = Path(self._spec.staging).resolve()
@@ -90,36 +121,6 @@ class Reporter:
             )
         if delete and self._spec.staging and folder.is_relative_to(Path(self._spec.run_path).resolve()):
             raise ValueError(f"report(checkpoint): {folder} lies in the run directory, so it must not be deleted.")
-
-    def _upload(self, checkpoint: Checkpoint, index: int, delete: bool) -> None:
-        with self._giving_up_on_error(checkpoint, index), checkpoint.as_directory() as folder:
-            if self._spec.staging:
-                share = self._copy(Path(folder), index)
-            else:
-                share = Share(index, None, os.fsencode(folder), folder_totals(Path(folder)))
-            self._link.ask(share)
-        if delete and local_folder(checkpoint):
-            shutil.rmtree(checkpoint.path, ignore_errors=True)
-
-    def _copy(self, folder: Path, index: int) -> Share:
-        writer = FolderWriter(share_folder(Path(self._spec.staging), index, self._spec.rank), durable=True)
-        for piece in read_pieces(folder):
-            try:
-                writer.write(piece)
-            except OSError as error:
-                shutil.rmtree(writer.folder, ignore_errors=True)  # so that the log has room to say so
-                return Share(index, storage_error=str(error.strerror or error))
-            self.bytes_stored += len(piece.data or b"")
-        return Share(index, writer.manifest)
-
-    @contextlib.contextmanager
-    def _giving_up_on_error(self, checkpoint: Checkpoint, index: int) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            self._link.ask(Share(index))  # with no files, so that the checkpoint is dropped
-            cause = f"Cannot store {checkpoint.path} in {self._spec.run_path}: {error}. Earlier checkpoints are intact."
-            raise (OSError(error.errno, cause) if error.errno else OSError(cause)) from None
 
 
 def _check_name(name: str | None) -> None:

@@ -30,7 +30,7 @@ class Session:
 
     def _tick(self) -> float:
         self.preemption.pass_on_sigterm()
-        return self._pulse.tick(self.reporter.bytes_stored)
+        return self._pulse.tick(self.reporter.uploader.bytes_stored)
 
 
 def current_session(caller: str) -> Session:

@@ -1,7 +1,15 @@
 """Multi-node training on addresses that were measured, not guessed."""
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
+
+from trainwire._ray_names import aliases as _aliases
+
+# As `ray` has them. They are not in __all__, where `import *` could hide a script's own names.
+from trainwire._ray_names.startup import init as init
+from trainwire._ray_names.startup import is_initialized as is_initialized
+from trainwire._ray_names.startup import shutdown as shutdown
 
 if _typing.TYPE_CHECKING:
     from trainwire._config import CheckpointConfig, FailureConfig, NetworkConfig, RunConfig, ScalingConfig
@@ -85,27 +93,20 @@ _HOMES = (
 )
 
 
-def _submodules() -> list[str]:
-    import pkgutil
-
-    return [module.name for module in pkgutil.iter_modules(__path__)]
-
-
 def _load(name: str) -> object:
     """Names are imported on first use, since most commands need few. So `train.torch` works too."""
-    if name not in __all__ and not name.startswith("_") and name in _submodules():
-        return _importlib.import_module(f"trainwire.{name}")
     for home in _HOMES if name in __all__ else ():
         if value := getattr(_importlib.import_module(f"trainwire.{home}"), name, None):
             globals()[name] = value
             return value
-    raise AttributeError(f"module 'trainwire' has no attribute {name!r}")
+    return _aliases.look_up(__name__, name)
 
 
 def __dir__() -> list[str]:
     # Not the submodules: help() loads every name listed here, and some need a library that may be missing.
-    return [*__all__, "__version__"]
+    return [*__all__, "__version__", "init", "is_initialized", "shutdown"]
 
 
 if not _typing.TYPE_CHECKING:  # or a checker would accept any name
     __getattr__ = _load
+    _sys.meta_path.append(_aliases.AliasFinder())

@@ -1,7 +1,5 @@
 import functools
 
-import pytest
-
 import trainwire
 from tests.conftest import fitter
 from trainwire.tensorflow import TensorflowTrainer
@@ -27,12 +25,13 @@ def test_a_variable_that_has_no_value_yet_is_passed_over():
     later = 1
 
 
-@pytest.mark.slow
 def test_a_subclass_of_the_callback_keeps_its_hooks_and_every_rank_gets_the_checkpoint(tmp_path):
     def train():
         import tensorflow as tf
 
-        from trainwire.tensorflow.keras import ReportCheckpointCallback
+        from trainwire.air.integrations.keras import ReportCheckpointCallback
+
+        assert ReportCheckpointCallback is trainwire.train.tensorflow.keras.ReportCheckpointCallback
 
         class Counting(ReportCheckpointCallback):
             batches = 0

@@ -14,7 +14,7 @@ def theirs(cluster):
 
 @pytest.fixture(scope="module")
 def ours(cluster):
-    return cluster.run("ray_train_api", "trainwire")
+    return cluster.run("ray_train_api", "trainwire.train")
 
 
 def by_rank(outcome, key):

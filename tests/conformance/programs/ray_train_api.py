@@ -1,4 +1,4 @@
-"""One Ray Train script, on the package that its argument names: ray.train or trainwire."""
+"""One Ray Train script, on the package that its argument names: ray.train or trainwire.train."""
 
 import importlib
 import json

@@ -1,0 +1,1 @@
+"""What makes a Ray script work once `ray` is replaced by `trainwire`."""

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tests.lab import Lab, networks, unavailable
-from tests.support import json_in, require, write
+from tests.lab import networks
+from tests.support import json_in, write
 
 WHERE = """
 import socket, sys, trainwire
@@ -17,14 +17,10 @@ with trainwire.WorkerGroup(num_workers=2, placement_strategy="SPREAD", engine={e
 """
 
 
-@pytest.fixture(scope="module")
-def head():
-    require(not unavailable(), unavailable())
-    with Lab() as lab:
-        head, _ = networks.lan(lab, 2)
-        lab.start_ray()
-        del head.env["RAY_ADDRESS"]
-        yield head
+@pytest.fixture
+def head(cluster, monkeypatch):
+    monkeypatch.delitem(cluster.head.env, "RAY_ADDRESS")
+    return cluster.head
 
 
 def test_a_run_joins_the_cluster_that_ray_start_made_and_names_its_hosts(head):

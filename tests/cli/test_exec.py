@@ -55,8 +55,6 @@ def test_connect_repairs_a_tf_config_whose_first_name_is_wrong_on_the_other_host
 
 
 def test_srun(lab):
-    require(shutil.which("srun"), "needs Slurm")
-    require(os.geteuid() == 0, "slurmd needs root")
     head, _ = networks.lan(lab)
     networks.publish_names(lab, own="127.0.1.1")
     schedulers.start_slurm(lab)
@@ -134,6 +132,13 @@ def test_behind_nat_a_tf_config_of_forwarded_ports_is_left_to_work(lab):
     assert_all_print([process.wait() for process in started], "SUM 3 of 2")
 
 
+def test_a_tf_config_with_no_task_gets_the_one_at_each_hosts_address(lab):
+    networks.hostile(lab)
+    cluster = json.dumps({"cluster": {"worker": ["10.77.0.2:2222", "10.77.0.1:2222"]}})
+    results = lab.run_each("trainwire exec -- printenv TF_CONFIG", TF_CONFIG=cluster)
+    assert [json_in(result.output)["task"]["index"] for result in results] == [1, 0]
+
+
 def test_a_script_started_on_one_host_only_says_what_to_run_where(lab):
     head, _ = networks.lan(lab)
     result = head.run("trainwire exec --timeout 1 -- true", TF_CONFIG=tf_config(["node1:2222", "node2:2222"], 0))
@@ -203,6 +208,15 @@ def test_it_becomes_the_command():
     assert (process.returncode, int(pid), line) == (7, process.pid, "typed")
     assert not int(ignored, 16) & 1 << (signal.SIGPIPE - 1)
     assert alone("no-such-command").wait(30) == 127
+
+
+def test_a_script_that_sets_tf_config_itself_runs_and_is_told_of_connect(tmp_path):
+    script = write(tmp_path / "a.py", "import os\nos.environ['TF_CONFIG'] = '{}'\nprint(os.environ.get('RANK'))")
+    command = [sys.executable, "-m", "trainwire", "exec", "--", sys.executable, script]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "None\n")
+    assert "unmeasured" in result.stderr
+    assert "trainwire.connect()" in result.stderr
 
 
 def test_the_users_own_sitecustomize_still_runs(tmp_path):

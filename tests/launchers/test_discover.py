@@ -2,9 +2,11 @@ import pytest
 from torch.distributed.run import get_args_parser, parse_args
 
 from tests.support import write
+from trainwire._launchers.ancestry import Ancestor
+from trainwire._launchers.batch import first_host
 from trainwire._launchers.discover import discover
 from trainwire._launchers.job import Placing
-from trainwire._launchers.schedulers import Flags, first_host
+from trainwire._launchers.schedulers import Flags
 from trainwire._launchers.torchrun import _SWITCHES
 from trainwire._net.meeting.terms import ANY_RANK
 from trainwire._net.pin import Pin
@@ -92,3 +94,31 @@ def test_accelerate_with_c10d_needs_no_ranks():
 def test_a_platforms_tf_config_does_not_capture_a_pytorch_script(tmp_path, text, source):
     environ = SLURM | {"TF_CONFIG": '{"cluster": {"worker": ["a:1",]}, "environment": null}'}
     assert discover(Flags(), ["python", str(write(tmp_path / "a.py", text))], environ).source == source
+
+
+def test_torchrun_under_mpirun_in_a_one_node_batch_script_is_still_mpiruns_task():
+    batch = {"SLURM_PROCID": "0", "SLURM_NTASKS": "4", "SLURM_JOB_NUM_NODES": "1", "SLURM_JOB_NODELIST": "gpu07"}
+    assert place("torchrun a.py", batch | {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2"})[:2] == (2, 1)
+
+
+def test_open_mpi_5_names_mpiruns_host_even_to_a_task_in_a_container():
+    task = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2", "PMIX_NAMESPACE": "prterun-gpu-07-130@1"}
+    assert discover(Flags(), ["a"], task).terms.chair_hosts == ("gpu-07",)
+
+
+def test_a_world_size_that_counts_workers_does_not_hide_the_hosts_from_torchrun():
+    assert place("torchrun --nproc-per-node 8 a.py", SLURM | {"RANK": "0", "WORLD_SIZE": "16"}) == (2, 1, "gpu07:1234")
+
+
+@pytest.mark.parametrize("command", ["srun python a.py", "/bin/mpiexec.hydra -n 2 torchrun a.py"])
+def test_no_host_is_awaited_where_the_command_starts_the_others(command):
+    batch = {"SLURM_PROCID": "0", "SLURM_NTASKS": "2", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_NODELIST": "gpu[7-8]"}
+    with pytest.raises(ValueError, match="it must come first"):
+        place(command, batch)
+
+
+def test_rank_variables_of_another_size_than_the_launchers_stand_with_a_notice():
+    environ = SLURM | {"RANK": "3", "WORLD_SIZE": "4", "MASTER_ADDR": "gpu01"}
+    job = discover(Flags(), ["a"], environ, ancestors=[Ancestor("python", environ), Ancestor("slurmstepd", None)])
+    assert (job.terms.size, job.terms.rank) == (4, 3)
+    assert "this is rank 1 of 2 by Slurm" in job.notice

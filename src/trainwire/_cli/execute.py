@@ -1,5 +1,6 @@
 """Run on every host: the copies meet, measure the network, and then become COMMAND, pinned to the best addresses.
-The job is read from the flags, a torchrun or accelerate command, TF_CONFIG, RANK and MASTER_ADDR, mpirun or Slurm."""
+The job is read from the flags; a torchrun, accelerate or deepspeed command; TF_CONFIG; or the variables of mpirun,
+Slurm, PBS, LSF or Kubeflow."""
 
 from __future__ import annotations
 

@@ -47,6 +47,8 @@ class Outcome(Record, frozen=True):
 
 def meet(job: LaunchedJob, wishes: Wishes, notify: Notify) -> Outcome:
     """Raises NetworkError, with the same text on every host."""
+    if job.notice:
+        notify(job.notice)
     if job.alone:
         return Outcome(Placing(0, 1, 0, 1, 0, _NO_PIN, "", (), ()))
 
@@ -103,12 +105,21 @@ def _outcomes(chair: Chair, job: LaunchedJob, verdict: Verdict) -> list[Outcome]
     ips = _task_ips(chair, choice) if choice and size <= _MAX_TF_TASKS else [()] * len(pins)
     ports = _task_ports(chair, job.terms, pins) if ips[0] else ()
     store_ips, doubt = _store_ips(chair, verdict), verdict.doubt()
-    outcomes = []
-    for rank, host in enumerate(chair.host_of_rank):
-        here = chair.ranks_of_host[host]
-        placing = Placing(rank, size, here.index(rank), len(here), host, pins[host], store_ips[host], ips[host], ports)
-        outcomes.append(Outcome(placing, lines if rank == here[0] else (), doubt))
-    return outcomes
+    outcomes = {}
+    for node, ranks in enumerate(_nodes(chair)):
+        host = chair.host_of_rank[ranks[0]]
+        for local_rank, rank in enumerate(ranks):
+            placing = Placing(rank, size, local_rank, len(ranks), node, pins[host], store_ips[host], ips[host], ports)
+            outcomes[rank] = Outcome(placing, lines if rank == chair.ranks_of_host[host][0] else (), doubt)
+    return [outcomes[rank] for rank in range(size)]
+
+
+def _nodes(chair: Chair) -> list[list[int]]:
+    """The ranks that count as one node. LOCAL_RANK picks a GPU, so it counts only those that choose from the same."""
+    nodes: dict[tuple[str, str], list[int]] = {}
+    for rank, join in enumerate(chair.joins):
+        nodes.setdefault((join.machine, join.devices), []).append(rank)
+    return list(nodes.values())
 
 
 def _task_ips(chair: Chair, choice: Choice) -> list[tuple[str, ...]]:

@@ -6,7 +6,7 @@ import os
 import shutil
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -14,12 +14,14 @@ from msgspec.structs import replace
 from trainwire._boot._trainwire_hooks import pin_frameworks
 from trainwire._control.gathering import Wishes, launch_environ
 from trainwire._control.meet import Outcome, meet
+from trainwire._launchers.deepspeed import through_exec
 from trainwire._launchers.discover import discover
-from trainwire._launchers.job import LaunchedJob
+from trainwire._launchers.job import LaunchedJob, UnmeasurableError
 from trainwire._launchers.schedulers import Flags
 from trainwire._launchers.torchrun import NO_SHARED_STORE
-from trainwire._net.meeting.terms import Notify
+from trainwire._net.meeting.terms import SECRET_VARIABLE, Notify
 from trainwire._net.pin import OFF_PROXY
+from trainwire._net.settings import forwarded_variables
 from trainwire._ports import obey_rules
 from trainwire._worker.inheritance import DONE_VARIABLE, inherited_variables
 
@@ -33,26 +35,62 @@ def exec_command(
     """Becomes the command. Raises FileNotFoundError before any host is kept waiting for one that is not there."""
     if not shutil.which(command[0]):
         raise FileNotFoundError(f"{command[0]}: command not found, or not executable")
-    job = discover(flags, command, launch_environ(wishes.network))
+    try:
+        if flags.nnodes is None and (words := _for_each_worker(command, flags, wishes, notify)):
+            _become(words, {})
+        job = discover(flags, command, launch_environ(wishes.network))
+    except UnmeasurableError as error:
+        notify(f"running the command as it is, unmeasured: {error}")
+        _become(command, {})
     if job is None:
         raise ValueError(
-            "nothing describes the job: no torchrun or accelerate command, TF_CONFIG, RANK, Slurm or mpirun. "
-            "Pass --nnodes, --node-rank and --master-addr."
+            "nothing describes the job: no torchrun, accelerate or deepspeed command, TF_CONFIG, RANK, Slurm or "
+            "mpirun. Pass --nnodes, --node-rank and --master-addr. If the script sets TF_CONFIG or RANK itself, "
+            "call trainwire.connect() in it after that, and leave trainwire exec out."
         )
     outcome = meet(job, wishes, notify)
     assert outcome.placing
-    words = job.command(outcome.placing) if job.command else list(command)
+    _become(job.command(outcome.placing) if job.command else command, _variables(job, outcome))
+
+
+def _become(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on
         signal.signal(number, signal.SIG_DFL)
     if sys.stdout:
         sys.stdout.flush()
-    os.execvpe(words[0], words, {**os.environ, **_variables(job, outcome)})
+    os.execvpe(command[0], list(command), {**os.environ, **variables})
+
+
+def _for_each_worker(command: Sequence[str], flags: Flags, wishes: Wishes, notify: Notify) -> list[str] | None:
+    """deepspeed may start the other hosts itself, so its workers meet in place of this process."""
+    given = wishes.network._settings()
+    values = {
+        "timeout": wishes.timeout_s,
+        "backend": wishes.backend,
+        "master-addr": flags.master_addr,
+        "master-port": flags.master_port,
+        "use": ",".join(given.use),
+        "avoid": ",".join(given.avoid),
+        "ports": given.ports and "-".join(map(str, given.ports)),
+        "outside-address": ",".join(given.outside),
+    }
+    options = [f"--{name}={value}" for name, value in values.items() if value]
+    # Not Gloo's and NCCL's variables: deepspeed decides which of those reach the other hosts.
+    ours = {name: value for name, value in forwarded_variables(os.environ).items() if name.startswith("TRAINWIRE")}
+    words = through_exec(command, options, ours)
+    if words and os.environ.get(SECRET_VARIABLE) and "--no_ssh" not in words:
+        notify(f"deepspeed does not pass {SECRET_VARIABLE} on to other hosts; set it in each host's own login")
+    return words
 
 
 def connect_process(flags: Flags, wishes: Wishes, notify: Notify) -> None:
     if os.environ.get(DONE_VARIABLE) == os.environ.get("TF_CONFIG", ""):
         return
-    job = discover(flags, (), launch_environ(wishes.network), sys.modules.keys() & {"torch", "tensorflow"})
+    try:
+        job = discover(flags, (), launch_environ(wishes.network), sys.modules.keys() & {"torch", "tensorflow"})
+    except UnmeasurableError as error:
+        notify(f"nothing is measured: {error}")
+        return
     if job is None:
         notify("no launcher and no TF_CONFIG name other hosts, so there is nothing to connect")
         return
@@ -69,7 +107,8 @@ def _variables(job: LaunchedJob, outcome: Outcome) -> dict[str, str]:
         variables |= OFF_PROXY
     tf_config = variables.get("TF_CONFIG", os.environ.get("TF_CONFIG", ""))
     pin = outcome.placing.pin
-    if pin.confinement and job.command and {**os.environ, **variables}.get(NO_SHARED_STORE) == "1":
+    starts_torchrun = job.command or "PET_LOCAL_ADDR" in variables
+    if pin.confinement and starts_torchrun and {**os.environ, **variables}.get(NO_SHARED_STORE) == "1":
         # torchrun then finds the store's port by binding localhost.
         pin = replace(pin, confinement=replace(pin.confinement, ips=(*pin.confinement.ips, "127.0.0.1", "::1")))
     return variables | inherited_variables(pin, tf_config, outcome.error)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -12,17 +11,20 @@ from trainwire._launchers.job import (
     DEFAULT_PORT,
     LaunchedJob,
     Placing,
+    UnmeasurableError,
     check_rank,
     default_port,
     numbered_terms,
     port_number,
+    read_small_file,
     split_address,
     whole_number,
 )
 from trainwire._net.meeting.terms import ANY_RANK, Terms
 
 _IN_CONFIG = ("num_machines", "machine_rank", "main_process_ip", "main_process_port", "rdzv_backend")
-_READ = (*_IN_CONFIG, "num_processes", "config_file")
+_IN_SECTIONS = {"deepspeed_config": "deepspeed_multinode_launcher", "mpirun_config": "mpirun_hostfile"}
+_READ = (*_IN_CONFIG, *_IN_SECTIONS.values(), "num_processes", "config_file")
 _CONFIG_LIMIT = 1 << 20
 
 
@@ -39,6 +41,8 @@ def from_accelerate(
     given, kept = _take_options(command[start:])
     options = _read_config(given.get("config_file"), environ) | given
     size = whole_number(options.get("num_machines", 1), "accelerate's num_machines", 1)
+    if size > 1:
+        _check_runs_on_each_host(options, kept)
     names_hosts = options.get("main_process_ip") or given.get("num_machines") == "1"
     if outer := flagged or (None if names_hosts else scheduled()):
         terms = outer.terms
@@ -104,14 +108,33 @@ def _read_config(named: str | None, environ: Mapping[str, str]) -> dict[str, str
     path = Path(named or default).expanduser()
     if not named and not path.is_file():
         return {}
+    import yaml  # here, since it would slow the start of every other job
+
+    text = read_small_file(path, "accelerate's config_file", _CONFIG_LIMIT)
     try:
-        with path.open("rb") as file:
-            data = file.read(_CONFIG_LIMIT)
-    except OSError as error:
-        raise ValueError(f"Cannot read accelerate's config_file {path}: {error.strerror}.") from None
-    # Only a few top-level scalars are needed, from YAML or JSON.
-    text = data.decode(json.detect_encoding(data), errors="replace").replace("\r", "\n")
-    found = re.findall(
-        rf"""(?:^|[{{,])\s*["']?({"|".join(_IN_CONFIG)})["']?\s*:[^\S\n]*["']?([^\s"',}}#]*)""", text, re.MULTILINE
-    )
-    return {name: value for name, value in found if value not in ("", "null", "~")}
+        config = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        raise ValueError(f"Cannot read accelerate's config_file {path}: {' '.join(str(error).split())}") from None
+    if not isinstance(config, dict):
+        raise ValueError(f"accelerate's config_file {path} must hold settings, such as `num_machines: 2`.")
+    for section, name in _IN_SECTIONS.items():
+        if isinstance(config.get(section), dict):
+            config[name] = config[section].get(name)
+    settings = {}
+    for name in (*_IN_CONFIG, *_IN_SECTIONS.values(), "distributed_type"):
+        if isinstance(value := config.get(name), list | dict):
+            raise ValueError(f"In accelerate's config_file {path}, {name} must be a single value.")
+        if value not in (None, ""):
+            settings[name] = str(value)
+    return settings
+
+
+def _check_runs_on_each_host(options: Mapping[str, str], words: Sequence[str]) -> None:
+    """In some of its modes, accelerate runs on one host and has another launcher start the rest."""
+    launcher = options.get("deepspeed_multinode_launcher", "pdsh")
+    uses_deepspeed = options.get("distributed_type") == "DEEPSPEED" or {"--use_deepspeed", "--use-deepspeed"} & {*words}
+    if "mpirun_hostfile" in options or (uses_deepspeed and launcher not in ("standard", "nossh")):
+        raise UnmeasurableError(
+            f"accelerate starts the other hosts itself, through {launcher if uses_deepspeed else 'mpirun'}. "
+            "To measure the network, call trainwire.connect() in the script."
+        )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from trainwire._net.meeting.terms import Terms
 from trainwire._net.pin import Pin
@@ -50,6 +51,12 @@ class LaunchedJob:
     command: Callable[[Placing], list[str]] | None = None  # None: the command stays as it is
     is_tensorflow: bool = False
     alone: bool = False  # nobody waits for this process, so it meets nobody
+    local_rank: int | None = None  # by the launcher, where it says
+    notice: str = ""  # a doubt about the description, to be said before the meeting
+
+
+class UnmeasurableError(ValueError):
+    """The command can train, but its processes cannot be made to meet. The text says why, and what would help."""
 
 
 def whole_number(text: object, origin: str, low: int = 0, high: int = MAX_MEMBERS) -> int:
@@ -57,6 +64,19 @@ def whole_number(text: object, origin: str, low: int = 0, high: int = MAX_MEMBER
     if not re.fullmatch(r"[0-9]{1,9}", digits) or not low <= int(digits) <= high:
         raise ValueError(f"{origin} is {text!r}, not a whole number from {low} to {high}.")
     return int(digits)
+
+
+def read_small_file(path: str | Path, origin: str, limit: int) -> str:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(limit + 1)
+    except OSError as error:
+        raise ValueError(f"Cannot read {origin} {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise ValueError(f"Cannot read {origin} {path}: it is not UTF-8 text.") from None
+    if len(text) > limit:
+        raise ValueError(f"Cannot read {origin} {path}: it is longer than {limit} characters.")
+    return text
 
 
 def port_number(text: object, origin: str) -> int:
@@ -100,6 +120,10 @@ def is_ip(host: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def short_name(host: str) -> str:
+    return host.lower() if is_ip(host) else host.lower().partition(".")[0]
 
 
 def means_this_host(host: str) -> bool:

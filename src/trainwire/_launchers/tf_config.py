@@ -4,15 +4,26 @@ from __future__ import annotations
 
 import ast
 import json
+import re
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trainwire._launchers.job import LaunchedJob, Placing, is_ip, means_this_host, split_address, whole_number
+from trainwire._launchers.job import (
+    LaunchedJob,
+    Placing,
+    is_ip,
+    means_this_host,
+    short_name,
+    split_address,
+    whole_number,
+)
 from trainwire._net.explain import codes
-from trainwire._net.meeting.terms import Seat, Terms, failure
-from trainwire._net.pin import tf_config
+from trainwire._net.explain.words import listing
+from trainwire._net.meeting.calling import LOOKUP_S
+from trainwire._net.meeting.terms import ANY_RANK, Seat, Terms, failure
+from trainwire._net.names import resolve_all
 from trainwire._net.probe.sockets import can_bind
 from trainwire._net.report import endpoint
 
@@ -20,6 +31,10 @@ MAX_CHARACTERS = 1 << 17
 _FIRST_TYPES = ("chief", "master", "worker", "ps")
 _EVALUATOR = "evaluator"  # it reads checkpoints, and no other task waits for it
 _PLAIN_QUOTES = str.maketrans("\u201c\u201d\u2018\u2019\u00a0\ufeff", "\"\"''  ")
+_ASSIGNMENT = re.compile(
+    r"""^[^#\n]*(environ\[\s*["']TF_CONFIG["']\s*\]\s*=[^=]|(putenv|environ\.update|environ\.setdefault)\(\W*TF_CONFIG\b)""",
+    re.MULTILINE,
+)
 _EXAMPLE = '{"cluster": {"worker": ["host1:12345", "host2:12345"]}, "task": {"type": "worker", "index": 0}}'
 
 
@@ -35,21 +50,23 @@ class Task:
         return f"{self.type} {self.index}"
 
 
-def from_tf_config(environ: Mapping[str, str]) -> LaunchedJob | None:
+def from_tf_config(
+    environ: Mapping[str, str], launched: Callable[[], LaunchedJob | None] = lambda: None
+) -> LaunchedJob | None:
+    """`launched` is the job by Slurm or another launcher, which is asked only if TF_CONFIG names no task."""
     config = _load(environ.get("TF_CONFIG", ""))
-    if not config:
-        return None
+    if not config.get("cluster") and not any(map(_is_misplaced_cluster, config.items())):
+        return None  # as TensorFlow reads it: one process, with at most a platform's own keys
     listed = _tasks(config.get("cluster"))
-    own_type, own_index = _own_task(config.get("task"), listed)
+    own_type, own_index = _own_task(config.get("task"), listed, launched)
     tasks = [task for task in listed if task.type != _EVALUATOR]
-    others = {key: value for key, value in config.items() if key not in ("cluster", "task")}
 
     def write(ips: Sequence[str]) -> dict[str, str]:
         measured = dict(zip(tasks, ips, strict=False))
-        cluster: dict[str, list[str]] = {}
+        cluster: dict[str, list[str]] = {kind.strip(): [] for kind in config["cluster"]}
         for task in listed:
-            cluster.setdefault(task.type, []).append(endpoint(measured.get(task, task.host), task.port))
-        return {"TF_CONFIG": tf_config(cluster, own_type, own_index, **others)}
+            cluster[task.type].append(endpoint(measured.get(task, task.host), task.port))
+        return {"TF_CONFIG": _rewritten(config, cluster, own_type, own_index)}
 
     def variables(placing: Placing) -> dict[str, str]:
         # Behind NAT nothing is measured, and a task must still dial itself, which few routers turn back.
@@ -72,6 +89,19 @@ def from_tf_config(environ: Mapping[str, str]) -> LaunchedJob | None:
     return LaunchedJob("TF_CONFIG", terms, variables, is_tensorflow=True)
 
 
+def for_workers(workers: Sequence[str], index: int, environ: Mapping[str, str]) -> str:
+    """The TF_CONFIG of a job that something else describes. A platform's other keys stay."""
+    try:
+        config = _load(environ.get("TF_CONFIG", ""))
+    except ValueError:
+        config = {}
+    return _rewritten(config, {"worker": workers}, "worker", index)
+
+
+def assigns_tf_config(source: str) -> bool:
+    return "TF_CONFIG" in source and _ASSIGNMENT.search(source) is not None
+
+
 def check_lists_agree(lists: Sequence[Sequence[tuple[str, str, int]]], names: Sequence[str]) -> None:
     """By rank: each process's (label, host, port) of every task, and its host name. Raises MeetingError.
 
@@ -80,7 +110,7 @@ def check_lists_agree(lists: Sequence[Sequence[tuple[str, str, int]]], names: Se
     for rank, theirs in enumerate(lists):
         for task, (mine, other) in enumerate(zip(lists[0], theirs, strict=False)):
             own_spelling = (task == 0 and means_this_host(mine[1])) or (task == rank and means_this_host(other[1]))
-            names_one_host = is_ip(mine[1]) != is_ip(other[1]) or _short(mine[1]) == _short(other[1])
+            names_one_host = is_ip(mine[1]) != is_ip(other[1]) or short_name(mine[1]) == short_name(other[1])
             if (mine[0], mine[2]) != (other[0], other[2]) or not (own_spelling or names_one_host):
                 raise failure(
                     codes.HOSTS_DISAGREE,
@@ -94,8 +124,16 @@ def check_lists_agree(lists: Sequence[Sequence[tuple[str, str, int]]], names: Se
                 )
 
 
-def _short(host: str) -> str:
-    return host.lower() if is_ip(host) else host.lower().partition(".")[0]
+def _rewritten(config: Mapping[str, Any], cluster: Mapping[str, Sequence[str]], kind: str, index: int) -> str:
+    task = config["task"] if isinstance(config.get("task"), dict) else {}
+    others = {key: value for key, value in task.items() if key.strip() not in ("type", "index")}
+    return json.dumps({**config, "cluster": cluster, "task": {"type": kind, "index": index, **others}})
+
+
+def _is_misplaced_cluster(item: tuple[str, Any]) -> bool:
+    key, value = item
+    holds_tasks = isinstance(value, dict) and any(isinstance(value.get(kind), list) for kind in _FIRST_TYPES)
+    return key in _FIRST_TYPES or holds_tasks
 
 
 def _load(text: str) -> dict[str, Any]:
@@ -140,6 +178,8 @@ def _tasks(cluster: Any) -> list[Task]:
             raise ValueError(f'{origin} must be a list of "HOST:PORT" strings, not {listed!r}.')
         addresses = [part for entry in entries for part in entry.split(",") if part.strip()]
         tasks += [Task(kind, index, *split_address(text, origin)) for index, text in enumerate(addresses)]
+    if not tasks:
+        raise ValueError(f"TF_CONFIG's cluster lists no task. It should look like {_EXAMPLE}")
 
     seen: dict[tuple[str, int], Task] = {}
     for task in tasks:
@@ -152,19 +192,21 @@ def _tasks(cluster: Any) -> list[Task]:
     return sorted(tasks, key=lambda task: (order.get(task.type, len(order)), task.type, task.index))
 
 
-def _own_task(task: Any, tasks: Sequence[Task]) -> tuple[str, int]:
-    if task is None and len(tasks) == 1:
-        return tasks[0].type, 0
-    if not isinstance(task, dict):
-        raise ValueError('TF_CONFIG has no "task", so it does not say which of the listed hosts this is.')
-    task = {key.strip(): value for key, value in task.items()}
+def _own_task(task: Any, tasks: Sequence[Task], launched: Callable[[], LaunchedJob | None]) -> tuple[str, int]:
+    if not isinstance(task, dict | None):
+        raise ValueError(f'TF_CONFIG\'s "task" must be an object. It should look like {_EXAMPLE}')
+    task = {key.strip(): value for key, value in (task or {}).items()}
+    if not task.keys() & {"type", "index"}:
+        own = _infer_task(tasks, 'TF_CONFIG has no "task"', launched)
+        return own.type, own.index
     kinds = list(dict.fromkeys(listed.type for listed in tasks))
     kind = str(task.get("type", kinds[0] if len(kinds) == 1 else "")).strip()
     count = sum(listed.type == kind for listed in tasks)
     if kind != _EVALUATOR and not count:
         raise ValueError(f"TF_CONFIG's task.type is {kind!r}, but its cluster lists only {', '.join(kinds)}.")
     if "index" not in task and count > 1:
-        raise ValueError(f"TF_CONFIG's task has no index, so it does not say which {kind} this is.")
+        of_kind = [listed for listed in tasks if listed.type == kind]
+        return kind, _infer_task(of_kind, "TF_CONFIG's task has no index", launched).index
     index = whole_number(task.get("index", 0), "TF_CONFIG's task.index")
     if kind != _EVALUATOR and index >= count:
         raise ValueError(
@@ -173,10 +215,34 @@ def _own_task(task: Any, tasks: Sequence[Task]) -> tuple[str, int]:
     return kind, index
 
 
+def _infer_task(tasks: Sequence[Task], lack: str, launched: Callable[[], LaunchedJob | None]) -> Task:
+    """By this host's address. Where that leaves a choice, by the process's number under its launcher."""
+    if len(tasks) == 1:
+        return tasks[0]
+    here = [task for task in tasks if _is_here(task)]
+    if not here:
+        addresses = resolve_all({task.host for task in tasks}, LOOKUP_S)
+        here = [task for task in tasks if any(map(can_bind, addresses[task.host] or ()))]
+    if len(here) == 1:
+        return here[0]
+    job = launched()
+    if job and job.terms.size == len(tasks) and job.terms.rank != ANY_RANK:
+        if here and job.local_rank is not None and job.local_rank < len(here):
+            return here[job.local_rank]
+        if not here or tasks[job.terms.rank] in here:
+            return tasks[job.terms.rank]
+    found = f"as {listing([task.label for task in here])}" if here else "under none of its names and addresses"
+    raise ValueError(
+        f"{lack}, and this host is listed {found}. "
+        f'Add one, such as "task": {json.dumps({"type": tasks[0].type, "index": 0})}, '
+        f"or have srun or mpirun start exactly the {len(tasks)} tasks."
+    )
+
+
 def _is_here(task: Task) -> bool:
     if is_ip(task.host):
         return can_bind(task.host)
-    return means_this_host(task.host) or _short(task.host) == _short(socket.gethostname())
+    return means_this_host(task.host) or short_name(task.host) == short_name(socket.gethostname())
 
 
 def _check_localhost(tasks: Sequence[Task], own: Task) -> None:

@@ -1,15 +1,18 @@
-"""Reads a torchrun command line, and points it at the measured addresses."""
+"""Reads a torchrun command line or its variables, and points it at the measured addresses."""
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from trainwire._launchers.job import (
     DEFAULT_PORT,
     LaunchedJob,
     Placing,
+    UnmeasurableError,
     check_rank,
     default_port,
     numbered_terms,
@@ -17,6 +20,8 @@ from trainwire._launchers.job import (
     split_address,
     whole_number,
 )
+from trainwire._launchers.schedulers import Flags, from_rank_variables
+from trainwire._launchers.tasks import Surroundings
 from trainwire._net.meeting.terms import ANY_RANK, Terms
 from trainwire._net.report import endpoint
 
@@ -76,14 +81,67 @@ def from_torchrun(
         if rendezvous == "static":
             added += [f"--nnodes={placing.size}", f"--node-rank={placing.rank}"]
         if rendezvous == "c10d":
-            conf = [options.get("rdzv-conf", ""), f"is_host={int(placing.rank == 0)}"]
-            conf += ["last_call_timeout=1"] * (placing.size < terms.size)  # the meeting has made that call
-            added.append(f"--rdzv-conf={','.join(filter(None, conf))}")
+            added.append(f"--rdzv-conf={_c10d_conf(options, terms, placing)}")
         return [*command[:script], *added, *command[script:]]
 
+    return LaunchedJob("torchrun's arguments", terms, lambda placing: _elastic_variables(terms, environ), rewrite)
+
+
+def from_node_variables(flags: Flags, environ: Mapping[str, str]) -> LaunchedJob | None:
+    """Kubeflow describes the hosts in torchrun's PET_* variables, for a torchrun somewhere inside the command.
+
+    Its PyTorchJob also sets RANK to the host's number, and WORLD_SIZE to the count of all hosts' workers.
+    """
+    options, _ = _parse((), 0, environ)
+    if not options.keys() & {"master-addr", "rdzv-endpoint"} or "nnodes" not in options or _is_worker(environ):
+        return None
+    backend = options.get("rdzv-backend", "static")
+    if backend not in ("static", "c10d"):
+        raise UnmeasurableError(f"PET_RDZV_BACKEND is {backend}, and only c10d and static are supported.")
+    terms = (_static_terms if backend == "static" else _c10d_terms)(options, environ)
+    hosts = (flags.master_addr,) if flags.master_addr else terms.chair_hosts
+    terms = replace(terms, chair_hosts=hosts, port=flags.master_port or terms.port)
+    # With one worker for each host, there may be no torchrun inside.
+    is_rank = environ.get("WORLD_SIZE") == options["nnodes"] and backend == "static"
+    ranked = from_rank_variables(replace(flags, master_addr=hosts[0]), Surroundings(environ, ())) if is_rank else None
+
+    def variables(placing: Placing) -> dict[str, str]:
+        # Only those that were set: any other would override an option of the torchrun inside.
+        given = {
+            "MASTER_ADDR": placing.store_ip,
+            "PET_MASTER_ADDR": placing.store_ip,
+            "PET_RDZV_ENDPOINT": endpoint(placing.store_ip, terms.port),
+        }
+        found = {name: value for name, value in given.items() if environ.get(name)}
+        found["PET_LOCAL_ADDR"] = placing.pin.ips[0]
+        if "rdzv-endpoint" not in options:
+            found["PET_MASTER_PORT"] = str(terms.port)
+        if backend == "c10d":
+            found["PET_RDZV_CONF"] = _c10d_conf(options, terms, placing)
+        return (ranked.variables(placing) if ranked else {}) | found | _elastic_variables(terms, environ)
+
+    return LaunchedJob("the PET_* variables", terms, variables)
+
+
+def _is_worker(environ: Mapping[str, str]) -> bool:
+    """Whether something inside the pod has given this process a rank of its own."""
+    if "RANK" not in environ or "WORLD_SIZE" not in environ:
+        return False
+    if "LOCAL_RANK" in environ or multiprocessing.parent_process():
+        return True
+    return environ["RANK"] != environ.get("PET_NODE_RANK")
+
+
+def _c10d_conf(options: Mapping[str, str], terms: Terms, placing: Placing) -> str:
+    conf = [options.get("rdzv-conf", ""), f"is_host={int(placing.rank == 0)}"]
+    if placing.size < terms.size:  # the meeting has made that call
+        conf.append("last_call_timeout=1")
+    return ",".join(filter(None, conf))
+
+
+def _elastic_variables(terms: Terms, environ: Mapping[str, str]) -> dict[str, str]:
     # With a shared store, torchrun publishes the master's address only once, and a latecomer waits for it in vain.
-    variables = {NO_SHARED_STORE: environ.get(NO_SHARED_STORE, "1")} if terms.is_elastic else {}
-    return LaunchedJob("torchrun's arguments", terms, lambda placing: dict(variables), rewrite)
+    return {NO_SHARED_STORE: environ.get(NO_SHARED_STORE, "1")} if terms.is_elastic else {}
 
 
 def _parse(command: Sequence[str], start: int, environ: Mapping[str, str]) -> tuple[dict[str, str], int]:

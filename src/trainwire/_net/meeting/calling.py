@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from trainwire._net.explain.confinement import port_in_use
 from trainwire._net.inventory import describe_host
 from trainwire._net.meeting.channel import HANDSHAKE_S, Channel, Join, MismatchError, use_small_packets
+from trainwire._net.meeting.devices import describe_devices
 from trainwire._net.meeting.terms import MeetingError, Terms
 from trainwire._net.names import resolve
 from trainwire._net.probe import sockets
@@ -36,7 +37,8 @@ def introduce(terms: Terms, sees_chair_as: str = "") -> Join:
     # Link-local addresses come and go with containers.
     lasting = [address.ip for address in host.addresses if not parse_ip(address.ip).is_link_local]
     machine = hashlib.sha256(repr((host.network_stack, host.name, lasting)).encode()).hexdigest()
-    return Join(terms.size, terms.rank, terms.job, host.name, machine, process_id(), sees_chair_as, terms.note)
+    devices = describe_devices(os.environ)
+    return Join(terms.size, terms.rank, terms.job, host.name, machine, process_id(), sees_chair_as, terms.note, devices)
 
 
 def listen_for_calls(port: int) -> socket.socket:

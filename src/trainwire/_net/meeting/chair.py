@@ -13,8 +13,8 @@ from trainwire._net import messages
 from trainwire._net.explain import codes
 from trainwire._net.meeting.calling import listen_for_calls
 from trainwire._net.meeting.channel import Aborted, Conclusion, Frame, HostError, Welcome, probe_secret
-from trainwire._net.meeting.lobby import Lobby, tell
-from trainwire._net.meeting.terms import MeetingError, Notify, Terms, failure
+from trainwire._net.meeting.lobby import Lobby, Member, tell
+from trainwire._net.meeting.terms import ANY_RANK, MeetingError, Notify, Terms, failure
 from trainwire._net.probe.background import BackgroundLoop
 from trainwire._net.probe.prober import Prober
 from trainwire._net.report import parse_ip
@@ -45,7 +45,7 @@ class Chair:
 
     def __init__(self, terms: Terms, lobby: Lobby, loop: BackgroundLoop, prober: Prober) -> None:
         self._terms = terms
-        self._members = dict(enumerate((member for _, member in sorted(lobby.members.items())), 1))
+        self._members = dict(enumerate(_in_rank_order(lobby), 1))
         self._loop = loop
         self._prober = prober
         self.joins = [lobby.own, *(member.join for member in self._members.values())]
@@ -95,6 +95,14 @@ class Chair:
             f"{frame.text if isinstance(frame, HostError) else 'It answered out of turn'}.",
             "See that host's output, and start the job again.",
         )
+
+
+def _in_rank_order(lobby: Lobby) -> list[Member]:
+    """Ranks that are handed out run on through each host, as frameworks that compute them from LOCAL_RANK expect."""
+    members = [member for _, member in sorted(lobby.members.items())]
+    if all(member.join.rank == ANY_RANK for member in members):
+        members.sort(key=lambda member: (member.join.machine != lobby.own.machine, member.join.machine))
+    return members
 
 
 def _valid_ip(text: str) -> str:

@@ -38,6 +38,7 @@ class Join(Message, frozen=True):
     process: str
     sees_chair_as: str
     note: bytes
+    devices: str = ""  # equal for those of a host's processes that share their GPUs
 
 
 class Waiting(Message, frozen=True):

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from tests.lab import networks, schedulers
-from tests.support import JOBS, assert_all_print, require, write
+from tests.support import JOBS, assert_all_print, eventually, require, write
 
 TORCH = JOBS / "torch_sum.py"
 SHOW = "echo PLACE $(hostname) $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $NODE_RANK $MASTER_ADDR"
@@ -54,8 +54,10 @@ def test_mpi_over_ssh_needs_no_address(lab, head, show, name):
 def test_mpi_inside_slurm_wins_over_slurm(lab, head, show, name):
     program, ranks, _ = MPI[name]
     schedulers.start_slurm(lab)
-    output = head.sh(f"salloc --nodes 2 --ntasks 4 {schedulers.installed(program)} {ranks} {show}")
-    assert places(output) == TWO_ON_EACH_HOST
+    script = f"{schedulers.installed(program)} {ranks} {show} >output 2>&1; touch ended"
+    head.sh(f"sbatch --nodes 2 --ntasks 4 --wrap '{script}'")
+    eventually((head.folder / "ended").exists)
+    assert places((head.folder / "output").read_text()) == TWO_ON_EACH_HOST
 
 
 def test_mpich_trains_when_started_on_a_host_that_runs_no_rank(lab):
@@ -100,6 +102,13 @@ def test_ranks_that_a_wrapper_sets_for_each_task_stand(lab, head, show, tmp_path
     reverse = f"export RANK=$((1 - SLURM_PROCID)) WORLD_SIZE=2 MASTER_ADDR=node2; {show}; true"
     output = head.sh(f"srun --nodes 2 sh {write(tmp_path / 'wrapper.sh', reverse)}")
     assert places(output) == ["node1 1/2 0/1 1 10.77.0.2", "node2 0/2 0/1 0 10.77.0.2"]
+
+
+@pytest.mark.slow
+def test_torchrun_inside_srun_wins_in_a_script_that_connects(lab, head):
+    schedulers.start_slurm(lab)
+    torchrun = "torchrun --nnodes 2 --node-rank $SLURM_PROCID --master-addr 10.77.0.1 --nproc-per-node 2"
+    assert head.sh(f"srun --nodes 2 sh -c '{torchrun} {TORCH} --connect'").count("SUM 10 of 4") == 4
 
 
 def test_slurm_tells_which_task_of_tf_config_a_process_is(lab, head):

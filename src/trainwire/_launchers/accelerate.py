@@ -62,7 +62,10 @@ def from_accelerate(
         return [*command[:start], *(f"--{name}={value}" for name, value in added.items()), *kept]
 
     # On CPUs accelerate starts one process a machine, and expects these from an MPI launcher.
-    return LaunchedJob("accelerate's settings", terms, lambda p: p.rank_variables() if p.size > 1 else {}, rewrite)
+    def variables(placing: Placing) -> dict[str, str]:
+        return placing.rank_variables() if placing.size > 1 else {}
+
+    return LaunchedJob("accelerate's settings", terms, variables, rewrite, notice=outer.notice if outer else "")
 
 
 def _own_terms(options: Mapping[str, str], size: int, environ: Mapping[str, str]) -> Terms:

@@ -93,11 +93,10 @@ def _beside_rank_variables(flags: Flags, around: Surroundings, present: list[Tas
     count = _task_count(launcher, environ)
     if count <= 1 or not (task := launcher.read(around)):
         return _from_variables(flags, around)
-    if around.once_per_host:  # the command sets RANK anew
-        return from_task(flags, environ, task)
 
     size, rank = size_and_rank(environ, "WORLD_SIZE", "RANK")
-    set_inside = _innermost([_RANK, launcher], around) is _RANK
+    # A command such as torchrun sets RANK anew, and scripts for it often count its workers in WORLD_SIZE.
+    set_inside = not around.once_per_host and _innermost([_RANK, launcher], around) is _RANK
     set_outside = not set_inside and _has_same(around.nearest(launcher.daemons), _RANK, environ)
     if size == count and (set_inside or rank == task.rank):
         return keeping_local_variables(from_task(flags, environ, replace(task, rank=rank)), environ)
@@ -105,7 +104,7 @@ def _beside_rank_variables(flags: Flags, around: Surroundings, present: list[Tas
         return _from_variables(flags, around)
 
     ours, theirs = f"rank {task.rank} of {count} by {task.source}", f"RANK={rank} and WORLD_SIZE={size}"
-    if set_outside or size in (1, count):
+    if set_outside or around.once_per_host or size in (1, count):
         return replace(from_task(flags, environ, task), notice=f"this is {ours}, so {theirs} are replaced")
     job = _from_variables(flags, around)
     return job and replace(job, notice=f"going by {theirs}, though this is {ours}; if they are left over, unset them")

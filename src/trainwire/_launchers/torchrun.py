@@ -84,7 +84,8 @@ def from_torchrun(
             added.append(f"--rdzv-conf={_c10d_conf(options, terms, placing)}")
         return [*command[:script], *added, *command[script:]]
 
-    return LaunchedJob("torchrun's arguments", terms, lambda placing: _elastic_variables(terms, environ), rewrite)
+    variables, notice = _elastic_variables(terms, environ), outer.notice if outer else ""
+    return LaunchedJob("torchrun's arguments", terms, lambda placing: dict(variables), rewrite, notice=notice)
 
 
 def from_node_variables(flags: Flags, environ: Mapping[str, str]) -> LaunchedJob | None:

@@ -4,33 +4,55 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import logging
+import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from trainwire._control.pickling import pack_function
+from trainwire._launchers.import_scan import Scan, scan_module, scan_script
 from trainwire._launchers.scripts import imported_frameworks, read_script
 from trainwire._worker.process import Job
 from trainwire._worker.script import run_module, run_script
 from trainwire._worker.specs import Framework
 from trainwire.tensorflow._framework import Tensorflow
 from trainwire.tensorflow._keras_version import check_keras, keras_use_in_script
-from trainwire.torch._framework import Torch
+from trainwire.torch._framework import PRELOAD, PRELOAD_WITHOUT_DYNAMO, TorchScript
+
+_log = logging.getLogger(__name__)
 
 
 def script_job(target: str, is_module: bool, arguments: Sequence[str], backend: str | None) -> Job:
     """Puts the script's folder first on sys.path, as Python would, for workers to inherit."""
-    if not is_module and not Path(target).is_file():
-        hint = " Leave out `python`: give the script itself." if target.startswith("python") else ""
-        raise ValueError(f"there is no script {target}.{hint}")
-    folder = Path.cwd() if is_module else Path(target).resolve().parent
-    sys.path.insert(0, str(folder))
     if is_module:
-        source, function = _module_source(target), functools.partial(run_module, target, arguments)
+        _put_first(folder := Path.cwd())
+        source, scan = _module_source(target), scan_module(target)
+        function = functools.partial(run_module, target, arguments)
     else:
-        source = Path(target).resolve()
-        function = functools.partial(run_script, str(source), arguments)
-    return Job(_framework(source, backend), pack_function(function, None), str(folder))
+        path = Path(target).resolve()
+        holds_main = path.exists() and pkgutil.get_importer(str(path)) is not None  # a folder or a zip file
+        source, folder = (path / "__main__.py", path) if holds_main else (path, path.parent)
+        if not (source.is_file() or path.is_file()):
+            hint = " Leave out `python`: give the script itself." if target.startswith("python") else ""
+            raise ValueError(f"there is no script {target}.{hint}")
+        _put_first(folder)
+        scan = scan_script(source)
+        function = functools.partial(run_script, target, "" if holds_main else source.name, arguments)
+    return Job(_framework(source, backend, scan), pack_function(function, None), str(folder))
+
+
+def limit_threads_as_torchrun(job: Job, workers: int) -> None:
+    """Another number of threads would add floats in another order, and end with other weights."""
+    if isinstance(job.framework, TorchScript) and job.framework.uses_torch and workers > 1:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def _put_first(folder: Path) -> None:
+    """It takes the place of the entry that Python made for this command, unless trainwire itself is found there."""
+    is_needed = getattr(sys.flags, "safe_path", False) or Path(sys.path[0], "trainwire") == Path(__file__).parent
+    sys.path[: 0 if is_needed else 1] = [str(folder)]
 
 
 def _module_source(name: str) -> Path:
@@ -45,7 +67,7 @@ def _module_source(name: str) -> Path:
     return path / "__main__.py" if path.is_dir() else path.with_suffix(".py")
 
 
-def _framework(source: Path, backend: str | None) -> Framework:
+def _framework(source: Path, backend: str | None, scan: Scan) -> Framework:
     """A framework's folder may hold `_script.py`, whose `claim` gives its Framework for a script that is its own."""
     text = read_script(source)
     for file in sorted(Path(__file__).parent.glob("*/_script.py")):
@@ -58,4 +80,21 @@ def _framework(source: Path, backend: str | None) -> Framework:
     if imported == {"tensorflow"} or (not imported and not importlib.util.find_spec("torch")):
         check_keras(use := keras_use_in_script(text))
         return Tensorflow(use, is_script=True, preload="")
-    return Torch(backend, makes_group=False, writes_tf_config=imported != {"torch"})
+    return TorchScript(
+        backend,
+        preload=_preload(scan),
+        uses_torch=scan.uses_torch or "torch" in imported,
+        writes_tf_config=imported != {"torch"},
+    )
+
+
+def _preload(scan: Scan) -> str:
+    """As much of PyTorch as can be imported ahead of the script with no change to what the script does."""
+    if scan.doubt and scan.has_imported_torch:
+        _log.debug("torch is imported once a host, and torch._dynamo by each worker: %s", scan.doubt)
+        return PRELOAD_WITHOUT_DYNAMO
+    if scan.doubt or not scan.uses_torch:
+        _log.debug("nothing is imported ahead of the script: %s", scan.doubt or "it does not import torch")
+        return ""
+    _log.debug("torch is imported once a host")
+    return PRELOAD

@@ -37,7 +37,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from trainwire._control.console import VERBOSITY_VARIABLE
     from trainwire._control.run import run_job
-    from trainwire._script_job import script_job
+    from trainwire._script_job import limit_threads_as_torchrun, script_job
 
     if not (words := command_words(arguments.command)):
         raise ValueError("give a script, as in: trainwire run --workers 2 train.py")
@@ -51,5 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
         engine=arguments.engine,
         network=network_config(arguments),
     )
-    run_job(script_job(words[0], arguments.is_module, words[1:], arguments.backend), scaling, config)
+    job = script_job(words[0], arguments.is_module, words[1:], arguments.backend)
+    if arguments.cpus is None:
+        limit_threads_as_torchrun(job, scaling.max_workers)
+    run_job(job, scaling, config)
     return 0

@@ -104,6 +104,18 @@ def write(stream: TextIO | None, lines: str) -> None:
     _put(stream, _only_coloured(lines) if is_terminal(stream) else lines)
 
 
+def write_line(stream: TextIO | None, prefix: str, text: str, raw: bytes) -> None:
+    """`raw` is the line as it was written, if that was not UTF-8. A pipe or a file gets those very bytes."""
+    buffer = getattr(stream, "buffer", None)
+    if raw and buffer and not is_terminal(stream):
+        _put(stream, prefix)
+        with contextlib.suppress(OSError, ValueError):
+            buffer.write(raw + b"\n")
+            buffer.flush()
+    else:
+        write(stream, f"{prefix}{text}\n")
+
+
 def _only_coloured(lines: str) -> str:
     parts = _COLOUR.split(lines.removesuffix("\n"))
     parts[::2] = map(inert, parts[::2])

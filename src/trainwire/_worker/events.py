@@ -80,6 +80,7 @@ class Output(_Record, frozen=True):
     stream: Stream
     text: str
     transient: bool  # a state of a progress bar, which the next one replaces
+    raw: bytes = b""  # the line as it was written, if that is not UTF-8
 
 
 class Exited(_Record, frozen=True):
@@ -144,13 +145,17 @@ class Interrupt(_Record, frozen=True):
     """The user has pressed Ctrl-C."""
 
 
+class Terminate(_Record, frozen=True):
+    """Another rank of a script has failed. This one gets SIGTERM, as under torchrun."""
+
+
 class Release(_Record, frozen=True):
     """A worker that has finished may exit."""
 
 
 Message = Loaded | Connected | Reported | Annotated | Pulse | Terminated | Asked | Returned | Raised
 Event = Message | Output | Exited
-Order = Answer | Preempting | Interrupt | Release
+Order = Answer | Preempting | Interrupt | Terminate | Release
 
 
 class Heard(list[tuple[int | None, Event]]):

@@ -31,11 +31,18 @@ _BOOT = "import sys; sys.path[:] = sys.argv[4:]; from trainwire._worker.fork_ser
 
 
 def launch(
-    control: socket.socket, output_fd: int, scratch: Path, preload: str, path: list[str], cwd: str, env: dict[str, str]
+    control: socket.socket,
+    output_fd: int,
+    scratch: Path,
+    preload: str,
+    path: list[str],
+    cwd: str,
+    env: dict[str, str],
+    shares_stdin: bool,
 ) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
         _command(control.fileno(), scratch, preload, path),
-        stdin=subprocess.DEVNULL,
+        stdin=None if shares_stdin else subprocess.DEVNULL,
         stdout=output_fd,
         stderr=output_fd,
         pass_fds=[control.fileno()],
@@ -53,7 +60,8 @@ def main() -> None:
     control_fd, scratch, preload = int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]
     # Collections during the import find nothing, and afterwards would copy the pages that workers share.
     gc.disable()
-    if preload and not importlib.import_module(preload).preload():
+    module, _, function = preload.partition(":")
+    if module and not getattr(importlib.import_module(module), function or "preload")():
         os.execv(sys.executable, _command(control_fd, scratch, "", sys.argv[4:]))
     gc.freeze()
     gc.enable()

@@ -15,7 +15,7 @@ _BREAKS = re.compile(r"(\n|\r|\x1b\[A)")
 class LineSplitter:
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="surrogateescape")
         self._line = ""
         self._returned = False  # a carriage return came, so the next text starts the line again
         self._is_bar = False
@@ -34,15 +34,22 @@ class LineSplitter:
                 if self._climbed and not self._line:
                     self._climbed -= 1
                 else:
-                    outputs.append(Output(self._stream, self._take(), False))
+                    outputs.append(self._output(self._take(), False))
             else:
                 self._line = token if self._returned else self._line + token
                 self._returned = False
         if len(self._line) > MAX_LINE or (not data and self._line.strip()):
-            outputs.append(Output(self._stream, self._take(), False))
+            outputs.append(self._output(self._take(), False))
         elif self._is_bar:
-            outputs.append(Output(self._stream, self._line.rstrip(), True))
+            outputs.append(self._output(self._line.rstrip(), True))
         return outputs
+
+    def _output(self, line: str, transient: bool) -> Output:
+        if line.isascii():
+            return Output(self._stream, line, transient)
+        raw = line.encode(errors="surrogateescape")
+        text = raw.decode(errors="replace")
+        return Output(self._stream, text, transient, b"" if text == line else raw)
 
     def _take(self) -> str:
         line, self._line, self._returned, self._is_bar = self._line, "", False, False

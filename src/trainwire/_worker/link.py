@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import os
 import pickle
@@ -22,6 +23,14 @@ from trainwire._worker.threads import Latch, start_thread
 def signal_main_thread(number: int) -> None:
     """Only there does a signal cut a sleep short."""
     signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+
+def _terminate() -> None:
+    handler = signal.getsignal(signal.SIGTERM)
+    if not callable(handler) or getattr(handler, "__module__", "") == "trainwire._worker.preemption":
+        # Neither we nor a framework's C code may put it off. Python changes handlers only in the main thread.
+        ctypes.CDLL(None).signal(signal.SIGTERM, None)
+    signal_main_thread(signal.SIGTERM)
 
 
 class Link:
@@ -72,11 +81,14 @@ class Link:
             receiver = Receiver(events.Order)
             poller = select.poll()
             poller.register(self._orders_fd, select.POLLIN)
-            while not self.released.is_set:
-                if poller.poll(1000 * tick()):
-                    data = os.read(self._orders_fd, 1 << 18)
-                    for order in receiver.feed(data) if data else [events.Release()]:
+            while True:
+                # Once released, it only takes answers: the framework may be shutting down.
+                if poller.poll(None if self.released.is_set else 1000 * tick()):
+                    if not (data := os.read(self._orders_fd, 1 << 18)):
+                        break
+                    for order in receiver.feed(data):
                         self._obey(order, on_preempting)
+            self.released.set()
 
         start_thread(run)
         return thread_id.get()
@@ -89,5 +101,7 @@ class Link:
                 on_preempting(order.ends_driver)
             case events.Interrupt():
                 signal_main_thread(signal.SIGINT)
+            case events.Terminate():
+                _terminate()
             case events.Release():
                 self.released.set()

@@ -55,7 +55,9 @@ class _Worker:
 class WorkerPool:
     """The server outlives its workers, so that a restart does not import the framework again."""
 
-    def __init__(self, scratch: Path, preload: str, path: list[str], cwd: str, env: dict[str, str]) -> None:
+    def __init__(
+        self, scratch: Path, preload: str, path: list[str], cwd: str, env: dict[str, str], shares_stdin: bool = False
+    ) -> None:
         self.is_alive = True
         self._scratch = scratch
         self._selector = selectors.DefaultSelector()
@@ -68,7 +70,7 @@ class WorkerPool:
         self._control, theirs = socket.socketpair()
         output = self._open_pipe(None, LineSplitter("stderr").feed)
         with theirs:
-            self._server = fork_server.launch(theirs, output, scratch, preload, path, cwd, env)
+            self._server = fork_server.launch(theirs, output, scratch, preload, path, cwd, env, shares_stdin)
         os.close(output)
         self._selector.register(self._control, selectors.EVENT_READ)
         _pools.add(self)

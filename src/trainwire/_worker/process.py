@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from types import TracebackType
 from typing import Any
 
 import cloudpickle
@@ -22,6 +23,7 @@ from trainwire._storage.metrics import valid_text
 from trainwire._worker import context, ray_link  # noqa: F401 - or a signal handler could find `context` half imported
 from trainwire._worker.events import Connected, Loaded, Raised, Returned
 from trainwire._worker.link import Link
+from trainwire._worker.script import call_excepthook
 from trainwire._worker.session import Session
 from trainwire._worker.specs import Framework, WorkerSpec
 from trainwire._worker.stacks import allow_dumps
@@ -62,31 +64,57 @@ def run_worker(scratch: Path, serial: int, messages_fd: int, orders_fd: int, sto
     # An agent may have it ignored or, on Ray, blocked.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-    # Runs after the user's threads and exit handlers, which may still need their peers.
-    atexit.register(lambda: job.framework.disconnect() if os.getpid() == pid else None)
+    if job.is_script:
+        os.environ["TORCHELASTIC_ERROR_FILE"] = str(scratch / f"worker{serial}.error.json")  # for torch's @record
+    outcome: Returned | Raised | None = None
 
-    outcome: Returned | Raised
+    def leave() -> None:
+        if os.getpid() == pid:
+            _await_release(session)
+            if isinstance(outcome, Returned):
+                job.framework.disconnect()
+
+    atexit.register(leave)  # it runs after the user's threads and exit handlers, which may still need their peers
+
+    exit_code = 1
     try:
         outcome = Returned(_pickle_result(_train(job, session, store_fd), spec.rank))
     except BaseException as error:
         if os.getpid() != pid:  # a process that the user's code forked is on its way out
             raise
-        # Lightning answers SIGTERM with a subclass that has no code.
-        exited_cleanly = type(error) is SystemExit and error.code in (None, 0)
-        outcome = Returned(None) if exited_cleanly else describe_error(error, job.framework)
+        outcome = Returned(None) if _is_clean_exit(error, job) else describe_error(error, job.framework)
+        if isinstance(error, SystemExit):
+            exit_code = error.code if isinstance(error.code, int) and error.code % 256 else 1
+        elif job.is_script:
+            call_excepthook(error.with_traceback(_users_frames(error)))
     try:
         if isinstance(outcome, Returned):
             session.reporter.await_uploads()
     except Exception as error:
-        outcome = describe_error(error, job.framework)
+        outcome, exit_code = describe_error(error, job.framework), 1
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()
     session.link.send(outcome)
 
-    # Leaving now would break the peers' connections, and their errors would bury this outcome.
-    session.link.released.wait()
+    if not job.is_script:  # a script's exit handlers run at once, as under torchrun: a peer may be waiting for them
+        _await_release(session)
+    elif isinstance(outcome, Raised):
+        sys.exit(exit_code)
+
+
+def _await_release(session: Session) -> None:
+    """Leaving sooner would break the peers' connections, and their errors would bury this worker's outcome."""
+    with contextlib.suppress(KeyboardInterrupt):
+        session.link.released.wait()
     session.preemption.stop_putting_off()
+
+
+def _is_clean_exit(error: BaseException, job: Job) -> bool:
+    if not isinstance(error, SystemExit) or error.code not in (None, 0):
+        return False
+    # Lightning answers SIGTERM with a subclass that has no code.
+    return type(error) is SystemExit or (job.is_script and "lightning" not in type(error).__module__)
 
 
 def _train(job: Job, session: Session, store_fd: int | None) -> Any:
@@ -113,11 +141,17 @@ def _pickle_result(value: Any, rank: int) -> bytes | None:
         return None
 
 
-def describe_error(error: BaseException, framework: Framework) -> Raised:
+def _users_frames(error: BaseException) -> TracebackType | None:
     frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_OWN_FRAMES):
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_OWN_FRAMES):
+        if not frames.tb_next and not isinstance(error, SyntaxError):
+            break
         frames = frames.tb_next
-    text = "".join(traceback.format_exception(type(error), error, frames))
+    return frames
+
+
+def describe_error(error: BaseException, framework: Framework) -> Raised:
+    text = "".join(traceback.format_exception(type(error), error, _users_frames(error)))
     summary = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0].strip()
     try:
         pickled = cloudpickle.dumps(error)

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import builtins
+import inspect
+import io
 import os
+import pkgutil
 import runpy
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader, SourcelessFileLoader
+from types import ModuleType
 from typing import Any
 
 
@@ -21,15 +27,50 @@ class WithConfig:
         return self.function(self.config)
 
 
-def run_script(path: str, arguments: Sequence[str]) -> None:
+def run_script(typed: str, real_name: str, arguments: Sequence[str]) -> None:
+    """As `python -u TYPED` does. `real_name` is the file in sys.path[0] that it leads to; empty for a folder or zip."""
     # On another host, the script's folder may have been unpacked elsewhere.
-    beside = os.path.join(sys.path[0], os.path.basename(path))
-    path = beside if os.path.isfile(beside) else os.path.abspath(path)
-    sys.path[0] = os.path.dirname(path)
-    sys.argv[:] = [path, *arguments]
-    runpy.run_path(path, run_name="__main__")
+    beside = os.path.join(sys.path[0], real_name).rstrip(os.sep)
+    if os.path.exists(beside) and not (os.path.exists(typed) and os.path.samefile(typed, beside)):
+        typed = beside
+    path = os.path.join(os.getcwd(), typed)
+    main = _become_main([typed, *arguments], [typed, *arguments])
+    if not real_name:
+        sys.path[0] = path
+        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
+        return
+    sys.path[0] = os.path.dirname(os.path.realpath(path))
+    with io.open_code(path) as file:
+        compiled = pkgutil.read_code(file)
+        file.seek(0)
+        code = compiled or compile(file.read(), path, "exec", dont_inherit=True)
+    loader = SourcelessFileLoader if compiled else SourceFileLoader
+    vars(main).update(__file__=path, __cached__=None, __loader__=loader("__main__", path))
+    exec(code, vars(main))
 
 
 def run_module(name: str, arguments: Sequence[str]) -> None:
-    sys.argv[:] = [name, *arguments]
-    runpy.run_module(name, run_name="__main__", alter_sys=True)
+    """As `python -u -m NAME` does."""
+    _become_main(["-m", *arguments], ["-m", name, *arguments])
+    runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+
+
+def _become_main(argv: list[str], python_arguments: list[str]) -> ModuleType:
+    """runpy's public functions put the old `__main__` back, but threads and exit handlers still pickle by it."""
+    sys.argv[:] = argv
+    sys.orig_argv = [sys.executable, "-u", *python_arguments]
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    return main
+
+
+def call_excepthook(error: BaseException) -> None:
+    """Only a hook that the script has set, as trackers do: the driver prints the traceback."""
+    hook = sys.excepthook
+    while getattr(hook, "__module__", "") == "torch.distributed.distributed_c10d":  # it adds the rank, as we do
+        hook = inspect.getclosurevars(hook).nonlocals.get("old_hook", sys.__excepthook__)
+    if hook is not sys.__excepthook__:
+        try:
+            hook(type(error), error, error.__traceback__)
+        except BaseException as failure:
+            sys.__excepthook__(type(failure), failure, failure.__traceback__)

@@ -25,7 +25,9 @@ class Sources:
 
 @dataclass(frozen=True)
 class HostSpec:
-    preload: str  # a module with `preload() -> bool`, which says whether the process may still fork
+    preload: (
+        str  # MODULE or MODULE:FUNCTION; that function, by default `preload`, says whether the process may still fork
+    )
     variables: dict[str, str]
     threads: int
     cwd: str

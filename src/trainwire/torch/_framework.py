@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import re
+import sys
 from dataclasses import dataclass
 from types import FrameType
 
+from trainwire._boot._trainwire_hooks import pin_frameworks
 from trainwire._boot._trainwire_torch import count_collectives, count_groups
 from trainwire._net.report import Backend
 from trainwire._worker.specs import START_TIMEOUT_S, Framework, WorkerSpec
+from trainwire.torch._store_process import start_store
+
+PRELOAD = "trainwire.torch._preload"
+PRELOAD_WITHOUT_DYNAMO = f"{PRELOAD}:preload_without_dynamo"
 
 _PEER_ERRORS = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|Read error|Connection was likely closed"
@@ -29,9 +36,7 @@ _PEER_WAITS = {
 class Torch(Framework):
     group_backend: str | None = None
     timeout_s: float = START_TIMEOUT_S
-    makes_group: bool = True  # False for a script, which makes its own
-    writes_tf_config: bool = False
-    preload = "trainwire.torch._preload"
+    preload: str = PRELOAD
     has_store = True
 
     def backend(self, use_gpu: bool, shares_gpu: bool) -> Backend:
@@ -40,12 +45,9 @@ class Torch(Framework):
         return "nccl" if use_gpu and not shares_gpu else "gloo"
 
     def connect(self, spec: WorkerSpec, store_fd: int | None) -> None:
-        from trainwire.torch._process_group import join, open_store
+        from trainwire.torch._process_group import join
 
-        if self.makes_group:
-            join(spec, store_fd, self.group_backend or self.backend(bool(spec.gpus), spec.shares_gpu), self.timeout_s)
-        else:
-            open_store(spec, store_fd, self.timeout_s, is_script=True)
+        join(spec, store_fd, self.group_backend or self.backend(bool(spec.gpus), spec.shares_gpu), self.timeout_s)
 
     def disconnect(self) -> None:
         from trainwire.torch._process_group import leave
@@ -67,3 +69,25 @@ class Torch(Framework):
 
     def talks_only_within_job(self) -> bool:
         return count_groups() == 1  # another group may reach outside it, as to an inference server
+
+
+@dataclass(frozen=True)
+class TorchScript(Torch):
+    """Leaves the worker as torchrun would: ready for the script's own `init_process_group`."""
+
+    uses_torch: bool = True  # False if that is not known
+    writes_tf_config: bool = False
+
+    def prepare(self, spec: WorkerSpec, store_fd: int | None) -> None:
+        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+        pin_frameworks()
+        if store_fd is not None:
+            start_store(spec, store_fd, self.timeout_s, on_demand=not self.uses_torch)
+
+    def connect(self, spec: WorkerSpec, store_fd: int | None) -> None:
+        """The script does."""
+
+    def disconnect(self) -> None:
+        if "torch.distributed" in sys.modules and count_groups():
+            sys.modules["torch.distributed"].destroy_process_group()

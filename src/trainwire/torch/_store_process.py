@@ -1,0 +1,42 @@
+"""Serves a script's store from a process of its own, as torchrun's agent does.
+
+So the worker need not import PyTorch before the script does, and the script may replace itself with `os.exec`.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import traceback
+
+from trainwire._worker.specs import WorkerSpec
+
+
+def start_store(spec: WorkerSpec, listening_fd: int, timeout_s: float, on_demand: bool) -> None:
+    """The process stays in the worker's process group, and ends with that."""
+    if child := os.fork():
+        os.close(listening_fd)
+        os.waitpid(child, 0)
+        return
+    try:
+        if os.fork() == 0:  # a grandchild, which a script that waits for all its children does not see
+            _serve(spec, listening_fd, timeout_s, on_demand)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def _serve(spec: WorkerSpec, listening_fd: int, timeout_s: float, on_demand: bool) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)  # a script that saves on one of these may still need the store
+    if on_demand:
+        poller = select.poll()
+        poller.register(listening_fd, select.POLLIN)
+        poller.poll()
+    from trainwire.torch._process_group import open_store
+
+    open_store(spec, listening_fd, timeout_s, is_script=True)
+    while True:
+        signal.pause()

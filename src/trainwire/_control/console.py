@@ -12,7 +12,7 @@ from trainwire._config import check_choice
 from trainwire._storage.event_log import EventLog
 from trainwire._view import events, live, words
 from trainwire._view.colour import Palette, is_terminal
-from trainwire._view.screen import Footer, write
+from trainwire._view.screen import Footer, write, write_line
 from trainwire._view.state import RunState
 from trainwire._worker.events import Output
 
@@ -54,7 +54,7 @@ class Console:
         if not output.transient or not output.text:
             self._bars.pop(key, None)
         if not output.transient:
-            write(stream, line + "\n")
+            write_line(stream, f"[{speaker}] ", output.text, output.raw)
         elif output.text and self._footer:
             self._bars[key] = line
         elif output.text and time.monotonic() - self._bar_printed.setdefault(key, time.monotonic()) >= _BAR_EVERY_S:

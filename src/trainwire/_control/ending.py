@@ -55,6 +55,18 @@ class Ending:
                 self._notify(f"the script has {SIGTERM_S:.0f} s to end; Ctrl-C again ends it now")
                 self._pump_until(self._have_all_exited, SIGTERM_S)
 
+    def terminate(self, finished: Collection[int | None]) -> None:
+        """After a rank of a script has failed: it ends as Python would, and the others get SIGTERM."""
+        for rank in self._all:
+            if rank not in finished:
+                self._crew.tell(rank, events.Terminate())
+            self._crew.tell(rank, events.Release())
+        with contextlib.suppress(Fault):
+            if not self._pump_until(self._have_all_exited, 3.0):
+                late = ranks(self._all - self.exits.keys())
+                self._notify(f"the script has failed; waiting up to {SIGTERM_S:.0f} s for {late} to end")
+                self._pump_until(self._have_all_exited, SIGTERM_S)
+
     def _have_all_exited(self) -> bool:
         return self.exits.keys() == self._all
 

@@ -86,7 +86,10 @@ class Watch:
         try:
             is_done = self._pump_until(lambda: bool(self._failures) or done(), seconds)
             if self._failures:
-                raise self._settle()
+                fault = self._settle()
+                if self._is_script and None not in self._failures and not self.preemption.has_begun:
+                    self._ending.terminate({*self._returned, *self._failures})
+                raise fault
         except Fault as fault:
             if self.preemption.explains(fault) and fault.kind != "preempted":
                 preempted = self.preemption.fault()

@@ -70,7 +70,8 @@ class HostAgent:
             cwd = str(self._copy or (spec.cwd if os.access(spec.cwd, os.X_OK) else cwd))
         env = {"OMP_NUM_THREADS": str(spec.threads), **self._environ, **spec.variables}
         env |= preload_variables(env) if spec.has_port_range else {}
-        self._pool = WorkerPool(self._scratch, spec.preload, path, cwd, env)
+        shares_stdin = spec.is_script and spec.sources is None  # on the driver's own host, as under torchrun
+        self._pool = WorkerPool(self._scratch, spec.preload, path, cwd, env, shares_stdin)
 
     def probe(self, request: messages.Request) -> messages.Reply:
         return self._prober.handle(request)

@@ -17,7 +17,7 @@ class TrainingFailedError(RuntimeError):
 
 
 class NetworkError(TrainingFailedError):
-    """The network cannot carry the job. `code` is one of the stable codes in docs/errors.md."""
+    """The network cannot carry the job. `code` is stable, and `trainwire explain CODE` says what it means."""
 
     __module__ = "trainwire"
 

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import argparse
 import difflib
+import logging
+import opcode
 import os
 import re
 import sys
 from collections.abc import Sequence
 
 from trainwire import TrainingFailedError, __version__
-from trainwire._cli import completion, doctor, execute, logs, plan, run, show, status
+from trainwire._cli import completion, doctor, execute, explain, logs, plan, run, show, status
 from trainwire._cli.common import notify
-from trainwire._config.flags import in_flags
+from trainwire._config.flags import advice_in_flags
+from trainwire._debug import DEBUG_VARIABLE, start_debug_log_if_asked
+
+_log = logging.getLogger(__name__)
 
 _TORCHRUN_FLAGS = {"--nproc-per-node": "--workers", "--nproc": "--workers", "--nnodes": "--workers-per-host"}
 
@@ -22,12 +27,28 @@ def build_parser() -> argparse.ArgumentParser:
         prog="trainwire", description="Multi-node training on addresses that were measured, not guessed."
     )
     parser.add_argument("--version", action="version", version=f"trainwire {__version__}")
+    _add_debug_option(parser)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (run, execute, plan, doctor, status, logs, show, completion):
+    for command in (run, execute, plan, doctor, status, logs, show, explain, completion):
         own = commands.add_parser(command.NAME, help=command.HELP, description=command.__doc__, allow_abbrev=False)
         own.set_defaults(parser=own)
+        _add_debug_option(own)
         command.add_to(own)
     return parser
+
+
+def _add_debug_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help="log what trainwire does")
+
+
+def _is_refusal(error: ValueError) -> bool:
+    """trainwire raises ValueError only to refuse its input. One out of a library or a built-in is a bug."""
+    place = error.__traceback__
+    while place and place.tb_next:
+        place = place.tb_next
+    if not place or not place.tb_frame.f_globals.get("__name__", "").startswith("trainwire."):
+        return False
+    return place.tb_frame.f_code.co_code[place.tb_lasti] == opcode.opmap["RAISE_VARARGS"]
 
 
 def _guess(command: argparse.ArgumentParser, word: str) -> str:
@@ -43,13 +64,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
         arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}.{_guess(arguments.parser, unknown[0])}")
+    if "debug" in arguments:
+        os.environ[DEBUG_VARIABLE] = "1"  # for the workers too
+    start_debug_log_if_asked()
+    _log.debug("%s %s, Python %s at %s", arguments.parser.prog, __version__, sys.version.split()[0], sys.executable)
     try:
-        return int(arguments.run(arguments))
+        with advice_in_flags():
+            return int(arguments.run(arguments))
     except ValueError as error:
-        notify(in_flags(str(error)))
+        if not _is_refusal(error):
+            raise
+        _log.debug("refused here", exc_info=True)
+        notify(str(error))
         return 2
     except TrainingFailedError as error:
-        print(in_flags(str(error)), file=sys.stderr)
+        print(error, file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -8,7 +8,6 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from trainwire._cli.scaling import add_scaling_options, scaling_config
-from trainwire._config.flags import in_flags
 
 if TYPE_CHECKING:
     from trainwire._control.planning import Forecast
@@ -34,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     from trainwire._control.planning import forecast
 
     outcome = forecast(scaling_config(arguments), arguments.engine)
-    hosts, explanation = _hosts(outcome), in_flags(outcome.explanation)
+    hosts, explanation = _hosts(outcome), outcome.explanation
     if arguments.json:
         document = {"format": 1, "engine": outcome.engine, "outlook": outcome.outlook, "explanation": explanation}
         print(json.dumps({**document, "hosts": hosts}))

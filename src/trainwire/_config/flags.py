@@ -1,20 +1,47 @@
-"""Advice names Python's arguments. Users of the command line know those as flags."""
+"""Our advice names settings. Python's users know them as arguments, and users of the command line as flags."""
 
 from __future__ import annotations
 
-import re
+import contextlib
+from collections.abc import Iterator
 
 _FLAGS = {
-    r"num_workers=(\d+) fits": r"--workers \1 fits",
-    r"placement_strategy='(\w+)'": r"--strategy \1",
-    r"\bworkers_per_host=": "--workers-per-host ",
-    r"\bworkers_per_host\b": "--workers-per-host",
-    r"\bexclude_head\b": "--exclude-head",
-    r"\b(placement|hang)_timeout_s\b": r"--\1-timeout",
+    "exclude_head": "--exclude-head",
+    "hang_timeout_s": "--hang-timeout",
+    "label_selector": "--label",
+    "num_workers": "--workers",
+    "placement_strategy": "--strategy",
+    "placement_timeout_s": "--placement-timeout",
+    "workers_per_host": "--workers-per-host",
 }
 
+_uses_flags = False
 
-def in_flags(text: str) -> str:
-    for argument, flag in _FLAGS.items():
-        text = re.sub(argument, flag, text)
-    return text
+
+@contextlib.contextmanager
+def advice_in_flags() -> Iterator[None]:
+    global _uses_flags
+    before, _uses_flags = _uses_flags, True
+    try:
+        yield
+    finally:
+        _uses_flags = before
+
+
+def spell(argument: str, value: object = None, owner: str = "") -> str:
+    """As this user would write it: `--workers 2`, `num_workers=2` or, with an owner, `ScalingConfig(num_workers=2)`."""
+    if _uses_flags and argument in _FLAGS:
+        return " ".join([_FLAGS[argument], *_flag_words(value)])
+    text = argument if value is None else f"{argument}={value!r}"
+    return f"{owner}({text})" if owner else text
+
+
+def _flag_words(value: object) -> list[str]:
+    match value:
+        case None:
+            return []
+        case dict():
+            return [f"{key}={item}" for key, item in value.items()]
+        case tuple():
+            return [":".join(map(str, value))]
+    return [str(value)]

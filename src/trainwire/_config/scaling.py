@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainwire._config.checks import check_choice, check_count, check_seconds, check_type, refuse_if
+from trainwire._config.flags import spell
 
 STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 MAX_WORKERS = 100_000
@@ -129,11 +130,11 @@ class ScalingConfig:
 
     def _check_workers_per_host(self) -> None:
         each = self.workers_per_host = check_count("ScalingConfig(workers_per_host={!r})", self.workers_per_host, 1)
-        argument = f"ScalingConfig(workers_per_host={each})"
+        argument = spell("workers_per_host", each, "ScalingConfig")
         if self.min_workers % each or self.max_workers % each:
-            raise ValueError(f"{argument} does not divide num_workers={self.num_workers}.")
+            raise ValueError(f"{argument} does not divide {spell('num_workers', self.num_workers)}.")
         if each != {"STRICT_SPREAD": 1, "STRICT_PACK": self.max_workers}.get(self.placement_strategy, each):
-            raise ValueError(f"{argument} contradicts placement_strategy={self.placement_strategy!r}.")
+            raise ValueError(f"{argument} contradicts {spell('placement_strategy', self.placement_strategy)}.")
         if isinstance(self.label_selector, list):
             raise ValueError(f"{argument} needs one label_selector for all workers, not a list.")
 

@@ -9,6 +9,7 @@ from concurrent import futures
 from dataclasses import replace
 
 from trainwire._config import ScalingConfig
+from trainwire._config.flags import spell
 from trainwire._control.background import in_background
 from trainwire._engines.base import Engine, Gpus, Notify, PlacedHost
 from trainwire._errors import ControllerError
@@ -26,7 +27,6 @@ _NOTICE_EVERY_S = 30.0
 _RESERVE_S = 2.0
 _KNOCK_S = 1.5
 _SHUN_S = 600.0
-_STILL_JOINING = "If hosts are still joining, set placement_timeout_s to wait for them."
 
 
 class Placer:
@@ -178,12 +178,14 @@ class _Wait:
             self._hopeful_until = waited + _AFTER_JOIN_S
         self._seen |= present
         is_open_ended = could_fit or cluster.has_autoscaler or self._is_patient
+        limit = spell("placement_timeout_s")
         if waited >= self._timeout_s:
-            raise ControllerError(f"Still no room after {self._timeout_s:g} s (placement_timeout_s). {shortfall}")
+            raise ControllerError(f"Still no room after {self._timeout_s:g} s ({limit}). {shortfall}")
         if not is_open_ended and waited >= self._hopeful_until:
-            raise ControllerError(f"Cannot place the workers. {shortfall} {_STILL_JOINING}")
+            advice = f"If hosts are still joining, set {limit} to wait for them."
+            raise ControllerError(f"Cannot place the workers. {shortfall} {advice}")
         if waited >= self._notice_at and (is_open_ended or self._hopeful_until > _WATCH_S):
             self._notice_at = waited + _NOTICE_EVERY_S
             what = "room" if could_fit else "the autoscaler" if cluster.has_autoscaler else "more hosts"
             left = (self._timeout_s if is_open_ended else self._hopeful_until) - waited
-            self._notify(f"waiting up to {left:.0f} s for {what} (placement_timeout_s). {shortfall}")
+            self._notify(f"waiting up to {left:.0f} s for {what} ({limit}). {shortfall}")

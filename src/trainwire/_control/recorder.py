@@ -6,7 +6,6 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
 
-from trainwire._config.flags import in_flags
 from trainwire._control.console import Console
 from trainwire._net.explain.words import listing
 from trainwire._storage.index import Entry
@@ -18,20 +17,18 @@ _LAST_LINES = 15
 
 
 class Recorder:
-    def __init__(self, run: RunDirectory, console: Console, score: str | None, is_script: bool) -> None:
+    def __init__(self, run: RunDirectory, console: Console, score: str | None) -> None:
         self.return_value: bytes | None = None
         self.last_metrics: dict[str, Any] | None = None
         self._log = run.log
         self._console = console
         self._score = score
-        self._is_script = is_script
         self._last_lines: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=_LAST_LINES))
 
     def notify(self, text: str) -> None:
         self.announce("notice", text)
 
     def announce(self, event: str, text: str, **fields: Any) -> None:
-        text = in_flags(text) if self._is_script else text
         self._console.notify(text)
         self.note(event, **fields, text=text)
 

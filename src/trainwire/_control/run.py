@@ -22,11 +22,13 @@ from trainwire._control.placer import Placer
 from trainwire._control.policy import Fault, Tally
 from trainwire._control.recorder import Recorder
 from trainwire._control.setting import Inputs, Setting
+from trainwire._debug import start_debug_log_if_asked
 from trainwire._engines.base import Engine
 from trainwire._engines.select import check_engine, open_engine, select_engine
 from trainwire._errors import ControllerError, TrainingFailedError
 from trainwire._net.explain.words import count, listing
 from trainwire._net.settings import forwarded_variables
+from trainwire._storage.blame import came_from_run_directory
 from trainwire._storage.result import Result, result_of
 from trainwire._storage.run_directory import RunDirectory
 from trainwire._worker.process import Job
@@ -52,6 +54,7 @@ def run_job(job: Job, scaling: ScalingConfig, config: RunConfig, inputs: Inputs 
 def open_run(
     job: Job, scaling: ScalingConfig, config: RunConfig, inputs: Inputs, is_kept: bool = True
 ) -> Iterator[tuple[Setting, Engine]]:
+    start_debug_log_if_asked()
     choice = select_engine(config.engine)
     check_engine(choice, scaling, config)
     if inputs.datasets and choice.name != "ray":
@@ -63,7 +66,7 @@ def open_run(
         console.follow(held.enter_context(contextlib.closing(run)).log)
         config = replace(config, name=run.name, storage_path=config.storage_path or run.storage.path)
         context = TrainRunContext(secrets.token_hex(16), config, scaling, inputs.train_loop_config, str(run.path))
-        recorder = Recorder(run, console, config.checkpoint_config.checkpoint_score_attribute, job.is_script)
+        recorder = Recorder(run, console, config.checkpoint_config.checkpoint_score_attribute)
         held.enter_context(_noting_end(run, recorder))
         size = count(scaling.max_workers, "worker")
         size = f"{scaling.min_workers} to {size}" if scaling.elasticity_enabled else size
@@ -88,7 +91,7 @@ def _noting_end(run: RunDirectory, recorder: Recorder) -> Iterator[None]:
             recorder.note("run_ended", status=status, error=str(error))
             if status == "interrupted" and (kept := run.checkpoints.entries):
                 recorder.notify(f"interrupted; RunConfig(name={run.name!r}) resumes from {kept[-1].name}")
-        if isinstance(error, OSError):
+        if isinstance(error, OSError) and came_from_run_directory(error, run.path):
             cause = error.strerror or error
             raise ControllerError(f"Cannot use the run directory {run.place}: {cause}.", error) from None
         raise

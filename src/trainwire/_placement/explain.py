@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from trainwire._config.flags import spell
 from trainwire._config.scaling import SMALLEST_AMOUNT
 from trainwire._net.explain.words import Names, count, listing, ranks
 from trainwire._placement.model import Node, Plan, Request, Resources, room_for
@@ -50,7 +51,7 @@ def note_idle_hosts(request: Request, found: Plan, nodes: Sequence[Node]) -> str
     idle = listing([node.name for node in nodes if node.id in spread.workers and node.id not in found.workers])
     return (
         f"all workers share one host, though there is room on {idle}, because {request.strategy} fills one host "
-        "first; to spread them, set placement_strategy='SPREAD' or workers_per_host"
+        f"first; to spread them, set {spell('placement_strategy', 'SPREAD')} or {spell('workers_per_host')}"
     )
 
 
@@ -68,9 +69,8 @@ def _arithmetic(request: Request, everywhere: Sequence[Node], free: str) -> str:
         if not any(request.admits(node, selector) for node in everywhere):
             return _nothing_admitted(request, dict(selector), everywhere)
     nodes = [node for node in everywhere if any(request.admits(node, kind) for kind in set(request.selectors))]
-    rules = [
-        name for name, on in (("exclude_head", request.exclude_head), ("label_selector", any(request.selectors))) if on
-    ]
+    limits = {"exclude_head": request.exclude_head, "label_selector": any(request.selectors)}
+    rules = [spell(name) for name, is_on in limits.items() if is_on]
     cluster = "the cluster" if len(nodes) == len(everywhere) else f"within {' and '.join(rules)}, the cluster"
     for name in each:
         if not any(node.total.get(name) for node in nodes):
@@ -78,7 +78,7 @@ def _arithmetic(request: Request, everywhere: Sequence[Node], free: str) -> str:
 
     room = [room_for(each, node.free) for node in nodes]
     if group := request.per_host or (request.strategy == "STRICT_SPREAD" and 1):
-        rule = f"workers_per_host={group}" if request.per_host else "STRICT_SPREAD"
+        rule = spell("workers_per_host", group) if request.per_host else "STRICT_SPREAD"
         if (hosts := sum(most >= group for most in room)) < workers // group:
             needed = f"{count(workers // group, 'host')} with {amounts(each, group)}{free}"
             return f"{rule} needs {needed}; {cluster} has {hosts}."
@@ -104,10 +104,10 @@ def _nothing_admitted(request: Request, selector: dict[str, str], nodes: Sequenc
     if not nodes:
         return "The cluster has no host that can take workers."
     if request.exclude_head and all(node.is_head for node in nodes):
-        return "exclude_head leaves no host: there is only the head."
+        return f"{spell('exclude_head')} leaves no host: there is only the head."
     values = {key: sorted({node.labels[key] for node in nodes if key in node.labels}) for key in selector}
     known = "; ".join(f"{key} is {listing(seen)}" if seen else f"none has {key}" for key, seen in values.items())
-    return f"No host{' but the head' * request.exclude_head} matches label_selector={selector}: {known}."
+    return f"No host{' but the head' * request.exclude_head} matches {spell('label_selector', selector)}: {known}."
 
 
 def _near_names(name: str, nodes: Sequence[Node]) -> str:
@@ -124,15 +124,15 @@ def _ways_out(request: Request, nodes: Sequence[Node]) -> Iterator[str]:
     loose = replace(request, strategy=_LOOSER.get(request.strategy, request.strategy))
     changes = {
         f"{loose.strategy} fits.": loose,
-        "It fits without workers_per_host.": replace(request, per_host=None),
-        "It fits without exclude_head.": replace(request, exclude_head=False),
-        "It fits without label_selector.": replace(request, selectors=((),)),
+        f"It fits without {spell('workers_per_host')}.": replace(request, per_host=None),
+        f"It fits without {spell('exclude_head')}.": replace(request, exclude_head=False),
+        f"It fits without {spell('label_selector')}.": replace(request, selectors=((),)),
         "It fits without trainer_resources.": replace(request, aside={}),
     }
     fitting = [text for text, changed in changes.items() if plan(changed, nodes)]
     yield from fitting
     if fewer := plan(replace(request, least=request.per_host or 1), nodes):
-        yield f"num_workers={fewer.size} fits."
+        yield f"{spell('num_workers', fewer.size)} fits."
     for name in (name for name in request.each if not fitting and not name.startswith(_ACCELERATOR)):
         if smaller := _largest_amount(loose, nodes, name):
             yield f"{loose.strategy} fits with {amount_of(name, smaller)} for each worker."

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import itertools
+import logging
 import os
 import pickle
 import selectors
@@ -29,6 +30,8 @@ from trainwire._worker.packets import PacketReader
 from trainwire._worker.process import spec_file, stack_file
 from trainwire._worker.specs import WorkerSpec
 from trainwire._worker.stacks import Finding, dump_stack
+
+_log = logging.getLogger(__name__)
 
 _PIPE_BYTES = 1 << 18
 _READS_PER_POLL = 32
@@ -72,6 +75,7 @@ class WorkerPool:
         with theirs:
             self._server = fork_server.launch(theirs, output, scratch, preload, path, cwd, env, shares_stdin)
         os.close(output)
+        _log.debug("fork server %d starts in %s, and preloads %s", self._server.pid, cwd, preload or "nothing")
         self._selector.register(self._control, selectors.EVENT_READ)
         _pools.add(self)
 
@@ -241,11 +245,13 @@ class WorkerPool:
         self._forked_any = True
         if (worker := self._workers.get(serial)) and kind == fork_server.FORKED:
             worker.pid = value
+            _log.debug("rank %d is process %d", worker.rank, value)
         elif worker:
             worker.has_exited = True
             self._note_exit(worker.rank, value, heard)
 
     def _note_exit(self, rank: int | None, code: int, heard: Heard) -> None:
+        _log.debug("%s exited with %d", "the fork server" if rank is None else f"rank {rank}", code)
         # Its last words come first, down to a line that it never ended.
         for fd, (owner, parser) in list(self._pipes.items()):
             if owner == rank:

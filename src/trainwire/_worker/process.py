@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import logging
 import os
 import pickle
 import runpy
@@ -18,6 +19,7 @@ from typing import Any
 
 import cloudpickle
 
+from trainwire._debug import start_debug_log_if_asked
 from trainwire._ports import obey_rules
 from trainwire._storage.metrics import valid_text
 from trainwire._worker import context, ray_link  # noqa: F401 - or a signal handler could find `context` half imported
@@ -27,6 +29,8 @@ from trainwire._worker.script import call_excepthook
 from trainwire._worker.session import Session
 from trainwire._worker.specs import Framework, WorkerSpec
 from trainwire._worker.stacks import allow_dumps
+
+_log = logging.getLogger(__name__)
 
 _OWN_FRAMES = (str(Path(__file__).parent), "<frozen runpy>", runpy.__file__)
 
@@ -58,6 +62,7 @@ def run_worker(scratch: Path, serial: int, messages_fd: int, orders_fd: int, sto
     spec: WorkerSpec = pickle.loads(spec_file(scratch, serial).read_bytes())
     job: Job = pickle.loads(job_file(scratch).read_bytes())
     os.environ.update(spec.variables())
+    start_debug_log_if_asked()
     obey_rules()
     allow_dumps(stack_file(scratch, serial))
     session, pid = Session(spec, job.framework, Link(messages_fd, orders_fd)), os.getpid()
@@ -119,6 +124,8 @@ def _is_clean_exit(error: BaseException, job: Job) -> bool:
 
 def _train(job: Job, session: Session, store_fd: int | None) -> Any:
     listener = session.activate()
+    spec = session.spec
+    _log.debug("addresses %s, store at %s port %d, GPUs %s", spec.pin.ips, spec.store_ip, spec.store_port, spec.gpus)
     job.framework.prepare(session.spec, store_fd)
     function: Callable[[], Any] = pickle.loads(job.function)
     if "ray" in sys.modules:

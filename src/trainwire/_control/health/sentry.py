@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 import msgspec
 
+from trainwire._config.flags import spell
 from trainwire._control.crew import SILENT_HOST_S, Crew
 from trainwire._control.health import stalls
 from trainwire._control.health.links import LinkWatch
@@ -101,7 +102,7 @@ class Sentry:
             self._links.check_if_due()
         limit, warn_s = self._config.hang_timeout_s, self._config.hang_warning_s
         if limit and stalled_s >= limit:
-            raise self._hang(self._standings(done), f"No progress for {limit:g} s (hang_timeout_s)")
+            raise self._hang(self._standings(done), f"No progress for {limit:g} s ({spell('hang_timeout_s')})")
         waited = max(stalled_s, *silent.values(), 0)
         stuck = [rank for rank, seconds in still.items() if seconds >= max(warn_s, _SILENT_S)]
         if not stuck or waited < warn_s:
@@ -119,7 +120,7 @@ class Sentry:
     def _warn(self, standings: list[Standing], seconds: float) -> None:
         self._links.check()
         network = " The network is fine." if self._links.has_links else ""
-        ending = "" if self._config.hang_timeout_s else " To restart such a job, set hang_timeout_s."
+        ending = "" if self._config.hang_timeout_s else f" To restart such a job, set {spell('hang_timeout_s')}."
         text = f"no progress for {seconds:.0f} s: {stalls.summarise(standings)}.{network}{ending}"
         self._setting.recorder.announce("stall", text)
         self._note_stacks(standings)

@@ -1,4 +1,4 @@
-"""The stable codes of findings. docs/errors.md has an entry for each."""
+"""The stable codes of findings. codes.md has a text for each, which `trainwire explain` prints."""
 
 PEERS_UNREACHABLE = "peers-unreachable"
 CONNECTION_REFUSED = "connection-refused"

@@ -86,17 +86,15 @@ def section(title: str, paragraphs: Sequence[str], wrap: bool = True) -> list[st
 
 
 def _render_body(report: Report, finding: Finding) -> str:
-    details = (
-        f"trainwire doctor --verbose        ({finding.code})"
-        if report.hosts
-        else f"docs/errors.md        ({finding.code})"
-    )
+    explain = f"trainwire explain {finding.code}"
+    details = ["trainwire doctor --verbose", explain] if report.hosts else [explain]
+    details[0] += f"        ({finding.code})"
     return "\n".join(
         [
             *section("Tried", finding.tried, wrap=False),
             *section("Cause", [finding.cause]),
             *_render_fixes(report, finding),
-            *section("Details", [details], wrap=False),
+            *section("Details", details, wrap=False),
         ]
     )
 

@@ -111,3 +111,19 @@ def test_torchruns_flag_leads_to_ours(tmp_path):
 def test_a_script_of_either_framework_gets_tensorflows_thread_count_too(tmp_path):
     script = write(tmp_path / "a.py", "import os; print(os.environ['TF_NUM_INTRAOP_THREADS'])")
     assert run(tmp_path, "--cpus", "1", script).stdout == "[rank 0] 1\n"
+
+
+def test_an_ordinary_script_is_forked_from_a_process_that_has_imported_torch(tmp_path):
+    script = """
+        import argparse, os
+        import numpy as np
+        rank = int(os.environ["RANK"])
+        import torch
+        print("libtorch_cpu" in open(f"/proc/{os.getppid()}/maps").read())
+    """
+    assert run(tmp_path, write(tmp_path / "a.py", script)).stdout == "[rank 0] True\n"
+
+
+def test_a_syntax_error_shows_the_scripts_line_and_none_of_ours(tmp_path):
+    result = run(tmp_path, write(tmp_path / "a.py", "x = (1,\n"))
+    assert (result.returncode, "x = (1," in result.stderr, "_worker" in result.stderr) == (1, True, False)

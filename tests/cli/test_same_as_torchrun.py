@@ -11,6 +11,8 @@ import pytest
 
 from tests.cli.awkward_scripts import CASES
 
+LOG_STAMP = re.compile(rb"\d{4} [\d:.]+ \d+ ")  # the time and the process id in PyTorch's log
+
 
 def launch(case, folder, command, **variables):
     """Returns the finished process, and the files that lie in the script's folder afterwards."""
@@ -66,4 +68,4 @@ def test_output_exit_code_and_weights_are_the_same(case, tmp_path):
     assert (our_code, our_stdout) == (code, stdout)
     assert our_files == files
     if code == 0:  # the traceback of a failure is in our own report instead
-        assert our_stderr == stderr
+        assert [LOG_STAMP.sub(b"", text) for text in our_stderr] == [LOG_STAMP.sub(b"", text) for text in stderr]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import errno
 import time
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ _PATIENT_SILENCES_S = (0.1, 0.2, 0.3, 0.4, 0.5, 0.7, 1.0)
 _DIALS_PER_SILENCE = 32
 _MAX_SILENCE_S = 1.0
 _DEADLINE_S = 30.0
-_MIN_STREAM_S = 0.04
+_DIRECTIONS = (protocol.Order.DOWNLOAD, protocol.Order.UPLOAD)
 _LOCAL_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
 
 # What silence means at each stage of a connection.
@@ -49,6 +50,7 @@ class Dialer:
         self._secret = secret
         self._progress = asyncio.Event()
         self._slowest_connect_s = 0.0
+        self._best_mbit: dict[tuple[int, str], dict[protocol.Order, float]] = {}
 
     async def dial_all(self, dials: Sequence[Dial], patient: bool) -> list[Link]:
         groups = [
@@ -58,23 +60,28 @@ class Dialer:
         return [self._link(group, patient) for group in groups]
 
     async def time_link(self, link: Link) -> Link:
-        """Keeps the better of this timing and any earlier one: noise only ever slows a stream."""
+        """The slower direction counts, each at its best so far: on a busy host, both are seldom undisturbed at once."""
         # Long enough for TCP to leave slow start.
-        seconds = min(max(_MIN_STREAM_S, 12 * (link.rtt_ms or 0) / 1000), protocol.MAX_STREAM_S)
-        try:
-            rates = [
-                await asyncio.wait_for(self._stream(link, order, seconds), 2 * seconds + 2)
-                for order in (protocol.Order.DOWNLOAD, protocol.Order.UPLOAD)
-            ]
-        except (OSError, asyncio.TimeoutError):
-            rates = [0.0]
-        return replace(link, mbit=max(round(min(rates), 1), link.mbit or 0.0))
+        seconds = min(max(protocol.MIN_STREAM_S, 12 * (link.rtt_ms or 0) / 1000), protocol.MAX_STREAM_S)
+        best = self._best_mbit.setdefault((link.target, link.ip), dict.fromkeys(_DIRECTIONS, 0.0))
+        round_trips = [] if link.rtt_ms is None else [link.rtt_ms]
+        with contextlib.suppress(OSError, asyncio.TimeoutError):
+            for order in sorted(best, key=best.__getitem__):
+                if best[order] <= min(best.values()):  # the faster direction would change nothing
+                    mbit, rtt_s = await asyncio.wait_for(self._stream(link, order, seconds), 2 * seconds + 2)
+                    best[order] = max(best[order], mbit)
+                    round_trips.append(round(rtt_s * 1000, 3))
+        # The first round trip may have waited for ARP, or in a queue.
+        return replace(link, mbit=round(min(best.values()), 1), rtt_ms=min(round_trips, default=None))
 
-    async def _stream(self, link: Link, order: protocol.Order, seconds: float) -> float:
+    async def _stream(self, link: Link, order: protocol.Order, seconds: float) -> tuple[float, float]:
+        """Its speed, and the round trip before it."""
         with sockets.new_socket(link.ip) as sock:
+            started = time.monotonic()
             await sockets.connect(sock, link.via or link.ip, link.port)
+            rtt_s = sockets.kernel_rtt_s(sock) or time.monotonic() - started
             peer = await protocol.greet(sock, self._secret)
-            return await protocol.stream(sock, self._secret, peer, order, seconds)
+            return await protocol.stream(sock, self._secret, peer, order, seconds), rtt_s
 
     async def _run(self, trials: list[_Trial], patient: bool) -> None:
         deadline = time.monotonic() + _DEADLINE_S

@@ -19,7 +19,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from trainwire._net.probe import sockets
+from trainwire._net.probe.speed import SpeedMeter
 
+MIN_STREAM_S = 0.04
 MAX_STREAM_S = 1.0
 
 _MAGIC = b"twp1"
@@ -31,8 +33,6 @@ _RATE = struct.Struct("!d")
 _SIGNATURE_BYTES = 16
 _CHUNK_BYTES = 1 << 19
 _SINK = bytearray(_CHUNK_BYTES)  # never read, so all connections share it; one each would grow with the cluster
-_STALL_S = 0.02
-_STALLED_STREAM_S = 0.25
 
 
 class Order(enum.IntEnum):
@@ -135,15 +135,11 @@ async def _flood(sock: socket.socket) -> None:
 
 async def _drain(sock: socket.socket, seconds: float) -> float:
     loop = asyncio.get_running_loop()
-    if not await loop.sock_recv_into(sock, _SINK):  # not counted: it piled up before the clock started
+    if not (read := await loop.sock_recv_into(sock, _SINK)):
         return 0.0
-    received, flowing_s = 0, 0.0
-    started = now = time.monotonic()
-    while (size := await loop.sock_recv_into(sock, _SINK)) > 0:
-        received += size
-        before, now = now, time.monotonic()
-        # A stall means that one end had no CPU. It would swamp a short stream, so the stream goes on.
-        flowing_s += now - before if now - before < _STALL_S else 0.0
-        if flowing_s >= seconds or now - started >= max(seconds, _STALLED_STREAM_S):
-            break
-    return received * 8 / 1e6 / max(now - started, seconds)
+    # Bytes count when they reach the kernel: a reader that was kept waiting reads its backlog faster than any link.
+    meter = SpeedMeter(max(seconds, MIN_STREAM_S), time.monotonic(), read + sockets.unread_bytes(sock))
+    while not meter.is_done and (size := await loop.sock_recv_into(sock, _SINK)):
+        read += size
+        meter.add(time.monotonic(), read + sockets.unread_bytes(sock))
+    return meter.mbit

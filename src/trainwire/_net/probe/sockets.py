@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
+import fcntl
 import random
 import resource
 import socket
 import struct
 import sys
+import termios
 from collections.abc import Awaitable, Callable, Iterator
 
 from trainwire._net.inventory import read_kernel_file
@@ -121,6 +123,10 @@ def prepare(sock: socket.socket) -> None:
 
 async def connect(sock: socket.socket, ip: str, port: int) -> None:
     await asyncio.get_running_loop().sock_connect(sock, (ip, port))
+
+
+def unread_bytes(sock: socket.socket) -> int:
+    return int(struct.unpack("i", fcntl.ioctl(sock, termios.FIONREAD, bytes(4)))[0])
 
 
 async def send(sock: socket.socket, data: bytes) -> None:

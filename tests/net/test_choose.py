@@ -5,7 +5,6 @@ from msgspec.structs import replace
 from tests.net.clusters import address, drop_if, host, measured, on_networks
 from trainwire._net import plan
 from trainwire._net.choose import choose
-from trainwire._net.explain.verdict import judge
 from trainwire._net.pin import Pin, pin_for, unmeasured_pin
 
 TWO = {"eth1": "10.1", "eth10": "10.2"}
@@ -17,18 +16,6 @@ def pin(report, index=0):
 
 def faster_on(interface):
     return lambda source, target, to: 5000 if to.interface == interface else 200
-
-
-def test_a_slow_private_address_beats_a_fast_public_one_unless_the_user_names_it():
-    networks = {"eth0": "10.1", "wan": "8.8"}
-    assert pin(measured(on_networks(2, networks), mbit=faster_on("wan"))).ips == ("10.1.0.1",)
-    assert pin(measured(on_networks(2, networks, use=("eth0", "wan")), mbit=faster_on("wan"))).ips == ("8.8.0.1",)
-
-
-def test_a_public_address_that_is_the_only_way_comes_with_a_warning():
-    verdict = judge(measured(on_networks(2, {"wan": "8.8"})))
-    assert verdict.choice
-    assert [finding.code for finding in verdict.advice] == ["public-address"]
 
 
 def test_past_what_can_be_timed_the_advertised_speed_decides():

@@ -84,12 +84,29 @@ def test_the_slowest_link_is_as_fast_as_possible_but_for_a_near_tie(report):
 
 @settings(max_examples=300)
 @given(reports())
-def test_uses_as_few_public_addresses_as_possible(report):
+def test_uses_as_few_public_addresses_as_possible_across_routers(report):
+    def public(picks):
+        return sum(pick.is_public for pick in picks)
+
+    report = replace(report, links=tuple(replace(link, routed=True) for link in report.links))
+    if working := [picks for picks in assignments(report) if works(report, picks)]:
+        assert public(chosen(choose(report))) == min(map(public, working))
+
+
+@settings(max_examples=300)
+@given(reports())
+def test_public_addresses_on_a_shared_subnet_are_taken_for_a_clear_gain_and_for_nothing_else(report):
+    def slowest(picks):
+        return min(link.mbit for link in used_links(report, picks))
+
     def public(picks):
         return sum(pick.is_public for pick in picks)
 
     if working := [picks for picks in assignments(report) if works(report, picks)]:
-        assert public(chosen(choose(report))) == min(map(public, working))
+        picks, fewest = chosen(choose(report)), min(map(public, working))
+        assert slowest(picks) >= NEAR_TIE**2 * max(map(slowest, working))
+        if public(picks) > fewest:
+            assert slowest(picks) > max(slowest(other) for other in working if public(other) == fewest)
 
 
 @settings(max_examples=300)

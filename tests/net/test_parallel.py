@@ -72,6 +72,12 @@ def test_a_second_network_that_could_do_harm_or_no_good_is_left_out(report):
     assert variables(report)["GLOO_SOCKET_IFNAME"] == "eth0"
 
 
+def test_one_round_trip_that_waited_in_a_queue_does_not_make_a_network_far_away():
+    report = with_links(rtt_ms=0.1)
+    links = [replace(link, rtt_ms=20.0) if link.ip == "10.2.0.1" else link for link in report.links]
+    assert variables(replace(report, links=tuple(links)))["GLOO_SOCKET_IFNAME"] == "eth0,eth1"
+
+
 def two_networks(lab):
     networks.lan(lab, mbit=500)
     networks.second_network(lab, "eth1", mbit=500)
@@ -79,10 +85,7 @@ def two_networks(lab):
 
 def test_a_jobs_traffic_is_split_between_two_real_networks(lab, tmp_path):
     two_networks(lab)
-    for _ in range(3):  # beside other tests, the two may not be timed within a few percent of each other
-        results = lab.run_each(f"trainwire exec {FLAGS} -- python {write(tmp_path / 'job.py', FOUR_MEGABYTES)}")
-        if results[0].code or "over eth0 and eth1" in results[0].output:
-            break
+    results = lab.run_each(f"trainwire exec {FLAGS} -- python {write(tmp_path / 'job.py', FOUR_MEGABYTES)}")
     assert_all_print(results, "over eth0 and eth1")
     assert dict(re.findall(r"(eth\d) sent (\d+)", results[0].output)) == {"eth0": "2", "eth1": "2"}
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainwire._net.report import Address, Backend, Host, parse_ip
-from trainwire._net.settings import gloo_interfaces, matches_rules, nccl_allows
+from trainwire._net.settings import gloo_interfaces, lists_nccl_interfaces, matches_rules, nccl_allows
 
 MAX_CANDIDATES = 16
 
@@ -19,6 +19,7 @@ class Need:
     backend: Backend
     allowed: tuple[tuple[Address, ...], ...]  # by host
     may_spread: bool = False  # whether it may take further networks too
+    takes_all: frozenset[int] = frozenset()  # hosts that use every address that works, since the user listed them
 
 
 def needs_of(hosts: Sequence[Host], backend: Backend) -> list[Need]:
@@ -45,7 +46,8 @@ def needs_of(hosts: Sequence[Host], backend: Backend) -> list[Need]:
     meshes = max(len(gloo_interfaces(host.settings)) for host in hosts) or 1
     needs = [gloo_mesh(position) for position in range(meshes)]
     if backend == "nccl":
-        needs.append(need("nccl", _nccl_permits, may_spread=True))
+        listing = frozenset(index for index, host in enumerate(hosts) if lists_nccl_interfaces(host.settings))
+        needs.append(replace(need("nccl", _nccl_permits, may_spread=True), takes_all=listing))
     return needs
 
 
@@ -94,7 +96,7 @@ def is_exposed(host: Host, address: Address) -> bool:
     asked = (
         matches_rules(address, settings.use)
         or address.interface in gloo_interfaces(settings)
-        or (settings.nccl_ifname[:1] not in ("", "^") and nccl_allows(settings, address))
+        or (lists_nccl_interfaces(settings) and nccl_allows(settings, address))
     )
     return not asked and address.is_public
 

@@ -30,6 +30,8 @@ class Mesh:
     picks: tuple[Option, ...]  # by host
     working: tuple[tuple[Option, ...], ...]  # by host: all that were in the running
     further: tuple[tuple[Option, ...], ...] = ()  # picks on other networks, which are used beside these
+    takes_all: frozenset[int] = frozenset()  # as in `Need`
+    is_public_for_speed: bool = False  # a mesh with fewer public addresses works too, but is slower
 
     @property
     def networks(self) -> tuple[tuple[Option, ...], ...]:
@@ -38,6 +40,12 @@ class Mesh:
     @property
     def one_way(self) -> bool:
         return any(pick.blocked for pick in self.picks)
+
+    def in_use(self, host: int) -> list[Option]:
+        """What the host's framework is given, the chosen address first. All that is printed comes from here."""
+        if host in self.takes_all:
+            return [self.picks[host], *(option for option in self.working[host] if option is not self.picks[host])]
+        return [picks[host] for picks in self.networks]
 
 
 @dataclass(frozen=True)
@@ -56,8 +64,12 @@ class Choice:
 
     @property
     def picks(self) -> list[Option]:
-        """Every address on which the job will listen."""
+        """Every address that trainwire chose, on every network."""
         return [pick for mesh in self.meshes for picks in mesh.networks for pick in picks]
+
+    def ips_of(self, host: int) -> tuple[str, ...]:
+        """Every address on which the host may listen."""
+        return tuple(dict.fromkeys(option.address.ip for mesh in self.meshes for option in mesh.in_use(host)))
 
     def on_one_network(self) -> Choice:
         return Choice(tuple(replace(mesh, further=()) for mesh in self.meshes))
@@ -74,13 +86,59 @@ def choose(report: Report) -> Choice | None:
 
 def choose_mesh(reach: Reach, need: Need) -> Mesh | None:
     if finalists := finalists_by_family(reach, need):
-        meshes = [_fastest_mesh(reach, need, working) for working in finalists]
-        return _near_fastest(meshes, lambda mesh: min(map(reach.mbit, mesh.picks)))[0]
+        safest = _best_mesh(reach, need, finalists)
+        return faster_public_mesh(reach, need, safest, with_routed=False) or safest
     if need.backend == "gloo":  # of each pair only one side dials
         for family in FAMILIES:
             if picks := choose_one_way(reach.options(need, family)):
                 return Mesh(need.backend, picks, tuple((pick,) for pick in picks))
     return None
+
+
+def faster_public_mesh(reach: Reach, need: Need, mesh: Mesh, with_routed: bool) -> Mesh | None:
+    """A mesh that more public addresses make clearly faster than `mesh`, if there is one."""
+    if mesh.one_way or not (contenders := with_public_contenders(reach, need, with_routed)):
+        return None
+    rival = replace(_best_mesh(reach, need, contenders), is_public_for_speed=True)
+    public = [pick for pick, own in zip(rival.picks, mesh.picks, strict=True) if pick.exposed and pick != own]
+    if not public or math.inf in map(reach.mbit, public):
+        return None
+    ours, theirs = (min(slowest_mbit(reach, each), CEILING_MBIT) for each in (mesh, rival))
+    if ours >= NEAR_TIE * CEILING_MBIT:  # too fast to time, so only the cards can tell
+        return rival if 0 < slowest_card_mbit(mesh) < slowest_card_mbit(rival) else None
+    return rival if ours < NEAR_TIE * theirs else None
+
+
+def slowest_mbit(reach: Reach, mesh: Mesh) -> float:
+    return min(map(reach.mbit, mesh.picks))
+
+
+def slowest_card_mbit(mesh: Mesh) -> int:
+    return min(pick.address.advertised_mbit for pick in mesh.picks)
+
+
+def with_public_contenders(reach: Reach, need: Need, with_routed: bool) -> list[list[list[Option]]]:
+    """The finalists, and public addresses on other interfaces than the private ones. Empty if there are none."""
+    if not any(address.is_public for allowed in need.allowed for address in allowed):
+        return []
+    finalists = [option for working in finalists_by_family(reach, need) for options in working for option in options]
+    if any(option.address.is_loopback for option in finalists):
+        return []
+    admitted = {(option.host, option.address) for option in finalists}
+    private = {(option.host, option.address.interface) for option in finalists if not option.exposed}
+
+    def contends(option: Option) -> bool:
+        if not option.exposed or (option.host, option.address) in admitted:
+            return True
+        is_near_enough = option.is_on_subnet or (with_routed and not option.is_translated)
+        return is_near_enough and (option.host, option.address.interface) not in private
+
+    families = [
+        [[option for option in options if not option.blocked and contends(option)] for options in by_host]
+        for by_host in (reach.options(need, family) for family in FAMILIES)
+    ]
+    complete = [working for working in families if all(working)]
+    return complete if sum(len(options) for working in complete for options in working) > len(finalists) else []
 
 
 def finalists_by_family(reach: Reach, need: Need) -> list[list[list[Option]]]:
@@ -101,12 +159,17 @@ def _exposure(option: Option) -> int:
     return 2 if option.exposed else 0 if option.address.is_loopback else 1
 
 
+def _best_mesh(reach: Reach, need: Need, by_family: list[list[list[Option]]]) -> Mesh:
+    meshes = [_fastest_mesh(reach, need, working) for working in by_family]
+    return _near_fastest(meshes, lambda mesh: slowest_mbit(reach, mesh))[0]
+
+
 def _fastest_mesh(reach: Reach, need: Need, working: list[list[Option]]) -> Mesh:
     members = Counter(subnet for options in working for subnet in {option.address.subnet for option in options})
     picks = [min(_near_fastest(options, reach.mbit), key=lambda tied: _tie_break(tied, members)) for options in working]
     ranked = [sorted(options, key=lambda option: _tie_break(option, members)) for options in working]
     further = further_networks(reach, tuple(picks), ranked) if need.may_spread else ()
-    return Mesh(need.backend, tuple(picks), tuple(map(tuple, working)), further)
+    return Mesh(need.backend, tuple(picks), tuple(map(tuple, working)), further, need.takes_all)
 
 
 def _near_fastest(items: Sequence[T], mbit: Callable[[T], float]) -> list[T]:
@@ -119,6 +182,7 @@ def _tie_break(option: Option, members: Counter[IPNetwork]) -> tuple[int, ...]:
     address = option.address
     return (
         -address.advertised_mbit,
+        option.exposed,
         -address.mtu,
         -members[address.subnet],
         parse_ip(address.ip).is_link_local,

@@ -37,21 +37,17 @@ def further_networks(reach: Reach, first: Picks, ranked: Sequence[Sequence[Optio
 
 def _keeps_pace(reach: Reach, option: Option, pick: Option) -> bool:
     address, chosen, mbit = option.address, pick.address, reach.mbit(pick)
-    if option is pick or not 0 < mbit < float("inf"):
+    if option is pick or (option.exposed and not pick.exposed) or not 0 < mbit < float("inf"):
         return False
     return (
         reach.mbit(option) >= LIKE_SPEED * min(mbit, CEILING_MBIT)
         # A busy CPU times fast links alike, so the cards must agree; past the ceiling only they can tell.
         and address.advertised_mbit >= chosen.advertised_mbit
         and (mbit < CEILING_MBIT or chosen.advertised_mbit > 0)
-        and _round_trip_ms(option) <= 2 * _round_trip_ms(pick) + _RTT_SLACK_MS
+        and reach.round_trip_ms(option) <= 2 * reach.round_trip_ms(pick) + _RTT_SLACK_MS
         # An MTU just below the other's is a tunnel's, which runs over the same wire.
         and not 0 < chosen.mtu - address.mtu < _TUNNEL_HEADER_BYTES
     )
-
-
-def _round_trip_ms(option: Option) -> float:
-    return min((link.rtt_ms or 0.0 for link in option.links), default=0.0)
 
 
 def _is_apart(option: Option, other: Option) -> bool:

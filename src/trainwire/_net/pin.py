@@ -54,7 +54,7 @@ def pin_for(report: Report, choice: Choice, host: int) -> Pin:
     variables = {"GLOO_SOCKET_IFNAME": ",".join(address.interface for address in gloo)}
     for mesh in choice.meshes:
         if mesh.backend == "nccl":
-            variables |= _nccl_variables(mesh, host, user_listed=bool(report.hosts[host].settings.nccl_ifname))
+            variables |= _nccl_variables(mesh, host)
     return Pin(tuple(address.ip for address in gloo), variables, confinement)
 
 
@@ -65,7 +65,8 @@ def unmeasured_pin(host: Host, backend: Backend | None, to_rendezvous: str, to_o
         elsewhere = address.ip != to_rendezvous
         return address.is_loopback, elsewhere, is_exposed(host, address), address.ip != to_outside, address.family
 
-    uses_nccl = backend == "nccl" or (backend is None and host.has_gpu)
+    may_use_nccl = backend is None and host.has_gpu and bool(needs_of([host], "nccl")[-1].allowed[0])
+    uses_nccl = backend == "nccl" or may_use_nccl
     if not (allowed := needs_of([host], "nccl" if uses_nccl else "gloo")[0].allowed[0]):
         return None
     address = min(allowed, key=demerits)
@@ -80,7 +81,7 @@ def exports_for(report: Report, choice: Choice, host: int) -> dict[str, str]:
     if report.backend == "grpc":
         return variables
     if report.backend != "nccl":
-        variables |= _nccl_variables(choice.meshes[0], host, user_listed=False)
+        variables |= _nccl_variables(choice.meshes[0], host)
     return {**variables, "MASTER_ADDR": choice.store.address.ip}
 
 
@@ -92,9 +93,7 @@ def _confinement(report: Report, choice: Choice, host: int) -> Confinement | Non
     if not (ports := report.hosts[host].settings.ports):
         return None
     picks = choice.picks
-    # A user's NCCL setting may keep any address that works.
-    spare = [option for mesh in choice.meshes if mesh.backend == "nccl" for option in mesh.working[host]]
-    ips = tuple(dict.fromkeys(option.address.ip for option in (*picks, *spare) if option.host == host))
+    ips = choice.ips_of(host)
     if not any(pick.is_translated for pick in picks):
         return Confinement(ips, ports)
     shares = port_shares(report, picks)
@@ -106,11 +105,8 @@ def _confinement(report: Report, choice: Choice, host: int) -> Confinement | Non
     return Confinement(ips, shares[host] or ports, tuple(detours), bool(lookalikes(picks)))
 
 
-def _nccl_variables(mesh: Mesh, host: int, user_listed: bool) -> dict[str, str]:
-    # NCCL spreads traffic over all the interfaces that a user's setting matches. Keep those that work.
-    chosen = mesh.picks[host]
-    options = (chosen, *mesh.working[host]) if user_listed else [picks[host] for picks in mesh.networks]
-    return _nccl_on([option.address for option in options])
+def _nccl_variables(mesh: Mesh, host: int) -> dict[str, str]:
+    return _nccl_on([option.address for option in mesh.in_use(host)])
 
 
 def _nccl_beside(host: Host, address: Address) -> dict[str, str]:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from trainwire._net.candidates import needs_of, shares_stack
-from trainwire._net.choose import NEAR_TIE, finalists_by_family
+from trainwire._net.choose import NEAR_TIE, finalists_by_family, with_public_contenders
 from trainwire._net.messages import Dial, Listening
 from trainwire._net.parallel import LIKE_SPEED
 from trainwire._net.reach import CEILING_MBIT, Path, Reach
@@ -70,11 +70,12 @@ def plan_dials(hosts: Sequence[Host], listening: Sequence[Listening]) -> tuple[l
 
 
 def contested_links(report: Report) -> list[Link]:
-    """One link for each path whose speed could change the choice."""
+    """One link for each path whose speed could change the choice, or what is said about it."""
     reach, count = Reach(report), len(report.hosts)
     contested: dict[Path, Link] = {}
     for need in needs_of(report.hosts, report.backend):
-        rivals = [list(itertools.chain(*options)) for options in zip(*finalists_by_family(reach, need), strict=True)]
+        by_family = with_public_contenders(reach, need, with_routed=True) or finalists_by_family(reach, need)
+        rivals = [list(itertools.chain(*options)) for options in zip(*by_family, strict=True)]
         if any(len({frozenset(map(reach.path, option.links)) for option in options}) > 1 for options in rivals):
             for link in (link for options in rivals for option in options for link in option.links):
                 if count <= TIME_ALL_PAIRS_UP_TO or (link.target - link.source) % count in (1, 2):

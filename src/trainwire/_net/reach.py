@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from dataclasses import dataclass
@@ -31,6 +32,11 @@ class Option:
         """Whether some peer reaches it through NAT."""
         return any(link.via for link in self.links)
 
+    @property
+    def is_on_subnet(self) -> bool:
+        """Whether every peer reaches it with no router between them."""
+        return not any(link.routed or link.via for link in self.links)
+
 
 class Reach:
     def __init__(self, report: Report) -> None:
@@ -39,6 +45,7 @@ class Reach:
         self._inbound: dict[tuple[int, str], list[Link]] = defaultdict(list)
         self._path_mbit: dict[Path, float] = {}
         self._end_mbit: dict[End, float] = {}
+        self._links = report.links
         for link in report.links:
             self._inbound[link.target, link.ip].append(link)
             if link.mbit is not None:
@@ -71,6 +78,19 @@ class Reach:
         if not self._path_mbit:
             return math.inf
         return min((self._link_mbit(link) for link in option.links if link.ok), default=math.inf)
+
+    def round_trip_ms(self, option: Option) -> float:
+        """The shortest seen on a path to the option, from either end: load only ever lengthens one."""
+        return min((self._path_rtt_ms[self.path(link)] for link in option.links if link.ok), default=0.0)
+
+    @functools.cached_property
+    def _path_rtt_ms(self) -> dict[Path, float]:
+        shortest: dict[Path, float] = {}
+        for link in self._links:
+            if link.ok:
+                path = self.path(link)
+                shortest[path] = min(link.rtt_ms or 0.0, shortest.get(path, math.inf))
+        return shortest
 
     def _link_mbit(self, link: Link) -> float:
         near, far = path = self.path(link)

@@ -13,8 +13,7 @@ from trainwire._net.survey import Cluster, ask
 def broken_links(cluster: Cluster, report: Report, choice: Choice) -> list[Link]:
     """Those that worked when `report` was made, and no longer do."""
     hosts, seed = range(len(report.hosts)), secrets.randbits(16)
-    picks = choice.picks
-    chosen = [tuple(dict.fromkeys(pick.address.ip for pick in picks if pick.host == host)) for host in hosts]
+    chosen = [choice.ips_of(host) for host in hosts]
     used = [link for link in report.links if link.ok and link.ip in chosen[link.target]]
     if not used:
         return []

@@ -197,3 +197,4 @@ class Report(Record, frozen=True):
     checkups: tuple[Checkup, ...] = ()
     seconds: float = 0.0
     aborted: Finding | None = None  # why the hosts could not be measured at all
+    nccl_failure: Finding | None = None  # why NCCL could not train, where the backend was only guessed

@@ -31,9 +31,9 @@ def to_json(verdict: Verdict) -> str:
             {
                 "host": host.name,
                 "addresses": [
-                    {"for": mesh.backend, **msgspec.to_builtins(picks[index].address)}
+                    {"for": mesh.backend, **msgspec.to_builtins(option.address)}
                     for mesh in choice.meshes
-                    for picks in mesh.networks
+                    for option in mesh.in_use(index)
                 ],
                 "exports": exports_for(report, choice, index),
             }
@@ -88,6 +88,8 @@ def _check(report: Report) -> None:
     if len(report.checkups) not in (0, len(hosts)):
         raise ValueError("its check-ups do not match its hosts")
     if report.aborted and any(fix.hosts for fix in report.aborted.fixes):
+        raise ValueError("a fix names a host that it does not list")
+    if report.nccl_failure and any(host not in hosts for fix in report.nccl_failure.fixes for host in fix.hosts):
         raise ValueError("a fix names a host that it does not list")
     held = [{address.ip for address in host.addresses} for host in report.hosts]
     for link in report.links:

@@ -136,6 +136,11 @@ def gloo_interfaces(settings: Settings) -> tuple[str, ...]:
     return split_list(settings.gloo_ifname)
 
 
+def lists_nccl_interfaces(settings: Settings) -> bool:
+    """Whether the user has named interfaces for NCCL, and not only ruled some out."""
+    return settings.nccl_ifname[:1] not in ("", "^")
+
+
 def nccl_allows(settings: Settings, address: Address) -> bool:
     """NCCL's syntax: a list of prefixes; a leading ^ excludes, and a leading = makes names exact."""
     if settings.nccl_family in NCCL_FAMILIES.values() and settings.nccl_family != NCCL_FAMILIES[address.family]:

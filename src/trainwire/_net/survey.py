@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from trainwire._net import messages, nat, plan
 from trainwire._net.choose import NEAR_TIE, choose
 from trainwire._net.explain.confinement import port_in_use
+from trainwire._net.explain.diagnose import diagnose
 from trainwire._net.explain.ranges import library_missing, no_free_port, too_few_to_share
 from trainwire._net.report import NO_SETTINGS, Backend, Finding, Host, Link, Outcome, Report, Settings
 from trainwire._net.settings import forwarded_variables
@@ -55,18 +56,21 @@ def survey(
     backend: Backend | None,
     given: Settings = NO_SETTINGS,
     environ: Mapping[str, str] = os.environ,
+    is_guess: bool = False,
 ) -> Report:
-    """Measures the cluster. With no backend named, NCCL counts where a GPU or a setting suggests it."""
+    """Measures the cluster. With no backend named, NCCL is the guess where a host has a GPU.
+
+    A guess refuses no job: if only NCCL could not train, the report is one for Gloo.
+    """
     started = time.monotonic()
     hosts = _describe(cluster, messages.Describe(forwarded_variables(environ), given))
     if backend is None:
-        backend = "nccl" if any(host.has_gpu or host.settings.nccl_ifname for host in hosts) else "gloo"
-    report = Report(backend, hosts)
-    if any(host.lacks_library for host in hosts):
-        report = replace(report, aborted=library_missing(hosts))
-    elif len(hosts) > 1:
-        report = _measure(cluster, report)
-        cluster.exchange(dict.fromkeys(range(len(hosts)), messages.StopListening()))
+        backend, is_guess = "nccl" if any(host.has_gpu for host in hosts) else "gloo", True
+    report = _survey_for(cluster, backend, hosts)
+    if is_guess and backend == "nccl" and _gloo_may_fare_better(report):
+        for_gloo = _survey_for(cluster, "gloo", hosts)
+        if choose(for_gloo):
+            report = replace(for_gloo, nccl_failure=diagnose(report).findings[0])
     return replace(report, seconds=round(time.monotonic() - started, 3))
 
 
@@ -79,6 +83,23 @@ def add_checkups(cluster: Cluster, report: Report) -> Report:
 def _describe(cluster: Cluster, request: messages.Describe) -> tuple[Host, ...]:
     replies = ask(cluster, dict.fromkeys(range(len(cluster.contacts)), request), messages.Described)
     return tuple(replace(reply.host, **vars(contact)) for reply, contact in zip(replies, cluster.contacts, strict=True))
+
+
+def _survey_for(cluster: Cluster, backend: Backend, hosts: tuple[Host, ...]) -> Report:
+    report = Report(backend, hosts)
+    if any(host.lacks_library for host in hosts):
+        return replace(report, aborted=library_missing(hosts))
+    if len(hosts) > 1:
+        report = _measure(cluster, report)
+        cluster.exchange(dict.fromkeys(range(len(hosts)), messages.StopListening()))
+    return report
+
+
+def _gloo_may_fare_better(report: Report) -> bool:
+    if report.aborted or choose(report):
+        return False
+    is_confined = any(host.settings.nccl_ifname or host.settings.nccl_family for host in report.hosts)
+    return is_confined or choose(replace(report, backend="gloo")) is not None
 
 
 def _measure(cluster: Cluster, report: Report) -> Report:

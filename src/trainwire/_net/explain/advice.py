@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from trainwire._net.choose import Choice
 from trainwire._net.explain import codes
-from trainwire._net.explain.words import Names, listing
+from trainwire._net.explain.public import public_address_findings
+from trainwire._net.explain.words import Names
 from trainwire._net.report import Finding, Fix, Report
-from trainwire._net.settings import OUTSIDE_VARIABLE, USE_VARIABLE
 
 _MIN_OPEN_FILES = 4096
 _MIN_SHM_BYTES = 1 << 30
@@ -18,27 +20,21 @@ _MIN_SHM_BYTES = 1 << 30
 def advise(report: Report, choice: Choice | None) -> list[Finding]:
     names = Names(report.hosts)
     return [
-        *(_public_addresses(choice, names) if choice else ()),
+        *_nccl_failure(report),
+        *(public_address_findings(report, choice) if choice else ()),
         *_rdma_down(report, names),
         *_versions(report, names),
         *_limits(report, names),
     ]
 
 
-def _public_addresses(choice: Choice, names: Names) -> Iterator[Finding]:
-    exposed = {
-        pick.host: next((link.via for link in pick.links if link.via), pick.address.ip)
-        for pick in choice.picks
-        if pick.exposed
-    }
-    setting = OUTSIDE_VARIABLE if any(pick.exposed and pick.is_translated for pick in choice.picks) else USE_VARIABLE
-    if exposed:
-        yield Finding(
-            codes.PUBLIC_ADDRESS,
-            f"only a public address works for {names.of(exposed)}: {listing(list(exposed.values()))}",
-            "Training traffic is neither authenticated nor encrypted.",
-            (Fix(f"Let only the job's hosts through the firewall. To accept this, set {setting}."),),
-            tuple(exposed),
+def _nccl_failure(report: Report) -> Iterator[Finding]:
+    if failure := report.nccl_failure:
+        yield replace(
+            failure,
+            headline=f"Gloo can train here, but NCCL cannot: {failure.headline}",
+            cause=f"{failure.cause} The job may use Gloo, so it goes ahead, and NCCL's settings stay as they are.",
+            fixes=(*failure.fixes, Fix("To say which the job uses, pass --backend gloo or --backend nccl.")),
         )
 
 

@@ -23,6 +23,8 @@ def render_examination(verdict: Verdict, verbose: bool) -> str:
         blocks = [str(verdict.error())]
     else:
         lead = "May train" if choice.one_way else "Can train"
+        if report.nccl_failure:
+            lead += " with Gloo only"
         blocks = [f"{lead}: {count(len(report.hosts), 'host')}, {describe_choice(report, choice)}."]
         if len(report.hosts) > 1 and not choice.one_way:
             blocks.append(render_matrix(report, choice.meshes[-1].picks))
@@ -47,7 +49,7 @@ def _chosen(report: Report, choice: Choice, shown: range) -> str:
     names = Names(report.hosts)
     rows = [["host", "for", "address", "interface", "round trip"]]
     for host in shown:
-        for backend, pick in ((mesh.backend, picks[host]) for mesh in choice.meshes for picks in mesh.networks):
+        for backend, pick in ((mesh.backend, pick) for mesh in choice.meshes for pick in mesh.in_use(host)):
             slowest = max((link.rtt_ms for link in pick.links if link.rtt_ms is not None), default=None)
             round_trip = "-" if slowest is None else f"{slowest:.2f} ms"
             outside = "".join(dict.fromkeys(f" via {link.via}" for link in pick.links if link.via))

@@ -6,7 +6,7 @@ import math
 import textwrap
 from collections.abc import Sequence
 
-from trainwire._net.choose import Choice
+from trainwire._net.choose import Choice, Mesh
 from trainwire._net.explain.causes import OUTCOME_WORDS
 from trainwire._net.explain.diagnose import Diagnosis
 from trainwire._net.explain.firewall import span_of
@@ -25,17 +25,18 @@ def describe_choice(report: Report, choice: Choice) -> str:
     """As in: over data0 (10.78.0.0/24, 4.7 Gbit/s, MTU 9000); eth0 is 24x slower"""
     reach = Reach(report)
     meshes = [mesh for mesh in choice.meshes if mesh.backend == report.backend]
-    picks = [pick for mesh in meshes for network in mesh.networks for pick in network]
+    picks = _in_use(meshes)
     if all(pick.address.is_loopback for pick in picks):
         return "over loopback"
     mbit = min(map(reach.mbit, picks))
     facts = [listing(list(dict.fromkeys(str(pick.address.subnet) for pick in picks)))]
-    facts += [speed(mbit) + " each" * bool(meshes[0].further)] if math.isfinite(mbit) else []
+    if math.isfinite(mbit):
+        facts.append(_speeds(mbit, max(map(reach.mbit, picks)), len(picks) > len(report.hosts)))
     facts += [f"MTU {min(pick.address.mtu for pick in picks)}"]
     spans = dict.fromkeys(span_of(host.settings.ports) for host in report.hosts if host.settings.ports)
     facts += [f"ports {listing(list(spans))}"] if spans else []
     facts += ["through NAT"] if any(pick.is_translated for pick in picks) else []
-    text = f"over {listing(list(dict.fromkeys(pick.address.interface for pick in picks)))} ({', '.join(facts)})"
+    text = f"over {_interfaces(picks)} ({', '.join(facts)})"
 
     in_use = {pick.address.interface for pick in picks if pick.host == 0}
     rivals = [option for option in meshes[0].working[0] if option.address.interface not in in_use]
@@ -43,7 +44,26 @@ def describe_choice(report: Report, choice: Choice) -> str:
     if runner_up and math.isfinite(mbit) and 0 < reach.mbit(runner_up) * _WORTH_SAYING_SLOWER < mbit:
         ratio = mbit / reach.mbit(runner_up)
         text += f"; {runner_up.address.interface} is {ratio:.{0 if ratio >= 3 else 1}f}x slower"
+    gloo = _in_use([mesh for mesh in choice.meshes if mesh.backend != report.backend])
+    if {(pick.host, pick.address.interface) for pick in gloo} - {(pick.host, pick.address.interface) for pick in picks}:
+        text += f"; Gloo over {_interfaces(gloo)}"
     return printable(text)
+
+
+def _in_use(meshes: Sequence[Mesh]) -> list[Option]:
+    return [option for mesh in meshes for host in range(len(mesh.picks)) for option in mesh.in_use(host)]
+
+
+def _interfaces(options: Sequence[Option]) -> str:
+    return listing(list(dict.fromkeys(option.address.interface for option in options)))
+
+
+def _speeds(slowest: float, fastest: float, has_several_networks: bool) -> str:
+    if not has_several_networks:
+        return speed(slowest)
+    if math.isfinite(fastest) and slowest * _WORTH_SAYING_SLOWER < fastest:
+        return f"{speed(slowest)} to {speed(fastest)}"
+    return f"{speed(slowest)} each"
 
 
 def render_diagnosis(report: Report, diagnosis: Diagnosis, lead: str) -> str:

@@ -24,6 +24,7 @@ from trainwire._ports import obey_rules
 from trainwire._storage.metrics import valid_text
 from trainwire._worker import context, ray_link  # noqa: F401 - or a signal handler could find `context` half imported
 from trainwire._worker.events import Connected, Loaded, Raised, Returned
+from trainwire._worker.half_converted import call_training_function
 from trainwire._worker.link import Link
 from trainwire._worker.script import call_excepthook
 from trainwire._worker.session import Session
@@ -133,7 +134,7 @@ def _train(job: Job, session: Session, store_fd: int | None) -> Any:
     session.link.send(Loaded(os.getpid(), listener))
     job.framework.connect(session.spec, store_fd)
     session.link.send(Connected())
-    return function()
+    return function() if job.is_script else call_training_function(function)
 
 
 def _pickle_result(value: Any, rank: int) -> bytes | None:

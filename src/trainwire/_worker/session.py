@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from trainwire._worker.half_converted import outside_worker
 from trainwire._worker.link import Link
 from trainwire._worker.preemption import PreemptionNotice
 from trainwire._worker.pulse import PulseTaker
@@ -35,5 +36,5 @@ class Session:
 
 def current_session(caller: str) -> Session:
     if _active is None:
-        raise RuntimeError(f"{caller}() works only inside a training function, run by a trainer's fit().")
+        raise outside_worker(caller)
     return _active

@@ -65,8 +65,8 @@ def test_mpich_trains_when_started_on_a_host_that_runs_no_rank(lab):
     networks.publish_names(lab, own="127.0.1.1")
     schedulers.start_slurm(lab)
     mpiexec = schedulers.installed("mpich/bin/mpiexec")
-    output = login.sh(f"salloc --nodes 2 --exclude node1 {mpiexec} -ppn 1 -n 2 trainwire exec -- python {TORCH}")
-    assert output.count("SUM 3 of 2") == 2
+    output = login.sh(f"salloc --nodes 2 --exclude node1 {mpiexec} -ppn 2 -n 3 trainwire exec -- python {TORCH}")
+    assert output.count("SUM 6 of 3") == 3
 
 
 def test_srun_inside_other_launchers_wins_over_them(lab, head, show):

@@ -127,3 +127,15 @@ def test_an_ordinary_script_is_forked_from_a_process_that_has_imported_torch(tmp
 def test_a_syntax_error_shows_the_scripts_line_and_none_of_ours(tmp_path):
     result = run(tmp_path, write(tmp_path / "a.py", "x = (1,\n"))
     assert (result.returncode, "x = (1," in result.stderr, "_worker" in result.stderr) == (1, True, False)
+
+
+def test_a_jax_rank_may_finish_long_before_the_others(tmp_path, monkeypatch):
+    script = """
+        import os, time, jax
+        jax.distributed.initialize(shutdown_timeout_seconds=1)
+        time.sleep(3 if os.environ["RANK"] == "0" else 0)
+        print("evaluated")
+    """
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    result = run(tmp_path, "--workers", "2", write(tmp_path / "a.py", script))
+    assert (result.returncode, result.stdout.count("evaluated")) == (0, 2), result.stderr

@@ -103,9 +103,11 @@ def run_worker(scratch: Path, serial: int, messages_fd: int, orders_fd: int, sto
             stream.flush()
     session.link.send(outcome)
 
-    if not job.is_script:  # a script's exit handlers run at once, as under torchrun: a peer may be waiting for them
+    # A script's exit handlers run at once, as under torchrun, since a peer may be waiting for them. JAX's own handler
+    # is a barrier with a time limit, which must not start while a peer still works.
+    if not job.is_script or "jax" in sys.modules:
         _await_release(session)
-    elif isinstance(outcome, Raised):
+    if job.is_script and isinstance(outcome, Raised):
         sys.exit(exit_code)
 
 

@@ -25,7 +25,7 @@ BUILT_ON_TORCH = frozenset(
 )
 HARMLESS = frozenset(
     {"click", "huggingface_hub", "matplotlib", "numpy", "pandas", "PIL", "psutil", "requests", "rich", "safetensors"}
-    | {"scipy", "tensorboardX", "tokenizers", "tqdm", "trainwire", "typing_extensions", "yaml"}
+    | {"scipy", "tokenizers", "tqdm", "trainwire", "typing_extensions", "yaml"}
 )
 
 _ENVIRON = frozenset({"environ", "environb"})

@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import signal
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from tests.lab import Lab, unavailable
 from tests.support import require
 from trainwire import RunConfig, ScalingConfig
-from trainwire._control.trainer import Trainer
+from trainwire._trainers.trainer import Trainer
 from trainwire.torch import TorchTrainer
 
 settings.register_profile(
@@ -26,6 +27,7 @@ def pytest_configure():
         "TRAINWIRE_NET",
         "TRAINWIRE_PORT",
         "TRAINWIRE_OUTSIDE",
+        "TRAINWIRE_DEBUG",
         "TRAINWIRE_ENGINE",
         "TRAINWIRE_SECRET",
         "TRAINWIRE_VERBOSITY",
@@ -39,6 +41,7 @@ def pytest_configure():
     )
     for name in [name for name in os.environ if name.startswith(prefixes)]:
         del os.environ[name]
+    os.environ["RAY_TMPDIR"] = tempfile.mkdtemp(prefix="no-ray-")  # or a cluster that runs here would be found
     # A shell's background job ignores Ctrl-C, and so would every process that a test sends it to.
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)

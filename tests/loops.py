@@ -34,3 +34,11 @@ def steps(count):
         yield step
         save(step, {"step": step, "first": first, "workers": trainwire.get_context().get_world_size()})
         trainwire.collective.barrier()
+
+
+def count_to_four(config):
+    """The function of tests/data/interrupted-run-format-1, whose pickle names it."""
+    for step in steps(4):
+        if step == 2 and "FAIL" in os.environ:
+            raise RuntimeError("the power went")
+    return [type(value).__name__ for value in config["objects"]], [one.__name__ for one in config["names"]]

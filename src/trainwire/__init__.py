@@ -14,9 +14,6 @@ from trainwire._ray_names.startup import shutdown as shutdown
 if _typing.TYPE_CHECKING:
     from trainwire._config import CheckpointConfig, FailureConfig, NetworkConfig, RunConfig, ScalingConfig
     from trainwire._connect import connect
-    from trainwire._control.callbacks import TrainRunContext, UserCallback
-    from trainwire._control.datasets import DataConfig
-    from trainwire._control.worker_group import WorkerGroup
     from trainwire._errors import (
         ControllerError,
         NetworkError,
@@ -33,6 +30,9 @@ if _typing.TYPE_CHECKING:
         ReportedCheckpointStatus,
     )
     from trainwire._storage.result import Result
+    from trainwire._supervisor.callbacks import TrainRunContext, UserCallback
+    from trainwire._supervisor.datasets import DataConfig
+    from trainwire._trainers.worker_group import WorkerGroup
     from trainwire._worker.context import (
         TrainContext,
         annotate,
@@ -87,9 +87,9 @@ _HOMES = (
     "_storage.checkpoint",
     "_worker.context",
     "_storage.result",
-    "_control.callbacks",
-    "_control.datasets",
-    "_control.worker_group",
+    "_supervisor.callbacks",
+    "_supervisor.datasets",
+    "_trainers.worker_group",
 )
 
 

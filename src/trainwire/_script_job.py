@@ -11,9 +11,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainwire._control.pickling import pack_function
 from trainwire._launchers.import_scan import Scan, scan_module, scan_script
 from trainwire._launchers.scripts import imported_frameworks, read_script
+from trainwire._supervisor.pickling import pack_function
 from trainwire._worker.process import Job
 from trainwire._worker.script import run_module, run_script
 from trainwire._worker.specs import Framework

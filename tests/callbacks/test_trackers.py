@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import eventually
 from trainwire import ControllerError, FailureConfig, RunConfig, ScalingConfig, TrainingFailedError, report
-from trainwire._control.callbacks import TrainRunContext
+from trainwire._supervisor.callbacks import TrainRunContext
 from trainwire.callbacks import MLflowCallback, TensorBoardCallback, _courier
 
 

@@ -14,7 +14,7 @@ import trainwire
 from tests.cli.test_run import run
 from tests.support import write
 from trainwire._cli.main import main
-from trainwire._control.trainer import Trainer
+from trainwire._trainers.trainer import Trainer
 
 WORDS = "workers_per_host exclude_head hang_timeout_s num_workers=2 fits"
 
@@ -86,7 +86,7 @@ def test_the_debug_log_covers_the_workers_and_holds_no_secret(tmp_path, monkeypa
 
 @pytest.mark.parametrize(("value", "is_on"), [("1", True), ("0", False)])
 def test_a_variable_switches_a_trainers_debug_log(tmp_path, value, is_on):
-    code = "from trainwire._control.trainer import Trainer; Trainer(lambda: None).fit()"
+    code = "from trainwire._trainers.trainer import Trainer; Trainer(lambda: None).fit()"
     env = {**os.environ, "HOME": str(tmp_path), "TRAINWIRE_DEBUG": value}
     result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, check=True)
     assert ("rank 0 is process" in result.stderr) == is_on

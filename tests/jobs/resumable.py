@@ -48,6 +48,7 @@ def train():
 
 
 api = importlib.import_module(package)
+patience = {"outage_timeout_s": settings["outage_s"]} if "outage_s" in settings else {}
 result = (
     importlib.import_module(f"{package}.torch")
     .TorchTrainer(
@@ -56,7 +57,7 @@ result = (
         run_config=api.RunConfig(
             settings.get("name", "run"),
             settings.get("storage", "/mnt/runs"),
-            failure_config=api.FailureConfig(settings["failures"]),
+            failure_config=api.FailureConfig(settings["failures"], **patience),
             checkpoint_config=api.CheckpointConfig(2),
         ),
     )

@@ -55,6 +55,16 @@ class Started:
     def output(self):
         return self._log.read_text(errors="replace")
 
+    @contextlib.contextmanager
+    def paused(self):
+        command = psutil.Process(self.process.pid).children()[0]
+        command.suspend()
+        try:
+            yield
+        finally:
+            command.resume()
+            self.process.send_signal(signal.SIGCONT)  # nsenter stops when its child does
+
     def wait(self, seconds=120):
         try:
             return Finished(self.process.wait(seconds), self.output)

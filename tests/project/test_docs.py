@@ -12,7 +12,7 @@ from tests.support import ROOT, write
 from trainwire._cli.main import build_parser
 
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
-# These need a cluster, and tests/engines/test_ray.py runs their like on one.
+# These need a cluster, and tests/hosts/test_ray.py runs their like on one.
 NEEDS_RAY = re.compile(r"^(from|import) ray\b", re.MULTILINE)
 ONE_RANK = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29731"}
 

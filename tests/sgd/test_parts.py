@@ -5,8 +5,8 @@ import pickle
 
 import pytest
 
-from trainwire._control.failures import Failure, to_fault
-from trainwire._worker.events import Exited, Raised
+from trainwire._protocol.events import Exited, Raised
+from trainwire._supervisor.lifecycle.failures import Failure, to_fault
 from trainwire.sgd import TorchTrainer, TrainingOperator
 from trainwire.sgd.torch._group import lost_a_worker
 from trainwire.sgd.torch._runner import Passes
@@ -71,7 +71,8 @@ def test_broken_connections_alone_count_as_a_lost_worker_and_an_error_in_the_ope
         return Raised(repr(error), "", pickle.dumps(error), is_echo)
 
     def is_lost(*events):
-        return lost_a_worker(to_fault([Failure(rank, "node1", event) for rank, event in enumerate(events)]))
+        errors = [pickle.loads(event.exception) if isinstance(event, Raised) else None for event in events]
+        return lost_a_worker(to_fault([Failure(rank, "a", one, (), errors[rank]) for rank, one in enumerate(events)]))
 
     echo = raised(RuntimeError("Connection closed by peer [10.77.0.2]:41233"), True)
     assert is_lost(echo, echo)

@@ -11,10 +11,10 @@ import pytest
 
 from tests.support import eventually
 from tests.view.runs import MadeUpRun
-from trainwire._control import console as console_module
-from trainwire._control.console import Console
+from trainwire._protocol.events import Output
+from trainwire._view import console as console_module
+from trainwire._view.console import Console
 from trainwire._view.screen import Footer
-from trainwire._worker.events import Output
 
 
 class Terminal(io.StringIO):

@@ -85,7 +85,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _examine_engine(doctor: Doctor, arguments: argparse.Namespace) -> Answer:
     """The hosts that a run started here would get."""
-    from trainwire._engines.select import select_engine
+    from trainwire._hosts.select import select_engine
 
     choice = select_engine(arguments.engine)
     if choice.because:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from trainwire._cli.scaling import add_scaling_options, scaling_config
 
 if TYPE_CHECKING:
-    from trainwire._control.planning import Forecast
+    from trainwire._hosts.forecast import Forecast
 
 NAME = "plan"
 HELP = "show where workers would be placed"
@@ -30,7 +30,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trainwire._control.planning import forecast
+    from trainwire._hosts.forecast import forecast
 
     outcome = forecast(scaling_config(arguments), arguments.engine)
     hosts, explanation = _hosts(outcome), outcome.explanation

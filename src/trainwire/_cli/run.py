@@ -1,5 +1,5 @@
 """Runs an unmodified torchrun-style or TF_CONFIG-style script on several workers: on this machine, or on the Ray
-cluster in RAY_ADDRESS."""
+cluster that ray.init() would find."""
 
 from __future__ import annotations
 
@@ -28,6 +28,13 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         "--max-restarts", "--max_restarts", type=int, default=0, metavar="N", help="-1 for no limit (default: 0)"
     )
     parser.add_argument("--hang-timeout", type=seconds, metavar="S", help="count so long without progress as a failure")
+    parser.add_argument(
+        "--outage-timeout",
+        type=seconds,
+        default=FailureConfig.outage_timeout_s,
+        metavar="S",
+        help="how long to wait for a silent host or network that nothing can replace (default: %(default)g)",
+    )
     add_scaling_options(parser, can_wait=True)
     add_network_options(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -35,9 +42,9 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trainwire._control.console import VERBOSITY_VARIABLE
-    from trainwire._control.run import run_job
     from trainwire._script_job import limit_threads_as_torchrun, script_job
+    from trainwire._supervisor.run import run_job
+    from trainwire._view.console import VERBOSITY_VARIABLE
 
     if not (words := command_words(arguments.command)):
         raise ValueError("give a script, as in: trainwire run --workers 2 train.py")
@@ -47,7 +54,9 @@ def run(arguments: argparse.Namespace) -> int:
     config = RunConfig(
         arguments.name,
         arguments.storage_path,
-        failure_config=FailureConfig(arguments.max_restarts, hang_timeout_s=arguments.hang_timeout),
+        failure_config=FailureConfig(
+            arguments.max_restarts, hang_timeout_s=arguments.hang_timeout, outage_timeout_s=arguments.outage_timeout
+        ),
         engine=arguments.engine,
         network=network_config(arguments),
     )

@@ -10,6 +10,7 @@ _FLAGS = {
     "hang_timeout_s": "--hang-timeout",
     "label_selector": "--label",
     "num_workers": "--workers",
+    "outage_timeout_s": "--outage-timeout",
     "placement_strategy": "--strategy",
     "placement_timeout_s": "--placement-timeout",
     "workers_per_host": "--workers-per-host",

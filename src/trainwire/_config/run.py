@@ -41,6 +41,7 @@ class FailureConfig:
 
     A job that makes no progress is reported after `hang_warning_s`. It counts as failed after `hang_timeout_s`,
     or when it provably cannot go on. `preemption_grace_s` lets workers run on past a pre-emption's deadline.
+    A host or a network that stops answering, and that nothing can replace, is waited for up to `outage_timeout_s`.
     """
 
     max_failures: int = 0
@@ -49,11 +50,13 @@ class FailureConfig:
     preemption_grace_s: float = 0.0
     hang_warning_s: float = 30.0
     hang_timeout_s: float | None = None
+    outage_timeout_s: float = 600.0
 
     def __post_init__(self) -> None:
         for name in ("max_failures", "max_preemption_failures"):
             setattr(self, name, check_count(f"FailureConfig({name}={{!r}})", getattr(self, name), -1))
         check_seconds("FailureConfig(hang_warning_s={!r})", self.hang_warning_s)
+        check_seconds("FailureConfig(outage_timeout_s={!r})", self.outage_timeout_s)
         if self.preemption_grace_s != 0:
             check_seconds("FailureConfig(preemption_grace_s={!r})", self.preemption_grace_s)
         if self.hang_timeout_s is not None:

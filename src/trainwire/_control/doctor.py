@@ -11,7 +11,6 @@ import msgspec
 
 from trainwire._config import NetworkConfig
 from trainwire._control.gathering import Wishes, hold_meeting
-from trainwire._engines.base import PlacedHost
 from trainwire._launchers.job import LaunchedJob
 from trainwire._net.explain.examination import render_examination
 from trainwire._net.explain.verdict import judge
@@ -38,20 +37,20 @@ class Doctor:
     notify: Notify
 
     def examine_ray(self, address: str | None) -> Answer:
-        from trainwire._engines.ray_connection import connect_to_ray, require_ray
+        from trainwire._hosts.ray.connection import connect_to_ray, require_ray
 
         require_ray("A Ray address was given")
         connect_to_ray(address)
-        from trainwire._control.crew import Crew
-        from trainwire._engines.ray_core import RayEngine
+        from trainwire._hosts.ray.provider import RayProvider
+        from trainwire._protocol.client import AgentClient
+        from trainwire._supervisor.agents import Agents, PlacedHost
 
-        with contextlib.closing(RayEngine(secrets.token_bytes(32))) as engine:
-            crew = Crew(engine, [PlacedHost(node) for node in engine.look().nodes], self.notify)
-            for host in crew.hosts:
-                engine.start_agent(host.node.id)
-            crew.await_agents()
-            report = survey(crew, self.backend, self.network._settings())
-            return self.explain(add_checkups(crew, report))
+        with contextlib.closing(RayProvider(secrets.token_bytes(32))) as provider, contextlib.ExitStack() as clients:
+            hosts = [PlacedHost(node, AgentClient(provider.start_agent(node.id))) for node in provider.look().nodes]
+            for host in hosts:
+                clients.callback(host.agent.close)
+            agents = Agents(hosts, say_if_late=self.notify)
+            return self.explain(add_checkups(agents, survey(agents, self.backend, self.network._settings())))
 
     def examine_hosts(self, job: LaunchedJob | None, timeout_s: float) -> Answer:
         """Rank 0 words each host's answer in that host's style, so that a large report need not travel."""

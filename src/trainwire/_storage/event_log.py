@@ -5,7 +5,9 @@ from __future__ import annotations
 import codecs
 import json
 import os
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ FORMAT = 1
 
 _MAX_HEADER_BYTES = 4096
 _BLOCK_BYTES = 1 << 18
+_LINES_PER_WRITE = 1000
 _NON_FINITE_KEY = NON_FINITE.encode()
 _decode = msgspec.json.Decoder().decode
 
@@ -25,6 +28,9 @@ _decode = msgspec.json.Decoder().decode
 class EventLog:
     def __init__(self, path: Path) -> None:
         self.listeners: list[Callable[[dict[str, Any]], None]] = []
+        self.flushes_itself = True  # if not, `append` never waits for the disk
+        self._unwritten: deque[bytes] = deque()
+        self._writing = threading.Lock()
         self._file = path.open("a+b")
         if self._file.seek(0, os.SEEK_END) == 0:
             self.append("log", format=FORMAT)
@@ -36,15 +42,26 @@ class EventLog:
 
     def append(self, event: str, at: float | None = None, **fields: Any) -> None:
         record = {"event": event, "time": round(at or time.time(), 6), **fields}
-        self._file.write(_encode(record) + b"\n")
+        self._unwritten.append(_encode(record) + b"\n")
+        if self.flushes_itself and self.backlog > _LINES_PER_WRITE:
+            self.flush()
         for listener in self.listeners:
             listener(record)
 
+    @property
+    def backlog(self) -> int:
+        return len(self._unwritten)
+
     def flush(self) -> None:
-        self._file.flush()
+        """From any thread."""
+        with self._writing:
+            self._file.write(b"".join([self._unwritten.popleft() for _ in range(self.backlog)]))
+            self._file.flush()
 
     def close(self) -> None:
-        self._file.close()
+        with self._file:
+            if self.backlog:
+                self.flush()
 
 
 class LogReader:

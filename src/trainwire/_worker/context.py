@@ -13,6 +13,7 @@ from typing import Any
 
 from trainwire._config import check_choice, refuse_if
 from trainwire._errors import PreemptionInfo
+from trainwire._protocol.events import Annotated, Fetch, ListCheckpoints
 from trainwire._storage.checkpoint import (
     Checkpoint,
     CheckpointConsistencyMode,
@@ -21,7 +22,6 @@ from trainwire._storage.checkpoint import (
     own_checkpoint,
 )
 from trainwire._storage.paths import Place, local_filesystem
-from trainwire._worker.events import Annotated, Fetch, ListCheckpoints
 from trainwire._worker.ray_link import default_to_device
 from trainwire._worker.session import current_session
 from trainwire._worker.specs import WorkerSpec

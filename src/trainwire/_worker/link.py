@@ -14,8 +14,8 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
-from trainwire._worker import events
-from trainwire._worker.framing import Receiver
+from trainwire._protocol import events
+from trainwire._protocol.framing import Receiver
 from trainwire._worker.packets import PacketWriter
 from trainwire._worker.threads import Latch, start_thread
 

@@ -13,7 +13,7 @@ import struct
 
 import msgspec
 
-from trainwire._worker.events import Message, Reported
+from trainwire._protocol.events import Message, Reported
 
 _HEADER = struct.Struct("!IQH?")  # the sender's process id, its number for the message, the size, whether more follow
 _ROOM = select.PIPE_BUF - _HEADER.size

@@ -7,7 +7,7 @@ import signal
 import threading
 
 from trainwire._errors import PreemptionInfo
-from trainwire._worker.events import AgreeOnPreemption, Terminated
+from trainwire._protocol.events import AgreeOnPreemption, Terminated
 from trainwire._worker.link import Link, signal_main_thread
 from trainwire._worker.threads import Latch, start_thread
 

@@ -21,9 +21,9 @@ import cloudpickle
 
 from trainwire._debug import start_debug_log_if_asked
 from trainwire._ports import obey_rules
+from trainwire._protocol.events import Connected, Loaded, Raised, Returned
 from trainwire._storage.metrics import valid_text
 from trainwire._worker import context, ray_link  # noqa: F401 - or a signal handler could find `context` half imported
-from trainwire._worker.events import Connected, Loaded, Raised, Returned
 from trainwire._worker.half_converted import call_training_function
 from trainwire._worker.link import Link
 from trainwire._worker.script import call_excepthook

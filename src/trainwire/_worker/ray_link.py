@@ -34,7 +34,12 @@ def join_cluster() -> None:
     import ray
 
     if NODE_IP_VARIABLE in os.environ and not ray.is_initialized():
-        ray.init(_node_ip_address=os.environ[NODE_IP_VARIABLE], logging_level=logging.WARNING)
+        try:
+            ray.init(_node_ip_address=os.environ[NODE_IP_VARIABLE], logging_level=logging.WARNING)
+        except (RuntimeError, TypeError) as error:
+            if "_node_ip_address" not in str(error):
+                raise
+            ray.init(logging_level=logging.WARNING)  # that argument is private; without it, Ray guesses the node
 
 
 def load_ray_object(data: bytes) -> Any:
@@ -47,7 +52,7 @@ def load_ray_object(data: bytes) -> Any:
 def load_shard(data: bytes) -> Any:
     """The driver's Ray Data settings come with it."""
     iterator, settings = load_ray_object(data)
-    type(settings)._set_current(settings)
+    vars(type(settings).get_current()).update(vars(settings))
     return iterator
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from trainwire._config import check_folder_name, check_type
+from trainwire._protocol.events import Reported
 from trainwire._storage.checkpoint import Checkpoint, local_folder
 from trainwire._storage.metrics import to_plain
 from trainwire._storage.run_directory import OWN_FILES
-from trainwire._worker.events import Reported
 from trainwire._worker.link import Link
 from trainwire._worker.preemption import PreemptionNotice
 from trainwire._worker.specs import Framework, WorkerSpec

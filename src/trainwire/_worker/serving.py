@@ -7,8 +7,8 @@ import sys
 
 import cloudpickle
 
+from trainwire._protocol.events import NextCall, Raised, Returned
 from trainwire._worker import ray_link
-from trainwire._worker.events import NextCall, Raised, Returned
 from trainwire._worker.process import describe_error
 from trainwire._worker.session import current_session
 from trainwire._worker.specs import Framework

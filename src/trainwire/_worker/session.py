@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from trainwire._worker.half_converted import outside_worker
+from trainwire._worker.heartbeat import HeartbeatSampler
 from trainwire._worker.link import Link
 from trainwire._worker.preemption import PreemptionNotice
-from trainwire._worker.pulse import PulseTaker
 from trainwire._worker.reporter import Reporter
 from trainwire._worker.specs import Framework, WorkerSpec
 
@@ -21,7 +21,7 @@ class Session:
         self.preemption = PreemptionNotice(link)
         self.reporter = Reporter(spec, framework, link, self.preemption)
         self.shards: dict[str, Any] = {}
-        self._pulse = PulseTaker(spec, framework, link)
+        self._heartbeat = HeartbeatSampler(spec, framework, link)
 
     def activate(self) -> int:
         """Returns the id of the listening thread."""
@@ -31,7 +31,7 @@ class Session:
 
     def _tick(self) -> float:
         self.preemption.pass_on_sigterm()
-        return self._pulse.tick(self.reporter.uploader.bytes_stored)
+        return self._heartbeat.tick(self.reporter.uploader.bytes_stored)
 
 
 def current_session(caller: str) -> Session:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 
-from trainwire._worker.events import Frame
+from trainwire._protocol.events import Frame
 
 # Not SIGUSR1 or SIGUSR2, which Slurm and Lightning use.
 _DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGURG + 3) - 3

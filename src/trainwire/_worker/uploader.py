@@ -8,10 +8,10 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from trainwire._protocol.events import Share
 from trainwire._storage.checkpoint import Checkpoint, local_folder
 from trainwire._storage.checkpoints import share_folder
 from trainwire._storage.files import FolderWriter, folder_totals, read_pieces
-from trainwire._worker.events import Share
 from trainwire._worker.link import Link
 from trainwire._worker.specs import WorkerSpec
 from trainwire._worker.threads import Latch, start_thread

@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from trainwire._config import check_type
-from trainwire._control.callbacks import TrainRunContext
 from trainwire._storage.metrics import flatten
+from trainwire._supervisor.callbacks import TrainRunContext
 from trainwire.callbacks._courier import Point, Sink
 from trainwire.callbacks._tracker import TrackerCallback
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainwire._control.callbacks import TrainRunContext
+from trainwire._supervisor.callbacks import TrainRunContext
 from trainwire.callbacks._courier import Point, Sink
 from trainwire.callbacks._tracker import TrackerCallback
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from trainwire._config import check_type
-from trainwire._control.callbacks import TrainRunContext, UserCallback
 from trainwire._storage.checkpoint import Checkpoint
 from trainwire._storage.event_log import LogReader
 from trainwire._storage.metrics import numbers_in
 from trainwire._storage.run_directory import LOG_FILE
+from trainwire._supervisor.callbacks import TrainRunContext, UserCallback
 from trainwire.callbacks._courier import Courier, Point, Sink
 
 

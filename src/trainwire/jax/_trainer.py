@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trainwire._control.trainer import Trainer
+from trainwire._trainers.trainer import Trainer
 from trainwire._worker.specs import Framework
 from trainwire.jax._framework import Jax
 

@@ -14,7 +14,7 @@ from typing import Any
 import ray
 
 from trainwire._config import NetworkConfig, check_type
-from trainwire._engines.ray_view import contact_of
+from trainwire._hosts.ray.view import contact_of
 from trainwire._net import messages
 from trainwire._net.explain.render import describe_choice
 from trainwire._net.explain.verdict import Verdict, judge

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainwire._config import RunConfig, ScalingConfig, check_choice, check_seconds, check_type, own_config
-from trainwire._control.datasets import DataConfig
-from trainwire._control.trainer import Trainer
 from trainwire._storage.checkpoint import Checkpoint
+from trainwire._supervisor.datasets import DataConfig
+from trainwire._trainers.trainer import Trainer
 from trainwire._worker.specs import Framework
 from trainwire.torch._framework import Torch
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from trainwire import WorkerGroup
-from trainwire._control.pickling import pack
-from trainwire._control.policy import Fault
+from trainwire._supervisor.lifecycle.failures import Fault
+from trainwire._supervisor.pickling import pack
 from trainwire._worker.specs import Framework, WorkerSpec
 from trainwire.torch import TorchConfig
 from trainwire.torch._framework import Torch
@@ -31,24 +30,19 @@ class _TorchAfterHook(Torch):
 def lost_a_worker(fault: Fault) -> bool:
     """Ray notices a lost host long after its peers do, so their broken connections may be all that there is."""
     if fault.kind == "raised":
-        return all(map(Torch().blames_peer, fault.error.worker_failures.values()))
-    return fault.kind != "hang"
+        return all(map(Torch().blames_peer, getattr(fault.error, "worker_failures", {}).values()))
+    return fault.kind not in ("hang", "fatal")
 
 
 class TorchGroup(WorkerGroup):
     def __init__(self, config: TorchConfig, hook: Callable[[], Any] | None, **scaling: Any) -> None:
-        self.lost_a_worker = False  # as opposed to an error in the user's code, which would only come again
         self._torch = _TorchAfterHook(config.backend, config.timeout_s, hook=pack(hook))
         super().__init__(**scaling)
 
     def _framework(self) -> Framework:
         return self._torch
 
-    @contextlib.contextmanager
-    def _ending_on_error(self) -> Iterator[None]:
-        with super()._ending_on_error():
-            try:
-                yield
-            except Fault as fault:
-                self.lost_a_worker = lost_a_worker(fault)
-                raise
+    @property
+    def lost_a_worker(self) -> bool:
+        """As opposed to an error in the user's code, which would only come again."""
+        return self._fault is not None and lost_a_worker(self._fault)

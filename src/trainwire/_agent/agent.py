@@ -1,0 +1,176 @@
+"""Does on one host all that the supervisor asks."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import pickle
+import shutil
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from trainwire._agent.pool import WorkerPool
+from trainwire._agent.sources import search_path
+from trainwire._agent.transfer import offer_transfer
+from trainwire._net.probe import sockets
+from trainwire._net.probe.prober import Prober
+from trainwire._net.report import PortRange
+from trainwire._ports import preload_variables
+from trainwire._protocol import requests
+from trainwire._protocol.events import Heard, Order
+from trainwire._storage.files import FolderWriter, Piece, read_pieces
+from trainwire._worker.process import job_file
+from trainwire._worker.specs import HostSpec
+
+_INBOX = "checkpoints"  # in the scratch folder
+
+
+class HostAgent:
+    def __init__(
+        self, secret: bytes, environ: dict[str, str], has_working_dir: bool, send_events: Callable[[Heard], None]
+    ) -> None:
+        """`has_working_dir`: a Ray runtime_env has put the user's files here already."""
+        self._prober = Prober(secret, environ)
+        self._environ = environ
+        self._has_working_dir = has_working_dir
+        self._send_events = send_events
+        self._scratch: Path | None = None
+        self._pool: WorkerPool | None = None
+        self._using_pool = threading.RLock()
+        self._store: socket.socket | None = None
+        self._reserved: list[socket.socket] = []
+        self._copy: Path | None = None
+        self._readers: dict[str, Iterator[Piece]] = {}
+
+    def handle(self, request: requests.Request) -> object:
+        match request:
+            case requests.Probe():
+                return self._prober.handle(request.request)
+            case requests.FindWorkingDirectory():
+                return self._has_working_dir or self._pool is not None or pickle.loads(request.listing).is_here()
+            case requests.MakeWorkingDirectory():
+                self._copy = _lasting_folder()
+                return os.fsencode(self._copy)
+            case requests.Prepare():
+                return self._prepare(pickle.loads(request.spec))
+            case requests.OpenStore():
+                self._store = sockets.listen_within(request.ip, request.within)
+                return self._store.getsockname()[1]
+            case requests.ReservePorts():
+                return self._reserve_ports(request.count, request.within)
+            case requests.OpenTransfer():
+                return offer_transfer(request.ip, request.within, Path(os.fsdecode(request.folder)), request.sends)
+            case requests.WritePieces():
+                writer = FolderWriter(Path(os.fsdecode(request.folder)))
+                for piece in request.pieces:
+                    writer.write(piece)
+            case requests.ReadPieces():
+                return self._read_pieces(request.reader, Path(os.fsdecode(request.folder)))
+            case requests.RemoveFolder():
+                shutil.rmtree(request.folder, ignore_errors=True)
+            case requests.StartWorkers():
+                self._start_workers(request.job, request.specs)
+            case requests.Examine():
+                with self._using_pool:
+                    return self._pool.examine(request.ranks) if self._pool else {}
+            case requests.EndWorkers():
+                self._end_workers()
+        return None
+
+    def tell(self, orders: Sequence[tuple[int, Order]]) -> None:
+        with self._using_pool:
+            if self._pool:
+                self._pool.tell(orders)
+
+    def forward_events(self, seconds: float) -> None:
+        """In a thread of its own. Events are sent under the lock, so that none follows the end of its workers."""
+        if pool := self._pool:
+            pool.wait(seconds)
+        else:
+            time.sleep(seconds / 5)
+        with self._using_pool:
+            if self._pool:
+                self._send_events(self._pool.poll())
+
+    def stop(self) -> None:
+        with self._using_pool:
+            if self._pool:
+                self._pool.stop()
+                self._pool = None
+        self._end_workers()
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _prepare(self, spec: HostSpec) -> tuple[bool, bytes]:
+        """Has the framework imported, unless it is. Says if this host sees the run, and where it takes checkpoints."""
+        if not (self._pool and self._pool.is_alive):
+            self.stop()
+            self._start_pool(spec)
+        return os.access(spec.staging, os.W_OK), os.fsencode(f"{self._scratch}/{_INBOX}")
+
+    def _start_pool(self, spec: HostSpec) -> None:
+        self._scratch = Path(tempfile.mkdtemp(prefix="trainwire-"))
+        path, cwd = [os.path.abspath(entry) for entry in sys.path], os.getcwd()
+        if spec.sources and not self._has_working_dir:
+            root = Path(spec.sources.root)
+            if self._copy and root.is_relative_to(spec.cwd):
+                root = self._copy / root.relative_to(spec.cwd)
+            unpacked = self._scratch / "sources"
+            path = search_path(spec.sources, root, _lasting_folder if spec.is_script else lambda: unpacked)
+            cwd = str(self._copy or (spec.cwd if os.access(spec.cwd, os.X_OK) else cwd))
+        env = {"OMP_NUM_THREADS": str(spec.threads), **self._environ, **spec.variables}
+        env |= preload_variables(env) if spec.has_port_range else {}
+        shares_stdin = spec.is_script and spec.sources is None  # on the driver's own host, as under torchrun
+        self._pool = WorkerPool(self._scratch, spec.preload, path, cwd, env, shares_stdin)
+
+    def _reserve_ports(self, count: int, within: PortRange | None) -> list[int]:
+        self._reserved = sockets.reserve_ports(count, within)
+        ports = [int(sock.getsockname()[1]) for sock in self._reserved]
+        if sys.platform != "linux":  # elsewhere a server cannot bind a port that is held
+            self._release_ports()
+        return ports
+
+    def _read_pieces(self, reader: str, folder: Path) -> list[Piece]:
+        """The next few for this `reader`. Fewer than usual are the last."""
+        pieces = self._readers.setdefault(reader, read_pieces(folder))
+        if len(batch := list(itertools.islice(pieces, requests.PIECES_PER_CALL))) < requests.PIECES_PER_CALL:
+            del self._readers[reader]
+        return batch
+
+    def _start_workers(self, job: bytes, specs: Sequence[bytes]) -> None:
+        assert self._scratch and self._pool
+        job_file(self._scratch).write_bytes(job)
+        with self._using_pool:
+            for spec in specs:
+                self._pool.fork(pickle.loads(spec), self._store)
+                self._close_store()
+
+    def _end_workers(self) -> None:
+        with self._using_pool:
+            if self._pool:
+                self._send_events(self._pool.end_workers())
+        self._prober.close()
+        self._release_ports()
+        self._close_store()
+        self._readers.clear()
+        if self._scratch:
+            shutil.rmtree(self._scratch / _INBOX, ignore_errors=True)
+
+    def _release_ports(self) -> None:
+        while self._reserved:
+            self._reserved.pop().close()
+
+    def _close_store(self) -> None:
+        if self._store:
+            self._store.close()
+            self._store = None
+
+
+def _lasting_folder() -> Path:
+    """Not deleted after the run, since a script may write its results beside itself."""
+    return Path(tempfile.mkdtemp(prefix="trainwire-copy-"))

@@ -1,0 +1,148 @@
+"""Imports the framework once per host, and forks a worker on each request.
+
+It runs no user code, so it holds no thread pool or CUDA context that a fork would break. When its agent
+goes, by whatever means, it takes the workers with it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import gc
+import importlib
+import os
+import select
+import shutil
+import signal
+import socket
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+from trainwire._worker.process import run_worker
+
+REQUEST = struct.Struct("!i")  # a worker's serial number, sent with its descriptors
+NOTICE = struct.Struct("!iii")  # a kind, a serial number, and a process id or an exit code
+FORKED, EXITED = 1, 2
+
+# The path is set before any import, so that a file in the working directory shadows nothing by accident.
+_BOOT = "import sys; sys.path[:] = sys.argv[4:]; from trainwire._agent.fork_server import main; main()"
+
+
+def launch(
+    control: socket.socket,
+    output_fd: int,
+    scratch: Path,
+    preload: str,
+    path: list[str],
+    cwd: str,
+    env: dict[str, str],
+    shares_stdin: bool,
+) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        _command(control.fileno(), scratch, preload, path),
+        stdin=None if shares_stdin else subprocess.DEVNULL,
+        stdout=output_fd,
+        stderr=output_fd,
+        pass_fds=[control.fileno()],
+        cwd=cwd,
+        env=env,
+        start_new_session=True,  # Ctrl-C is for the driver, which then stops things in order
+    )
+
+
+def _command(control_fd: int, scratch: Path, preload: str, path: list[str]) -> list[str]:
+    return [sys.executable, "-u", "-c", _BOOT, str(control_fd), str(scratch), preload, *path]
+
+
+def main() -> None:
+    control_fd, scratch, preload = int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]
+    # Collections during the import find nothing, and afterwards would copy the pages that workers share.
+    gc.disable()
+    module, _, function = preload.partition(":")
+    if module and not getattr(importlib.import_module(module), function or "preload")():
+        os.execv(sys.executable, _command(control_fd, scratch, "", sys.argv[4:]))
+    gc.freeze()
+    gc.enable()
+    del sys.argv[1:]
+
+    with socket.socket(fileno=control_fd) as control:
+        forked = _serve(control)
+    if forked is None:
+        shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(0)
+    serial, (stdout, stderr, messages, lifeline, orders, *store) = forked
+    _die_with(lifeline)
+    for fd, standard in ((stdout, 1), (stderr, 2)):
+        os.dup2(fd, standard)
+        os.close(fd)
+    run_worker(scratch, serial, messages, orders, store[0] if store else None)
+
+
+def _serve(control: socket.socket) -> tuple[int, list[int]] | None:
+    """Returns a serial number and its descriptors in each new worker, and None in the server when the agent goes."""
+    serials: dict[int, int] = {}
+    woken, waker = socket.socketpair()
+    waker.setblocking(False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
+    poller = select.poll()  # select() fails on the high descriptors that a busy driver hands over
+    for sock in (control, woken):
+        poller.register(sock, select.POLLIN)
+    with woken, waker, contextlib.suppress(ConnectionError):
+        while True:
+            if woken.fileno() in dict(poller.poll()):
+                woken.recv(4096)
+                _reap(control, serials)
+                continue
+            request, fds, _, _ = socket.recv_fds(control, REQUEST.size, 8)
+            if not request:
+                break
+            (serial,) = REQUEST.unpack(request)
+            if (pid := os.fork()) == 0:
+                os.setsid()
+                signal.set_wakeup_fd(-1)
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                for fd in fds:
+                    os.set_inheritable(fd, False)
+                return serial, fds
+            serials[pid] = serial
+            for fd in fds:
+                os.close(fd)
+            control.sendall(NOTICE.pack(FORKED, serial, pid))
+    for pid in serials:
+        os.kill(pid, signal.SIGKILL)
+        _kill_group(pid)
+    for pid in serials:
+        os.waitpid(pid, 0)
+    return None
+
+
+def _reap(control: socket.socket, serials: dict[int, int]) -> None:
+    for pid in list(serials):
+        reaped, status = os.waitpid(pid, os.WNOHANG)
+        if reaped:
+            _kill_group(pid)
+            control.sendall(NOTICE.pack(EXITED, serials.pop(pid), os.waitstatus_to_exitcode(status)))
+
+
+def _kill_group(leader: int) -> None:
+    """Ends what a worker started, such as its DataLoader's processes."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def _die_with(lifeline: int) -> None:
+    """Has Linux kill this process group when the agent's end of the pipe closes.
+
+    That needs neither the GIL nor the fork server, which is the fallback elsewhere.
+    """
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    os.set_blocking(lifeline, False)
+    with contextlib.suppress(BlockingIOError):
+        os.read(lifeline, 1)  # returns only if the agent went before the kernel was told
+        os._exit(1)

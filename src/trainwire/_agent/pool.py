@@ -1,0 +1,284 @@
+"""The agent's side of the fork server: starts workers, and hears what they say."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import itertools
+import logging
+import os
+import pickle
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import time
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from trainwire._agent import fork_server
+from trainwire._agent.lines import LineSplitter
+from trainwire._agent.memory import OomWatch
+from trainwire._protocol.events import Event, Exited, Heard, Heartbeat, Loaded, Order, Output, Reported
+from trainwire._protocol.framing import frame
+from trainwire._worker.packets import PacketReader
+from trainwire._worker.process import spec_file, stack_file
+from trainwire._worker.specs import WorkerSpec
+from trainwire._worker.stacks import Finding, dump_stack
+
+_log = logging.getLogger(__name__)
+
+_PIPE_BYTES = 1 << 18
+_READS_PER_POLL = 32
+_EVENTS_PER_POLL = 10_000
+_CHATTER = (Output, Reported, Heartbeat)
+# Gathering for a moment keeps a chatty worker from costing the driver a call for each line.
+_GATHER_S = 0.02
+_STOP_S = 5.0
+_DYING_S = 115.0  # just short of what the supervisor waits
+
+_Parser = Callable[[bytes], list[Event]]
+
+
+@dataclass
+class _Worker:
+    rank: int
+    lifeline: int
+    orders: int
+    unsent: bytearray = field(default_factory=bytearray)
+    pid: int = 0
+    listener: int = 0
+    has_exited: bool = False
+
+
+class WorkerPool:
+    """The server outlives its workers, so that a restart does not import the framework again."""
+
+    def __init__(
+        self, scratch: Path, preload: str, path: list[str], cwd: str, env: dict[str, str], shares_stdin: bool = False
+    ) -> None:
+        self.is_alive = True
+        self._scratch = scratch
+        self._selector = selectors.DefaultSelector()
+        self._pipes: dict[int, tuple[int | None, _Parser]] = {}
+        self._workers: dict[int, _Worker] = {}  # by serial number, which no later worker gets again
+        self._serials = itertools.count()
+        self._forked_any = False
+        self._oom = OomWatch()
+        self._control, theirs = socket.socketpair()
+        output = self._open_pipe(None, LineSplitter("stderr").feed)
+        with theirs:
+            self._server = fork_server.launch(theirs, output, scratch, preload, path, cwd, env, shares_stdin)
+        os.close(output)
+        _log.debug("fork server %d starts in %s, and preloads %s", self._server.pid, cwd, preload or "nothing")
+        self._selector.register(self._control, selectors.EVENT_READ)
+        _pools.add(self)
+
+    def fork(self, spec: WorkerSpec, store: socket.socket | None) -> None:
+        """Returns at once: the request waits until the server has imported the framework."""
+        serial = next(self._serials)
+        spec_file(self._scratch, serial).write_bytes(pickle.dumps(spec))
+        (lifeline, held), (orders, ours) = os.pipe(), os.pipe()
+        _prepare(ours)
+        worker = self._workers[serial] = _Worker(spec.rank, held, ours)
+        reader = PacketReader()
+
+        def parse(data: bytes) -> list[Event]:
+            messages: list[Event] = [*reader.feed(data)]
+            if not worker.listener:
+                worker.listener = next((loaded.listener for loaded in messages if isinstance(loaded, Loaded)), 0)
+            return messages
+
+        parsers = (LineSplitter("stdout").feed, LineSplitter("stderr").feed, parse)
+        theirs = [*(self._open_pipe(spec.rank, parser) for parser in parsers), lifeline, orders]
+        with contextlib.suppress(ConnectionError):  # `poll` reports a dead server, with its last words
+            fds = [*theirs, *([store.fileno()] if store else [])]
+            socket.send_fds(self._control, [fork_server.REQUEST.pack(serial)], fds)
+        for fd in theirs:
+            os.close(fd)
+
+    def wait(self, seconds: float) -> None:
+        """Until `poll` has something to do. Only this call may overlap with the others."""
+        with contextlib.suppress(ValueError, OSError):  # the pool has been stopped
+            self._selector.select(seconds)
+
+    def poll(self) -> Heard:
+        """Pipes are read only here, so a slow driver slows the workers instead of filling memory."""
+        self._oom.sample()
+        self._send_orders()
+        heard = Heard()
+        if self._read_ready(heard) < _PIPE_BYTES // 4 and heard and all(isinstance(e, _CHATTER) for _, e in heard):
+            time.sleep(_GATHER_S)
+        for _ in range(_READS_PER_POLL):
+            if len(heard) > _EVENTS_PER_POLL or not self._read_ready(heard):
+                break
+        return heard
+
+    def tell(self, orders: Sequence[tuple[int, Order]]) -> None:
+        """By rank. It never waits for a worker, which may be stuck."""
+        by_rank = {worker.rank: worker for worker in self._workers.values()}
+        for rank, order in orders:
+            if rank in by_rank:
+                by_rank[rank].unsent += frame(order)
+        self._send_orders()
+
+    def examine(self, ranks: Collection[int]) -> dict[int, Finding]:
+        """For workers that have gone silent."""
+        findings = {}
+        for serial, worker in self._workers.items():
+            with contextlib.suppress(psutil.Error, OSError):
+                if worker.rank not in ranks or not worker.pid or worker.has_exited:
+                    continue
+                if psutil.Process(worker.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+                    findings[worker.rank] = Finding(is_stopped=True, frames=())
+                elif worker.listener:
+                    target = worker.listener if sys.platform == "linux" else worker.pid
+                    findings[worker.rank] = Finding(False, dump_stack(target, stack_file(self._scratch, serial)))
+        return findings
+
+    def end_workers(self) -> Heard:
+        """Returns their last words, once they are gone and their ports and GPU memory are free."""
+        heard, deadline = Heard(), time.monotonic() + _DYING_S
+        killed: set[int] = set()
+        while self.is_alive and time.monotonic() < deadline:
+            if not (running := [worker for worker in self._workers.values() if not worker.has_exited]):
+                break
+            for pid in {worker.pid for worker in running if worker.pid} - killed:
+                killed.add(pid)
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            if not self._forked_any:  # it is still importing, and no worker has said anything
+                self._server.kill()
+            self._selector.select(0.05)
+            self._read_ready(heard)
+        for fd in [fd for fd, (rank, _) in self._pipes.items() if rank is not None]:
+            self._close_pipe(fd)
+        self._forget_workers()
+        return heard
+
+    def disown(self) -> None:
+        """In a fork of the driver, such as a DataLoader's, whose copies of these would keep the workers alive."""
+        with open(os.devnull) as null:
+            for fd in (self._control.fileno(), *(worker.lifeline for worker in self._workers.values())):
+                os.dup2(null.fileno(), fd, inheritable=False)
+
+    def stop(self) -> None:
+        _pools.discard(self)
+        self._forget_workers()
+        for fd in list(self._pipes):
+            self._close_pipe(fd)
+        self._control.close()
+        try:
+            # A server that has forked reaps its workers. One that still imports has nothing to tidy.
+            self._server.wait(_STOP_S if self._forked_any else 0)
+        except subprocess.TimeoutExpired:
+            self._server.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._server.wait(_STOP_S)
+        self._selector.close()
+
+    def _forget_workers(self) -> None:
+        while self._workers:
+            worker = self._workers.popitem()[1]
+            self._wait_for_room(worker, False)
+            os.close(worker.lifeline)
+            os.close(worker.orders)
+
+    def _send_orders(self) -> None:
+        for worker in self._workers.values():
+            try:
+                if worker.unsent:
+                    del worker.unsent[: os.write(worker.orders, worker.unsent)]
+            except BlockingIOError:
+                pass
+            except BrokenPipeError:
+                worker.unsent.clear()
+            self._wait_for_room(worker, bool(worker.unsent))
+
+    def _wait_for_room(self, worker: _Worker, is_wanted: bool) -> None:
+        is_waiting = worker.orders in self._selector.get_map()
+        if is_wanted and not is_waiting:
+            self._selector.register(worker.orders, selectors.EVENT_WRITE)
+        elif is_waiting and not is_wanted:
+            self._selector.unregister(worker.orders)
+
+    def _close_pipe(self, fd: int) -> None:
+        self._selector.unregister(fd)
+        os.close(fd)
+        del self._pipes[fd]
+
+    def _open_pipe(self, rank: int | None, parser: _Parser) -> int:
+        ours, theirs = os.pipe()
+        _prepare(ours)
+        self._pipes[ours] = (rank, parser)
+        self._selector.register(ours, selectors.EVENT_READ)
+        return theirs
+
+    def _read_ready(self, heard: Heard) -> int:
+        ready = [key.fd for key, what in self._selector.select(0) if what & selectors.EVENT_READ]
+        size = sum(self._read_pipe(fd, heard) for fd in ready if fd in self._pipes)
+        if self._control.fileno() in ready:
+            self._read_notice(heard)
+        return size + len(ready)
+
+    def _read_pipe(self, fd: int, heard: Heard) -> int:
+        rank, parser = self._pipes[fd]
+        try:
+            data = os.read(fd, _PIPE_BYTES)
+        except BlockingIOError:
+            return 0
+        heard += [(rank, event) for event in parser(data)]
+        if not data:
+            self._close_pipe(fd)
+        return len(data)
+
+    def _read_notice(self, heard: Heard) -> None:
+        try:
+            notice = self._control.recv(fork_server.NOTICE.size, socket.MSG_WAITALL)
+        except ConnectionError:
+            notice = b""
+        if not notice:
+            self._selector.unregister(self._control)
+            self.is_alive = False
+            self._note_exit(None, self._server.wait(), heard)
+            return
+        kind, serial, value = fork_server.NOTICE.unpack(notice)
+        self._forked_any = True
+        if (worker := self._workers.get(serial)) and kind == fork_server.FORKED:
+            worker.pid = value
+            _log.debug("rank %d is process %d", worker.rank, value)
+        elif worker:
+            worker.has_exited = True
+            self._note_exit(worker.rank, value, heard)
+
+    def _note_exit(self, rank: int | None, code: int, heard: Heard) -> None:
+        _log.debug("%s exited with %d", "the fork server" if rank is None else f"rank {rank}", code)
+        # Its last words come first, down to a line that it never ended.
+        for fd, (owner, parser) in list(self._pipes.items()):
+            if owner == rank:
+                self._read_pipe(fd, heard)
+                heard += [(rank, event) for event in parser(b"")]
+        heard.append((rank, Exited(code, code == -signal.SIGKILL and self._oom.killed_lately())))
+
+
+def _prepare(fd: int) -> None:
+    os.set_blocking(fd, False)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # past the user's quota, the default size will do
+            fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+
+_pools: weakref.WeakSet[WorkerPool] = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    while _pools:
+        _pools.pop().disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -1,0 +1,65 @@
+"""An agent's end of the protocol."""
+
+from __future__ import annotations
+
+import queue
+import threading
+
+import msgspec
+from msgspec.msgpack import encode
+
+from trainwire._agent.agent import HostAgent
+from trainwire._protocol import requests
+from trainwire._protocol.channel import Channel
+from trainwire._protocol.events import Heard
+from trainwire._storage.metrics import valid_text
+
+_POLL_S = 0.25
+_STOP_S = 10.0
+
+
+class AgentServer:
+    """One thread carries out calls in their order. Another forwards events for as long as they are acknowledged."""
+
+    def __init__(self, secret: bytes, environ: dict[str, str], has_working_dir: bool = False) -> None:
+        self._inbox: queue.SimpleQueue[msgspec.Raw | None] = queue.SimpleQueue()
+        self.channel = Channel(self._inbox.put)
+        self._agent = HostAgent(secret, environ, has_working_dir, self._send_events)
+        self._answerer = threading.Thread(target=self._answer, name="trainwire-agent", daemon=True)
+        self._answerer.start()
+        threading.Thread(target=self._forward_events, name="trainwire-events", daemon=True).start()
+
+    def stop(self) -> None:
+        self.channel.close()
+        self._inbox.put(None)
+        self._answerer.join(_STOP_S)
+
+    def _answer(self) -> None:
+        try:
+            while (data := self._inbox.get()) and not self.channel.is_closed:
+                message = msgspec.msgpack.decode(data, type=requests.ToAgent)
+                if isinstance(message, requests.Orders):
+                    self._agent.tell(message.by_rank)
+                else:
+                    self.channel.send(self._reply_to(message))
+        finally:
+            self.channel.close()
+            self._agent.stop()
+
+    def _reply_to(self, call: requests.Call) -> requests.Reply:
+        try:
+            return requests.Reply(call.number, msgspec.Raw(encode(self._agent.handle(call.request))))
+        except Exception as error:
+            return requests.Reply(call.number, msgspec.Raw(encode(None)), valid_text(str(error) or repr(error)))
+
+    def _forward_events(self) -> None:
+        try:
+            while not self.channel.is_closed:
+                if self.channel.wait_for_room(_POLL_S):
+                    self._agent.forward_events(_POLL_S)
+        finally:
+            self.channel.close()
+
+    def _send_events(self, heard: Heard) -> None:
+        if heard:
+            self.channel.send(requests.Events(msgspec.Raw(encode(heard))))

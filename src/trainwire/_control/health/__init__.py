@@ -1,1 +1,0 @@
-"""Notices a job that is stuck, slow, cut off or pre-empted."""

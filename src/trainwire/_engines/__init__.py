@@ -1,1 +1,0 @@
-"""Engines reserve resources, start an agent on each host, and carry calls to it."""

@@ -1,0 +1,1 @@
+"""Hosts from a Ray cluster."""

@@ -1,0 +1,72 @@
+"""The Ray actor that holds a host's agent, and carries its bytes."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import ray
+
+from trainwire._agent.server import AgentServer
+from trainwire._protocol.channel import AgentLostError
+from trainwire._worker.ray_link import variables_for_workers
+
+# Ray sets these for its own workers; a process that joins as a driver must not inherit them.
+_WORKER_ONLY_VARIABLES = ("RAY_JOB_ID", "RAY_RAYLET_PID", "RAY_NODE_ID", "SPT_NOENV")
+
+
+class AgentActor:
+    def __init__(self, secret: bytes, users_threads: str | None) -> None:
+        runtime_env = ray.get_runtime_context().runtime_env
+        environ = {name: value for name, value in os.environ.items() if name not in _WORKER_ONLY_VARIABLES}
+        # Where nobody else set it, Ray has set it to 1 for this actor, which holds no CPU.
+        if environ.get("OMP_NUM_THREADS") == "1" and "OMP_NUM_THREADS" not in runtime_env.get("env_vars", {}):
+            del environ["OMP_NUM_THREADS"]
+        if users_threads:
+            environ.setdefault("OMP_NUM_THREADS", users_threads)
+        self._server = AgentServer(secret, environ | variables_for_workers(), "working_dir" in runtime_env)
+
+    def read(self, connection: int) -> bytes:
+        return self._server.channel.read(connection)
+
+    def write(self, connection: int, data: bytes) -> None:
+        self._server.channel.write(connection, data)
+
+    def stop(self) -> None:
+        self._server.stop()
+
+
+class ActorStream:
+    """The driver's way to an actor's agent."""
+
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    def read(self, connection: int) -> bytes:
+        return bytes(_call(self._actor.read, connection))
+
+    def write(self, connection: int, data: bytes) -> None:
+        _call(self._actor.write, connection, data)
+
+
+def _call(method: Any, *arguments: Any) -> Any:
+    if not ray.is_initialized():  # or the call would start another Ray
+        raise AgentLostError("was lost: Ray has been shut down.")
+    try:
+        return method.remote(*arguments).future().result()
+    except ray.exceptions.ActorUnavailableError as error:
+        raise ConnectionError(str(error)) from None
+    except ray.exceptions.RayError as error:
+        cause = getattr(error, "cause", None)
+        raise cause if isinstance(cause, ConnectionError | AgentLostError) else AgentLostError(explain(error)) from None
+
+
+def explain(error: BaseException) -> str:
+    """Why a call failed, as the end of a sentence that begins with the host's name."""
+    if isinstance(error, ray.exceptions.OutOfMemoryError) or "running low on memory" in str(error):
+        return f"ran out of memory, and Ray ended its workers.\n\n{error}"
+    if "No module named 'trainwire'" in str(error):
+        return "lacks trainwire. Install it on every node, or name it in the `pip` list of a runtime_env."
+    if isinstance(error, ray.exceptions.RayTaskError):
+        return f"failed: {error.cause}"
+    return f"was lost.\n\n{error}"

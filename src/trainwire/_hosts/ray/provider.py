@@ -1,0 +1,145 @@
+"""Runs workers on a Ray cluster: a placement group on each node holds their resources, and an actor forks them."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from trainwire._errors import ControllerError
+from trainwire._hosts.provider import Gpus, HostProvider
+from trainwire._hosts.ray import view
+from trainwire._hosts.ray.actor import ActorStream, AgentActor, explain
+from trainwire._hosts.ray.groups import Groups
+from trainwire._placement.model import Cluster, Node, Request, Resources
+from trainwire._protocol.channel import Stream
+
+_STOP_S = 6.0
+_GPU_QUERY_S = 60.0  # it may wait for the job's runtime_env
+_PING_S = 0.75
+_CALLS_AT_ONCE = 8  # a read and a write, and those left over from a broken connection
+
+
+class RayProvider(HostProvider):
+    """Each node has a group of its own, so that losing one host costs no other its reservation.
+
+    The groups and the actors belong to the driver, so Ray removes them if it is killed.
+    """
+
+    shares_interpreter = False
+
+    def __init__(self, secret: bytes, runtime_env: Mapping[str, Any] | None = None) -> None:
+        self._secret = secret
+        self._runtime_env = dict(runtime_env or {})
+        self._groups = Groups()
+        self._reserved: dict[str, Any] = {}
+        self._demand: Any = None
+        self._actors: dict[str, Any] = {}
+
+    def look(self) -> Cluster:
+        if self._demand and self._groups.is_ready(self._demand):
+            self.ask_for_more(None, ())  # it holds the very room that the plan needs
+        return view.look()
+
+    def acquire(self, bundles: Mapping[str, Sequence[Resources]], seconds: float) -> dict[str, list[Gpus]] | None:
+        for node, wanted in bundles.items():
+            self._reserved[node] = self._groups.create(wanted, "PACK", [{view.NODE_ID_LABEL: node}] * len(wanted))
+        deadline = time.monotonic() + seconds
+        is_granted = all(self._reserved[node].wait(max(0.05, deadline - time.monotonic())) for node in bundles)
+        if is_granted and (gpus := self._gpus_of(bundles)) is not None:
+            return gpus
+        self._groups.remove([self._reserved.pop(node) for node in bundles])
+        return None
+
+    def ask_for_more(self, request: Request | None, avoid: Sequence[str]) -> None:
+        if request is None and self._demand:
+            self._groups.remove([self._demand])
+            self._demand = None
+        elif request and not self._demand:
+            self._demand = self._groups.create(*_as_demand(request, avoid))
+
+    def threads_for(self, cpus: float | None, workers: int) -> int:
+        return max(1, int(cpus or 1))
+
+    def start_agent(self, node: str) -> Stream:
+        actor: Any = ray.remote(num_cpus=0)(AgentActor)
+        where = NodeAffinitySchedulingStrategy(node, soft=False)
+        try:
+            actor = actor.options(
+                scheduling_strategy=where, runtime_env=self._runtime_env or None, max_concurrency=_CALLS_AT_ONCE
+            )
+            self._actors[node] = actor.remote(self._secret, os.environ.get("OMP_NUM_THREADS"))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"RunConfig(worker_runtime_env): {error}") from None
+        return ActorStream(self._actors[node])
+
+    def release(self, node: str) -> None:
+        if actor := self._actors.pop(node, None):
+            ray.kill(actor)
+        if node in self._reserved:
+            self._groups.remove([self._reserved.pop(node)])
+
+    def ping(self, node: Node) -> Literal["up", "silent", "refused"]:
+        """The kernel accepts a connection to the raylet even while every process there is starved."""
+        try:
+            if node.contact.known_as and not view.is_client():
+                socket.create_connection((node.contact.known_as, node.contact.known_ports[0]), _PING_S).close()
+            return "up"
+        except OSError as error:
+            return "refused" if isinstance(error, ConnectionRefusedError) else "silent"
+
+    def draining(self) -> dict[str, int]:
+        return view.draining()
+
+    def close(self) -> None:
+        if not ray.is_initialized():
+            return
+        try:
+            stops = [actor.stop.remote() for actor in self._actors.values()]
+            ray.wait(stops, num_returns=len(stops), timeout=_STOP_S)
+        finally:
+            for actor in self._actors.values():
+                ray.kill(actor)
+            self._groups.close()
+
+    def _gpus_of(self, bundles: Mapping[str, Sequence[Resources]]) -> dict[str, list[Gpus]] | None:
+        """None if a node does not say, as when it has just been lost."""
+
+        def assigned_gpus() -> Gpus:  # nested, so that it travels by value: trainwire may be in the workers' env only
+            return tuple(map(str, ray.get_gpu_ids()))
+
+        def ask(node: str, index: int, bundle: Resources) -> Any:
+            # Ray tells which GPUs a bundle holds only to something that runs in it.
+            where = PlacementGroupSchedulingStrategy(self._reserved[node], index)
+            task: Any = ray.remote(num_cpus=0, num_gpus=bundle["GPU"])(assigned_gpus)
+            return task.options(scheduling_strategy=where).remote()
+
+        asked = {
+            node: [ask(node, index, bundle) if "GPU" in bundle else None for index, bundle in enumerate(wanted)]
+            for node, wanted in bundles.items()
+        }
+        due = [ref for refs in asked.values() for ref in refs if ref]
+        if due and ray.wait(due, num_returns=len(due), timeout=_GPU_QUERY_S)[1]:
+            return None
+        try:
+            return {node: [ray.get(ref) if ref else () for ref in refs] for node, refs in asked.items()}
+        except (ray.exceptions.RayTaskError, ray.exceptions.RuntimeEnvSetupError) as error:
+            raise ControllerError(f"A GPU host {explain(error)}", error) from None
+        except ray.exceptions.RayError:
+            return None
+
+
+def _as_demand(request: Request, avoid: Sequence[str]) -> tuple[list[Resources], str, list[dict[str, str]]]:
+    unit = request.per_host or 1
+    bundle = {name: amount * unit for name, amount in request.each.items()}
+    if bundle.get("GPU", 0) > 1:
+        bundle["GPU"] = -(-bundle["GPU"] // 1)  # Ray takes no fraction above one
+    size = request.least // unit
+    elsewhere = {view.NODE_ID_LABEL: f"!in({','.join(avoid)})"} if avoid else {}
+    selectors = [elsewhere | dict(request.selectors[index % len(request.selectors)]) for index in range(size)]
+    return [bundle] * size, "STRICT_SPREAD" if request.per_host else request.strategy, selectors

@@ -1,0 +1,1 @@
+"""The messages between the supervisor, agents and workers, and the channel that carries them."""

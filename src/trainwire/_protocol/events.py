@@ -1,0 +1,157 @@
+"""What the driver hears from workers, and what it tells them."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import msgspec
+
+Stream = Literal["stdout", "stderr"]
+
+
+class _Record(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Loaded(_Record, frozen=True):
+    """The user's code is imported, and the worker is about to connect to its peers."""
+
+    pid: int
+    listener: int  # the id of the thread that may be signalled for a stack
+
+
+class Connected(_Record, frozen=True):
+    pass
+
+
+class Reported(_Record, frozen=True, gc=False):
+    index: int
+    time: float
+    metrics: dict[str, Any]
+    has_checkpoint: bool = False  # a `Share` follows
+    checkpoint_name: str | None = None
+    collectives: int | None = None
+    site: tuple[str, int] = ("", 0)
+    after_notice: bool = False  # the loop had seen a pre-emption
+
+
+class Annotated(_Record, frozen=True):
+    text: str
+
+
+class Frame(msgspec.Struct, frozen=True, array_like=True):
+    file: str
+    line: int
+    function: str
+    is_users: bool
+
+
+class Heartbeat(_Record, frozen=True):
+    """Where the worker's main thread is. It comes once a second from any worker that can run Python."""
+
+    frames: tuple[Frame, ...] = ()  # innermost last
+    collectives: int | None = None  # how many it has begun; None where the framework does not say
+    waits_in: str = ""  # the call in which it waits for peers
+    still_s: float = 0.0  # how long it has not moved
+    blocked_s: float = 0.0  # how long nothing but one of the job's own workers could have woken it
+    samples: int = 0  # looks since the last heartbeat
+    samples_waiting: int = 0
+    bytes_stored: int = 0
+
+
+class Terminated(_Record, frozen=True):
+    """It got SIGTERM, and has put off dying."""
+
+
+class Returned(_Record, frozen=True):
+    value: bytes | None
+
+
+class Raised(_Record, frozen=True):
+    summary: str
+    traceback: str
+    exception: bytes | None
+    blames_peer: bool
+
+
+class Output(_Record, frozen=True):
+    stream: Stream
+    text: str
+    transient: bool  # a state of a progress bar, which the next one replaces
+    raw: bytes = b""  # the line as it was written, if that is not UTF-8
+
+
+class Exited(_Record, frozen=True):
+    code: int  # negative: the signal that killed it
+    out_of_memory: bool
+
+
+class Share(_Record, frozen=True):
+    """A rank's files for a checkpoint: in the run directory already, or else in `folder`, to be fetched."""
+
+    report: int
+    manifest: dict[str, tuple[int, int]] | None = None
+    folder: bytes = b""
+    stock: tuple[int, int] = (0, 0)
+    storage_error: str = ""
+
+
+class Meet(_Record, frozen=True):
+    """Answered, with rank 0's data, once all ranks have asked."""
+
+    call: str
+    data: bytes
+
+
+class ListCheckpoints(_Record, frozen=True):
+    reports: int  # answered once this many are dealt with
+
+
+class Fetch(_Record, frozen=True):
+    name: str
+
+
+class AgreeOnPreemption(_Record, frozen=True):
+    calls: int  # of get_preemption_info(), so far
+    is_handling: bool = False  # the user's own handler has been given the driver's SIGTERM
+
+
+class NextCall(_Record, frozen=True):
+    """From a worker of a WorkerGroup."""
+
+    last: Returned | Raised | None
+
+
+Question = Share | Meet | ListCheckpoints | Fetch | AgreeOnPreemption | NextCall
+
+
+class Asked(_Record, frozen=True):
+    number: int
+    question: Question
+
+
+class Answer(_Record, frozen=True):
+    number: int
+    value: bytes  # pickled; an exception is raised
+
+
+class Preempting(_Record, frozen=True):
+    ends_driver: bool
+
+
+class Interrupt(_Record, frozen=True):
+    """The user has pressed Ctrl-C."""
+
+
+class Terminate(_Record, frozen=True):
+    """Another rank of a script has failed. This one gets SIGTERM, as under torchrun."""
+
+
+class Release(_Record, frozen=True):
+    """A worker that has finished may exit."""
+
+
+Message = Loaded | Connected | Reported | Annotated | Heartbeat | Terminated | Asked | Returned | Raised
+Event = Message | Output | Exited
+Order = Answer | Preempting | Interrupt | Terminate | Release
+Heard = list[tuple[int | None, Event]]  # by rank; None is the fork server

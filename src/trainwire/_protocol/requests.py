@@ -1,0 +1,118 @@
+"""What the supervisor asks of an agent, and what an agent sends back. Paths are bytes, since they need not be text."""
+
+from __future__ import annotations
+
+from msgspec import Raw, Struct
+
+from trainwire._net import messages
+from trainwire._net.report import PortRange
+from trainwire._protocol.events import Order
+from trainwire._storage.files import Piece
+
+PIECES_PER_CALL = 8
+
+
+class _Tagged(Struct, tag=True, array_like=True):
+    pass
+
+
+class Probe(_Tagged):
+    request: messages.Request
+
+
+class FindWorkingDirectory(_Tagged):
+    listing: bytes  # pickled
+
+
+class MakeWorkingDirectory(_Tagged):
+    pass
+
+
+class Prepare(_Tagged):
+    spec: bytes  # a pickled HostSpec
+
+
+class OpenStore(_Tagged):
+    """Binds the store's port now, so that no other program can take it, and only on the chosen address."""
+
+    ip: str
+    within: PortRange | None
+
+
+class ReservePorts(_Tagged):
+    count: int
+    within: PortRange | None
+
+
+class OpenTransfer(_Tagged):
+    ip: str
+    within: PortRange | None
+    folder: bytes
+    sends: bool
+
+
+class WritePieces(_Tagged):
+    folder: bytes
+    pieces: list[Piece]
+
+
+class ReadPieces(_Tagged):
+    reader: str
+    folder: bytes
+
+
+class RemoveFolder(_Tagged):
+    folder: bytes
+
+
+class StartWorkers(_Tagged):
+    job: bytes  # pickled, as are the WorkerSpecs
+    specs: list[bytes]
+
+
+class Examine(_Tagged):
+    ranks: list[int]
+
+
+class EndWorkers(_Tagged):
+    """Its reply follows the last of their events, and leaves the host ready for another attempt."""
+
+
+Request = (
+    Probe
+    | FindWorkingDirectory
+    | MakeWorkingDirectory
+    | Prepare
+    | OpenStore
+    | ReservePorts
+    | OpenTransfer
+    | WritePieces
+    | ReadPieces
+    | RemoveFolder
+    | StartWorkers
+    | Examine
+    | EndWorkers
+)
+
+
+class Call(_Tagged):
+    number: int
+    request: Request
+
+
+class Orders(_Tagged):
+    by_rank: list[tuple[int, Order]]
+
+
+class Reply(_Tagged):
+    number: int
+    value: Raw
+    error: str = ""
+
+
+class Events(_Tagged):
+    by_rank: Raw  # a list of ranks with their events; rank None is the fork server
+
+
+ToAgent = Call | Orders
+FromAgent = Reply | Events

@@ -1,0 +1,1 @@
+"""Takes a run through its attempts: place, measure, start, watch, and recover."""

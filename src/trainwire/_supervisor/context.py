@@ -1,0 +1,51 @@
+"""What stays the same through all attempts of a run."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainwire._config import RunConfig
+from trainwire._errors import ControllerError
+from trainwire._storage.checkpoint import Checkpoint
+from trainwire._storage.run_directory import RunDirectory
+from trainwire._supervisor.callbacks import TrainRunContext
+from trainwire._supervisor.datasets import DataConfig
+from trainwire._supervisor.recorder import Recorder
+from trainwire._worker.process import Job
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a trainer brings, and a script does not."""
+
+    train_loop_config: Mapping[str, Any] | None = None
+    datasets: Mapping[str, Any] = field(default_factory=dict)
+    data_config: DataConfig = field(default_factory=DataConfig)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    first_checkpoint: Checkpoint | None = None
+    saved_files: Mapping[str, bytes] = field(default_factory=dict)  # for `restore`
+    may_restart: bool = True  # not a WorkerGroup, whose workers hold state
+
+
+@dataclass(frozen=True)
+class RunContext:
+    job: Job
+    inputs: Inputs
+    public: TrainRunContext  # what callbacks are given
+    run: RunDirectory
+    recorder: Recorder
+
+    @property
+    def config(self) -> RunConfig:
+        return self.public.run_config
+
+    @contextlib.contextmanager
+    def using_run_directory(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cause = error.strerror or error
+            raise ControllerError(f"Cannot use the run directory {self.run.place}: {cause}.", error) from None

@@ -1,0 +1,107 @@
+"""Shares Ray Data datasets out among the workers."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from trainwire._config import check_type, refuse_if
+from trainwire._supervisor.pickling import pack
+from trainwire._worker.ray_link import load_shard
+
+NO_CPU_LEFT = (
+    "warning: no CPU is left for Ray Data, so only a dataset that is already materialised can be read; "
+    "lower resources_per_worker['CPU'] or num_workers"
+)
+
+
+class DataConfig:
+    """Which datasets are split among the workers; each worker reads the others whole."""
+
+    def __init__(
+        self,
+        datasets_to_split: Literal["all"] | list[str] = "all",
+        execution_options: Any = None,
+        enable_shard_locality: bool = True,
+    ) -> None:
+        if datasets_to_split != "all" and not isinstance(datasets_to_split, list):
+            raise TypeError(
+                f"DataConfig(datasets_to_split={datasets_to_split!r}): it must be 'all' or a list of names."
+            )
+        self._datasets_to_split = datasets_to_split
+        self._execution_options = execution_options
+        self._enable_shard_locality = enable_shard_locality
+
+    def configure(
+        self,
+        datasets: Mapping[str, Any],
+        world_size: int,
+        worker_handles: None,
+        worker_node_ids: list[str] | None,
+        **kwargs: Any,
+    ) -> list[dict[str, Any]]:
+        """Each rank's iterators, by name. Override it to split in another way."""
+        iterators = {}
+        hints = worker_node_ids if self._enable_shard_locality else None
+        for name, dataset in datasets.items():
+            given = self._execution_options
+            if options := given.get(name) if isinstance(given, Mapping) else given:
+                dataset = dataset.copy(dataset)
+                dataset.context.execution_options = copy.deepcopy(options)
+            if self._datasets_to_split == "all" or name in self._datasets_to_split:
+                iterators[name] = dataset.streaming_split(world_size, equal=True, locality_hints=hints)
+            else:
+                iterators[name] = [dataset.iterator()] * world_size
+        return [{name: shards[rank] for name, shards in iterators.items()} for rank in range(world_size)]
+
+    @staticmethod
+    def default_ingest_options() -> Any:
+        import ray.data
+
+        return copy.deepcopy(ray.data.DataContext.get_current().execution_options)
+
+
+def check_datasets(datasets: Mapping[str, Any] | None, config: Any) -> None:
+    """`config` may be Ray's."""
+    check_type("datasets", datasets, Mapping)
+    for name, dataset in (datasets or {}).items():
+        if not callable(dataset) and not hasattr(dataset, "streaming_split"):
+            raise TypeError(f"datasets[{name!r}] must be a ray.data.Dataset, not {type(dataset).__name__}.")
+    if not hasattr(config, "configure"):
+        check_type("dataset_config", config, DataConfig)
+    reason = "a restart reads the dataset from its start."
+    refuse_if(getattr(config, "dataset_checkpoint_configs", None), "DataConfig(dataset_checkpoint_configs)", reason)
+    named = getattr(config, "_datasets_to_split", "all")
+    if named != "all" and (unknown := sorted(set(named) - set(datasets or ()))):
+        raise ValueError(f"DataConfig(datasets_to_split): `datasets` has no {unknown[0]!r}.")
+
+
+class Shards:
+    """One attempt's iterators. They live for as long as this does."""
+
+    def __init__(self, datasets: Mapping[str, Any], config: DataConfig, node_ids: Sequence[str]) -> None:
+        made = {name: dataset() if callable(dataset) else dataset for name, dataset in datasets.items()}
+        self._by_rank = config.configure(made, len(node_ids), None, list(node_ids)) if made else [{}] * len(node_ids)
+
+    def packed_for(self, rank: int) -> dict[str, bytes]:
+        return {name: pack(_Shard(iterator)) for name, iterator in self._by_rank[rank].items()}
+
+    def close(self) -> None:
+        """A split's coordinator would otherwise go on reading, and hold CPUs, until the driver exits."""
+        for iterator in self._by_rank[0].values():
+            with contextlib.suppress(AttributeError):  # the name is private, and only a split has it
+                import ray
+
+                ray.kill(iterator._coord_actor)
+
+
+class _Shard:
+    def __init__(self, iterator: Any) -> None:
+        self._iterator = iterator
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import ray.data
+
+        return load_shard, (ray.cloudpickle.dumps((self._iterator, ray.data.DataContext.get_current())),)

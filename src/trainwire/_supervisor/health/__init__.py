@@ -1,0 +1,1 @@
+"""Notices a job that is stuck, slow or cut off."""

@@ -1,0 +1,219 @@
+"""Takes placed hosts to running workers: prepare, measure, choose, pin, start."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainwire._agent.sources import collect_sources
+from trainwire._config import NetworkConfig
+from trainwire._errors import ControllerError
+from trainwire._hosts.gpus import number_devices
+from trainwire._net.explain.render import describe_choice
+from trainwire._net.explain.verdict import Verdict, judge
+from trainwire._net.explain.words import count
+from trainwire._net.pin import Pin, pin_for, tf_config
+from trainwire._net.report import endpoint
+from trainwire._net.saved import to_json
+from trainwire._net.settings import PORTS_VARIABLE
+from trainwire._net.survey import survey
+from trainwire._protocol import requests
+from trainwire._storage.index import Entry
+from trainwire._storage.run_directory import LOG_FILE, NETWORK_FILE
+from trainwire._supervisor.agents import Agents
+from trainwire._supervisor.checkpoints.transfer import FileTransfer
+from trainwire._supervisor.context import RunContext
+from trainwire._supervisor.datasets import Shards
+from trainwire._supervisor.lifecycle.messages import Measured, Reached
+from trainwire._worker.specs import HostSpec, WorkerSpec
+
+
+class Launch:
+    """Its calls block."""
+
+    def __init__(self, context: RunContext, agents: Agents, transfer: FileTransfer, attempt: int) -> None:
+        self.staging = context.run.staging / f"attempt{attempt}"
+        self.verdict: Verdict | None = None
+        self._shards: Shards | None = None
+        self._distant: list[int] = []  # the hosts that do not see the run directory
+        self._context = context
+        self._job = context.job
+        self._network = context.config.network or NetworkConfig()
+        self._notify = context.recorder.notify
+        self._agents = agents
+        self._transfer = transfer
+        self._attempt = attempt
+        self._world_size = len(agents.host_of_rank)
+        self._devices = [number_devices(host.gpus_by_worker) for host in agents.hosts]
+        self._shares_gpu = any(sum(map(len, by_worker)) > len(visible) for visible, by_worker in self._devices)
+        self._backend = self._job.framework.backend(any(visible for visible, _ in self._devices), self._shares_gpu)
+
+    def prepare(self, shares_interpreter: bool) -> Measured:
+        """The hosts import the framework while the network is measured."""
+        with self._context.using_run_directory():
+            for earlier in set(self._context.run.staging.iterdir()) - {self.staging}:
+                shutil.rmtree(earlier, ignore_errors=True)
+            self.staging.mkdir(exist_ok=True)
+        self._prepare_hosts(shares_interpreter)
+        if self._backend is None:
+            return Measured()
+        self._context.recorder.note("phase", name="measure")
+        if self._shares_gpu and self._backend == "gloo" and not self._job.is_script:
+            self._notify("workers share a GPU, which NCCL does not allow, so they use Gloo")
+        elif self._shares_gpu and self._backend != "grpc":
+            self._notify(
+                "warning: workers share a GPU, which NCCL does not allow, so use Gloo or give each worker a whole GPU"
+            )
+        self.verdict = verdict = self.measure()
+        if verdict.choice is None:
+            return Measured(verdict.error(), may_work=False)
+        workers, hosts = count(self._world_size, "worker"), count(len(self._agents.hosts), "host")
+        self._notify(f"{workers} on {hosts}, {describe_choice(verdict.report, verdict.choice)}")
+        for warning in verdict.warnings():
+            self._notify(warning)
+        return Measured(verdict.error() if verdict.choice.one_way else None)
+
+    def measure(self) -> Verdict:
+        is_guess = self._job.is_script and not getattr(self._job.framework, "group_backend", None)
+        verdict = judge(survey(self._agents, self._backend, self._network._settings(), is_guess=is_guess))
+        with self._context.using_run_directory():
+            (self._context.run.path / NETWORK_FILE).write_text(to_json(verdict), encoding="utf-8")
+        return verdict
+
+    def start(self) -> Reached:
+        verdict, hosts = self.verdict, range(len(self._agents.hosts))
+        pins = [
+            pin_for(verdict.report, verdict.choice, h) if verdict and verdict.choice else Pin((), {}) for h in hosts
+        ]
+        if len(pins) > 1:
+            self._transfer.addresses = {host: (pin.ips[0], pin.ports) for host, pin in enumerate(pins) if pin.ips}
+        on_host: dict[int, list[bytes]] = {host: [] for host in hosts}
+        for spec in self._worker_specs(verdict, pins, self._share_out_datasets()):
+            on_host[spec.node_rank].append(pickle.dumps(spec))
+            self._context.recorder.note(
+                "worker_placed",
+                rank=spec.rank,
+                host=self._agents.names[spec.node_rank],
+                addresses=list(spec.pin.ips),
+                device=f"cuda:{spec.gpus[0]}" if spec.gpus else "cpu",
+                **({"TF_CONFIG": spec.tf_config} if spec.tf_config else {}),
+            )
+        job = pickle.dumps(self._job)
+        self._context.recorder.note("phase", name="import")
+        self._agents.call_all({host: requests.StartWorkers(job, specs) for host, specs in on_host.items()})
+        return Reached("started")
+
+    def close(self) -> None:
+        if shards := self._shards:
+            self._shards = None
+            shards.close()
+
+    def _prepare_hosts(self, shares_interpreter: bool) -> None:
+        sources = None if shares_interpreter else collect_sources(self._job.script_folder)
+        if sources and self._job.is_script:
+            self._transfer.ship_working_directory(self._notify)
+        asked = {}
+        for index, (host, (visible, _)) in enumerate(zip(self._agents.hosts, self._devices, strict=True)):
+            # A Ray node's GPUs belong to those who reserved them.
+            variables = {"CUDA_VISIBLE_DEVICES": ",".join(visible)} if visible or sources else {}
+            spec = HostSpec(
+                self._job.framework.preload,
+                variables,
+                host.threads,
+                os.getcwd(),
+                str(self.staging),
+                sources,
+                self._job.is_script,
+                has_port_range=bool(self._network.ports or os.environ.get(PORTS_VARIABLE)),
+            )
+            asked[index] = requests.Prepare(pickle.dumps(spec))
+        prepared = self._agents.call_all(asked, tuple[bool, bytes])
+        self._transfer.inboxes = {host: os.fsdecode(inbox) for host, (_, inbox) in prepared.items()}
+        self._distant = [host for host, (sees_run, _) in prepared.items() if not sees_run]
+
+    def _share_out_datasets(self) -> Shards:
+        inputs, nodes = self._context.inputs, [self._agents.hosts[host].node.id for host in self._agents.host_of_rank]
+        try:
+            self._shards = Shards(inputs.datasets, inputs.data_config, nodes)
+        except Exception as error:
+            raise ControllerError(f"datasets: cannot share them out: {error!r}", error) from error
+        return self._shards
+
+    def _hand_out_checkpoint(self) -> dict[int, str]:
+        """By host: where the checkpoint to resume from lies."""
+        checkpoints, first = self._context.run.checkpoints, self._context.inputs.first_checkpoint
+
+        def warn(entry: Entry, damage: str) -> None:
+            self._context.recorder.note("checkpoint_removed", name=entry.name, reason="damaged")
+            self._notify(f"warning: {checkpoints.store.place_of(entry)} is damaged, and will not be used: {damage}")
+
+        with self._context.using_run_directory():
+            folder = checkpoints.latest_intact(warn)
+        if folder:
+            self._notify(f"resuming from {checkpoints.store.place_of(checkpoints.entries[-1])}")
+        elif first:
+            # Hosts that see the run directory need not see this, so it is copied in.
+            self._notify(f"starting from {first.path}")
+            folder = Path(first.to_directory(self.staging / "first"))
+        else:
+            return {}
+        sent = self._transfer.push_to_all(folder, self._distant)
+        return {host: sent.get(host, str(folder)) for host in range(len(self._agents.hosts))}
+
+    def _tf_configs(self, pins: Sequence[Pin]) -> list[str]:
+        """By rank."""
+        if not self._job.framework.writes_tf_config:
+            return [""] * self._world_size
+        sizes = [len(host.gpus_by_worker) for host in self._agents.hosts]
+        asked = {host: requests.ReservePorts(sizes[host], pin.ports) for host, pin in enumerate(pins)}
+        ports = self._agents.call_all(asked, list[int])
+        workers = [endpoint(pin.ips[0], port) for host, pin in enumerate(pins) for port in ports[host]]
+        self._notify(f"each worker's TF_CONFIG is in {self._context.run.path / LOG_FILE}")
+        return [tf_config({"worker": workers}, "worker", rank) for rank in range(self._world_size)]
+
+    def _worker_specs(self, verdict: Verdict | None, pins: Sequence[Pin], shards: Shards) -> list[WorkerSpec]:
+        run, resume_from = self._context.run, self._hand_out_checkpoint()
+        store = verdict.choice.store if verdict and verdict.choice else None
+        store_port = 0
+        if store and self._job.framework.has_store:
+            store_port = self._agents.call(
+                store.host, requests.OpenStore(store.address.ip, pins[store.host].ports), int
+            )
+        doubt = verdict.doubt() if verdict and self._job.is_script else ""  # the life cycle covers a trainer
+        tf_configs = self._tf_configs(pins)
+        storage = b""
+        with contextlib.suppress(Exception):  # a custom file system need not pickle
+            storage = pickle.dumps(run.storage)
+        seats = [(host, *seat) for host, (_, by_worker) in enumerate(self._devices) for seat in enumerate(by_worker)]
+        return [
+            WorkerSpec(
+                run_name=run.name,
+                run_path=str(run.path),
+                storage=storage,
+                attempt=self._attempt,
+                max_restarts=self._context.config.failure_config.max_failures,
+                rank=rank,
+                world_size=self._world_size,
+                local_rank=local_rank,
+                local_world_size=len(self._devices[host][1]),
+                node_rank=host,
+                node_count=len(self._devices),
+                gpus=gpus,
+                shares_gpu=self._shares_gpu,
+                pin=pins[host],
+                store_ip=store.address.ip if store else "",
+                store_port=store_port,
+                store_is_first=bool(store and store.host == 0),
+                doubt=doubt,
+                tf_config=tf_configs[rank],
+                staging="" if host in self._distant else str(self.staging),
+                resume_from=resume_from.get(host, ""),
+                shards=shards.packed_for(rank),
+                metadata=self._context.inputs.metadata,
+            )
+            for rank, (host, local_rank, gpus) in enumerate(seats)
+        ]

@@ -1,0 +1,97 @@
+"""Picks the root cause out of the failures of a run, and words it."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from trainwire._errors import WorkerGroupError
+from trainwire._net.explain.words import ranks
+from trainwire._protocol.events import Exited, Raised
+
+CLEAN_EXIT = Exited(0, False)
+_MEMORY_ADVICE = "Lower the batch size or the number of workers on that host, or give it more memory."
+
+
+Kind = Literal["raised", "killed", "host-lost", "network", "hang", "preempted", "resize", "fatal"]
+
+
+class Fault(Struct, frozen=True):
+    """What ends an attempt. `error` is what the user gets if no other follows, as none does if it is fatal."""
+
+    kind: Kind
+    error: BaseException
+    rank: int | None = None
+    host: str | None = None
+
+    @property
+    def summary(self) -> str:
+        return str(self.error).partition("\n")[0]
+
+
+class Failure(Struct, frozen=True):
+    rank: int | None  # None: the host's fork server
+    host: str
+    event: Raised | Exited
+    last_lines: tuple[str, ...] = ()
+    exception: BaseException | None = None
+
+    @property
+    def is_echo(self) -> bool:
+        """Whether another worker's death would explain it. NCCL's watchdog aborts when a peer goes."""
+        return self.event.blames_peer if isinstance(self.event, Raised) else self.event.code == -signal.SIGABRT
+
+
+def root_cause(failures: Sequence[Failure]) -> Failure:
+    """The first failure that no other explains."""
+    return min(failures, key=lambda failure: (failure.is_echo, failure.is_echo and isinstance(failure.event, Raised)))
+
+
+def to_fault(failures: Sequence[Failure]) -> Fault:
+    root = root_cause(failures)
+    ordered = [root, *(failure for failure in failures if failure is not root)]
+    blocks = [f"{_headline(root)}\n\n{_evidence(root)}".strip()]
+    others: dict[str, list[int]] = {}
+    for failure in ordered[1:]:
+        if failure.rank is not None:
+            what = "lost the connection to a peer" if failure.is_echo else _what_happened(failure)
+            others.setdefault(what, []).append(failure.rank)
+    blocks += [f"Afterwards, {ranks(numbers)} {what}" for what, numbers in list(others.items())[:3]]
+    causes = {one.rank: one.exception or RuntimeError(_headline(one)) for one in ordered if one.rank is not None}
+    error = WorkerGroupError("\n\n".join(blocks), causes)
+    return Fault("raised" if isinstance(root.event, Raised) else "killed", error, root.rank, root.host)
+
+
+def _headline(failure: Failure) -> str:
+    who = "The process that imports the framework" if failure.rank is None else f"Rank {failure.rank}"
+    return f"{who} on {failure.host} {_what_happened(failure)}"
+
+
+def _what_happened(failure: Failure) -> str:
+    event = failure.event
+    if isinstance(event, Raised):
+        first_line = event.summary.partition("\n")[0][:300]
+        return f"ran out of memory: {first_line}" if _names_memory(first_line) else f"raised {first_line}"
+    if event.out_of_memory:
+        return "ran out of memory, and the kernel killed it."
+    if event.code >= 0:
+        return f"exited with code {event.code}."
+    with contextlib.suppress(ValueError):
+        return f"was killed by {signal.Signals(-event.code).name}."
+    return f"was killed by signal {-event.code}."
+
+
+def _names_memory(summary: str) -> bool:
+    return "MemoryError" in summary.partition(":")[0] or "can't allocate memory" in summary
+
+
+def _evidence(failure: Failure) -> str:
+    if isinstance(failure.event, Raised):
+        return failure.event.traceback.rstrip()
+    if failure.event.out_of_memory:
+        return _MEMORY_ADVICE
+    return "\n".join(["Its last output:", *(f"  {line}" for line in failure.last_lines)]) if failure.last_lines else ""

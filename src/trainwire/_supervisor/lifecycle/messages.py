@@ -1,0 +1,143 @@
+"""The events that the life cycle is told of, and the actions that it asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from trainwire._errors import NetworkError, TrainingFailedError
+from trainwire._protocol.events import AgreeOnPreemption, Order
+from trainwire._supervisor.lifecycle.failures import Failure, Fault
+from trainwire._supervisor.lifecycle.state import Layout, Storage
+
+
+class Tick(Struct):
+    storage: Storage
+
+
+class Signalled(Struct):
+    number: int
+    unix_time: float
+
+
+class Failed(Struct):
+    fault: Fault | None  # None: a WorkerGroup is shut down
+
+
+class Placed(Struct):
+    layout: Layout
+
+
+class Measured(Struct):
+    error: NetworkError | None = None
+    may_work: bool = True
+
+
+class Reached(Struct):
+    point: Literal["started", "loaded", "connected", "stepped", "returned"]
+    rank: int = 0
+
+
+class WorkerEnded(Struct):
+    failure: Failure
+
+
+class Terminated(Struct):
+    rank: int
+    unix_time: float
+
+
+class Counted(Struct):
+    rank: int
+    number: int
+    question: AgreeOnPreemption
+
+
+class Looked(Struct):
+    draining: Mapping[str, int]  # by node: its deadline in Unix milliseconds, or 0
+    can_grow: bool
+    unix_time: float
+
+
+class HostQuiet(Struct):
+    host: int
+    seconds: float
+    is_starting: bool
+
+
+class Pinged(Struct):
+    host: int
+    is_up: bool
+    has_spare: bool
+
+
+class HostBack(Struct):
+    host: int
+
+
+class HostLost(Struct):
+    host: int
+    text: str
+    is_up: bool  # only its agent is gone
+
+
+class HostCleared(Struct):
+    """Its workers are gone, and all that they said has arrived."""
+
+    host: int
+
+
+class Stalled(Struct):
+    """The workers stand still, so the network is in doubt."""
+
+    is_urgent: bool = False  # their connections have broken
+
+
+class LinksChecked(Struct):
+    error: TrainingFailedError | None = None  # None: the links in use work
+    other_network: str = ""  # the one that a restart would take
+
+
+class Run(Struct):
+    """Starts work in the background, whose outcome comes back as an event."""
+
+    task: Literal["place", "measure", "start", "look", "look_for_room", "check_links", "clear_hosts", "shun_newcomers"]
+
+
+class Ping(Struct):
+    host: int
+    wants_spare: bool
+
+
+class Drop(Struct):
+    host: int
+
+
+class Tell(Struct):
+    ranks: Sequence[int]
+    order: Order
+
+
+class Log(Struct):
+    """A `text` among the fields goes to the terminal too."""
+
+    event: str
+    fields: Mapping[str, Any]
+
+
+class CallBack(Struct):
+    worker_exceptions: Mapping[int, BaseException]
+
+
+class End(Struct):
+    fault: Fault | None
+
+
+Action = Run | Ping | Drop | Tell | Log | CallBack | End
+Actions = Iterator[Action]
+
+
+def say(text: str) -> Log:
+    return Log("notice", {"text": text})

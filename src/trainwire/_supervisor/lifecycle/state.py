@@ -1,0 +1,167 @@
+"""What the life cycle knows. Times are seconds in which the driver was awake."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from trainwire._errors import NetworkError, PreemptionInfo
+from trainwire._supervisor.lifecycle.failures import Failure, Fault, Kind
+
+
+class Phase(enum.Enum):
+    PLACING = "placing"
+    MEASURING = "measuring"
+    STARTING = "starting"
+    TRAINING = "training"
+    PREEMPTING = "preempting"
+    SETTLING = "settling"  # a worker has failed, and the others' last errors and checkpoints are coming in
+    EXITING = "exiting"  # the workers run their exit handlers
+    STOPPING = "stopping"
+    BACKING_OFF = "backing off"
+    ENDED = "ended"
+
+
+class Limits(Struct, frozen=True):
+    max_failures: int
+    max_preemption_failures: int
+    preemption_grace_s: float
+    outage_timeout_s: float
+    hang_timeout_s: float | None
+    resize_interval_s: float | None  # None: the run is not elastic
+    is_script: bool
+    may_restart: bool = True
+    outage_setting: str = "outage_timeout_s"  # as this user would write it
+    hang_setting: str = "hang_timeout_s"
+
+
+class Layout(Struct, frozen=True):
+    """An attempt's hosts, by index."""
+
+    names: tuple[str, ...] = ()
+    nodes: tuple[str, ...] = ()
+    host_of_rank: tuple[int, ...] = ()
+    newcomers: tuple[str, ...] = ()  # the names of those that the attempt before did not have
+
+
+class Storage(Struct, frozen=True):
+    """How this attempt's checkpoints stand."""
+
+    stored: int = 0
+    was_warned: bool = False  # the latest was reported by a loop that had seen a pre-emption
+    reports: int = 0  # of the rank that is furthest ahead
+    first_unstored: float = math.inf  # the number of the oldest report whose checkpoint is neither stored nor dropped
+    is_uploading: bool = False
+    is_committing: bool = False
+    may_complete: bool = False  # some checkpoint lacks nothing from the ranks that have failed
+    is_one_behind: bool = False  # a running rank has yet to make the last report of those that have failed
+    stuck_s: float = 0.0  # for how long a write to the run's log has not returned
+    commit_s: float = 0.0  # for how long a checkpoint has been moving into its place there
+
+
+class Outage(Struct, frozen=True):
+    since: float
+    is_starting: bool  # its agent has never spoken, and may be installing packages
+    is_down: bool = False  # its kernel does not answer either
+    ping_at: float = math.inf
+
+
+class Notice(Struct, frozen=True):
+    """Of a pre-emption."""
+
+    cause: str
+    info: PreemptionInfo
+    is_sigterm: bool
+    since: float
+    deadline: float
+    storage: Storage  # as it stood then
+    questions: Mapping[int, tuple[int, int]] = {}  # by rank: its question's number, and its calls so far
+    handling: frozenset[int] = frozenset()  # ranks whose own SIGTERM handler is at work
+    threshold: int | None = None  # the call after which all ranks see the notice; 0 if the loop never asks
+    safe_at: float | None = None
+
+
+class Counts(Struct, frozen=True):
+    """What outlasts an attempt."""
+
+    attempt: int = 0
+    failures: int = 0
+    preemptions: int = 0
+    without_checkpoint: int = 0  # attempts in a row
+    workers: int = 0  # of the attempt before
+    is_growing: bool = False
+    failed_at: float | None = None  # until the job has made a step again
+
+
+class State(Struct):
+    """`step` changes only its own copy, and no field holds a value that is changed in place."""
+
+    limits: Limits
+    counts: Counts = Counts()
+    phase: Phase = Phase.BACKING_OFF  # with no delay, so the first tick places the workers
+    now: float = 0.0
+    since: float = 0.0  # of the phase, or of a step within it
+    remind_at: float = math.inf
+    signal: int = 0  # the first that the driver got
+    signalled_at: float = math.inf
+    layout: Layout = Layout()
+    storage: Storage = Storage()
+    fault: Fault | None = None  # what ends this attempt
+
+    doubt: NetworkError | None = None  # what to say if the workers do not connect
+    has_started: bool = False
+    loaded: frozenset[int] = frozenset()
+    connected: frozenset[int] = frozenset()
+    returned: frozenset[int] = frozenset()
+    failures: tuple[Failure, ...] = ()
+    exits: tuple[Failure, ...] = ()  # of ranks that had returned
+    notice: Notice | None = None
+    look_at: float = 0.0
+    grow_at: float = 0.0
+    stored_at_look: int = 0
+
+    outages: Mapping[int, Outage] = {}
+    gone: frozenset[int] = frozenset()  # hosts that are lost, or whose workers have been ended
+    back_at: float = -math.inf  # when a host that was down last answered again
+    retry_until: float = 0.0  # TCP may take until then to notice that an outage is over
+    link_check_began: float | None = None
+    link_check_at: float = 0.0
+    links_fine_at: float = -math.inf
+    links_broken_at: float | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.layout.host_of_rank)
+
+    @property
+    def waited(self) -> float:
+        return self.now - self.since
+
+    @property
+    def is_in_outage(self) -> bool:
+        return bool(self.outages) or self.links_broken_at is not None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.phase is Phase.ENDED
+
+    @property
+    def is_doomed(self) -> bool:
+        return self.fault is not None and self.fault.kind == "fatal"
+
+    def cost_of(self, kind: Kind) -> tuple[int, int]:
+        """The failures and pre-emptions so far, with one more fault of this kind."""
+        is_free = kind in ("resize", "preempted") or (kind == "host-lost" and self.limits.resize_interval_s is not None)
+        return self.counts.failures + (not is_free), self.counts.preemptions + (kind == "preempted")
+
+    def may_restart(self, kind: Kind) -> bool:
+        if kind == "fatal" or self.signal or not self.limits.may_restart:
+            return False
+        limits = (self.limits.max_failures, self.limits.max_preemption_failures)
+        return all(limit == -1 or cost <= limit for cost, limit in zip(self.cost_of(kind), limits, strict=True))
+
+    def host_fault(self, kind: Kind, error: BaseException, host: int) -> Fault:
+        return Fault(kind, error, self.layout.host_of_rank.index(host), self.layout.names[host])

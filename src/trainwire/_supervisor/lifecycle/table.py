@@ -1,0 +1,85 @@
+"""The life cycle of a run: in each phase, what each event does, and to which phases it can lead.
+
+An event that has no row in the present phase is ignored. The diagram in docs/architecture.md is made from this table.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from trainwire._supervisor.lifecycle import attempts, outages, preemption
+from trainwire._supervisor.lifecycle import messages as m
+from trainwire._supervisor.lifecycle.state import Phase, State
+
+PLACING, MEASURING, STARTING, TRAINING, PREEMPTING, SETTLING, EXITING, STOPPING, BACKING_OFF, ENDED = Phase
+RUNNING = (STARTING, TRAINING, PREEMPTING)
+WITH_HOSTS = (MEASURING, *RUNNING, SETTLING, EXITING, STOPPING)
+WITHOUT_HOSTS = (PLACING, BACKING_OFF)
+
+Handler = Callable[[State, Any], m.Actions]
+
+# The phases, the event, its handler, and the other phases that the handler may enter.
+TABLE: tuple[tuple[tuple[Phase, ...], type, Handler, tuple[Phase, ...]], ...] = (
+    ((PLACING,), m.Placed, attempts.placed, (MEASURING,)),
+    ((MEASURING,), m.Measured, attempts.measured, (STARTING, STOPPING)),
+    ((STARTING,), m.Reached, attempts.reached, (TRAINING,)),
+    ((TRAINING, PREEMPTING), m.Reached, attempts.reached, (EXITING,)),
+    ((SETTLING, EXITING), m.Reached, attempts.reached, ()),
+    ((STARTING,), m.Tick, attempts.check_start, (STOPPING,)),
+    # Workers that end
+    ((MEASURING, *RUNNING), m.WorkerEnded, attempts.worker_ended, (SETTLING,)),
+    ((SETTLING, EXITING), m.WorkerEnded, attempts.worker_ended, ()),
+    ((SETTLING,), m.Tick, attempts.settle, (EXITING, STOPPING)),
+    ((EXITING,), m.Tick, attempts.await_exits, (STOPPING,)),
+    # Signals, pre-emption and growth
+    (WITHOUT_HOSTS, m.Signalled, attempts.signalled, (ENDED,)),
+    ((MEASURING,), m.Signalled, attempts.signalled, (STOPPING,)),
+    ((STARTING, TRAINING), m.Signalled, preemption.signalled, (PREEMPTING, EXITING, STOPPING)),
+    ((PREEMPTING,), m.Signalled, preemption.signalled, (EXITING, STOPPING, ENDED)),
+    ((SETTLING,), m.Signalled, attempts.signalled, (EXITING, STOPPING, ENDED)),
+    ((EXITING, STOPPING), m.Signalled, attempts.signalled, (STOPPING, ENDED)),
+    (RUNNING, m.Terminated, preemption.terminated, (PREEMPTING,)),
+    ((TRAINING,), m.Tick, preemption.look_around, ()),
+    ((TRAINING,), m.Looked, preemption.looked, (PREEMPTING, STOPPING)),
+    ((PREEMPTING, SETTLING, EXITING), m.Counted, preemption.counted, ()),
+    ((PREEMPTING, SETTLING, EXITING), m.Tick, preemption.agree, ()),
+    ((PREEMPTING,), m.Tick, preemption.check_deadline, (STOPPING,)),
+    # Outages
+    (WITH_HOSTS, m.HostQuiet, outages.host_quiet, ()),
+    (WITH_HOSTS, m.HostBack, outages.host_back, ()),
+    (WITH_HOSTS, m.Pinged, outages.pinged, (STOPPING,)),
+    (WITH_HOSTS, m.HostLost, outages.host_lost, (STOPPING,)),
+    (WITH_HOSTS, m.Tick, outages.check_outages, (STOPPING,)),
+    ((STARTING, TRAINING), m.Stalled, outages.stalled, ()),
+    ((*RUNNING, SETTLING), m.LinksChecked, outages.links_checked, (STOPPING,)),
+    # The end of an attempt
+    (WITH_HOSTS, m.Failed, attempts.failed, (STOPPING,)),
+    (WITHOUT_HOSTS, m.Failed, attempts.failed, (ENDED,)),
+    ((MEASURING, STARTING, STOPPING), m.Tick, attempts.check_storage, (ENDED,)),
+    ((STOPPING,), m.HostCleared, outages.host_cleared, ()),
+    ((STOPPING,), m.Tick, attempts.finish_stopping, (BACKING_OFF, ENDED)),
+    ((BACKING_OFF,), m.Tick, attempts.back_off, (PLACING,)),
+    (WITH_HOSTS, m.Tick, attempts.remind, ()),
+)
+
+_ROWS: dict[tuple[Phase, type], list[tuple[Handler, tuple[Phase, ...]]]] = {}
+for _phases, _event, _handler, _targets in TABLE:
+    for _phase in _phases:
+        _ROWS.setdefault((_phase, _event), []).append((_handler, _targets))
+
+
+def step(state: State, event: object, now: float) -> tuple[State, list[m.Action]]:
+    """Applies the event's rows in their order, until one of them leaves the phase."""
+    phase, state = state.phase, copy.copy(state)
+    state.now = now
+    if isinstance(event, m.Tick):
+        state.storage = event.storage
+    actions: list[m.Action] = []
+    for handler, targets in _ROWS.get((phase, type(event)), ()):
+        actions += handler(state, event)
+        if state.phase is not phase:
+            assert state.phase in targets, f"{handler.__name__} led from {phase} to {state.phase}"
+            break
+    return state, actions

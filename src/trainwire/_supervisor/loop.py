@@ -1,0 +1,235 @@
+"""The one loop: it feeds events to the life cycle, and carries out its actions without waiting for them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import queue
+import signal
+import time
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any
+
+from trainwire._config.flags import spell
+from trainwire._errors import WorkerGroupError
+from trainwire._hosts.provider import HostProvider
+from trainwire._protocol.requests import EndWorkers
+from trainwire._supervisor.agents import CALL_TIMEOUT_S, Agents, CallError, PlacedHost
+from trainwire._supervisor.background import AwakeClock, InOrder, in_background
+from trainwire._supervisor.callbacks import call_hook
+from trainwire._supervisor.context import RunContext
+from trainwire._supervisor.datasets import NO_CPU_LEFT
+from trainwire._supervisor.health.links import check_links
+from trainwire._supervisor.lifecycle import messages as m
+from trainwire._supervisor.lifecycle.failures import Fault
+from trainwire._supervisor.lifecycle.state import Layout, Limits, Phase, State, Storage
+from trainwire._supervisor.lifecycle.table import WITH_HOSTS, step
+from trainwire._supervisor.placer import Placer
+from trainwire._supervisor.workers import Workers
+
+_TICK_S = 0.1
+_CLOSE_S = 3.0
+_log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    """The `inbox` takes events, functions to call in the loop, and None, which only wakes it."""
+
+    workers: Workers  # of the latest attempt
+
+    def __init__(self, context: RunContext, provider: HostProvider, inbox: queue.SimpleQueue[object]) -> None:
+        scaling, given = context.public.scaling_config, context.config.failure_config
+        limits = Limits(
+            given.max_failures,
+            given.max_preemption_failures,
+            given.preemption_grace_s,
+            given.outage_timeout_s,
+            given.hang_timeout_s,
+            scaling.elastic_resize_monitor_interval_s if scaling.elasticity_enabled else None,
+            context.job.is_script,
+            context.inputs.may_restart,
+            spell("outage_timeout_s"),
+            spell("hang_timeout_s"),
+        )
+        self.state = State(limits)
+        self._inbox = inbox
+        self._context = context
+        self._recorder = context.recorder
+        self._provider = provider
+        self._placer = Placer(provider, scaling, context.recorder.notify, lambda: inbox.put(None))
+        self._placing = InOrder()
+        self._launching = InOrder()
+        self._clock = AwakeClock()
+        self._lost: set[int] = set()
+        self._spare_check: futures.Future[bool] | None = None  # one for all hosts that are quiet
+
+    def run_until(self, is_done: Callable[[], bool] = lambda: False) -> None:
+        """Or until the run has ended, and then it raises the run's error."""
+        self._inbox.put(None)
+        while not self.state.has_ended and not is_done():
+            for work in (self._take_inbox, self._hear_hosts, self._tick):
+                try:
+                    work()
+                except BaseException as error:  # whatever goes wrong in the driver, the run still ends in order
+                    if self.state.has_ended or (work == self._tick and self.state.is_doomed):
+                        raise
+                    self._fail(error)
+        if self.state.has_ended and self.state.fault:
+            raise self.state.fault.error
+
+    def feed(self, event: object) -> None:
+        before = self.state.phase
+        self.state, actions = step(self.state, event, self._clock.now())
+        if self.state.phase is not before:
+            _log.debug("%s -> %s on %s", before.value, self.state.phase.value, type(event).__name__)
+            self._inbox.put(None)
+        for action in actions:
+            self._perform(action)
+
+    def close(self) -> None:
+        self._placer.cancelled.set()
+        if self.state.layout.names:
+            self.workers.agents.cancel()
+            self.workers.launch.close()
+        futures.wait(filter(None, [self._placing.last]), _CLOSE_S)
+        self._placer.close()
+
+    def _fail(self, error: BaseException) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self.feed(m.Signalled(signal.SIGINT, time.time()))
+            return
+        if self.state.phase in WITH_HOSTS:
+            self.workers.saver.give_up()
+        self.feed(m.Failed(Fault("fatal", error)))
+
+    def _take_inbox(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            for _ in range(max(1, self._inbox.qsize())):
+                item = self._inbox.get(timeout=_TICK_S)
+                if callable(item):
+                    item()
+                elif item is not None:
+                    self.feed(item)
+
+    def _hear_hosts(self) -> None:
+        if self.state.phase in WITH_HOSTS:
+            for change in self.workers.agents.check_heartbeats(self._clock.now()):
+                self.feed(change)
+            for index, host in enumerate(self.workers.agents.hosts):
+                if not (self._recorder.is_behind or self.workers.saver.is_behind):  # or else the workers wait
+                    self._hear(index)
+                if host.agent.loss and index not in self._lost:
+                    self._lost.add(index)
+                    self._spawn(functools.partial(self._explain_loss, index, host), self.feed)
+            for event in self.workers.tend(self.state):
+                self.feed(event)
+        with self._context.using_run_directory():
+            self._recorder.raise_write_error()
+
+    def _hear(self, host: int) -> None:
+        with self._recorder.lock:
+            for event in self.workers.hear(host, self.state.phase is Phase.STOPPING):
+                self.feed(event)
+
+    def _tick(self) -> None:
+        if self.state.phase in WITH_HOSTS:
+            self.feed(m.Tick(self.workers.saver.status({failure.rank for failure in self.state.failures})))
+            self.workers.agents.send_orders()
+        else:
+            self.feed(m.Tick(Storage()))
+        self._recorder.flush()
+
+    def _perform(self, action: m.Action) -> None:
+        match action:
+            case m.Log():
+                self._recorder.note(action.event, **action.fields)
+            case m.Tell():
+                self.workers.agents.tell(action.ranks, action.order)
+            case m.Ping():
+                if action.wants_spare and (not self._spare_check or self._spare_check.done()):
+                    quiet = {self.state.layout.nodes[host] for host in self.state.outages}
+                    self._spare_check = self._placing.submit(functools.partial(self._placer.has_room_without, quiet))
+                spare_check = self._spare_check if action.wants_spare else None
+                self._spawn(functools.partial(self._ping, action.host, self.workers.agents, spare_check), self.feed)
+            case m.Drop():
+                self._placing.submit(functools.partial(self._placer.drop, self.workers.agents.hosts[action.host].node))
+            case m.CallBack():
+                call_hook(self._context.public, "after_exception", worker_exceptions=action.worker_exceptions)
+            case m.Run("place"):
+                self._await(self._placing.submit(self._placer.place), self._begin_attempt)
+            case m.Run("shun_newcomers"):
+                self._placing.submit(self._placer.shun_newcomers)
+            case m.Run("look" | "look_for_room"):
+                self._await(self._placing.submit(functools.partial(self._look, action.task != "look")), self.feed)
+            case m.Run("measure"):
+                prepare = functools.partial(self.workers.launch.prepare, self._provider.shares_interpreter)
+                self._await(self._launching.submit(prepare), self.feed)
+            case m.Run("start"):
+                for note in self._placer.notes:
+                    self._recorder.notify(note)
+                if self._context.inputs.datasets and self._placer.free_cpus < 1:
+                    self._recorder.notify(NO_CPU_LEFT)
+                self._await(self._launching.submit(self.workers.launch.start), self.feed)
+            case m.Run("check_links"):
+                launch = self.workers.launch
+                check = functools.partial(check_links, self.workers.agents, launch.verdict, launch.measure)
+                self._await(self._launching.submit(check), self.feed)
+            case m.Run("clear_hosts"):
+                self._clear_hosts()
+
+    def _begin_attempt(self, hosts: list[PlacedHost]) -> None:
+        if self.state.phase is Phase.PLACING:
+            agents = Agents(hosts, CALL_TIMEOUT_S + self.state.limits.outage_timeout_s)
+            self.workers = Workers(self._context, agents, self.state.counts.attempt, self._spawn, self._inbox.put)
+            self._lost = set()
+            names, nodes = tuple(map(agents.names.__getitem__, range(len(hosts)))), tuple(h.node.id for h in hosts)
+            newcomers = tuple(node.name for node in self._placer.newcomers)
+            self.feed(m.Placed(Layout(names, nodes, tuple(agents.host_of_rank), newcomers)))
+
+    def _clear_hosts(self) -> None:
+        def finish(host: int, _reply: object) -> None:
+            self._hear(host)
+            self.feed(m.HostCleared(host))
+
+        workers = self.workers
+        workers.agents.cancel()
+        for index, host in enumerate(workers.agents.hosts):
+            self._await(host.agent.call(EndWorkers()), functools.partial(finish, index))
+        self._launching.submit(workers.launch.close)
+        if self.state.storage.stored and not self.state.fault and self.state.returned:
+            workers.hangs.check_report_counts()
+
+    def _spawn(self, work: Callable[[], Any], then: Callable[[Any], None]) -> None:
+        self._await(in_background(work), then)
+
+    def _await(self, task: futures.Future[Any], then: Callable[[Any], None]) -> None:
+        """`then` gets the result in the loop, unless the attempt is over by then."""
+        attempt = self.state.counts.attempt
+
+        def finish() -> None:
+            if self.state.counts.attempt != attempt:
+                return
+            if not (error := task.exception()):
+                then(task.result())
+            elif not isinstance(error, CallError) and self.state.phase is not Phase.STOPPING:
+                raise error
+            elif not any(host.agent.loss for host in self.workers.agents.hosts):  # which would explain it better
+                self.feed(m.Failed(Fault("raised", WorkerGroupError(str(error)))))
+
+        task.add_done_callback(lambda _: self._inbox.put(finish))
+
+    # These run in the background.
+
+    def _look(self, for_room: bool) -> m.Looked:
+        return m.Looked(self._provider.draining(), for_room and self._placer.can_grow(), time.time())
+
+    def _ping(self, host: int, agents: Agents, spare_check: futures.Future[bool] | None) -> m.Pinged | m.HostLost:
+        answer = self._provider.ping(agents.hosts[host].node)
+        if answer == "refused":
+            return m.HostLost(host, "was lost: it refuses connections to Ray.", is_up=False)
+        return m.Pinged(host, answer == "up", has_spare=spare_check is not None and spare_check.result())
+
+    def _explain_loss(self, index: int, host: PlacedHost) -> m.HostLost:
+        return m.HostLost(index, host.agent.loss, is_up=self._provider.ping(host.node) == "up")

@@ -1,0 +1,224 @@
+"""Holds a run's reservation: takes it, waits for it, and mends it when hosts come and go."""
+
+from __future__ import annotations
+
+import random
+import threading
+import time
+from collections.abc import Callable, Sequence, Set
+from concurrent import futures
+from dataclasses import replace
+
+from trainwire._config import ScalingConfig
+from trainwire._config.flags import spell
+from trainwire._errors import ControllerError
+from trainwire._hosts.provider import Gpus, HostProvider
+from trainwire._net.explain.words import listing
+from trainwire._placement.explain import describe, explain_shortfall, note_idle_hosts
+from trainwire._placement.model import Cluster, Node, Plan, Request, Resources
+from trainwire._placement.plan import if_idle, plan
+from trainwire._protocol.client import AgentClient
+from trainwire._supervisor.agents import PlacedHost
+from trainwire._supervisor.background import Notify, in_background
+
+DEFAULT_TIMEOUT_S = 600.0
+# Nothing says whether more hosts will be started by hand. So watch this long, and longer once one has joined.
+_WATCH_S = 2.0
+_AFTER_JOIN_S = 60.0
+_FIRST_NOTICE_S = 1.0
+_NOTICE_EVERY_S = 30.0
+_RESERVE_S = 2.0
+_PING_S = 1.0
+_SHUN_S = 600.0
+
+
+class Placer:
+    """Its calls block, and must not overlap."""
+
+    def __init__(
+        self, provider: HostProvider, scaling: ScalingConfig, notify: Notify, wake: Callable[[], None]
+    ) -> None:
+        self.cancelled = threading.Event()
+        self.notes: list[str] = []  # on the latest placement
+        self.free_cpus = 0.0
+        self.newcomers: list[Node] = []
+        self._shunned: dict[str, float] = {}
+        self._provider = provider
+        self._scaling = scaling
+        self._request = Request.of(scaling)
+        self._notify = notify
+        self._wake = wake
+        self._plan = Plan({})
+        self._agents: dict[str, AgentClient] = {}
+        self._held: dict[str, tuple[list[Resources], list[Gpus]]] = {}
+        self._suspects: dict[str, tuple[Node, futures.Future[str]]] = {}
+        self._jitter = random.Random()  # not the user's generator
+
+    def place(self) -> list[PlacedHost]:
+        """Leaves workers on the hosts that they had. Raises ControllerError if there is no room, or none in time."""
+        wait, patience = _Wait(self._scaling.placement_timeout_s, bool(self._plan.size), self._notify), _RESERVE_S
+        while not self.cancelled.is_set():
+            for node in [node for node, agent in self._agents.items() if agent.loss]:
+                self._release(node)
+            cluster = self._look()
+            if found := plan(self._request, cluster.nodes, self._plan.workers):
+                self._provider.ask_for_more(None, ())
+                if self._reserve(found, cluster.nodes, patience):
+                    return self._hosts(cluster.nodes)
+                patience = min(2 * patience, _NOTICE_EVERY_S)
+                wait.go_on(cluster, True, "Ray shows room, but a host has not granted it.")
+            else:
+                could_fit = plan(self._request, if_idle(cluster.nodes)) is not None
+                silent = listing([node.name for node, _ in self._suspects.values()])
+                shortfall = explain_shortfall(self._request, cluster.nodes)
+                wait.go_on(cluster, could_fit, shortfall + f" No answer from {silent}." * bool(silent))
+                if cluster.has_autoscaler:
+                    self._ask_for_more(cluster.nodes)
+            self.cancelled.wait(self._jitter.uniform(0.1, 0.4))  # two runs that wait must not keep colliding
+        return []
+
+    def drop(self, node: Node) -> None:
+        """Leaves a lost node out until it answers again. Ray may take a minute to learn that it is gone."""
+        self._suspect(node)
+        self._release(node.id)
+
+    def can_grow(self) -> bool:
+        if self._plan.size == self._request.most:
+            return False
+        found = plan(self._request, self._look().nodes, self._plan.workers)
+        return found is not None and found.size > self._plan.size
+
+    def has_room_without(self, quiet: Set[str]) -> bool:
+        nodes = [node for node in self._look().nodes if node.id not in quiet]
+        while found := plan(self._request, nodes, self._plan.workers):
+            if self._all_answer([node for node in nodes if node.id in found.workers and node.id not in self._held]):
+                return True
+            nodes = [node for node in nodes if node.id not in self._suspects]
+        return False
+
+    def close(self) -> None:
+        for agent in self._agents.values():
+            agent.close()
+        self._provider.close()
+
+    def shun_newcomers(self) -> None:
+        """Leaves the hosts that the latest placement added out for a while."""
+        for node in self.newcomers:
+            self._shunned[node.id] = time.monotonic() + _SHUN_S
+            self._release(node.id)
+
+    def _look(self) -> Cluster:
+        """What this run holds counts as free."""
+        cluster = self._provider.look()
+        self._suspects = {node.id: self._suspects[node.id] for node in cluster.nodes if node.id in self._suspects}
+        futures.wait([ping for _, ping in self._suspects.values()], 0.05)
+        self._clear_suspects()
+        left_out = {*self._suspects, *(node for node, until in self._shunned.items() if time.monotonic() < until)}
+        nodes = [self._with_own(node) for node in cluster.nodes if node.id not in left_out]
+        return replace(cluster, nodes=tuple(nodes))
+
+    def _with_own(self, node: Node) -> Node:
+        free = dict(node.free)
+        for bundle in self._held.get(node.id, ([], []))[0]:
+            for name, amount in bundle.items():
+                free[name] = max(free[name], min(free[name] + amount, node.total[name]))
+        return replace(node, free=free)
+
+    def _suspect(self, node: Node) -> None:
+        self._suspects[node.id] = (node, in_background(self._provider.ping, node))
+
+    def _all_answer(self, nodes: Sequence[Node]) -> bool:
+        """Asking Ray for room on a dead node would stall its scheduler until it notices."""
+        for node in nodes:
+            self._suspect(node)
+        futures.wait([self._suspects[node.id][1] for node in nodes], _PING_S)
+        self._clear_suspects()
+        return not any(node.id in self._suspects for node in nodes)
+
+    def _clear_suspects(self) -> None:
+        for node, ping in list(self._suspects.values()):
+            if ping.done() and ping.result() == "up":
+                del self._suspects[node.id]
+            elif ping.done():
+                self._suspect(node)
+
+    def _release(self, node: str) -> None:
+        self._held.pop(node, None)
+        if node in self._agents:
+            self._agents.pop(node).close()
+        self._provider.release(node)
+
+    def _reserve(self, found: Plan, nodes: Sequence[Node], seconds: float) -> bool:
+        wanted = found.bundles(self._request)
+        if not self._all_answer([node for node in nodes if node.id in wanted and node.id not in self._held]):
+            return False
+        for node in [node for node, (bundles, _) in self._held.items() if wanted.get(node) != bundles]:
+            self._release(node)
+        missing = {node: bundles for node, bundles in wanted.items() if node not in self._held}
+        gpus = self._provider.acquire(missing, seconds + 0.02 * len(missing))
+        if gpus is None or self.cancelled.is_set():
+            return False
+        for node, bundles in missing.items():
+            self._held[node] = (bundles, gpus[node])
+            if node in found.workers:
+                self._agents[node] = AgentClient(self._provider.start_agent(node), self._wake)
+        self.newcomers = [node for node in nodes if node.id in found.workers and node.id not in self._plan.workers]
+        self._plan = found
+        self.notes = list(filter(None, [describe(found, nodes), note_idle_hosts(self._request, found, nodes)]))
+        taken = sum(bundle.get("CPU", 0) for bundles in wanted.values() for bundle in bundles)
+        self.free_cpus = sum(node.free.get("CPU", 0) for node in nodes) - taken
+        return True
+
+    def _ask_for_more(self, nodes: Sequence[Node]) -> None:
+        """Only for the workers that have no seat, on hosts other than those that this run holds."""
+        request = self._request
+        held = [node.id for node in nodes if node.id in self._held and node.id in self._plan.workers]
+        lacking = request.least - sum(self._plan.workers[node] for node in held)
+        heads = [node.id for node in nodes if node.is_head and request.exclude_head]
+        self._provider.ask_for_more(
+            replace(request, least=max(lacking, request.per_host or 1)), [*held, *heads, *self._suspects]
+        )
+
+    def _hosts(self, nodes: Sequence[Node]) -> list[PlacedHost]:
+        cpus = (self._scaling.resources_per_worker or {}).get("CPU")
+        return [
+            PlacedHost(
+                node,
+                self._agents[node.id],
+                tuple(self._held[node.id][1][:count]),
+                self._provider.threads_for(cpus, count),
+            )
+            for node in nodes
+            if (count := self._plan.workers.get(node.id))
+        ]
+
+
+class _Wait:
+    """Decides whether more waiting can help, and says what for."""
+
+    def __init__(self, timeout_s: float | None, has_run: bool, notify: Notify) -> None:
+        self._started = time.monotonic()
+        self._timeout_s = timeout_s or DEFAULT_TIMEOUT_S
+        self._is_patient = timeout_s is not None or has_run  # a lost host may come back
+        self._notify = notify
+        self._hopeful_until = _WATCH_S
+        self._notice_at = _FIRST_NOTICE_S
+        self._seen: set[str] = set()
+
+    def go_on(self, cluster: Cluster, could_fit: bool, shortfall: str) -> None:
+        waited, present = time.monotonic() - self._started, {node.id for node in cluster.nodes}
+        if self._seen and present - self._seen:
+            self._hopeful_until = waited + _AFTER_JOIN_S
+        self._seen |= present
+        is_open_ended = could_fit or cluster.has_autoscaler or self._is_patient
+        limit = spell("placement_timeout_s")
+        if waited >= self._timeout_s:
+            raise ControllerError(f"Still no room after {self._timeout_s:g} s ({limit}). {shortfall}")
+        if not is_open_ended and waited >= self._hopeful_until:
+            advice = f"If hosts are still joining, set {limit} to wait for them."
+            raise ControllerError(f"Cannot place the workers. {shortfall} {advice}")
+        if waited >= self._notice_at and (is_open_ended or self._hopeful_until > _WATCH_S):
+            self._notice_at = waited + _NOTICE_EVERY_S
+            what = "room" if could_fit else "the autoscaler" if cluster.has_autoscaler else "more hosts"
+            left = (self._timeout_s if is_open_ended else self._hopeful_until) - waited
+            self._notify(f"waiting up to {left:.0f} s for {what} ({limit}). {shortfall}")

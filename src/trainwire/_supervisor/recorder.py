@@ -1,0 +1,140 @@
+"""Puts what happens into the run's log and onto the terminal."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from typing import Any
+
+from trainwire._net.explain.words import listing
+from trainwire._protocol import events
+from trainwire._storage.index import Entry
+from trainwire._storage.metrics import numbers_in
+from trainwire._storage.run_directory import STACKS_REQUEST_FILE, RunDirectory
+from trainwire._view.console import Console
+
+_LAST_LINES = 15
+_WRITE_EVERY_S = 0.01
+_LOOK_EVERY_S = 0.5
+_MAX_BACKLOG = 100_000  # lines
+
+
+class Recorder:
+    """Any thread may call it. Only a thread of its own touches the run directory, whose mount may hang."""
+
+    def __init__(self, run: RunDirectory, console: Console, score: str | None) -> None:
+        self.return_value: bytes | None = None
+        self.last_metrics: dict[str, Any] | None = None
+        self._log = run.log
+        self._console = console
+        self._score = score
+        self._last_lines: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=_LAST_LINES))
+        self.lock = threading.RLock()  # the loop holds it around each batch of `record` and `record_report`
+        self._error: OSError | None = None
+        self.wants_stacks = False  # `trainwire status --stacks` has asked
+        self._due = threading.Event()
+        self._is_closed = False
+        self._writing_since: float | None = None
+        self._log.flushes_itself = False
+        threading.Thread(target=self._keep_writing, args=(run,), name="trainwire-log", daemon=True).start()
+
+    @property
+    def stuck_s(self) -> float:
+        since = self._writing_since
+        return 0.0 if since is None else time.monotonic() - since
+
+    @property
+    def is_behind(self) -> bool:
+        return self._log.backlog > _MAX_BACKLOG
+
+    def notify(self, text: str) -> None:
+        self.note("notice", text=text)
+
+    def note(self, event: str, /, **fields: Any) -> None:
+        """Its `text` is said on the terminal too, but for the full stacks."""
+        with self.lock:
+            if event == "attempt_started":
+                self._last_lines.clear()
+            if "text" in fields and event != "stacks":
+                self._console.notify(fields["text"])
+            self._log.append(event, None, **fields)
+        self._due.set()
+
+    def record_report(self, rank: int, report: events.Reported) -> None:
+        self._log.append("report", report.time, rank=rank, report=report.index, metrics=report.metrics)
+        if rank == 0:
+            self.last_metrics = report.metrics
+
+    def record(self, rank: int | None, host: str, event: events.Event) -> None:
+        log = self._log
+        match event:
+            case events.Output():
+                self._console.show(_speaker(rank, host), event)
+                if not event.transient:
+                    log.append("output", rank=rank, host=host, stream=event.stream, text=event.text)
+                    self._last_lines[_speaker(rank, host)].append(event.text)
+            case events.Annotated():
+                self.notify(f"rank {rank} notes {event.text}")
+            case events.Loaded():
+                log.append("worker_started", rank=rank, host=host, pid=event.pid)
+            case events.Returned():
+                log.append("worker_returned", rank=rank)
+                self.return_value = event.value if rank == 0 else self.return_value
+            case events.Raised():
+                log.append("worker_raised", rank=rank, host=host, summary=event.summary, traceback=event.traceback)
+            case events.Exited() if rank is not None:
+                log.append("worker_exited", rank=rank, code=event.code, out_of_memory=event.out_of_memory)
+
+    def checkpoint_stored(self, entry: Entry, report: int, size: int, removed: Sequence[Entry]) -> None:
+        self.note("checkpoint", name=entry.name, report=report, metrics=entry.metrics, bytes=size)
+        for old in removed:
+            self.note("checkpoint_removed", name=old.name, reason="retention")
+        if self._score and self._score not in numbers_in(entry.metrics):
+            known = listing([repr(name) for name in numbers_in(entry.metrics)]) or "none"
+            self.notify(
+                f"warning: {entry.name} has no number under {self._score!r} (checkpoint_score_attribute); it has "
+                f"{known}. It ranks last, and until a checkpoint has that number, none is deleted."
+            )
+            self._score = None  # once is enough
+
+    def flush(self) -> None:
+        if self._log.backlog:
+            self._due.set()
+        with self.lock:
+            self._console.refresh()
+
+    def raise_write_error(self) -> None:
+        if error := self._error:
+            self._error = None
+            raise error
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._due.set()
+
+    def last_lines(self, rank: int | None, host: str) -> tuple[str, ...]:
+        return tuple(self._last_lines[_speaker(rank, host)])
+
+    def _keep_writing(self, run: RunDirectory) -> None:
+        request = run.path / STACKS_REQUEST_FILE
+        while not self._is_closed:
+            self._due.clear()
+            self._writing_since = time.monotonic()
+            try:
+                self._log.flush()
+            except (OSError, ValueError) as error:  # ValueError: the log has just been closed
+                self._error = error if isinstance(error, OSError) else None
+            with contextlib.suppress(OSError):
+                if request.exists():
+                    request.unlink()
+                    self.wants_stacks = True
+            self._writing_since = None
+            time.sleep(_WRITE_EVERY_S)
+            self._due.wait(_LOOK_EVERY_S)
+
+
+def _speaker(rank: int | None, host: str) -> str:
+    return host if rank is None else f"rank {rank}"

@@ -1,0 +1,129 @@
+"""One run, from its checked arguments, through as many attempts as it takes, to its result."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import pickle
+import secrets
+import socket
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from dataclasses import replace
+from typing import Any
+
+from trainwire._config import RunConfig, ScalingConfig
+from trainwire._debug import start_debug_log_if_asked
+from trainwire._errors import ControllerError, TrainingFailedError
+from trainwire._hosts.select import check_engine, open_provider, select_engine
+from trainwire._net.explain.words import count
+from trainwire._net.settings import forwarded_variables
+from trainwire._storage.result import Result, result_of
+from trainwire._storage.run_directory import RunDirectory
+from trainwire._supervisor.background import T, in_background
+from trainwire._supervisor.callbacks import TrainRunContext, around_run
+from trainwire._supervisor.context import Inputs, RunContext
+from trainwire._supervisor.loop import Supervisor
+from trainwire._supervisor.recorder import Recorder
+from trainwire._supervisor.signals import SignalCatcher
+from trainwire._view.console import Console
+from trainwire._worker.process import Job
+
+_MENTION_EVERY_S = 30
+_STUCK_AFTER_SIGNAL_S = 3.0
+
+
+def run_job(job: Job, scaling: ScalingConfig, config: RunConfig, inputs: Inputs | None = None) -> Result:
+    try:
+        with SignalCatcher() as signals, open_run(job, scaling, config, inputs or Inputs(), signals) as opened:
+            context, supervisor = opened
+            supervisor.run_until()
+            return _result(context, signals)
+    except TrainingFailedError as error:
+        raise error.with_traceback(None) from error.__cause__  # our frames would only bury the worker's
+    except KeyboardInterrupt as interrupt:
+        raise interrupt.with_traceback(None) from None
+
+
+@contextlib.contextmanager
+def open_run(
+    job: Job, scaling: ScalingConfig, config: RunConfig, inputs: Inputs, signals: SignalCatcher, is_kept: bool = True
+) -> Iterator[tuple[RunContext, Supervisor]]:
+    start_debug_log_if_asked()
+    choice = select_engine(config.engine)
+    check_engine(choice, scaling, config)
+    if inputs.datasets and choice.name != "ray":
+        raise ValueError("datasets: Ray Data needs the Ray engine. Call ray.init(), or set RunConfig(engine='ray').")
+    forwarded_variables(os.environ)  # refuses a malformed setting before anything starts
+    with contextlib.ExitStack() as held:
+        console = held.enter_context(contextlib.closing(Console()))
+        run = RunDirectory(config.storage_path, config.name, config.storage_filesystem, console.notify)
+        signals.start()
+        console.follow(run.log)
+        config = replace(config, name=run.name, storage_path=config.storage_path or run.storage.path)
+        public = TrainRunContext(secrets.token_hex(16), config, scaling, inputs.train_loop_config, str(run.path))
+        recorder = Recorder(run, console, config.checkpoint_config.checkpoint_score_attribute)
+        context = RunContext(job, inputs, public, run, recorder)
+        held.enter_context(_noting_end(context, signals))
+        size = count(scaling.max_workers, "worker")
+        size = f"{scaling.min_workers} to {size}" if scaling.elasticity_enabled else size
+        who = {"pid": os.getpid(), "host": socket.gethostname()}
+        recorder.note("run_started", name=run.name, engine=choice.name, workers=scaling.max_workers, **who)
+        recorder.notify(f"{choice}, {size}, run directory {run.place}" if is_kept else f"{choice}, {size}")
+        held.enter_context(around_run(public))
+        with context.using_run_directory():
+            for name, data in inputs.saved_files.items():
+                run.checkpoints.store.write(name, data)
+        provider = open_provider(choice, secrets.token_bytes(32), config.worker_runtime_env, scaling.use_gpu)
+        yield context, held.enter_context(contextlib.closing(Supervisor(context, provider, signals.inbox)))
+
+
+@contextlib.contextmanager
+def _noting_end(context: RunContext, signals: SignalCatcher) -> Iterator[None]:
+    run, recorder = context.run, context.recorder
+    try:
+        yield
+        recorder.note("run_ended", status="finished")
+    except BaseException as error:
+        status = "failed" if isinstance(error, Exception) else "interrupted"
+        recorder.note("run_ended", status=status, error=str(error))
+        if status == "interrupted" and (kept := run.checkpoints.entries):
+            recorder.notify(f"interrupted; RunConfig(name={run.name!r}) resumes from {kept[-1].name}")
+        raise
+    finally:
+        recorder.close()
+        try:
+            _await_storage(context, signals, run.close)
+        except ControllerError as error:
+            recorder.notify(f"warning: the end of the run's log is not stored. {error}")
+
+
+def _await_storage(context: RunContext, signals: SignalCatcher, work: Callable[[], T]) -> T:
+    """The run directory's mount may hang."""
+    task, limits = in_background(work), context.config.failure_config
+    for seconds in itertools.count(1):
+        if futures.wait([task], 1).done:
+            break
+        stuck_limit = _STUCK_AFTER_SIGNAL_S if signals.caught else limits.hang_timeout_s or limits.outage_timeout_s
+        if context.recorder.stuck_s >= stuck_limit or seconds >= limits.outage_timeout_s:
+            raise ControllerError(f"The run directory {context.run.place} does not answer.")
+        if seconds % _MENTION_EVERY_S == 0:
+            context.recorder.notify(f"waiting for the run directory {context.run.place}")
+    return task.result()
+
+
+def _result(context: RunContext, signals: SignalCatcher) -> Result:
+    checkpoints, recorder = context.run.checkpoints, context.recorder
+    keep, value = context.config.checkpoint_config, _load_return_value(recorder)
+    build = functools.partial(result_of, checkpoints.store, checkpoints.entries, keep, recorder.last_metrics)
+    return _await_storage(context, signals, lambda: build(return_value=value))
+
+
+def _load_return_value(recorder: Recorder) -> Any:
+    try:
+        return recorder.return_value and pickle.loads(recorder.return_value)
+    except Exception as error:
+        recorder.notify(f"rank 0's return value cannot be loaded here, so Result.return_value is None: {error}")
+        return None

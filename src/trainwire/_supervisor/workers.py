@@ -1,0 +1,102 @@
+"""Hears an attempt's workers, and passes what they say to the log, the checkpoints and the life cycle."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import time
+from collections.abc import Callable, Iterator
+
+from trainwire._errors import ControllerError
+from trainwire._protocol import events
+from trainwire._supervisor.agents import Agents
+from trainwire._supervisor.background import Spawn
+from trainwire._supervisor.checkpoints.saver import CheckpointSaver
+from trainwire._supervisor.checkpoints.transfer import FileTransfer
+from trainwire._supervisor.context import RunContext
+from trainwire._supervisor.health.hangs import HangDetector
+from trainwire._supervisor.launch import Launch
+from trainwire._supervisor.lifecycle import messages as m
+from trainwire._supervisor.lifecycle.failures import CLEAN_EXIT, Failure, Fault
+from trainwire._supervisor.lifecycle.state import Phase, State
+from trainwire._supervisor.worker_requests import WorkerRequests
+
+
+class Workers:
+    def __init__(
+        self, context: RunContext, agents: Agents, attempt: int, spawn: Spawn, post: Callable[[object], None]
+    ) -> None:
+        def wake(_: object) -> None:
+            post(None)
+
+        self.agents = agents
+        self.pids: dict[int, int] = {}
+        self._transfer = FileTransfer(agents)
+        self.launch = Launch(context, agents, self._transfer, attempt)
+        self.saver = CheckpointSaver(context, agents, self._transfer, self.launch.staging, wake)
+        self.requests = WorkerRequests(agents, self._transfer, context.run.checkpoints, wake)
+        self.hangs = HangDetector(context, agents, spawn, post)
+        self.saver.on_row = self.hangs.hear_row
+        self._recorder = context.recorder
+        self._is_script = context.job.is_script
+        self._pieces_moved = 0
+
+    def hear(self, host: int, is_stopping: bool) -> Iterator[object]:
+        """Yields events for the life cycle. Once workers are being killed, their deaths and errors are no news."""
+        for rank, event in self.agents.hosts[host].agent.take_events():
+            try:
+                if type(event) is events.Reported and rank is not None:  # by far the most frequent
+                    self._recorder.record_report(rank, event)
+                    self.hangs.hear_report(rank)
+                    self.saver.add(rank, event)
+                elif not (is_stopping and isinstance(event, events.Raised | events.Exited)):
+                    yield from self._hear(rank, self.agents.names[host], event)
+            except ControllerError as error:
+                self.saver.give_up()
+                yield m.Failed(Fault("fatal", error))
+
+    def tend(self, state: State) -> Iterator[object]:
+        self.saver.tick(is_hurried=bool(state.signal))
+        self.requests.tick(self.saver.first_unstored)
+        self.hangs.now = state.now
+        if state.phase in (Phase.STARTING, Phase.TRAINING, Phase.PREEMPTING):
+            moved, self._pieces_moved = self._pieces_moved, self._transfer.pieces_moved
+            is_moving = self.saver.is_sending or self.saver.is_behind or moved != self._pieces_moved
+            self.hangs.tick(state, is_moving, state.returned | self.requests.idle.keys(), self.saver.aligner)
+            if state.counts.failed_at is not None and self.hangs.has_stepped:
+                yield m.Reached("stepped")
+
+    def failure(self, rank: int | None, host: str, event: events.Raised | events.Exited) -> Failure:
+        exception = None
+        # Many exceptions pickle but do not load, such as those whose __init__ takes other arguments.
+        with contextlib.suppress(Exception):
+            exception = pickle.loads(event.exception) if isinstance(event, events.Raised) and event.exception else None
+        return Failure(rank, host, event, self._recorder.last_lines(rank, host), exception)
+
+    def _hear(self, rank: int | None, host: str, event: events.Event) -> Iterator[object]:
+        if self._is_script and event == CLEAN_EXIT and rank in self.saver.aligner.made:
+            yield from self._hear(rank, host, events.Returned(None))  # os._exit(0)
+        self._recorder.record(rank, host, event)
+        if isinstance(event, events.Raised | events.Exited):
+            yield m.WorkerEnded(self.failure(rank, host, event))
+        if rank is None:
+            return
+        self.hangs.hear(rank, event)
+        match event:
+            case events.Asked(number, events.Share() as share):
+                self.saver.receive(rank, number, share)
+            case events.Asked(number, events.AgreeOnPreemption() as question):
+                yield m.Counted(rank, number, question)
+            case events.Asked(number, question):
+                self.requests.ask(rank, number, question)
+            case events.Terminated():
+                yield m.Terminated(rank, time.time())
+            case events.Loaded():
+                self.pids[rank] = event.pid
+                yield m.Reached("loaded", rank)
+            case events.Connected():
+                yield m.Reached("connected", rank)
+            case events.Returned():
+                self.saver.aligner.finish(rank)
+                self.requests.finish(rank)
+                yield m.Reached("returned", rank)

@@ -1,0 +1,86 @@
+import inspect
+import sys
+import textwrap
+
+import pytest
+
+from tests.supervisor.lifecycle.simulation import Simulation, simulate
+from trainwire._supervisor.lifecycle import attempts, outages
+from trainwire._supervisor.lifecycle.state import Counts, State
+from trainwire._supervisor.lifecycle.table import TABLE
+
+SEEDS = range(10_000)
+
+
+def test_ten_thousand_fault_schedules_keep_every_promise_and_take_every_move_of_the_table():
+    endings, moves = simulate(SEEDS)
+    assert endings.keys() == {"finished", "raised", "killed", "host-lost", "network", "hang", "preempted", "fatal"}
+    assert moves == {(one, to) for phases, _, _, targets in TABLE for one in phases for to in targets if one is not to}
+
+
+@pytest.mark.parametrize(
+    ("function", "right", "wrong", "complaint"),
+    [
+        (attempts.finish_stopping, "if state.storage.is_committing:", "if False:", "checkpoint was lost"),
+        (attempts.finish_stopping, "if len(state.gone) < len(state.layout.names):", "if False:", "events were lost"),
+        (State.may_restart, "cost <= limit", "cost <= limit + 1", "passed its failure budget"),
+        (outages.pinged, "(event.has_spare or is_over_anyway)", "True", "up without proof"),
+        (attempts._stop_for_network, '"network" if state.counts.attempt else ', "", "was not retried"),
+        (attempts.end, "state.phase, state.fault = Phase.ENDED, fault", "pass", r"ended \d+ times"),
+        (attempts.remind, "if what := awaited(state):", "if what := '':", "waits silently"),
+    ],
+    ids=lambda value: value.__name__ if callable(value) else "",
+)
+def test_the_simulation_catches_a_planted_bug(monkeypatch, function, right, wrong, complaint):
+    source, planted = textwrap.dedent(inspect.getsource(function)), {}
+    assert right in source
+    exec(source.replace(right, wrong), vars(sys.modules[function.__module__]), planted)
+    monkeypatch.setattr(function, "__code__", planted[function.__name__].__code__)
+    with pytest.raises(AssertionError, match=complaint):
+        simulate(SEEDS)
+
+
+def scripted(fault, seconds, spares, max_failures, at=6):
+    """Two hosts and one network, with one fault in mid-training."""
+    simulation = Simulation(0, hosts=2, spares=spares, max_failures=max_failures, outage_timeout_s=600.0)
+    simulation.faults, simulation.has_second_network = [], False
+    simulation.at(at, simulation.strike, fault, seconds)
+    simulation.run().check()
+    return simulation
+
+
+@pytest.mark.parametrize("fault", ["outage", "busy_host", "broken_link"])
+@pytest.mark.parametrize(("spares", "max_failures"), [(0, 0), (0, -1), (1, 0)])
+def test_an_outage_is_ridden_out_where_a_restart_gains_nothing(fault, spares, max_failures):
+    simulation = scripted(fault, 200, spares, max_failures)
+    assert (simulation.ends, simulation.attempt) == ([None], 0)
+    assert simulation.said[0].startswith("warning: ")
+
+
+@pytest.mark.parametrize(
+    ("fault", "seconds", "restarts"), [("outage", 10, 0), ("outage", 30, 1), ("busy_host", 200, 0)]
+)
+def test_a_spare_replaces_only_a_host_that_stays_down(fault, seconds, restarts):
+    simulation = scripted(fault, seconds, spares=1, max_failures=1)
+    assert (simulation.ends, simulation.attempt) == ([None], restarts)
+
+
+def test_a_host_that_never_answers_again_is_lost_at_the_users_limit():
+    (fault,) = scripted("dead_host", 1, spares=0, max_failures=0).ends
+    assert (fault.kind, fault.summary[6:]) == (
+        "host-lost",
+        "was lost: it has not answered for 600 s (outage_timeout_s).",
+    )
+
+
+def test_a_network_that_works_one_way_on_a_later_attempt_is_tried_again():
+    simulation = Simulation(0, hosts=2, spares=0, max_failures=-1)
+    simulation.faults = []
+    for fault in ("one_way", "kill"):
+        simulation.at(6, simulation.strike, fault)
+    simulation.run().check()
+    assert (simulation.failures, simulation.ends) == (["killed", "network", "free"], [None])
+
+
+def test_back_off_grows_while_no_checkpoint_is_made():
+    assert [attempts.delay_s(Counts(without_checkpoint=n)) for n in range(9)] == [0, 0, 1, 2, 4, 8, 16, 30, 30]

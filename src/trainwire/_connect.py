@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Literal
 
-from trainwire._config import MEETING_TIMEOUT_S, NetworkConfig, check_choice, check_seconds, check_type
+from trainwire._config import RENDEZVOUS_TIMEOUT_S, NetworkConfig, check_choice, check_seconds, check_type
 
 
 def connect(
@@ -16,16 +16,16 @@ def connect(
     master_port: int | None = None,
     backend: Literal["gloo", "nccl", "grpc"] | None = None,
     network: NetworkConfig | None = None,
-    timeout_s: float = MEETING_TIMEOUT_S,
+    timeout_s: float = RENDEZVOUS_TIMEOUT_S,
 ) -> None:
     """Meets the job's other processes, measures the network, and pins this process to the choice.
 
     Call it in every process, before `init_process_group` or the strategy, and after any assignment to TF_CONFIG.
     Without arguments it learns the job as `trainwire exec` does. Raises NetworkError if the job cannot start.
     """
-    from trainwire._control.gathering import Wishes
-    from trainwire._control.pinning import connect_process
     from trainwire._launchers.schedulers import Flags
+    from trainwire._rendezvous.hold import Wishes
+    from trainwire._rendezvous.pinning import connect_process
 
     if backend is not None:
         check_choice("connect(backend={!r})", backend, ("gloo", "nccl", "grpc"))

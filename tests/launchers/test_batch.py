@@ -20,7 +20,7 @@ def pbs(tmp_path):
 
 def place(environ, command="python a.py"):
     terms = discover(Flags(), command.split(), environ).terms
-    return terms.size, terms.rank, terms.chair_hosts[0]
+    return terms.size, terms.rank, terms.leader_hosts[0]
 
 
 def test_torque_numbers_its_tasks(pbs):

@@ -7,8 +7,8 @@ from trainwire._launchers.batch import first_host
 from trainwire._launchers.discover import discover
 from trainwire._launchers.job import Placing
 from trainwire._launchers.schedulers import Flags
+from trainwire._launchers.terms import ANY_RANK
 from trainwire._launchers.torchrun import _SWITCHES
-from trainwire._net.meeting.terms import ANY_RANK
 from trainwire._net.pin import Pin
 
 PLACING = Placing(1, 2, 0, 1, 1, Pin(("10.0.0.2",), {}), "10.0.0.1", (), ())
@@ -103,7 +103,7 @@ def test_torchrun_under_mpirun_in_a_one_node_batch_script_is_still_mpiruns_task(
 
 def test_open_mpi_5_names_mpiruns_host_even_to_a_task_in_a_container():
     task = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2", "PMIX_NAMESPACE": "prterun-gpu-07-130@1"}
-    assert discover(Flags(), ["a"], task).terms.chair_hosts == ("gpu-07",)
+    assert discover(Flags(), ["a"], task).terms.leader_hosts == ("gpu-07",)
 
 
 def test_a_world_size_that_counts_workers_does_not_hide_the_hosts_from_torchrun():

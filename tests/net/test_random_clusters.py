@@ -36,7 +36,7 @@ with concurrent.futures.ThreadPoolExecutor(64) as pool:
 
 
 def build(lab, rng):
-    """Returns each host's addresses. A management network carries the meeting, and nothing else."""
+    """Returns each host's addresses. A management network carries the rendezvous, and nothing else."""
     hosts = networks.lan(lab, rng.randint(2, 4))
     addresses = [[host.address] for host in hosts]
     rules = [["tcp dport 29500 accept", "tcp sport 29500 accept", 'iifname "eth0" drop'] for _ in hosts]

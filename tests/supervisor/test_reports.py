@@ -59,24 +59,24 @@ def test_a_report_waits_for_no_peer_and_reaches_the_log_at_once(plain_fit, tmp_p
 
 
 def test_a_checkpoint_is_whole_only_when_every_rank_has_passed_it():
-    ledger = ReportAligner(3)
-    ledger.add(0, Reported(0, 0.0, {"from": 0}, False, None))
-    ledger.add(1, Reported(0, 0.0, {"from": 1}, True, "best"))
-    assert ledger.take_whole() == []
-    ledger.finish(2)
-    assert ledger.take_whole() == []
-    ledger.receive(1, 0, {})
-    assert [(c.name, list(c.shares), c.metrics) for c in ledger.take_whole()] == [("best", [1], {"from": 0})]
+    aligner = ReportAligner(3)
+    aligner.add(0, Reported(0, 0.0, {"from": 0}, False, None))
+    aligner.add(1, Reported(0, 0.0, {"from": 1}, True, "best"))
+    assert aligner.take_whole() == []
+    aligner.finish(2)
+    assert aligner.take_whole() == []
+    aligner.receive(1, 0, {})
+    assert [(c.name, list(c.shares), c.metrics) for c in aligner.take_whole()] == [("best", [1], {"from": 0})]
 
 
 def test_a_rank_far_ahead_costs_bounded_memory_and_no_checkpoint():
-    ledger, taken = ReportAligner(2), []
+    aligner, taken = ReportAligner(2), []
     for one in (0, 1):
         for index in range(25_000):
-            ledger.add(one, Reported(index, 0.0, {}, has_checkpoint=index == 3))
-            ledger.receive(one, index, {})
-            taken += ledger.take_whole()
-            assert len(ledger._rows) <= 10_000
+            aligner.add(one, Reported(index, 0.0, {}, has_checkpoint=index == 3))
+            aligner.receive(one, index, {})
+            taken += aligner.take_whole()
+            assert len(aligner._rows) <= 10_000
     assert sorted(row.index for row in taken) == list(range(25_000))
     assert [(row.index, list(row.shares)) for row in taken if row.shares] == [(3, [0, 1])]
 

@@ -21,7 +21,7 @@ from trainwire._cli.page_file import check_page_path, write_page
 from trainwire._config import ENGINES, NetworkConfig
 
 if TYPE_CHECKING:
-    from trainwire._control.doctor import Answer, Doctor
+    from trainwire._rendezvous.doctor import Answer, Doctor
 
 NAME = "doctor"
 HELP = "check whether hosts can train together, and say why not"
@@ -42,11 +42,11 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trainwire._control.doctor import WITH_PAGE, Doctor
-    from trainwire._control.gathering import launch_environ
     from trainwire._launchers.discover import discover
     from trainwire._net.saved import load
     from trainwire._net.settings import forwarded_variables
+    from trainwire._rendezvous.doctor import WITH_PAGE, Doctor
+    from trainwire._rendezvous.hold import launch_environ
 
     flags, command = flags_of(arguments), command_words(arguments.command)
     network = network_config(arguments)

@@ -7,7 +7,7 @@ from __future__ import annotations
 import argparse
 
 from trainwire._cli.common import add_host_options, add_network_options, command_words, flags_of, network_config, notify
-from trainwire._config import MEETING_TIMEOUT_S
+from trainwire._config import RENDEZVOUS_TIMEOUT_S
 
 NAME = "exec"
 HELP = "run your own launcher's command on measured addresses"
@@ -15,15 +15,15 @@ HELP = "run your own launcher's command on measured addresses"
 
 def add_to(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- COMMAND [ARGUMENT ...]"
-    add_host_options(parser, MEETING_TIMEOUT_S)
+    add_host_options(parser, RENDEZVOUS_TIMEOUT_S)
     add_network_options(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trainwire._control.gathering import Wishes
-    from trainwire._control.pinning import exec_command
+    from trainwire._rendezvous.hold import Wishes
+    from trainwire._rendezvous.pinning import exec_command
 
     if not (command := command_words(arguments.command)):
         raise ValueError("give a command, as in: trainwire exec -- torchrun ... train.py")

@@ -9,13 +9,13 @@ from trainwire._config.checks import (
     own_config,
     refuse_if,
 )
-from trainwire._config.network import MEETING_TIMEOUT_S, NetworkConfig
+from trainwire._config.network import RENDEZVOUS_TIMEOUT_S, NetworkConfig
 from trainwire._config.run import ENGINES, CheckpointConfig, FailureConfig, RunConfig
 from trainwire._config.scaling import STRATEGIES, ScalingConfig, resources_of
 
 __all__ = [
     "ENGINES",
-    "MEETING_TIMEOUT_S",
+    "RENDEZVOUS_TIMEOUT_S",
     "STRATEGIES",
     "CheckpointConfig",
     "FailureConfig",

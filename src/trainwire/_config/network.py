@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from trainwire._net.report import Settings
 
-MEETING_TIMEOUT_S = 900.0
+RENDEZVOUS_TIMEOUT_S = 900.0
 
 
 @dataclass(kw_only=True)

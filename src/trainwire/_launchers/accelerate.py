@@ -20,7 +20,7 @@ from trainwire._launchers.job import (
     split_address,
     whole_number,
 )
-from trainwire._net.meeting.terms import ANY_RANK, Terms
+from trainwire._launchers.terms import ANY_RANK, Terms
 
 _IN_CONFIG = ("num_machines", "machine_rank", "main_process_ip", "main_process_port", "rdzv_backend")
 _IN_SECTIONS = {"deepspeed_config": "deepspeed_multinode_launcher", "mpirun_config": "mpirun_hostfile"}
@@ -58,7 +58,7 @@ def from_accelerate(
             return list(command)
         ours = {"num_machines": placing.size, "machine_rank": placing.rank}
         added = {**given, **ours, "main_process_ip": placing.store_ip, "main_process_port": terms.port}
-        added["rdzv_backend"] = "static"  # the meeting has handed out the ranks
+        added["rdzv_backend"] = "static"  # the rendezvous has handed out the ranks
         return [*command[:start], *(f"--{name}={value}" for name, value in added.items()), *kept]
 
     # On CPUs accelerate starts one process a machine, and expects these from an MPI launcher.

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from trainwire._launchers.job import MAX_MEMBERS, check_rank, read_small_file, short_name, whole_number
 from trainwire._launchers.tasks import LaunchedTask, Surroundings, TaskLauncher, size_and_rank
-from trainwire._net.meeting.terms import ANY_RANK
+from trainwire._launchers.terms import ANY_RANK
 
 _HOST = r"(?:[\w.-]|\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\])+"
 _NODE_FILE_LIMIT = 16 << 20

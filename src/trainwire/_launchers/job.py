@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainwire._net.meeting.terms import Terms
+from trainwire._launchers.terms import Terms
 from trainwire._net.pin import Pin
 from trainwire._net.report import Record, parse_ip
 from trainwire._net.settings import own_settings
@@ -52,7 +52,7 @@ class LaunchedJob:
     is_tensorflow: bool = False
     alone: bool = False  # nobody waits for this process, so it meets nobody
     local_rank: int | None = None  # by the launcher, where it says
-    notice: str = ""  # a doubt about the description, to be said before the meeting
+    notice: str = ""  # a doubt about the description, to be said before the rendezvous
 
 
 class UnmeasurableError(ValueError):

@@ -18,8 +18,8 @@ from trainwire._launchers.job import (
     whole_number,
 )
 from trainwire._launchers.tasks import LaunchedTask, Surroundings, size_and_rank
+from trainwire._launchers.terms import Terms
 from trainwire._launchers.tf_config import for_workers
-from trainwire._net.meeting.terms import Terms
 from trainwire._net.report import endpoint
 
 AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
@@ -60,7 +60,7 @@ def from_rank_variables(flags: Flags, around: Surroundings) -> LaunchedJob | Non
         job_port = port_number(environ.get("MASTER_PORT", ""), "MASTER_PORT")
         terms = replace(terms, port=flags.master_port or _beside(terms.port, environ))
     elif "CROSS_RANK" in environ and (listed := first_listed_host(around.ancestors)):
-        source, terms = "deepspeed", replace(terms, chair_hosts=(*terms.chair_hosts, *listed))
+        source, terms = "deepspeed", replace(terms, leader_hosts=(*terms.leader_hosts, *listed))
     return keeping_local_variables(_job(source, terms, environ, job_port), environ)
 
 

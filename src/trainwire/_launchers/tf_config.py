@@ -19,11 +19,10 @@ from trainwire._launchers.job import (
     split_address,
     whole_number,
 )
+from trainwire._launchers.terms import ANY_RANK, Seat, Terms, failure
 from trainwire._net.explain import codes
 from trainwire._net.explain.words import listing
-from trainwire._net.meeting.calling import LOOKUP_S
-from trainwire._net.meeting.terms import ANY_RANK, Seat, Terms, failure
-from trainwire._net.names import resolve_all
+from trainwire._net.names import LOOKUP_S, resolve_all
 from trainwire._net.probe.sockets import can_bind
 from trainwire._net.report import endpoint
 
@@ -103,7 +102,7 @@ def assigns_tf_config(source: str) -> bool:
 
 
 def check_lists_agree(lists: Sequence[Sequence[tuple[str, str, int]]], names: Sequence[str]) -> None:
-    """By rank: each process's (label, host, port) of every task, and its host name. Raises MeetingError.
+    """By rank: each process's (label, host, port) of every task, and its host name. Raises RendezvousError.
 
     Hosts may spell one task differently, by name and by address, or their own as localhost.
     """

@@ -22,7 +22,7 @@ from trainwire._launchers.job import (
 )
 from trainwire._launchers.schedulers import Flags, from_rank_variables
 from trainwire._launchers.tasks import Surroundings
-from trainwire._net.meeting.terms import ANY_RANK, Terms
+from trainwire._launchers.terms import ANY_RANK, Terms
 from trainwire._net.report import endpoint
 
 NO_SHARED_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
@@ -100,8 +100,8 @@ def from_node_variables(flags: Flags, environ: Mapping[str, str]) -> LaunchedJob
     if backend not in ("static", "c10d"):
         raise UnmeasurableError(f"PET_RDZV_BACKEND is {backend}, and only c10d and static are supported.")
     terms = (_static_terms if backend == "static" else _c10d_terms)(options, environ)
-    hosts = (flags.master_addr,) if flags.master_addr else terms.chair_hosts
-    terms = replace(terms, chair_hosts=hosts, port=flags.master_port or terms.port)
+    hosts = (flags.master_addr,) if flags.master_addr else terms.leader_hosts
+    terms = replace(terms, leader_hosts=hosts, port=flags.master_port or terms.port)
     # With one worker for each host, there may be no torchrun inside.
     is_rank = environ.get("WORLD_SIZE") == options["nnodes"] and backend == "static"
     ranked = from_rank_variables(replace(flags, master_addr=hosts[0]), Surroundings(environ, ())) if is_rank else None
@@ -135,7 +135,7 @@ def _is_worker(environ: Mapping[str, str]) -> bool:
 
 def _c10d_conf(options: Mapping[str, str], terms: Terms, placing: Placing) -> str:
     conf = [options.get("rdzv-conf", ""), f"is_host={int(placing.rank == 0)}"]
-    if placing.size < terms.size:  # the meeting has made that call
+    if placing.size < terms.size:  # the rendezvous has made that call
         conf.append("last_call_timeout=1")
     return ",".join(filter(None, conf))
 

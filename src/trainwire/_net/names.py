@@ -8,6 +8,8 @@ import threading
 import time
 from collections.abc import Iterable
 
+LOOKUP_S = 3.0
+
 
 def resolve(name: str, seconds: float) -> tuple[str, ...] | None:
     try:

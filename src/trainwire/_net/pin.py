@@ -31,7 +31,7 @@ class Pin(Record, frozen=True):
     confinement: Confinement | None = None
 
     def __post_init__(self) -> None:
-        # It may come from a meeting that has no secret, and it goes into a command's environment.
+        # It may come from a rendezvous that has no secret, and it goes into a command's environment.
         if foreign := self.variables.keys() - _VARIABLES or self.variables.get("grpc_proxy"):
             raise ValueError(f"a pin may not set {foreign}")
         for ip in self.ips:
@@ -85,8 +85,8 @@ def exports_for(report: Report, choice: Choice, host: int) -> dict[str, str]:
     return {**variables, "MASTER_ADDR": choice.store.address.ip}
 
 
-def tf_config(cluster: Mapping[str, Sequence[str]], task_type: str, index: int, **others: object) -> str:
-    return json.dumps({**others, "cluster": cluster, "task": {"type": task_type, "index": index}})
+def tf_config(cluster: Mapping[str, Sequence[str]], task_type: str, index: int) -> str:
+    return json.dumps({"cluster": cluster, "task": {"type": task_type, "index": index}})
 
 
 def _confinement(report: Report, choice: Choice, host: int) -> Confinement | None:

@@ -28,7 +28,7 @@ class WorkerRequests:
         self._checkpoints = checkpoints
         self._wake = wake
         self._returned: set[int] = set()
-        self._meeting: dict[int, tuple[int, Meet]] = {}
+        self._at_barrier: dict[int, tuple[int, Meet]] = {}
         self._listings: list[tuple[int, int, ListCheckpoints]] = []
         self._copies: dict[tuple[int, str, int], Future[str]] = {}
         self._answers: list[tuple[int, int, Future[Any]]] = []
@@ -36,7 +36,7 @@ class WorkerRequests:
     def ask(self, rank: int, number: int, question: object) -> None:
         match question:
             case Meet():
-                self._meeting[rank] = (number, question)
+                self._at_barrier[rank] = (number, question)
             case ListCheckpoints():
                 self._listings.append((rank, number, question))
             case Fetch():
@@ -48,10 +48,10 @@ class WorkerRequests:
         self._returned.add(rank)
 
     def tick(self, first_unstored: float) -> None:
-        if self._meeting and (self._returned or len(self._meeting) == len(self._agents.host_of_rank)):
-            outcome = self._outcome_of_meeting()
-            while self._meeting:
-                rank, (number, _) = self._meeting.popitem()
+        if self._at_barrier and (self._returned or len(self._at_barrier) == len(self._agents.host_of_rank)):
+            outcome = self._outcome_of_barrier()
+            while self._at_barrier:
+                rank, (number, _) = self._at_barrier.popitem()
                 self._agents.answer(rank, number, outcome)
         for listing in [listing for listing in self._listings if listing[2].reports <= first_unstored]:
             self._listings.remove(listing)
@@ -68,16 +68,16 @@ class WorkerRequests:
         store = self._checkpoints.store
         return store.place.filesystem is None, [(one.name, store.place_of(one).path, one.metrics) for one in entries]
 
-    def _outcome_of_meeting(self) -> bytes | RuntimeError:
+    def _outcome_of_barrier(self) -> bytes | RuntimeError:
         callers = defaultdict(list)
-        for rank, (_, meet) in self._meeting.items():
+        for rank, (_, meet) in self._at_barrier.items():
             callers[meet.call].append(rank)
         if self._returned:
             return RuntimeError(f"{next(iter(callers))}() cannot finish: {ranks(self._returned)} returned without it.")
         if len(callers) > 1:
             calls = " while ".join(f"{ranks(group)} called {call}()" for call, group in callers.items())
             return RuntimeError(f"The workers are out of step: {calls}.")
-        return self._meeting[0][1].data
+        return self._at_barrier[0][1].data
 
     def _copy(self, host: int, name: str) -> Future[str]:
         """One for all of a host's workers."""

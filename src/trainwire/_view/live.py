@@ -10,7 +10,7 @@ from trainwire._view.state import RunState
 
 def panel(run: RunState, width: int, palette: Palette) -> list[str]:
     state = words.one_line(words.activity(run), width)
-    rest = f"  {words.duration(run.seconds)}, {words.crew(run)}, {words.progress(run)}"
+    rest = f"  {words.duration(run.seconds)}, {words.size_of_run(run)}, {words.progress(run)}"
     lines = [palette.state(run.state, state) + words.one_line(rest, width - len(state))]
     if run.leader and run.leader.metrics:
         lines.append(words.one_line(f"  {words.metrics(run.leader.metrics, 12)}", width))

@@ -74,7 +74,7 @@ def _overview(history: History, palette: Palette) -> str:
     state = f"running ({words.activity(run)})" if run.is_live else words.one_line(run.state)
     headline = (
         f"{words.one_line(run.start.name)}: {palette.state(run.state, state)} "
-        f"{'for' if run.is_live else 'after'} {words.duration(run.seconds)}, {words.crew(run)}"
+        f"{'for' if run.is_live else 'after'} {words.duration(run.seconds)}, {words.size_of_run(run)}"
     )
     saved, damaged = run.last_checkpoint, history.damaged_lines
     incidents = [

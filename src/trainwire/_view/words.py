@@ -79,7 +79,7 @@ def activity(run: RunState) -> str:
     return _ACTIVITIES.get(run.phase, run.phase) if run.is_live else run.state
 
 
-def crew(run: RunState) -> str:
+def size_of_run(run: RunState) -> str:
     hosts = {(worker.host, worker.addresses) for worker in run.workers.values() if worker.host}
     return count(run.attempt.workers, "worker") + (f" on {count(len(hosts), 'host')}" if hosts else "")
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from trainwire._config import check_type
 from trainwire._storage.metrics import flatten
 from trainwire._supervisor.callbacks import TrainRunContext
-from trainwire.callbacks._courier import Point, Sink
+from trainwire.callbacks._sender import Point, Sink
 from trainwire.callbacks._tracker import TrackerCallback
 
 # MLflow's limits

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainwire._supervisor.callbacks import TrainRunContext
-from trainwire.callbacks._courier import Point, Sink
+from trainwire.callbacks._sender import Point, Sink
 from trainwire.callbacks._tracker import TrackerCallback
 
 

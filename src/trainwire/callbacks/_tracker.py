@@ -14,7 +14,7 @@ from trainwire._storage.event_log import LogReader
 from trainwire._storage.metrics import numbers_in
 from trainwire._storage.run_directory import LOG_FILE
 from trainwire._supervisor.callbacks import TrainRunContext, UserCallback
-from trainwire.callbacks._courier import Courier, Point, Sink
+from trainwire.callbacks._sender import Point, Sender, Sink
 
 
 class TrackerCallback(UserCallback, abc.ABC):
@@ -24,14 +24,14 @@ class TrackerCallback(UserCallback, abc.ABC):
             raise ModuleNotFoundError(f"{type(self).__name__} needs {package}: pip install {package}", name=package)
         self._tracker = tracker
         self._step_metric = step_metric
-        self._couriers: dict[str, Courier] = {}  # by run, since one instance may serve several at once
+        self._senders: dict[str, Sender] = {}  # by run, since one instance may serve several at once
         self._steps: dict[str, int] = {}
 
     @abc.abstractmethod
     def _open(self, run_context: TrainRunContext) -> Sink: ...
 
     def before_run(self, run_context: TrainRunContext) -> None:
-        self._couriers[run_context.run_id] = Courier(self._tracker, lambda: self._open(run_context))
+        self._senders[run_context.run_id] = Sender(self._tracker, lambda: self._open(run_context))
         self._steps[run_context.run_id] = 0 if self._step_metric else _earlier_reports(run_context)
 
     def after_report(
@@ -43,14 +43,12 @@ class TrackerCallback(UserCallback, abc.ABC):
         elif abs(reported := numbers.get(self._step_metric, step)) < 2**63:
             step = int(reported)
         self._steps[run_context.run_id] = step
-        self._couriers[run_context.run_id].add(
-            [Point(name, float(value), step, now) for name, value in numbers.items()]
-        )
+        self._senders[run_context.run_id].add([Point(name, float(value), step, now) for name, value in numbers.items()])
 
     def after_run(self, run_context: TrainRunContext, error: BaseException | None) -> None:
         self._steps.pop(run_context.run_id, None)
-        if courier := self._couriers.pop(run_context.run_id, None):
-            courier.close(error)
+        if sender := self._senders.pop(run_context.run_id, None):
+            sender.close(error)
 
 
 def _earlier_reports(run_context: TrainRunContext) -> int:

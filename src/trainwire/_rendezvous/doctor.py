@@ -10,15 +10,15 @@ from dataclasses import dataclass
 import msgspec
 
 from trainwire._config import NetworkConfig
-from trainwire._control.gathering import Wishes, hold_meeting
 from trainwire._launchers.job import LaunchedJob
+from trainwire._launchers.terms import AlreadyRunningError, Notify, RendezvousError, Terms
 from trainwire._net.explain.examination import render_examination
 from trainwire._net.explain.verdict import judge
-from trainwire._net.meeting.chair import Chair
-from trainwire._net.meeting.terms import AlreadyRunningError, MeetingError, Notify, Terms
 from trainwire._net.report import Backend, Record, Report
 from trainwire._net.saved import to_json
 from trainwire._net.survey import add_checkups, survey
+from trainwire._rendezvous.hold import Wishes, hold_rendezvous
+from trainwire._rendezvous.leader import Leader
 
 WITH_PAGE = "+page"
 
@@ -56,16 +56,16 @@ class Doctor:
         """Rank 0 words each host's answer in that host's style, so that a large report need not travel."""
         job = job or LaunchedJob("this host", Terms(1, 0, ("localhost",), 0), lambda placing: {})
 
-        def lead(chair: Chair, report: Report, styles: Sequence[str]) -> list[bytes]:
-            report = add_checkups(chair, report)
+        def lead(leader: Leader, report: Report, styles: Sequence[str]) -> list[bytes]:
+            report = add_checkups(leader, report)
             answers = {style: msgspec.msgpack.encode(_answer(report, style)) for style in set(styles)}
             return [answers[style] for style in styles]
 
         try:
-            payload = hold_meeting(job, Wishes(self.backend, self.network, timeout_s), self.style, lead, self.notify)
+            payload = hold_rendezvous(job, Wishes(self.backend, self.network, timeout_s), self.style, lead, self.notify)
         except AlreadyRunningError:
             raise ValueError(f"a job is running at {job.terms.place}; give the doctor another port") from None
-        except MeetingError as error:
+        except RendezvousError as error:
             return self.explain(Report(self.backend or "gloo", (), aborted=error.finding))
         return msgspec.msgpack.decode(payload, type=Answer)
 

@@ -1,4 +1,4 @@
-"""A connection between the chair and a member: typed frames of bounded size, after proof of the secret."""
+"""A connection between the leader and a member: typed frames of bounded size, after proof of the secret."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import struct
 
 import msgspec
 
-from trainwire._net.meeting.terms import Terms
+from trainwire._launchers.terms import Terms
 from trainwire._net.messages import Message, Reply, Request
 from trainwire._net.probe import sockets
 from trainwire._net.probe.protocol import sign
@@ -36,7 +36,7 @@ class Join(Message, frozen=True):
     name: str
     machine: str  # equal for the processes of one host
     process: str
-    sees_chair_as: str
+    sees_leader_as: str
     note: bytes
     devices: str = ""  # equal for those of a host's processes that share their GPUs
 
@@ -70,7 +70,7 @@ class MismatchError(ConnectionError):
 
 
 def use_small_packets(sock: socket.socket) -> socket.socket:
-    """A meeting must get through a network that loses large packets, in order to say so."""
+    """A rendezvous must get through a network that loses large packets, in order to say so."""
     with contextlib.suppress(OSError):  # macOS allows it only once connected
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, _SEGMENT_BYTES)
     return sock
@@ -80,7 +80,7 @@ class Channel:
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
         self.peer_ip = sockets.plain_ip(sock.getpeername()[0])
-        self.peer_is_chair = False
+        self.peer_is_leader = False
 
     async def authenticate(self, terms: Terms, as_caller: bool) -> None:
         """The caller speaks and proves itself first, so a stranger learns nothing about the secret."""
@@ -88,7 +88,7 @@ class Channel:
         hello = _HELLO.pack(_MAGIC, VERSION, terms.rank == 0, mine)
         if as_caller:
             await sockets.send(self.sock, hello)
-        magic, version, self.peer_is_chair, theirs = _HELLO.unpack(await sockets.receive(self.sock, _HELLO.size))
+        magic, version, self.peer_is_leader, theirs = _HELLO.unpack(await sockets.receive(self.sock, _HELLO.size))
         if magic != _MAGIC:
             raise ConnectionError("something other than trainwire answered")
         if not as_caller:

@@ -1,4 +1,4 @@
-"""The side of a meeting of every rank but 0."""
+"""The side of a rendezvous of every rank but 0."""
 
 from __future__ import annotations
 
@@ -9,11 +9,18 @@ import socket
 import time
 from collections.abc import Callable
 
+from trainwire._launchers.terms import AlreadyRunningError, LeaderIsHereError, Notify, RendezvousError, Terms, failure
 from trainwire._net import messages
 from trainwire._net.explain import codes
 from trainwire._net.explain.words import printable
-from trainwire._net.meeting.calling import OCCUPIED, call, introduce, listen_for_calls
-from trainwire._net.meeting.channel import (
+from trainwire._net.probe import sockets
+from trainwire._net.probe.background import BackgroundLoop, cancel
+from trainwire._net.probe.prober import Prober
+from trainwire._net.settings import read_settings
+from trainwire._net.survey import REPLY_DEADLINE_S
+from trainwire._rendezvous.admission import FIRST_NOTICE_S, NOTICE_EVERY_S
+from trainwire._rendezvous.calling import OCCUPIED, call, introduce, listen_for_calls
+from trainwire._rendezvous.channel import (
     HANDSHAKE_S,
     Aborted,
     Channel,
@@ -24,24 +31,17 @@ from trainwire._net.meeting.channel import (
     Welcome,
     probe_secret,
 )
-from trainwire._net.meeting.lobby import FIRST_NOTICE_S, NOTICE_EVERY_S
-from trainwire._net.meeting.terms import AlreadyRunningError, ChairIsHereError, MeetingError, Notify, Terms, failure
-from trainwire._net.probe import sockets
-from trainwire._net.probe.background import BackgroundLoop, cancel
-from trainwire._net.probe.prober import Prober
-from trainwire._net.settings import read_settings
-from trainwire._net.survey import REPLY_DEADLINE_S
 
 _SILENCE_S = 3 * REPLY_DEADLINE_S
 
 
-def attend(terms: Terms, notify: Notify, may_be_chair: bool = False) -> bytes:
-    """Takes part until the chair concludes, and returns its payload. Raises MeetingError.
+def attend(terms: Terms, notify: Notify, may_be_leader: bool = False) -> bytes:
+    """Takes part until the leader concludes, and returns its payload. Raises RendezvousError.
 
-    `may_be_chair`: behind NAT, a host learns that the meeting place is its own only from who calls it.
+    `may_be_leader`: behind NAT, a host learns that the rendezvous is its own only from who calls it.
     """
     with contextlib.closing(BackgroundLoop()) as loop:
-        channel = loop.run(_find_chair(terms, notify, may_be_chair))
+        channel = loop.run(_find_leader(terms, notify, may_be_leader))
         try:
             return _take_part(terms, loop, channel, notify)
         except OSError as error:
@@ -55,25 +55,25 @@ def attend(terms: Terms, notify: Notify, may_be_chair: bool = False) -> bytes:
             channel.sock.close()
 
 
-async def _find_chair(terms: Terms, notify: Notify, may_be_chair: bool) -> Channel:
-    """Dials the chair. With a seat, also lets the chair dial in, for when its name is wrong here."""
+async def _find_leader(terms: Terms, notify: Notify, may_be_leader: bool) -> Channel:
+    """Dials the leader. With a seat, also lets the leader dial in, for when its name is wrong here."""
     found: asyncio.Future[Channel] = asyncio.get_running_loop().create_future()
 
     async def answer(sock: socket.socket, trust: Callable[[], None]) -> None:
         channel = Channel(sock)
         await channel.authenticate(terms, as_caller=False)
-        if channel.peer_is_chair and not found.done():
+        if channel.peer_is_leader and not found.done():
             found.set_result(Channel(sock.dup()))
-        elif may_be_chair and not found.done():
-            found.set_exception(ChairIsHereError())
+        elif may_be_leader and not found.done():
+            found.set_exception(LeaderIsHereError())
 
     acceptor = sockets.Acceptor(answer, HANDSHAKE_S)
     if terms.seats:
         acceptor.add(listen_for_calls(terms.seats[terms.rank].port))
-    elif may_be_chair:
-        with contextlib.suppress(MeetingError):  # another process of this host listens there
+    elif may_be_leader:
+        with contextlib.suppress(RendezvousError):  # another process of this host listens there
             acceptor.add(listen_for_calls(terms.port))
-    dialling = asyncio.ensure_future(_dial_chair(terms, notify))
+    dialling = asyncio.ensure_future(_dial_leader(terms, notify))
     try:
         await asyncio.wait([found, dialling], return_when=asyncio.FIRST_COMPLETED)
     finally:
@@ -83,12 +83,12 @@ async def _find_chair(terms: Terms, notify: Notify, may_be_chair: bool) -> Chann
     return found.result() if found.done() else dialling.result()
 
 
-async def _dial_chair(terms: Terms, notify: Notify) -> Channel:
+async def _dial_leader(terms: Terms, notify: Notify) -> Channel:
     started, where = time.monotonic(), f"{terms.label(0)} at {terms.place}"
     next_notice = FIRST_NOTICE_S
     while True:
         try:
-            return await call(terms.chair_hosts, terms.port, terms)
+            return await call(terms.leader_hosts, terms.port, terms)
         except MismatchError as error:
             raise failure(
                 codes.HOSTS_DISAGREE,
@@ -130,7 +130,7 @@ def _take_part(terms: Terms, loop: BackgroundLoop, channel: Channel, notify: Not
             if isinstance(frame, Conclusion):
                 return frame.payload
             if isinstance(frame, Aborted):
-                raise MeetingError(frame.finding)
+                raise RendezvousError(frame.finding)
             if isinstance(frame, Waiting):
                 notify(printable(frame.text))
             elif isinstance(frame, Welcome):
@@ -143,7 +143,7 @@ def _take_part(terms: Terms, loop: BackgroundLoop, channel: Channel, notify: Not
 
 def _handle(terms: Terms, prober: Prober, request: messages.Request) -> messages.Reply | HostError:
     if isinstance(request, messages.Describe):
-        # Every host has run its own command, so the chair's settings are only the chair's.
+        # Every host has run its own command, so the leader's settings are only the leader's.
         request = messages.Describe({}, terms.given)
     try:
         return prober.handle(request)

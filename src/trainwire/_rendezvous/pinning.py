@@ -1,4 +1,4 @@
-"""Applies a meeting's outcome: to a command that is about to run, or to this very process."""
+"""Applies a rendezvous's outcome: to a command that is about to run, or to this very process."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from trainwire._boot._trainwire_hooks import pin_frameworks
-from trainwire._control.gathering import Wishes, launch_environ
-from trainwire._control.meet import Outcome, meet
 from trainwire._launchers.deepspeed import through_exec
 from trainwire._launchers.discover import discover
 from trainwire._launchers.job import LaunchedJob, UnmeasurableError
 from trainwire._launchers.schedulers import Flags
+from trainwire._launchers.terms import SECRET_VARIABLE, Notify
 from trainwire._launchers.torchrun import NO_SHARED_STORE
-from trainwire._net.meeting.terms import SECRET_VARIABLE, Notify
 from trainwire._net.pin import OFF_PROXY
 from trainwire._net.settings import forwarded_variables
 from trainwire._ports import obey_rules
+from trainwire._rendezvous.hold import Wishes, launch_environ
+from trainwire._rendezvous.outcome import Outcome, meet
 from trainwire._worker.inheritance import DONE_VARIABLE, inherited_variables
 
 

@@ -32,7 +32,7 @@ class Sink(Protocol):
         """`error` is what ended the run."""
 
 
-class Courier:
+class Sender:
     def __init__(self, tracker: str, open_sink: Callable[[], Sink]) -> None:
         """Raises what `open_sink` does, or TimeoutError."""
         self._tracker = tracker

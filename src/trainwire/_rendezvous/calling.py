@@ -1,4 +1,4 @@
-"""Dials a meeting place, listens at one, and introduces this process."""
+"""Dials a rendezvous, listens at one, and introduces this process."""
 
 from __future__ import annotations
 
@@ -12,16 +12,15 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from trainwire._launchers.terms import RendezvousError, Terms
 from trainwire._net.explain.confinement import port_in_use
 from trainwire._net.inventory import describe_host
-from trainwire._net.meeting.channel import HANDSHAKE_S, Channel, Join, MismatchError, use_small_packets
-from trainwire._net.meeting.devices import describe_devices
-from trainwire._net.meeting.terms import MeetingError, Terms
-from trainwire._net.names import resolve
+from trainwire._net.names import LOOKUP_S, resolve
 from trainwire._net.probe import sockets
 from trainwire._net.report import Settings, parse_ip
+from trainwire._rendezvous.channel import HANDSHAKE_S, Channel, Join, MismatchError, use_small_packets
+from trainwire._rendezvous.devices import describe_devices
 
-LOOKUP_S = 3.0
 OCCUPIED = "something other than trainwire listens there; has the job started already?"
 _CONNECT_S = 2.5
 _PROCESS = secrets.token_hex(8)
@@ -31,14 +30,16 @@ def process_id() -> str:
     return f"{_PROCESS}-{os.getpid()}"
 
 
-def introduce(terms: Terms, sees_chair_as: str = "") -> Join:
+def introduce(terms: Terms, sees_leader_as: str = "") -> Join:
     host = describe_host(Settings())
     # No one of these tells machines apart: clones share names, and containers share boot ids.
     # Link-local addresses come and go with containers.
     lasting = [address.ip for address in host.addresses if not parse_ip(address.ip).is_link_local]
     machine = hashlib.sha256(repr((host.network_stack, host.name, lasting)).encode()).hexdigest()
     devices = describe_devices(os.environ)
-    return Join(terms.size, terms.rank, terms.job, host.name, machine, process_id(), sees_chair_as, terms.note, devices)
+    return Join(
+        terms.size, terms.rank, terms.job, host.name, machine, process_id(), sees_leader_as, terms.note, devices
+    )
 
 
 def listen_for_calls(port: int) -> socket.socket:
@@ -47,7 +48,7 @@ def listen_for_calls(port: int) -> socket.socket:
     except OSError as error:
         finding = port_in_use(socket.gethostname(), port)
         in_use = error.errno == errno.EADDRINUSE
-        raise MeetingError(finding if in_use else replace(finding, cause=f"{error.strerror}.")) from None
+        raise RendezvousError(finding if in_use else replace(finding, cause=f"{error.strerror}.")) from None
 
 
 async def call(hosts: Sequence[str], port: int, terms: Terms) -> Channel:
@@ -80,7 +81,7 @@ async def _call_address(ip: str, port: int, terms: Terms) -> Channel:
             await asyncio.wait_for(channel.authenticate(terms, as_caller=True), HANDSHAKE_S)
         except (ConnectionResetError, asyncio.TimeoutError):
             raise ConnectionError(OCCUPIED) from None
-        if terms.rank != 0 and not channel.peer_is_chair:
+        if terms.rank != 0 and not channel.peer_is_leader:
             raise ConnectionError(f"a process answers there that is not {terms.label(0)} either")
         return channel
     except BaseException:

@@ -13,22 +13,22 @@ import msgspec
 
 from trainwire._config import NetworkConfig
 from trainwire._launchers.job import LaunchedJob
+from trainwire._launchers.terms import ANY_RANK, LeaderIsHereError, Notify, RendezvousError, Terms, failure
 from trainwire._launchers.tf_config import check_lists_agree
 from trainwire._net.explain import codes
-from trainwire._net.meeting.calling import LOOKUP_S, listen_for_calls
-from trainwire._net.meeting.chair import Chair, convene
-from trainwire._net.meeting.member import attend
-from trainwire._net.meeting.terms import ANY_RANK, ChairIsHereError, MeetingError, Notify, Terms, failure
-from trainwire._net.names import resolve
+from trainwire._net.names import LOOKUP_S, resolve
 from trainwire._net.probe.sockets import can_bind
 from trainwire._net.report import Backend, Record, Report
 from trainwire._net.settings import PORTS_VARIABLE, forwarded_variables, own_settings
 from trainwire._net.survey import survey
+from trainwire._rendezvous.calling import listen_for_calls
+from trainwire._rendezvous.leader import Leader, lead_rendezvous
+from trainwire._rendezvous.member import attend
 
 TRAIN = "train"  # any other purpose is a style of the doctor's
 _SAME_RANGE = " The default port follows from the range of ports, so give all the same range, or name a port."
 
-Lead = Callable[[Chair, Report, Sequence[str]], Sequence[bytes]]
+Lead = Callable[[Leader, Report, Sequence[str]], Sequence[bytes]]
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def launch_environ(network: NetworkConfig) -> dict[str, str]:
     return {**os.environ, **({PORTS_VARIABLE: f"{ports[0]}-{ports[1]}"} if ports else {})}
 
 
-def hold_meeting(job: LaunchedJob, wishes: Wishes, purpose: str, lead: Lead, notify: Notify) -> bytes:
+def hold_rendezvous(job: LaunchedJob, wishes: Wishes, purpose: str, lead: Lead, notify: Notify) -> bytes:
     """`lead` runs on rank 0, and gets each rank's purpose. Returns this rank's share of its answers."""
     forwarded_variables(os.environ)  # refuses a malformed setting before any host is kept waiting
     given = wishes.network._settings()
@@ -60,36 +60,36 @@ def hold_meeting(job: LaunchedJob, wishes: Wishes, purpose: str, lead: Lead, not
     note = msgspec.msgpack.encode(_Note(purpose, wishes.backend, seats, has_range))
     advice = job.terms.how_to_start + _SAME_RANGE * has_range
     terms = replace(job.terms, note=note, timeout_s=wishes.timeout_s, given=given, how_to_start=advice)
-    terms, listener = _take_chair_if_due(terms, notify) if terms.rank == ANY_RANK else (terms, None)
+    terms, listener = _lead_if_due(terms, notify) if terms.rank == ANY_RANK else (terms, None)
     if terms.rank:
-        with contextlib.suppress(ChairIsHereError):
-            return attend(terms, notify, may_be_chair=has_range and terms.rank == ANY_RANK)
+        with contextlib.suppress(LeaderIsHereError):
+            return attend(terms, notify, may_be_leader=has_range and terms.rank == ANY_RANK)
         terms = replace(terms, rank=0)
 
-    with convene(terms, notify, listener) as chair:
-        notes = _checked_notes(chair)
+    with lead_rendezvous(terms, notify, listener) as leader:
+        notes = _checked_notes(leader)
         backend = next((note.backend for note in notes if note.backend), "grpc" if job.is_tensorflow else None)
         if backend == "grpc":
-            ports = tensorflow_ports(chair, terms)
-            chair.contacts = [
+            ports = tensorflow_ports(leader, terms)
+            leader.contacts = [
                 contact
                 if notes[ranks[0]].has_range and not seats
                 else replace(contact, job_ports=tuple(ports[rank] for rank in ranks))
-                for contact, ranks in zip(chair.contacts, chair.ranks_of_host, strict=True)
+                for contact, ranks in zip(leader.contacts, leader.ranks_of_host, strict=True)
             ]
-        return chair.conclude(lead(chair, survey(chair, backend, given), [note.purpose for note in notes]))
+        return leader.conclude(lead(leader, survey(leader, backend, given), [note.purpose for note in notes]))
 
 
-def tensorflow_ports(chair: Chair, terms: Terms) -> list[int]:
+def tensorflow_ports(leader: Leader, terms: Terms) -> list[int]:
     """By rank. A host that has a range takes others, unless TF_CONFIG lists them."""
     if terms.seats:
         return [seat.port for seat in terms.seats]
-    return [terms.port + chair.ranks_of_host[host].index(rank) for rank, host in enumerate(chair.host_of_rank)]
+    return [terms.port + leader.ranks_of_host[host].index(rank) for rank, host in enumerate(leader.host_of_rank)]
 
 
-def _take_chair_if_due(terms: Terms, notify: Notify) -> tuple[Terms, socket.socket | None]:
-    """Where ranks are not given, the first process on the endpoint's own host takes the chair."""
-    name, deadline = terms.chair_hosts[0], time.monotonic() + terms.timeout_s
+def _lead_if_due(terms: Terms, notify: Notify) -> tuple[Terms, socket.socket | None]:
+    """Where ranks are not given, the first process on the endpoint's own host becomes the leader."""
+    name, deadline = terms.leader_hosts[0], time.monotonic() + terms.timeout_s
     ips = ("127.0.0.1",) if name == socket.gethostname() else resolve(name, LOOKUP_S)
     if not ips:
         notify(f"waiting up to {terms.timeout_s:.0f} s for the name {name} to resolve")
@@ -97,24 +97,24 @@ def _take_chair_if_due(terms: Terms, notify: Notify) -> tuple[Terms, socket.sock
         time.sleep(1)
         ips = resolve(name, LOOKUP_S)
     if any(map(can_bind, ips or ())):
-        with contextlib.suppress(MeetingError):
+        with contextlib.suppress(RendezvousError):
             return replace(terms, rank=0), listen_for_calls(terms.port)
     return terms if ips else replace(terms, timeout_s=1.0), None
 
 
-def _checked_notes(chair: Chair) -> list[_Note]:
-    notes = [_read_note(join.note) for join in chair.joins]
+def _checked_notes(leader: Leader) -> list[_Note]:
+    notes = [_read_note(join.note) for join in leader.joins]
     first = notes[0]
-    for join, note in zip(chair.joins, notes, strict=True):
+    for join, note in zip(leader.joins, notes, strict=True):
         same_purpose = (note.purpose == TRAIN) == (first.purpose == TRAIN)
         if not same_purpose or len(note.seats) != len(first.seats) or len({note.backend, first.backend} - {None}) > 1:
             raise failure(
                 codes.HOSTS_DISAGREE,
-                f"{join.name} and {chair.joins[0].name} run different commands",
+                f"{join.name} and {leader.joins[0].name} run different commands",
                 "One runs the doctor and the other a job, only one has TF_CONFIG, or their backends differ.",
                 "Run the same command on every host.",
             )
-    check_lists_agree([note.seats for note in notes], [join.name for join in chair.joins])
+    check_lists_agree([note.seats for note in notes], [join.name for join in leader.joins])
     return notes
 
 

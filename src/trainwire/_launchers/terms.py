@@ -28,11 +28,11 @@ class Seat:
 @dataclass(frozen=True)
 class Terms:
     size: int
-    rank: int  # ANY_RANK: the chair hands one out
-    chair_hosts: tuple[str, ...]  # names or addresses, any of which may lead to rank 0
+    rank: int  # ANY_RANK: the leader hands one out
+    leader_hosts: tuple[str, ...]  # names or addresses, any of which may lead to rank 0
     port: int
     timeout_s: float = 60.0
-    note: bytes = b""  # for the chair's caller to read
+    note: bytes = b""  # for the leader's caller to read
     given: Settings = NO_SETTINGS  # by this process's flags or config
     job: str = ""  # the launcher's id for the job, where it has one
     enough: int = 0  # an elastic job starts with this many, after a last call
@@ -43,7 +43,7 @@ class Terms:
 
     @property
     def place(self) -> str:
-        return endpoint(self.chair_hosts[0], self.port)
+        return endpoint(self.leader_hosts[0], self.port)
 
     @property
     def is_elastic(self) -> bool:
@@ -57,7 +57,7 @@ class Terms:
         return [self.suspicion, *steps] if self.suspicion else steps
 
 
-class MeetingError(Exception):
+class RendezvousError(Exception):
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding.headline)
         self.finding = finding
@@ -67,9 +67,9 @@ class AlreadyRunningError(Exception):
     """The launcher of an elastic job holds the port, and admits latecomers itself."""
 
 
-class ChairIsHereError(Exception):
-    """A member's call for the chair arrived at this host."""
+class LeaderIsHereError(Exception):
+    """A member's call for the leader arrived at this host."""
 
 
-def failure(code: str, headline: str, cause: str, *fixes: str, tried: tuple[str, ...] = ()) -> MeetingError:
-    return MeetingError(Finding(code, headline, cause, tuple(map(Fix, fixes)), tried=tried))
+def failure(code: str, headline: str, cause: str, *fixes: str, tried: tuple[str, ...] = ()) -> RendezvousError:
+    return RendezvousError(Finding(code, headline, cause, tuple(map(Fix, fixes)), tried=tried))

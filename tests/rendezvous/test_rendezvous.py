@@ -40,16 +40,16 @@ def test_host_counts_that_differ(lab):
     assert_all_fail_with([doctor(head, 2, 0), doctor(second, 3, 1)], "node1 counts 2", "counts 3", "(hosts-disagree)")
 
 
-def test_strays_and_wrong_secrets_are_turned_away_and_the_meeting_goes_on(lab):
+def test_strays_and_wrong_secrets_are_turned_away_and_the_rendezvous_goes_on(lab):
     head, second = networks.lan(lab)
-    chair = doctor(head, 2, 0, TRAINWIRE_SECRET="ours")
+    leader = doctor(head, 2, 0, TRAINWIRE_SECRET="ours")
     eventually(lambda: "29500" in head.sh("ss -ltn"))
     second.run(["bash", "-c", "head -c 3000000 /dev/urandom >/dev/tcp/10.77.0.1/29500"])
     second.start(["bash", "-c", "exec 3<>/dev/tcp/10.77.0.1/29500; sleep 60"])
     assert_all_fail_with([doctor(second, 2, 1)], "has another TRAINWIRE_SECRET")
     assert_all_fail_with([doctor(second, 2, 1, TRAINWIRE_SECRET="theirs")], "has another TRAINWIRE_SECRET")
     assert doctor(second, 2, 1, TRAINWIRE_SECRET="ours").wait().code == 0
-    assert chair.wait().code == 0
+    assert leader.wait().code == 0
 
 
 def test_a_port_in_use_is_named(lab):

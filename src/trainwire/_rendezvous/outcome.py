@@ -1,4 +1,4 @@
-"""Turns a meeting's report into each process's placing."""
+"""Turns a rendezvous's report into each process's placing."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import msgspec
 
-from trainwire._control.gathering import TRAIN, Wishes, hold_meeting, tensorflow_ports
 from trainwire._errors import NetworkError
 from trainwire._launchers.job import LaunchedJob, Placing
+from trainwire._launchers.terms import AlreadyRunningError, Notify, RendezvousError, Terms
 from trainwire._net import messages
 from trainwire._net.choose import Choice
 from trainwire._net.explain import codes
@@ -19,16 +19,15 @@ from trainwire._net.explain.render import describe_choice
 from trainwire._net.explain.verdict import Verdict, judge
 from trainwire._net.explain.words import count
 from trainwire._net.inventory import describe_host
-from trainwire._net.meeting.calling import LOOKUP_S
-from trainwire._net.meeting.chair import Chair
-from trainwire._net.meeting.terms import AlreadyRunningError, MeetingError, Notify, Terms
-from trainwire._net.names import resolve
+from trainwire._net.names import LOOKUP_S, resolve
 from trainwire._net.nat import lookalikes, outside_address
 from trainwire._net.pin import OFF_PROXY, Pin, pin_for, unmeasured_pin
 from trainwire._net.probe.sockets import route_source
 from trainwire._net.report import Record, Report, parse_ip
 from trainwire._net.settings import read_settings
 from trainwire._net.survey import ask
+from trainwire._rendezvous.hold import TRAIN, Wishes, hold_rendezvous, tensorflow_ports
+from trainwire._rendezvous.leader import Leader
 
 # TF_CONFIG for more would not fit the 128 KiB that Linux allows one variable.
 _MAX_TF_TASKS = 2000
@@ -52,16 +51,16 @@ def meet(job: LaunchedJob, wishes: Wishes, notify: Notify) -> Outcome:
     if job.alone:
         return Outcome(Placing(0, 1, 0, 1, 0, _NO_PIN, "", (), ()))
 
-    def lead(chair: Chair, report: Report, purposes: Sequence[str]) -> list[bytes]:
-        if len(chair.joins) == 1 < job.terms.size:  # loopback would shut out the hosts that join later
+    def lead(leader: Leader, report: Report, purposes: Sequence[str]) -> list[bytes]:
+        if len(leader.joins) == 1 < job.terms.size:  # loopback would shut out the hosts that join later
             return [msgspec.msgpack.encode(_unmeasured(job.terms, wishes, 0, "no other host has come yet"))]
-        return [msgspec.msgpack.encode(outcome) for outcome in _outcomes(chair, job, judge(report))]
+        return [msgspec.msgpack.encode(outcome) for outcome in _outcomes(leader, job, judge(report))]
 
     try:
-        outcome = msgspec.msgpack.decode(hold_meeting(job, wishes, TRAIN, lead, notify), type=Outcome)
+        outcome = msgspec.msgpack.decode(hold_rendezvous(job, wishes, TRAIN, lead, notify), type=Outcome)
     except AlreadyRunningError:
         outcome = _unmeasured(job.terms, wishes, 1, "the job is running already")
-    except MeetingError as error:
+    except RendezvousError as error:
         raise judge(Report("gloo", (), aborted=error.finding)).error() from None
     if outcome.placing is None:
         raise NetworkError(outcome.error, outcome.code)
@@ -72,7 +71,7 @@ def meet(job: LaunchedJob, wishes: Wishes, notify: Notify) -> Outcome:
 
 def _unmeasured(terms: Terms, wishes: Wishes, rank: int, because: str) -> Outcome:
     """For a host of an elastic job with nobody to measure against: the address that leads to the rendezvous."""
-    store_ip = next(iter(resolve(terms.chair_hosts[0], LOOKUP_S) or ()), "127.0.0.1")
+    store_ip = next(iter(resolve(terms.leader_hosts[0], LOOKUP_S) or ()), "127.0.0.1")
     host = describe_host(read_settings(os.environ, wishes.network._settings()))
     if host.lacks_library:
         raise judge(Report("gloo", (host,), aborted=library_missing([host]))).error()
@@ -83,10 +82,10 @@ def _unmeasured(terms: Terms, wishes: Wishes, rank: int, because: str) -> Outcom
     return Outcome(Placing(rank, 1, 0, 1, rank, pin, store_ip, (), ()), (line,))
 
 
-def _outcomes(chair: Chair, job: LaunchedJob, verdict: Verdict) -> list[Outcome]:
+def _outcomes(leader: Leader, job: LaunchedJob, verdict: Verdict) -> list[Outcome]:
     if verdict.choice and job.terms.is_elastic:  # all need as many devices, and a latecomer is not measured
         verdict = replace(verdict, choice=verdict.choice.on_one_network())
-    report, choice, size = verdict.report, verdict.choice, len(chair.joins)
+    report, choice, size = verdict.report, verdict.choice, len(leader.joins)
     error = verdict.error() if verdict.diagnosis.findings else NetworkError("")
     if choice:
         pins = [pin_for(report, choice, host) for host in range(len(report.hosts))]
@@ -102,59 +101,59 @@ def _outcomes(chair: Chair, job: LaunchedJob, verdict: Verdict) -> list[Outcome]
     else:
         return [Outcome(None, error=str(error), code=error.code)] * size
 
-    ips = _task_ips(chair, choice) if choice and size <= _MAX_TF_TASKS else [()] * len(pins)
-    ports = _task_ports(chair, job.terms, pins) if ips[0] else ()
-    store_ips, doubt = _store_ips(chair, verdict), verdict.doubt()
+    ips = _task_ips(leader, choice) if choice and size <= _MAX_TF_TASKS else [()] * len(pins)
+    ports = _task_ports(leader, job.terms, pins) if ips[0] else ()
+    store_ips, doubt = _store_ips(leader, verdict), verdict.doubt()
     outcomes = {}
-    for node, ranks in enumerate(_nodes(chair)):
-        host = chair.host_of_rank[ranks[0]]
+    for node, ranks in enumerate(_nodes(leader)):
+        host = leader.host_of_rank[ranks[0]]
         for local_rank, rank in enumerate(ranks):
             placing = Placing(rank, size, local_rank, len(ranks), node, pins[host], store_ips[host], ips[host], ports)
-            outcomes[rank] = Outcome(placing, lines if rank == chair.ranks_of_host[host][0] else (), doubt)
+            outcomes[rank] = Outcome(placing, lines if rank == leader.ranks_of_host[host][0] else (), doubt)
     return [outcomes[rank] for rank in range(size)]
 
 
-def _nodes(chair: Chair) -> list[list[int]]:
+def _nodes(leader: Leader) -> list[list[int]]:
     """The ranks that count as one node. LOCAL_RANK picks a GPU, so it counts only those that choose from the same."""
     nodes: dict[tuple[str, str], list[int]] = {}
-    for rank, join in enumerate(chair.joins):
+    for rank, join in enumerate(leader.joins):
         nodes.setdefault((join.machine, join.devices), []).append(rank)
     return list(nodes.values())
 
 
-def _task_ips(chair: Chair, choice: Choice) -> list[tuple[str, ...]]:
+def _task_ips(leader: Leader, choice: Choice) -> list[tuple[str, ...]]:
     """By host: where it dials each rank. TensorFlow listens everywhere, so NAT needs no more than this."""
     picks = choice.meshes[0].picks
     if not any(pick.is_translated for pick in picks):
-        return [tuple(picks[host].address.ip for host in chair.host_of_rank)] * len(picks)
+        return [tuple(picks[host].address.ip for host in leader.host_of_rank)] * len(picks)
     views = [[outside_address(pick, caller) or pick.address.ip for pick in picks] for caller in range(len(picks))]
     for host in lookalikes(picks):
         views[host][host] = _LOOPBACK[picks[host].address.family]
-    return [tuple(view[host] for host in chair.host_of_rank) for view in views]
+    return [tuple(view[host] for host in leader.host_of_rank) for view in views]
 
 
-def _task_ports(chair: Chair, terms: Terms, pins: Sequence[Pin]) -> tuple[int, ...]:
-    ports = tensorflow_ports(chair, terms)
+def _task_ports(leader: Leader, terms: Terms, pins: Sequence[Pin]) -> tuple[int, ...]:
+    ports = tensorflow_ports(leader, terms)
     requests = {
-        host: messages.FindPorts(len(chair.ranks_of_host[host]), pin.ports)
+        host: messages.FindPorts(len(leader.ranks_of_host[host]), pin.ports)
         for host, pin in enumerate(pins)
         if pin.ports and not terms.seats
     }
-    for host, found in zip(requests, ask(chair, requests, messages.FoundPorts), strict=True):
-        for rank, port in zip(chair.ranks_of_host[host], found.ports, strict=True):
+    for host, found in zip(requests, ask(leader, requests, messages.FoundPorts), strict=True):
+        for rank, port in zip(leader.ranks_of_host[host], found.ports, strict=True):
             ports[rank] = port
     return tuple(ports)
 
 
-def _store_ips(chair: Chair, verdict: Verdict) -> list[str]:
-    """By host. The meeting has proved the job's port on the address where it took place, so that stays if sound."""
+def _store_ips(leader: Leader, verdict: Verdict) -> list[str]:
+    """By host. The rendezvous has proved the job's port on the address where it took place, so that stays if sound."""
     if not verdict.choice:
-        return [""] * len(chair.ranks_of_host)
+        return [""] * len(leader.ranks_of_host)
     pick = verdict.choice.meshes[0].picks[0]
     links = {(link.source, link.ip): link for link in verdict.report.links if link.target == 0}
     ips = [_LOOPBACK[pick.address.family] if 0 in lookalikes(verdict.choice.picks) else pick.address.ip]
-    for host, ranks in enumerate(chair.ranks_of_host[1:], 1):
-        met_at = chair.joins[ranks[0]].sees_chair_as
+    for host, ranks in enumerate(leader.ranks_of_host[1:], 1):
+        met_at = leader.joins[ranks[0]].sees_leader_as
         is_sound = (host, met_at) in links and links[host, met_at].ok
         ips.append(met_at if is_sound or host in pick.blocked or outside_address(pick, host) else pick.address.ip)
     return ips

@@ -1,4 +1,4 @@
-"""Rank 0's side of a meeting."""
+"""Rank 0's side of a rendezvous."""
 
 from __future__ import annotations
 
@@ -9,46 +9,46 @@ import socket
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from trainwire._launchers.terms import ANY_RANK, Notify, RendezvousError, Terms, failure
 from trainwire._net import messages
 from trainwire._net.explain import codes
-from trainwire._net.meeting.calling import listen_for_calls
-from trainwire._net.meeting.channel import Aborted, Conclusion, Frame, HostError, Welcome, probe_secret
-from trainwire._net.meeting.lobby import Lobby, Member, tell
-from trainwire._net.meeting.terms import ANY_RANK, MeetingError, Notify, Terms, failure
 from trainwire._net.probe.background import BackgroundLoop
 from trainwire._net.probe.prober import Prober
 from trainwire._net.report import parse_ip
 from trainwire._net.survey import REPLY_DEADLINE_S, Contact
+from trainwire._rendezvous.admission import Admission, Member, tell
+from trainwire._rendezvous.calling import listen_for_calls
+from trainwire._rendezvous.channel import Aborted, Conclusion, Frame, HostError, Welcome, probe_secret
 
 
 @contextlib.contextmanager
-def convene(terms: Terms, notify: Notify, listener: socket.socket | None = None) -> Iterator[Chair]:
-    """Yields once all members are in. A MeetingError, from here or from the block, reaches them all."""
-    seed, lobby = os.urandom(32), Lobby(terms, notify)
+def lead_rendezvous(terms: Terms, notify: Notify, listener: socket.socket | None = None) -> Iterator[Leader]:
+    """Yields once all members are in. A RendezvousError, from here or from the block, reaches them all."""
+    seed, admission = os.urandom(32), Admission(terms, notify)
     prober = Prober(probe_secret(terms.secret, seed))
     with contextlib.closing(BackgroundLoop()) as loop, contextlib.closing(prober):
         try:
             if terms.size > 1:
-                loop.run(lobby.fill(listener or listen_for_calls(terms.port)))
-            loop.run(lobby.tell_all(Welcome(seed)))
-            yield Chair(terms, lobby, loop, prober)
-        except MeetingError as error:
-            loop.run(lobby.tell_all(Aborted(error.finding)))
+                loop.run(admission.fill(listener or listen_for_calls(terms.port)))
+            loop.run(admission.tell_all(Welcome(seed)))
+            yield Leader(terms, admission, loop, prober)
+        except RendezvousError as error:
+            loop.run(admission.tell_all(Aborted(error.finding)))
             raise
         finally:
-            for member in lobby.members.values():
+            for member in admission.members.values():
                 member.channel.sock.close()
 
 
-class Chair:
+class Leader:
     """A `Cluster` for the survey, in which the lowest rank on each machine stands for it."""
 
-    def __init__(self, terms: Terms, lobby: Lobby, loop: BackgroundLoop, prober: Prober) -> None:
+    def __init__(self, terms: Terms, admission: Admission, loop: BackgroundLoop, prober: Prober) -> None:
         self._terms = terms
-        self._members = dict(enumerate(_in_rank_order(lobby), 1))
+        self._members = dict(enumerate(_in_rank_order(admission), 1))
         self._loop = loop
         self._prober = prober
-        self.joins = [lobby.own, *(member.join for member in self._members.values())]
+        self.joins = [admission.own, *(member.join for member in self._members.values())]
         hosts = {machine: index for index, machine in enumerate(dict.fromkeys(join.machine for join in self.joins))}
         self.host_of_rank = [hosts[join.machine] for join in self.joins]
         self.ranks_of_host: list[list[int]] = [[] for _ in hosts]
@@ -56,9 +56,9 @@ class Chair:
             self.ranks_of_host[host].append(rank)
 
         others = [self._members[ranks[0]] for ranks in self.ranks_of_host[1:]]
-        known_as = [others[0].join.sees_chair_as if others else "", *(member.channel.peer_ip for member in others)]
+        known_as = [others[0].join.sees_leader_as if others else "", *(member.channel.peer_ip for member in others)]
         self.contacts = [Contact(_valid_ip(ip), (terms.port,)) for ip in known_as]
-        dialled = dict.fromkeys(_valid_ip(member.join.sees_chair_as) for member in others)
+        dialled = dict.fromkeys(_valid_ip(member.join.sees_leader_as) for member in others)
         self.contacts[0] = replace(self.contacts[0], also_known_as=tuple(filter(None, list(dialled)[1:])))
 
     def exchange(self, requests: Mapping[int, messages.Request]) -> Mapping[int, messages.Reply]:
@@ -97,11 +97,11 @@ class Chair:
         )
 
 
-def _in_rank_order(lobby: Lobby) -> list[Member]:
+def _in_rank_order(admission: Admission) -> list[Member]:
     """Ranks that are handed out run on through each host, as frameworks that compute them from LOCAL_RANK expect."""
-    members = [member for _, member in sorted(lobby.members.items())]
+    members = [member for _, member in sorted(admission.members.items())]
     if all(member.join.rank == ANY_RANK for member in members):
-        members.sort(key=lambda member: (member.join.machine != lobby.own.machine, member.join.machine))
+        members.sort(key=lambda member: (member.join.machine != admission.own.machine, member.join.machine))
     return members
 
 

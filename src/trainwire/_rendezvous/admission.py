@@ -10,13 +10,13 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from trainwire._launchers.terms import ANY_RANK, Notify, RendezvousError, Terms, failure
 from trainwire._net.explain import codes
 from trainwire._net.explain.words import listing, printable
-from trainwire._net.meeting.calling import call, introduce, process_id
-from trainwire._net.meeting.channel import HANDSHAKE_S, Aborted, Channel, Frame, Join, MismatchError, Waiting
-from trainwire._net.meeting.terms import ANY_RANK, MeetingError, Notify, Terms, failure
 from trainwire._net.probe import sockets
 from trainwire._net.probe.background import cancel
+from trainwire._rendezvous.calling import call, introduce, process_id
+from trainwire._rendezvous.channel import HANDSHAKE_S, Aborted, Channel, Frame, Join, MismatchError, Waiting
 
 FIRST_NOTICE_S = 3.0
 NOTICE_EVERY_S = 20.0
@@ -36,22 +36,22 @@ class Member:
         return printable(f"{self.join.name} ({self.channel.peer_ip})")
 
 
-class Lobby:
+class Admission:
     def __init__(self, terms: Terms, notify: Notify) -> None:
         self.members: dict[int, Member] = {}
         self.own = introduce(terms)
         self._terms = terms
         self._notify = notify
         self._changed = asyncio.Event()
-        self._error: MeetingError | None = None
+        self._error: RendezvousError | None = None
         self._turned_away: list[str] = []
 
     async def fill(self, listener: socket.socket) -> None:
-        """Raises MeetingError. The port is free again when it returns."""
+        """Raises RendezvousError. The port is free again when it returns."""
         terms = self._terms
         acceptor = sockets.Acceptor(self._answer, HANDSHAKE_S)
         acceptor.add(listener)
-        places = [(terms.chair_hosts, terms.port), *(((seat.host,), seat.port) for seat in terms.seats[1:])]
+        places = [(terms.leader_hosts, terms.port), *(((seat.host,), seat.port) for seat in terms.seats[1:])]
         calls = [asyncio.ensure_future(self._reach_out(rank, *place)) for rank, place in enumerate(places)]
         try:
             await self._wait_for_all()
@@ -114,13 +114,13 @@ class Lobby:
             with contextlib.suppress(OSError):
                 channel = await call(hosts, port, self._terms)
                 with channel.sock:
-                    if not channel.peer_is_chair:
+                    if not channel.peer_is_leader:
                         await self._admit(channel)
                         continue
                     await channel.send(self.own)
                     answer = await channel.receive(HANDSHAKE_S)
                 if isinstance(answer, Aborted):
-                    self._error = MeetingError(answer.finding)
+                    self._error = RendezvousError(answer.finding)
                     self._changed.set()
 
     async def _admit(self, channel: Channel) -> None:
@@ -149,7 +149,7 @@ class Lobby:
             self._turned_away.append(text)
             self._notify(text)
 
-    def _objection(self, member: Member) -> MeetingError | None:
+    def _objection(self, member: Member) -> RendezvousError | None:
         join, terms = member.join, self._terms
         if join.size != terms.size or not ANY_RANK <= join.rank < terms.size:
             return failure(
@@ -169,7 +169,7 @@ class Lobby:
             )
         return None
 
-    def _never_came(self, missing: list[int]) -> MeetingError:
+    def _never_came(self, missing: list[int]) -> RendezvousError:
         terms = self._terms
         present = [f"{terms.label(rank)} on {member}" for rank, member in sorted(self.members.items())]
         return failure(

@@ -65,7 +65,8 @@ def mend(host):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "restarts"), [(10, 0), pytest.param(30, 0, marks=pytest.mark.slow), (14, 3)], ids=str
+    ("seconds", "restarts"),
+    [(14, 3), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(10, 0), (10, 3), (30, 0), (30, 3)])],
 )
 def test_a_host_that_drops_all_packets_for_a_while_costs_no_restart(cluster, tmp_path, seconds, restarts):
     job = Job(cluster, tmp_path, f"--max-restarts={restarts}")
@@ -100,7 +101,7 @@ def test_a_link_that_breaks_is_diagnosed_at_once_and_waited_for(cluster, tmp_pat
     finally:
         mend(cluster.hosts[1])
     output = job.finish_without_a_restart()
-    assert "node1 cannot reach node2" in output
+    assert "warning: Cannot train: node1 and node2 cannot reach each other" in output
     assert "the network is back" in output
 
 
@@ -126,4 +127,4 @@ def test_a_worker_group_names_a_broken_link(cluster):
         output = head.run(["python", write(head.folder / "group.py", GROUP)]).output
     finally:
         mend(second)
-    assert "NetworkError: Cannot train: node2 refuses" in output, output
+    assert "NetworkError: Cannot train: node1 and node2 cannot reach each other" in output, output

@@ -29,6 +29,7 @@ def pytest_configure():
         "TRAINWIRE_OUTSIDE",
         "TRAINWIRE_DEBUG",
         "TRAINWIRE_ENGINE",
+        "TRAINWIRE_HOSTS",
         "TRAINWIRE_SECRET",
         "TRAINWIRE_VERBOSITY",
         "OMP_NUM_THREADS",

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib.util
 import logging
-import os
 import pkgutil
 import sys
 from collections.abc import Sequence
@@ -43,12 +42,6 @@ def script_job(target: str, is_module: bool, arguments: Sequence[str], backend: 
     return Job(_framework(source, backend, scan), pack_function(function, None), str(folder))
 
 
-def limit_threads_as_torchrun(job: Job, workers: int) -> None:
-    """Another number of threads would add floats in another order, and end with other weights."""
-    if isinstance(job.framework, TorchScript) and job.framework.uses_torch and workers > 1:
-        os.environ.setdefault("OMP_NUM_THREADS", "1")
-
-
 def _put_first(folder: Path) -> None:
     """It takes the place of the entry that Python made for this command, unless trainwire itself is found there."""
     is_needed = getattr(sys.flags, "safe_path", False) or Path(sys.path[0], "trainwire") == Path(__file__).parent
@@ -77,7 +70,7 @@ def _framework(source: Path, backend: str | None, scan: Scan) -> Framework:
         if claimed:
             return claimed
     imported = {"tensorflow" if backend == "grpc" else "torch"} if backend else imported_frameworks(text)
-    if imported == {"tensorflow"} or (not imported and not importlib.util.find_spec("torch")):
+    if imported == {"tensorflow"} or (not imported and not scan.uses_torch and _has_only_tensorflow()):
         check_keras(use := keras_use_in_script(text))
         return Tensorflow(use, is_script=True, preload="")
     return TorchScript(
@@ -86,6 +79,10 @@ def _framework(source: Path, backend: str | None, scan: Scan) -> Framework:
         uses_torch=scan.uses_torch or "torch" in imported,
         writes_tf_config=imported != {"torch"},
     )
+
+
+def _has_only_tensorflow() -> bool:
+    return not importlib.util.find_spec("torch") and importlib.util.find_spec("tensorflow") is not None
 
 
 def _preload(scan: Scan) -> str:

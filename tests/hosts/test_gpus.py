@@ -1,6 +1,7 @@
 import pytest
 
-from trainwire._hosts.gpus import number_devices, share_out, visible_gpus
+from trainwire._agent.resources import visible_gpus
+from trainwire._hosts.gpus import number_devices, share_out
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import trainwire
-from trainwire._hosts.gpus import visible_gpus
-from trainwire._hosts.local import usable_cpus
+from trainwire._agent.resources import usable_cpus, visible_gpus
 from trainwire._net.probe.sockets import reserve_ports
 from trainwire.torch import get_device, get_devices, prepare_data_loader, prepare_model
 

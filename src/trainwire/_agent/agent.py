@@ -17,6 +17,7 @@ from pathlib import Path
 from trainwire._agent.pool import WorkerPool
 from trainwire._agent.sources import search_path
 from trainwire._agent.transfer import offer_transfer
+from trainwire._agent.working_directory import Listing
 from trainwire._net.probe import sockets
 from trainwire._net.probe.prober import Prober
 from trainwire._net.report import PortRange
@@ -52,10 +53,7 @@ class HostAgent:
             case requests.Probe():
                 return self._prober.handle(request.request)
             case requests.FindWorkingDirectory():
-                return self._has_working_dir or self._pool is not None or pickle.loads(request.listing).is_here()
-            case requests.MakeWorkingDirectory():
-                self._copy = _lasting_folder()
-                return os.fsencode(self._copy)
+                return self._find_working_directory(pickle.loads(request.listing))
             case requests.Prepare():
                 return self._prepare(pickle.loads(request.spec))
             case requests.OpenStore():
@@ -105,6 +103,14 @@ class HostAgent:
         self._end_workers()
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _find_working_directory(self, listing: Listing) -> tuple[bytes, list[bytes]] | None:
+        if self._has_working_dir or self._pool is not None or listing.is_here():
+            return None
+        if listing.excess():
+            return b"", []
+        self._copy = listing.kept_copy() if listing.key else _lasting_folder()
+        return os.fsencode(self._copy), list(map(os.fsencode, listing.lacking_in(self._copy)))
 
     def _prepare(self, spec: HostSpec) -> tuple[bool, bytes]:
         """Has the framework imported, unless it is. Says if this host sees the run, and where it takes checkpoints."""

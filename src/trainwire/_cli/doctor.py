@@ -17,8 +17,9 @@ from trainwire._cli.common import (
     network_config,
     notify,
 )
+from trainwire._cli.hosts import add_ssh_options, host_settings
 from trainwire._cli.page_file import check_page_path, write_page
-from trainwire._config import ENGINES, NetworkConfig
+from trainwire._config import ENGINES, NetworkConfig, RunConfig
 
 if TYPE_CHECKING:
     from trainwire._rendezvous.doctor import Answer, Doctor
@@ -35,6 +36,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print a versioned report")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page, for whoever runs the cluster")
     parser.add_argument("-v", "--verbose", action="store_true", help="show every address and link")
+    add_ssh_options(parser)
     add_host_options(parser, timeout_s=60)
     add_network_options(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -51,8 +53,9 @@ def run(arguments: argparse.Namespace) -> int:
     flags, command = flags_of(arguments), command_words(arguments.command)
     network = network_config(arguments)
     on_hosts = bool(command) or any(value is not None for value in vars(flags).values())
-    if sum(map(bool, (on_hosts, arguments.address, arguments.saved))) > 1:
-        raise ValueError("give only one of --address, --from, and a description of plain hosts")
+    over_ssh = arguments.hosts or arguments.hostfile
+    if sum(map(bool, (on_hosts, over_ssh, arguments.address, arguments.saved))) > 1:
+        raise ValueError("give only one of --hosts, --address, --from, and a description of plain hosts")
     if arguments.engine and (on_hosts or arguments.address or arguments.saved):
         raise ValueError("--engine cannot go with --address, --from, or a description of plain hosts")
     if arguments.saved and (arguments.backend or network != NetworkConfig()):
@@ -68,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
         answer = doctor.explain(load(arguments.saved))
     elif arguments.address:
         answer = doctor.examine_ray(arguments.address)
-    elif not on_hosts and (arguments.engine or os.environ.get("RAY_ADDRESS")):
+    elif not on_hosts and (over_ssh or arguments.engine or os.environ.get("RAY_ADDRESS")):
         answer = _examine_engine(doctor, arguments)
     elif job := discover(flags, command, launch_environ(network)):
         answer = doctor.examine_hosts(job, arguments.timeout)
@@ -87,9 +90,10 @@ def _examine_engine(doctor: Doctor, arguments: argparse.Namespace) -> Answer:
     """The hosts that a run started here would get."""
     from trainwire._hosts.select import select_engine
 
-    choice = select_engine(arguments.engine)
+    config = RunConfig(**host_settings(arguments))
+    choice = select_engine(config.engine, config.hosts)
     if choice.because:
         notify(str(choice))
-    if choice.name == "ray":
-        return doctor.examine_ray(None)
+    if choice.name != "local":
+        return doctor.examine_engine(choice, config.worker_runtime_env)
     return doctor.examine_hosts(None, arguments.timeout)

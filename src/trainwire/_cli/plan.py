@@ -7,7 +7,10 @@ import argparse
 import json
 from typing import TYPE_CHECKING, Any
 
-from trainwire._cli.scaling import add_scaling_options, scaling_config
+from trainwire._cli.common import notify
+from trainwire._cli.hosts import add_ssh_options, host_settings
+from trainwire._cli.scaling import add_scaling_options, left_open, scaling_config
+from trainwire._config import RunConfig
 
 if TYPE_CHECKING:
     from trainwire._hosts.forecast import Forecast
@@ -25,6 +28,7 @@ _OUTLOOKS = {
 
 def add_to(parser: argparse.ArgumentParser) -> None:
     add_scaling_options(parser)
+    add_ssh_options(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.set_defaults(run=run)
 
@@ -32,7 +36,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from trainwire._hosts.forecast import forecast
 
-    outcome = forecast(scaling_config(arguments), arguments.engine)
+    outcome = forecast(scaling_config(arguments), left_open(arguments), RunConfig(**host_settings(arguments)), notify)
     hosts, explanation = _hosts(outcome), outcome.explanation
     if arguments.json:
         document = {"format": 1, "engine": outcome.engine, "outlook": outcome.outlook, "explanation": explanation}

@@ -7,11 +7,12 @@ import argparse
 import os
 
 from trainwire._cli.common import add_network_options, command_words, network_config, seconds
-from trainwire._cli.scaling import add_scaling_options, scaling_config
+from trainwire._cli.hosts import add_ssh_options, host_settings
+from trainwire._cli.scaling import add_scaling_options, left_open, scaling_config
 from trainwire._config import FailureConfig, RunConfig
 
 NAME = "run"
-HELP = "run a training script on this machine or on Ray"
+HELP = "run a training script on this machine, over SSH or on Ray"
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -36,13 +37,15 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         help="how long to wait for a silent host or network that nothing can replace (default: %(default)g)",
     )
     add_scaling_options(parser, can_wait=True)
+    add_ssh_options(parser)
     add_network_options(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trainwire._script_job import limit_threads_as_torchrun, script_job
+    from trainwire._script_job import script_job
+    from trainwire._supervisor.context import Inputs
     from trainwire._supervisor.run import run_job
     from trainwire._view.console import VERBOSITY_VARIABLE
 
@@ -57,11 +60,9 @@ def run(arguments: argparse.Namespace) -> int:
         failure_config=FailureConfig(
             arguments.max_restarts, hang_timeout_s=arguments.hang_timeout, outage_timeout_s=arguments.outage_timeout
         ),
-        engine=arguments.engine,
         network=network_config(arguments),
+        **host_settings(arguments),
     )
     job = script_job(words[0], arguments.is_module, words[1:], arguments.backend)
-    if arguments.cpus is None:
-        limit_threads_as_torchrun(job, scaling.max_workers)
-    run_job(job, scaling, config)
+    run_job(job, scaling, config, Inputs(left_open=left_open(arguments)))
     return 0

@@ -10,9 +10,14 @@ from trainwire._config import ENGINES, STRATEGIES, ScalingConfig
 
 def add_scaling_options(parser: argparse.ArgumentParser, can_wait: bool = False) -> None:
     group = parser.add_argument_group("placement")
-    group.add_argument("--workers", type=_size, default=1, metavar="N", help="or MIN:MAX, for elastic (default: 1)")
+    group.add_argument(
+        "--workers",
+        type=_size,
+        metavar="N",
+        help="or MIN:MAX, for elastic (default: 1; with --hosts, one for each GPU or host)",
+    )
     group.add_argument("--cpus", type=float, metavar="C", help="CPUs for each worker")
-    group.add_argument("--gpus", type=float, default=0, metavar="G", help="GPUs for each worker (default: none)")
+    group.add_argument("--gpus", type=float, metavar="G", help="GPUs for each worker (default: none; with --hosts, 1)")
     group.add_argument("--resource", type=_pair, action="append", default=[], metavar="NAME=AMOUNT", help="for each")
     group.add_argument("--strategy", type=str.upper, choices=STRATEGIES, default="PACK", help="default: PACK")
     group.add_argument("--workers-per-host", type=whole_number(1, MAX_HOSTS), metavar="N")
@@ -29,9 +34,9 @@ def scaling_config(arguments: argparse.Namespace) -> ScalingConfig:
         resources = {name: float(amount) for name, amount in arguments.resource}
     except ValueError as error:
         raise ValueError(f"--resource: {error}") from None
-    resources = {"GPU": arguments.gpus, **({} if arguments.cpus is None else {"CPU": arguments.cpus}), **resources}
+    resources = {"GPU": arguments.gpus or 0, **({} if arguments.cpus is None else {"CPU": arguments.cpus}), **resources}
     return ScalingConfig(
-        num_workers=arguments.workers,
+        num_workers=arguments.workers or arguments.workers_per_host or 1,
         use_gpu=resources["GPU"] > 0,
         resources_per_worker=resources,
         placement_strategy=arguments.strategy,
@@ -41,6 +46,11 @@ def scaling_config(arguments: argparse.Namespace) -> ScalingConfig:
         workers_per_host=arguments.workers_per_host,
         placement_timeout_s=getattr(arguments, "placement_timeout", None),
     )
+
+
+def left_open(arguments: argparse.Namespace) -> list[str]:
+    """What a list of hosts may decide."""
+    return [name for name in ("workers", "gpus") if getattr(arguments, name) is None]
 
 
 def _size(text: str) -> int | tuple[int, int]:

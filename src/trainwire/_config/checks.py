@@ -7,6 +7,7 @@ import difflib
 import math
 import numbers
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any, TypeVar
 
 C = TypeVar("C")
@@ -73,3 +74,16 @@ def own_config(argument: str, value: Any, kind: type[C]) -> C:
     for name in sorted(given.keys() - fields):
         refuse_if(True, f"{kind.__name__}({name})", "leave it out.")
     return kind(**given)
+
+
+def read_small_file(path: str | Path, origin: str, limit: int) -> str:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(limit + 1)
+    except OSError as error:
+        raise ValueError(f"Cannot read {origin} {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise ValueError(f"Cannot read {origin} {path}: it is not UTF-8 text.") from None
+    if len(text) > limit:
+        raise ValueError(f"Cannot read {origin} {path}: it is longer than {limit} characters.")
+    return text

@@ -8,11 +8,14 @@ from collections.abc import Iterator
 _FLAGS = {
     "exclude_head": "--exclude-head",
     "hang_timeout_s": "--hang-timeout",
+    "hosts": "--hosts",
     "label_selector": "--label",
     "num_workers": "--workers",
     "outage_timeout_s": "--outage-timeout",
     "placement_strategy": "--strategy",
     "placement_timeout_s": "--placement-timeout",
+    "py_executable": "--python",
+    "uv": "--requirements",
     "workers_per_host": "--workers-per-host",
 }
 

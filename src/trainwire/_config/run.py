@@ -15,9 +15,11 @@ from trainwire._config.checks import (
     check_type,
     own_config,
 )
+from trainwire._config.flags import spell
+from trainwire._config.hosts import parse_hosts
 from trainwire._config.network import NetworkConfig
 
-ENGINES = ("local", "ray")
+ENGINES = ("local", "ray", "ssh")
 
 
 @dataclass
@@ -80,8 +82,9 @@ class RunConfig:
     callbacks: Sequence[Any] = None  # type: ignore[assignment]
     worker_runtime_env: Mapping[str, Any] = None  # type: ignore[assignment]
     _: KW_ONLY
-    engine: Literal["local", "ray"] | None = None
+    engine: Literal["local", "ray", "ssh"] | None = None
     network: NetworkConfig | None = None
+    hosts: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         """Fills in what was left None, as Ray's does."""
@@ -110,3 +113,5 @@ class RunConfig:
         if self.engine is not None:
             check_choice("RunConfig(engine={!r})", self.engine, ENGINES)
         check_type("RunConfig(network)", self.network, NetworkConfig)
+        if self.hosts is not None:
+            parse_hosts(self.hosts, spell("hosts", owner="RunConfig"))

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from trainwire._config import ScalingConfig
-from trainwire._hosts.select import open_provider, select_engine
+from trainwire._background import Notify
+from trainwire._config import RunConfig, ScalingConfig
+from trainwire._hosts.provider import Needs
+from trainwire._hosts.select import make_provider, select_engine
 from trainwire._placement.explain import explain_shortfall, note_idle_hosts
 from trainwire._placement.model import Node, Plan, Request
 from trainwire._placement.plan import if_idle, plan
@@ -21,9 +24,10 @@ class Forecast:
     explanation: str
 
 
-def forecast(scaling: ScalingConfig, engine_name: str | None) -> Forecast:
-    choice, request = select_engine(engine_name), Request.of(scaling)
-    with contextlib.closing(open_provider(choice, b"", {}, with_gpus=True)) as provider:
+def forecast(scaling: ScalingConfig, left_open: Collection[str], config: RunConfig, notify: Notify) -> Forecast:
+    choice = select_engine(config.engine, config.hosts)
+    with contextlib.closing(make_provider(choice, Needs(b"", config.worker_runtime_env), notify)) as provider:
+        request = Request.of(provider.open(scaling, left_open))
         cluster = provider.look()
     nodes = cluster.nodes
     if found := plan(request, nodes):

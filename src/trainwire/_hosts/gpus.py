@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-import os
-import subprocess
 from collections.abc import Sequence
 
+from trainwire._placement.model import Resources
 
-def visible_gpus() -> list[str]:
-    """This machine's GPUs, found without starting CUDA."""
-    if "CUDA_VISIBLE_DEVICES" in os.environ:
-        ids = [entry.strip() for entry in os.environ["CUDA_VISIBLE_DEVICES"].split(",")]
-        # CUDA ignores an invalid entry, such as -1, and all that follow it.
-        valid = [entry.isdigit() or entry.startswith(("GPU-", "MIG-")) for entry in ids]
-        return ids[: valid.index(False)] if False in valid else ids
-    try:
-        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-        return subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.split()
-    except (OSError, subprocess.SubprocessError):
-        return []
+
+def gpus_for(bundles: Sequence[Resources], gpus: Sequence[str]) -> list[tuple[str, ...]]:
+    """For each of a host's bundles. Those of the workers come first, and are alike."""
+    each = bundles[0].get("GPU")
+    return (share_out(gpus, bundles.count(bundles[0]), each) if each else None) or [()] * len(bundles)
 
 
 def share_out(gpus: Sequence[str], workers: int, each: float) -> list[tuple[str, ...]] | None:

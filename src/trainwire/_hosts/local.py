@@ -6,14 +6,13 @@ import math
 import os
 import socket
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import psutil
 
+from trainwire._agent.resources import usable_cpus, visible_gpus
 from trainwire._agent.server import AgentServer
-from trainwire._hosts.gpus import share_out, visible_gpus
-from trainwire._hosts.provider import Gpus, HostProvider
-from trainwire._net.inventory import read_kernel_file
+from trainwire._hosts.gpus import gpus_for
+from trainwire._hosts.provider import Gpus, HostProvider, Needs
 from trainwire._net.survey import Contact
 from trainwire._placement.model import Cluster, Node, Resources
 from trainwire._protocol.channel import Stream
@@ -28,31 +27,24 @@ def this_machine(with_gpus: bool) -> Node:
     return Node(_NODE_ID, socket.gethostname(), total, {**total, "CPU": math.inf}, {}, True, Contact())
 
 
-def usable_cpus() -> float:
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # A container sees all of the machine's cores, but is throttled past its quota.
-    version1 = [read_kernel_file(f"/sys/fs/cgroup/cpu/cpu.cfs_{name}_us") for name in ("quota", "period")]
-    quota, period = read_kernel_file("/sys/fs/cgroup/cpu.max").split() or version1
-    return min(cpus, int(quota) / int(period)) if quota.isdigit() else cpus
-
-
 class LocalProvider(HostProvider):
     shares_interpreter = True
 
-    def __init__(self, secret: bytes, runtime_env: Mapping[str, Any], node: Node) -> None:
-        self._secret = secret
-        self._environ = {**os.environ, **(runtime_env.get("env_vars") or {})}
-        self._node = node
+    def __init__(self, needs: Needs) -> None:
+        self._secret = needs.secret
+        self._environ = {**os.environ, **needs.variables}
+        self._node = this_machine(needs.uses_gpus)
         self._agent: AgentServer | None = None
 
     def look(self) -> Cluster:
         return Cluster((self._node,))
 
     def acquire(self, bundles: Mapping[str, Sequence[Resources]], seconds: float) -> dict[str, list[Gpus]]:
-        return {node: self._gpus(on_node) for node, on_node in bundles.items()}
+        gpus = visible_gpus() if self._node.total.get("GPU") else []
+        return {node: gpus_for(on_node, gpus) for node, on_node in bundles.items()}
 
-    def threads_for(self, cpus: float | None, workers: int) -> int:
-        return max(1, int(cpus or self._node.total["CPU"] / workers))
+    def threads_for(self, node: Node, cpus: float | None, workers: int) -> int:
+        return max(1, int(cpus or node.total["CPU"] / workers))
 
     def start_agent(self, node: str) -> Stream:
         self._agent = AgentServer(self._secret, self._environ)
@@ -64,8 +56,3 @@ class LocalProvider(HostProvider):
     def close(self) -> None:
         if self._agent:
             self._agent.stop()
-
-    def _gpus(self, bundles: Sequence[Resources]) -> list[Gpus]:
-        each = bundles[0].get("GPU")
-        workers = bundles.count(bundles[0])
-        return (share_out(visible_gpus(), workers, each) if each else None) or [()] * len(bundles)

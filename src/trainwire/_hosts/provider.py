@@ -2,19 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Literal, Protocol
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
 
+from trainwire._background import Notify
+from trainwire._config import ScalingConfig
 from trainwire._placement.model import Cluster, Node, Request, Resources
 from trainwire._protocol.channel import Stream
 
 Gpus = tuple[str, ...]  # ids as in CUDA_VISIBLE_DEVICES
 
 
+@dataclass(frozen=True)
+class Software:
+    """What each host must have."""
+
+    framework: str = ""  # a module
+    python: str = ""
+    requirements: str = ""  # the text of such a file
+    advice: str = ""  # how this user names a Python
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a run asks of its hosts, whichever they are."""
+
+    secret: bytes
+    runtime_env: Mapping[str, Any] = field(default_factory=dict)
+    uses_gpus: bool = True
+    software: Software = Software()
+    python_version: str = ""  # set where a function travels, whose bytecode only that version runs
+    silence_limit_s: float = 600.0
+
+    @property
+    def variables(self) -> Mapping[str, str]:
+        return self.runtime_env.get("env_vars") or {}
+
+
 class HostProvider(Protocol):
     """Nodes are named by their ids. Calls may block, so the supervisor makes them in the background."""
 
     shares_interpreter: bool  # workers import from the driver's own sys.path, so that no sources need to travel
+    is_shared: bool = False  # other jobs may hold the rest of a host's GPUs
+    keeps_working_directory: bool = False  # hosts keep a copy from run to run, and all files go through the agent
+    notify: Notify = print  # the terminal's at first, and the run's once that has a log
+
+    def open(self, scaling: ScalingConfig, left_open: Collection[str] = ()) -> ScalingConfig:
+        """Reaches the hosts. Fills in "workers" and "gpus" where the user has left them open, and the hosts say."""
+        return scaling
 
     def look(self) -> Cluster:
         """The nodes that can take workers."""
@@ -22,7 +58,7 @@ class HostProvider(Protocol):
     def acquire(self, bundles: Mapping[str, Sequence[Resources]], seconds: float) -> dict[str, list[Gpus]] | None:
         """All of them, with each bundle's GPUs, or nothing."""
 
-    def threads_for(self, cpus: float | None, workers: int) -> int:
+    def threads_for(self, node: Node, cpus: float | None, workers: int) -> int:
         """For each of so many workers on a node, where the user asked for `cpus`."""
 
     def start_agent(self, node: str) -> Stream: ...

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
+from trainwire._background import Notify
 from trainwire._config import ENGINES, RunConfig, ScalingConfig, check_choice
+from trainwire._config.checks import read_small_file
+from trainwire._config.flags import spell
+from trainwire._config.hosts import HOSTS_VARIABLE, SshHost, parse_hosts
 from trainwire._errors import TrainingFailedError
 from trainwire._hosts.local import LocalProvider, this_machine
-from trainwire._hosts.provider import HostProvider
+from trainwire._hosts.provider import HostProvider, Needs, Software
 from trainwire._hosts.ray.connection import (
     address_of_last_start,
     connect_to_ray,
@@ -26,6 +29,8 @@ from trainwire._placement.model import Request
 from trainwire._placement.plan import plan
 
 ENGINE_VARIABLE = "TRAINWIRE_ENGINE"
+_TITLES = {"ray": "Ray", "ssh": "SSH"}
+_MAX_REQUIREMENTS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -34,9 +39,10 @@ class EngineChoice:
     because: str
     hosts: tuple[str, ...] = ()  # those that a job can be placed on
     found_at: str | None = None  # the address of a cluster that nobody asked for by name
+    ssh_hosts: tuple[SshHost, ...] = ()
 
     def __str__(self) -> str:
-        words = ["Ray engine" if self.name == "ray" else "local engine"]
+        words = [f"{_TITLES.get(self.name, self.name)} engine"]
         if self.because:
             words.append(f"({self.because})")
         if self.hosts:
@@ -45,28 +51,43 @@ class EngineChoice:
 
 
 def check_engine(choice: EngineChoice, scaling: ScalingConfig, config: RunConfig) -> None:
-    """Raises ValueError where a local run cannot be what was asked for."""
+    """Raises ValueError where a run without Ray cannot be what was asked for."""
     if choice.name == "ray":
         return
-    if unknown := sorted(config.worker_runtime_env.keys() - {"env_vars"}):
-        raise ValueError(f"RunConfig(worker_runtime_env): only Ray can provide {unknown[0]!r}, and this run is local.")
+    known = {"env_vars"} if choice.name == "local" else {"env_vars", "py_executable", "pip", "uv"}
+    if unknown := sorted(config.worker_runtime_env.keys() - known):
+        who = "only Ray, SSH and Slurm" if unknown[0] in ("py_executable", "pip", "uv") else "only Ray"
+        raise ValueError(
+            f"RunConfig(worker_runtime_env): {who} can provide {unknown[0]!r}, and this run is on the {choice}."
+        )
+    if choice.name != "local":
+        return
     request, nodes = Request.of(scaling), [this_machine(scaling.use_gpu)]
     if not plan(request, nodes):
         raise ValueError(f"This run is local, so the cluster is this machine. {explain_shortfall(request, nodes)}")
 
 
-def select_engine(asked: str | None) -> EngineChoice:
+def select_engine(asked: str | None, hosts: str | Sequence[str] | None = None) -> EngineChoice:
     """Chooses, and connects to Ray if that is the choice."""
-    return with_hosts(choose_engine(asked))
+    return with_hosts(choose_engine(asked, hosts))
 
 
-def choose_engine(asked: str | None) -> EngineChoice:
+def choose_engine(asked: str | None, hosts: str | Sequence[str] | None = None) -> EngineChoice:
     """Looks for a cluster in the order in which `ray.init()` does. It imports no Ray and opens no connection."""
-    if asked:
-        return EngineChoice(asked, f"engine={asked!r}")
-    if name := os.environ.get(ENGINE_VARIABLE):
+    if hosts is not None:
+        if asked not in (None, "ssh"):
+            raise ValueError(
+                f"{spell('hosts')} names hosts to reach over SSH, so it cannot go with the engine {asked!r}."
+            )
+        return EngineChoice("ssh", "", ssh_hosts=parse_hosts(hosts, spell("hosts")))
+    if name := asked or os.environ.get(ENGINE_VARIABLE):
         check_choice(ENGINE_VARIABLE + "={}", name, ENGINES)
-        return EngineChoice(name, f"{ENGINE_VARIABLE}={name}")
+    if name and name != "ssh":
+        return EngineChoice(name, f"engine={asked!r}" if asked else f"{ENGINE_VARIABLE}={name}")
+    if listed := os.environ.get(HOSTS_VARIABLE, "").strip():
+        return EngineChoice("ssh", f"{HOSTS_VARIABLE} is set", ssh_hosts=parse_hosts(listed, HOSTS_VARIABLE))
+    if name:
+        raise ValueError(f"The SSH engine needs a list of hosts: give {spell('hosts')}, or set {HOSTS_VARIABLE}.")
     if ray_is_connected():
         return EngineChoice("ray", "ray.init() was called")
     if os.environ.get("RAY_ADDRESS"):
@@ -83,6 +104,8 @@ def choose_engine(asked: str | None) -> EngineChoice:
 def with_hosts(choice: EngineChoice) -> EngineChoice:
     if choice.name == "local":
         return replace(choice, hosts=(socket.gethostname(),))
+    if choice.name == "ssh":
+        return replace(choice, hosts=tuple(map(str, choice.ssh_hosts)))
     require_ray(choice.because)
     try:
         connect_to_ray(choice.found_at)
@@ -97,10 +120,28 @@ def with_hosts(choice: EngineChoice) -> EngineChoice:
     return replace(choice, hosts=tuple(dict.fromkeys(node.name for node in look().nodes)))
 
 
-def open_provider(choice: EngineChoice, secret: bytes, runtime_env: Mapping[str, Any], with_gpus: bool) -> HostProvider:
+def make_provider(choice: EngineChoice, needs: Needs, notify: Notify) -> HostProvider:
+    """It reaches no host before its `open`."""
     if choice.name == "local":
-        return LocalProvider(secret, runtime_env, this_machine(with_gpus))
-    connect_to_ray()
+        return LocalProvider(needs)
+    if choice.name == "ssh":
+        from trainwire._hosts.ssh import SshProvider
+
+        return SshProvider(choice.ssh_hosts, _with_software(needs), notify)
     from trainwire._hosts.ray.provider import RayProvider
 
-    return RayProvider(secret, runtime_env)
+    return RayProvider(needs.secret, needs.runtime_env)
+
+
+def _with_software(needs: Needs) -> Needs:
+    """Ray's runtime_env has names for a Python and for packages, so other hosts take the same."""
+    given = needs.runtime_env
+    packages = given.get("uv") or given.get("pip") or ()
+    if isinstance(packages, str):
+        requirements = read_small_file(packages, "the requirements", _MAX_REQUIREMENTS)
+    else:
+        requirements = "\n".join(packages.get("packages", ()) if isinstance(packages, Mapping) else packages)
+    python, install = (spell(name, owner="worker_runtime_env") for name in ("py_executable", "uv"))
+    advice = f"Name the right one with {python}, or have one built with {install}."
+    software = Software(needs.software.framework, given.get("py_executable") or "", requirements, advice)
+    return replace(needs, software=software)

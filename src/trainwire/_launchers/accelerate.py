@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from trainwire._config.checks import read_small_file
 from trainwire._launchers.job import (
     DEFAULT_PORT,
     LaunchedJob,
@@ -16,7 +17,6 @@ from trainwire._launchers.job import (
     default_port,
     numbered_terms,
     port_number,
-    read_small_file,
     split_address,
     whole_number,
 )

@@ -7,7 +7,8 @@ import re
 import socket
 from collections.abc import Mapping, Sequence
 
-from trainwire._launchers.job import MAX_MEMBERS, check_rank, read_small_file, short_name, whole_number
+from trainwire._config.checks import read_small_file
+from trainwire._launchers.job import MAX_MEMBERS, check_rank, short_name, whole_number
 from trainwire._launchers.tasks import LaunchedTask, Surroundings, TaskLauncher, size_and_rank
 from trainwire._launchers.terms import ANY_RANK
 

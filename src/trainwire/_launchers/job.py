@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from trainwire._launchers.terms import Terms
 from trainwire._net.pin import Pin
@@ -64,19 +63,6 @@ def whole_number(text: object, origin: str, low: int = 0, high: int = MAX_MEMBER
     if not re.fullmatch(r"[0-9]{1,9}", digits) or not low <= int(digits) <= high:
         raise ValueError(f"{origin} is {text!r}, not a whole number from {low} to {high}.")
     return int(digits)
-
-
-def read_small_file(path: str | Path, origin: str, limit: int) -> str:
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            text = file.read(limit + 1)
-    except OSError as error:
-        raise ValueError(f"Cannot read {origin} {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise ValueError(f"Cannot read {origin} {path}: it is not UTF-8 text.") from None
-    if len(text) > limit:
-        raise ValueError(f"Cannot read {origin} {path}: it is longer than {limit} characters.")
-    return text
 
 
 def port_number(text: object, origin: str) -> int:

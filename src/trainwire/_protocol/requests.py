@@ -21,11 +21,9 @@ class Probe(_Tagged):
 
 
 class FindWorkingDirectory(_Tagged):
+    """Answered with None where the host has it, or else with the folder of a copy and what that lacks."""
+
     listing: bytes  # pickled
-
-
-class MakeWorkingDirectory(_Tagged):
-    pass
 
 
 class Prepare(_Tagged):
@@ -81,7 +79,6 @@ class EndWorkers(_Tagged):
 Request = (
     Probe
     | FindWorkingDirectory
-    | MakeWorkingDirectory
     | Prepare
     | OpenStore
     | ReservePorts

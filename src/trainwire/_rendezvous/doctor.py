@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
-from trainwire._config import NetworkConfig
+from trainwire._config import NetworkConfig, ScalingConfig
+from trainwire._hosts.provider import Needs
+from trainwire._hosts.select import EngineChoice, make_provider
 from trainwire._launchers.job import LaunchedJob
 from trainwire._launchers.terms import AlreadyRunningError, Notify, RendezvousError, Terms
 from trainwire._net.explain.examination import render_examination
@@ -41,11 +44,15 @@ class Doctor:
 
         require_ray("A Ray address was given")
         connect_to_ray(address)
-        from trainwire._hosts.ray.provider import RayProvider
+        return self.examine_engine(EngineChoice("ray", ""), {})
+
+    def examine_engine(self, choice: EngineChoice, runtime_env: Mapping[str, Any]) -> Answer:
         from trainwire._protocol.client import AgentClient
         from trainwire._supervisor.agents import Agents, PlacedHost
 
-        with contextlib.closing(RayProvider(secrets.token_bytes(32))) as provider, contextlib.ExitStack() as clients:
+        provider = make_provider(choice, Needs(secrets.token_bytes(32), runtime_env), self.notify)
+        with contextlib.closing(provider), contextlib.ExitStack() as clients:
+            provider.open(ScalingConfig(), left_open=["workers"])
             hosts = [PlacedHost(node, AgentClient(provider.start_agent(node.id))) for node in provider.look().nodes]
             for host in hosts:
                 clients.callback(host.agent.close)

@@ -143,7 +143,7 @@ def find_damage(folder: Path, manifest: Manifest) -> str:
             return f"{quoted} is missing"
         if path.stat().st_size != size:
             return f"{quoted} has {path.stat().st_size:,} bytes, not {size:,}"
-        if _checksum_of(path) != checksum:
+        if checksum_of(path) != checksum:
             return f"{quoted} has been altered"
     return ""
 
@@ -152,7 +152,7 @@ def name_of(quoted: str) -> str:
     return os.fsdecode(unquote_to_bytes(quoted))
 
 
-def _checksum_of(path: Path) -> int:
+def checksum_of(path: Path) -> int:
     checksum = 0
     with path.open("rb") as file:
         while data := file.read(CHUNK_BYTES):

@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from trainwire._background import Notify
 from trainwire._errors import WorkerGroupError
 from trainwire._hosts.provider import Gpus
 from trainwire._net import messages as probe
@@ -20,7 +21,6 @@ from trainwire._placement.model import Node
 from trainwire._protocol import requests
 from trainwire._protocol.client import AgentClient
 from trainwire._protocol.events import Answer, Order
-from trainwire._supervisor.background import Notify
 from trainwire._supervisor.lifecycle import messages
 
 CALL_TIMEOUT_S = 900.0  # an agent's first call waits for Ray to build the runtime_env, which may install packages

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,7 @@ from trainwire._worker.process import Job
 
 @dataclass(frozen=True)
 class Inputs:
-    """What a trainer brings, and a script does not."""
+    """What a run brings beside its job."""
 
     train_loop_config: Mapping[str, Any] | None = None
     datasets: Mapping[str, Any] = field(default_factory=dict)
@@ -27,6 +27,7 @@ class Inputs:
     metadata: dict[str, Any] = field(default_factory=dict)
     first_checkpoint: Checkpoint | None = None
     saved_files: Mapping[str, bytes] = field(default_factory=dict)  # for `restore`
+    left_open: Collection[str] = ()  # see `HostProvider.open`
     may_restart: bool = True  # not a WorkerGroup, whose workers hold state
 
 

@@ -13,6 +13,7 @@ from trainwire._agent.sources import collect_sources
 from trainwire._config import NetworkConfig
 from trainwire._errors import ControllerError
 from trainwire._hosts.gpus import number_devices
+from trainwire._hosts.provider import HostProvider
 from trainwire._net.explain.render import describe_choice
 from trainwire._net.explain.verdict import Verdict, judge
 from trainwire._net.explain.words import count
@@ -38,6 +39,7 @@ class Launch:
     def __init__(self, context: RunContext, agents: Agents, transfer: FileTransfer, attempt: int) -> None:
         self.staging = context.run.staging / f"attempt{attempt}"
         self.verdict: Verdict | None = None
+        self._may_send_directly = False
         self._shards: Shards | None = None
         self._distant: list[int] = []  # the hosts that do not see the run directory
         self._context = context
@@ -52,13 +54,13 @@ class Launch:
         self._shares_gpu = any(sum(map(len, by_worker)) > len(visible) for visible, by_worker in self._devices)
         self._backend = self._job.framework.backend(any(visible for visible, _ in self._devices), self._shares_gpu)
 
-    def prepare(self, shares_interpreter: bool) -> Measured:
+    def prepare(self, provider: HostProvider) -> Measured:
         """The hosts import the framework while the network is measured."""
         with self._context.using_run_directory():
             for earlier in set(self._context.run.staging.iterdir()) - {self.staging}:
                 shutil.rmtree(earlier, ignore_errors=True)
             self.staging.mkdir(exist_ok=True)
-        self._prepare_hosts(shares_interpreter)
+        self._prepare_hosts(provider)
         if self._backend is None:
             return Measured()
         self._context.recorder.note("phase", name="measure")
@@ -89,7 +91,7 @@ class Launch:
         pins = [
             pin_for(verdict.report, verdict.choice, h) if verdict and verdict.choice else Pin((), {}) for h in hosts
         ]
-        if len(pins) > 1:
+        if len(pins) > 1 and self._may_send_directly:
             self._transfer.addresses = {host: (pin.ips[0], pin.ports) for host, pin in enumerate(pins) if pin.ips}
         on_host: dict[int, list[bytes]] = {host: [] for host in hosts}
         for spec in self._worker_specs(verdict, pins, self._share_out_datasets()):
@@ -112,18 +114,21 @@ class Launch:
             self._shards = None
             shards.close()
 
-    def _prepare_hosts(self, shares_interpreter: bool) -> None:
-        sources = None if shares_interpreter else collect_sources(self._job.script_folder)
-        if sources and self._job.is_script:
-            self._transfer.ship_working_directory(self._notify)
+    def _prepare_hosts(self, provider: HostProvider) -> None:
+        sources = None if provider.shares_interpreter else collect_sources(self._job.script_folder)
+        if sources and (self._job.is_script or provider.keeps_working_directory):
+            self._transfer.ship_working_directory(self._notify, provider.keeps_working_directory)
+        self._may_send_directly = not provider.keeps_working_directory
+        has_cpus = "CPU" in (self._context.public.scaling_config.resources_per_worker or {})
         asked = {}
         for index, (host, (visible, _)) in enumerate(zip(self._agents.hosts, self._devices, strict=True)):
             # A Ray node's GPUs belong to those who reserved them.
-            variables = {"CUDA_VISIBLE_DEVICES": ",".join(visible)} if visible or sources else {}
+            variables = {"CUDA_VISIBLE_DEVICES": ",".join(visible)} if visible or provider.is_shared else {}
+            usual_threads = self._job.framework.default_threads(len(host.gpus_by_worker))
             spec = HostSpec(
                 self._job.framework.preload,
                 variables,
-                host.threads,
+                host.threads if has_cpus else usual_threads or host.threads,
                 os.getcwd(),
                 str(self.staging),
                 sources,

@@ -12,12 +12,12 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
+from trainwire._background import AwakeClock, InOrder, in_background
 from trainwire._config.flags import spell
 from trainwire._errors import WorkerGroupError
 from trainwire._hosts.provider import HostProvider
 from trainwire._protocol.requests import EndWorkers
 from trainwire._supervisor.agents import CALL_TIMEOUT_S, Agents, CallError, PlacedHost
-from trainwire._supervisor.background import AwakeClock, InOrder, in_background
 from trainwire._supervisor.callbacks import call_hook
 from trainwire._supervisor.context import RunContext
 from trainwire._supervisor.datasets import NO_CPU_LEFT
@@ -164,7 +164,7 @@ class Supervisor:
             case m.Run("look" | "look_for_room"):
                 self._await(self._placing.submit(functools.partial(self._look, action.task != "look")), self.feed)
             case m.Run("measure"):
-                prepare = functools.partial(self.workers.launch.prepare, self._provider.shares_interpreter)
+                prepare = functools.partial(self.workers.launch.prepare, self._provider)
                 self._await(self._launching.submit(prepare), self.feed)
             case m.Run("start"):
                 for note in self._placer.notes:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence, Set
 from concurrent import futures
 from dataclasses import replace
 
+from trainwire._background import Notify, in_background
 from trainwire._config import ScalingConfig
 from trainwire._config.flags import spell
 from trainwire._errors import ControllerError
@@ -19,7 +20,6 @@ from trainwire._placement.model import Cluster, Node, Plan, Request, Resources
 from trainwire._placement.plan import if_idle, plan
 from trainwire._protocol.client import AgentClient
 from trainwire._supervisor.agents import PlacedHost
-from trainwire._supervisor.background import Notify, in_background
 
 DEFAULT_TIMEOUT_S = 600.0
 # Nothing says whether more hosts will be started by hand. So watch this long, and longer once one has joined.
@@ -186,7 +186,7 @@ class Placer:
                 node,
                 self._agents[node.id],
                 tuple(self._held[node.id][1][:count]),
-                self._provider.threads_for(cpus, count),
+                self._provider.threads_for(node, cpus, count),
             )
             for node in nodes
             if (count := self._plan.workers.get(node.id))

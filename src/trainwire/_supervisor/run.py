@@ -9,20 +9,22 @@ import os
 import pickle
 import secrets
 import socket
+import sysconfig
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from dataclasses import replace
 from typing import Any
 
+from trainwire._background import T, in_background
 from trainwire._config import RunConfig, ScalingConfig
 from trainwire._debug import start_debug_log_if_asked
 from trainwire._errors import ControllerError, TrainingFailedError
-from trainwire._hosts.select import check_engine, open_provider, select_engine
+from trainwire._hosts.provider import Needs, Software
+from trainwire._hosts.select import check_engine, make_provider, select_engine
 from trainwire._net.explain.words import count
 from trainwire._net.settings import forwarded_variables
 from trainwire._storage.result import Result, result_of
 from trainwire._storage.run_directory import RunDirectory
-from trainwire._supervisor.background import T, in_background
 from trainwire._supervisor.callbacks import TrainRunContext, around_run
 from trainwire._supervisor.context import Inputs, RunContext
 from trainwire._supervisor.loop import Supervisor
@@ -32,6 +34,7 @@ from trainwire._view.console import Console
 from trainwire._worker.process import Job
 
 _MENTION_EVERY_S = 30
+_LONGEST_TCP_RETRY_S = 120.0
 _STUCK_AFTER_SIGNAL_S = 3.0
 
 
@@ -52,13 +55,15 @@ def open_run(
     job: Job, scaling: ScalingConfig, config: RunConfig, inputs: Inputs, signals: SignalCatcher, is_kept: bool = True
 ) -> Iterator[tuple[RunContext, Supervisor]]:
     start_debug_log_if_asked()
-    choice = select_engine(config.engine)
+    choice = select_engine(config.engine, config.hosts)
     check_engine(choice, scaling, config)
     if inputs.datasets and choice.name != "ray":
         raise ValueError("datasets: Ray Data needs the Ray engine. Call ray.init(), or set RunConfig(engine='ray').")
     forwarded_variables(os.environ)  # refuses a malformed setting before anything starts
     with contextlib.ExitStack() as held:
         console = held.enter_context(contextlib.closing(Console()))
+        provider = make_provider(choice, _needs(job, scaling, config), console.notify)
+        scaling = held.enter_context(contextlib.closing(provider)).open(scaling, inputs.left_open)
         run = RunDirectory(config.storage_path, config.name, config.storage_filesystem, console.notify)
         signals.start()
         console.follow(run.log)
@@ -76,8 +81,19 @@ def open_run(
         with context.using_run_directory():
             for name, data in inputs.saved_files.items():
                 run.checkpoints.store.write(name, data)
-        provider = open_provider(choice, secrets.token_bytes(32), config.worker_runtime_env, scaling.use_gpu)
+        provider.notify = recorder.notify
         yield context, held.enter_context(contextlib.closing(Supervisor(context, provider, signals.inbox)))
+
+
+def _needs(job: Job, scaling: ScalingConfig, config: RunConfig) -> Needs:
+    return Needs(
+        secrets.token_bytes(32),
+        config.worker_runtime_env,
+        scaling.use_gpu,
+        Software(job.framework.needed_module()),
+        python_version="" if job.is_script else sysconfig.get_python_version(),
+        silence_limit_s=config.failure_config.outage_timeout_s + _LONGEST_TCP_RETRY_S,
+    )
 
 
 @contextlib.contextmanager

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from trainwire._background import in_background
 from trainwire._net.explain.words import ranks
 from trainwire._protocol.events import Fetch, ListCheckpoints, Meet, NextCall
 from trainwire._protocol.requests import RemoveFolder
 from trainwire._storage.checkpoints import Checkpoints
 from trainwire._storage.index import Entry
 from trainwire._supervisor.agents import Agents
-from trainwire._supervisor.background import in_background
 from trainwire._supervisor.checkpoints.transfer import FileTransfer
 
 

@@ -7,10 +7,10 @@ import pickle
 import time
 from collections.abc import Callable, Iterator
 
+from trainwire._background import Spawn
 from trainwire._errors import ControllerError
 from trainwire._protocol import events
 from trainwire._supervisor.agents import Agents
-from trainwire._supervisor.background import Spawn
 from trainwire._supervisor.checkpoints.saver import CheckpointSaver
 from trainwire._supervisor.checkpoints.transfer import FileTransfer
 from trainwire._supervisor.context import RunContext

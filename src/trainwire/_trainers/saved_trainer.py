@@ -23,7 +23,7 @@ _RUN_CONFIGS = {"failure_config": FailureConfig, "checkpoint_config": Checkpoint
 
 def files_for(arguments: Mapping[str, Any], datasets: list[str], function: bytes) -> dict[str, bytes]:
     config: RunConfig = arguments["run_config"]
-    parts = {name: _plain(getattr(config, name)) for name in (*_RUN_CONFIGS, "engine")}
+    parts = {name: _plain(getattr(config, name)) for name in (*_RUN_CONFIGS, "engine", "hosts")}
     stored = {name: parts if value is config else _plain(value) for name, value in arguments.items()}
     document = {"format": FORMAT, "arguments": stored, "datasets": datasets}
     is_small = len(function) <= MAX_FUNCTION_BYTES

@@ -57,8 +57,9 @@ class WorkerGroup:
         resources_per_worker: dict[str, float] | None = None,
         *,
         use_gpu: bool | None = None,
-        engine: Literal["local", "ray"] | None = None,
+        engine: Literal["local", "ray", "ssh"] | None = None,
         network: NetworkConfig | None = None,
+        hosts: str | Sequence[str] | None = None,
         **placement: Any,
     ) -> None:
         use_gpu = bool((resources_per_worker or {}).get("GPU")) if use_gpu is None else use_gpu
@@ -73,7 +74,7 @@ class WorkerGroup:
         self._fault: Fault | None = None  # what has ended the group
         with self._ending_on_error():
             storage = held.enter_context(tempfile.TemporaryDirectory(prefix="trainwire-group-"))
-            config = RunConfig("group", storage, engine=engine, network=network)
+            config = RunConfig("group", storage, engine=engine, network=network, hosts=hosts)
             job = Job(framework, pack(functools.partial(serve, framework)))
             _, self._supervisor = held.enter_context(
                 open_run(job, scaling, config, Inputs(may_restart=False), self._signals, False)

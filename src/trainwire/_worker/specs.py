@@ -104,6 +104,14 @@ class Framework:
         """None: the network is not measured."""
         return None
 
+    def needed_module(self) -> str:
+        """What a host's Python must be able to import."""
+        return ""
+
+    def default_threads(self, workers_on_host: int) -> int | None:
+        """None: as many as the host has room for."""
+        return None
+
     def prepare(self, spec: WorkerSpec, store_fd: int | None) -> None:
         """In each worker, before the user's modules are imported. One worker gets the store's listening socket."""
 

@@ -31,6 +31,9 @@ class Jax(Framework):
     preload: str = __name__  # empty for a script, which may set variables that the import reads
     has_store = True  # its port goes to JAX's coordinator
 
+    def needed_module(self) -> str:
+        return "jax"
+
     def backend(self, use_gpu: bool, shares_gpu: bool) -> Backend:
         return "nccl" if use_gpu else "gloo"
 

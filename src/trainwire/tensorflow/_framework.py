@@ -26,6 +26,9 @@ class Tensorflow(Framework):
     preload: str = __name__  # empty for a script, which may set variables that the import reads
     writes_tf_config = True
 
+    def needed_module(self) -> str:
+        return "tensorflow"
+
     def backend(self, use_gpu: bool, shares_gpu: bool) -> Backend:
         return "grpc"
 

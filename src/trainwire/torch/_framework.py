@@ -39,6 +39,9 @@ class Torch(Framework):
     preload: str = PRELOAD
     has_store = True
 
+    def needed_module(self) -> str:
+        return "torch"
+
     def backend(self, use_gpu: bool, shares_gpu: bool) -> Backend:
         if self.group_backend:
             return "nccl" if "nccl" in self.group_backend.lower() else "gloo"
@@ -77,6 +80,13 @@ class TorchScript(Torch):
 
     uses_torch: bool = True  # False if that is not known
     writes_tf_config: bool = False
+
+    def needed_module(self) -> str:
+        return "torch" if self.uses_torch else ""
+
+    def default_threads(self, workers_on_host: int) -> int | None:
+        """As under torchrun. Another number would add floats in another order, and end with other weights."""
+        return 1 if self.uses_torch and workers_on_host > 1 else None
 
     def prepare(self, spec: WorkerSpec, store_fd: int | None) -> None:
         os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"

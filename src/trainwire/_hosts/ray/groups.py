@@ -50,6 +50,7 @@ class Groups:
         self.remove(list(self._live))
         if self._reaper:
             ray.kill(self._reaper)
+            self._reaper = None
 
     def _start_reaper(self) -> Any:
         """Ray frees a group when its job ends. A driver inside an actor, such as a Tune trial, may end long before."""

@@ -32,6 +32,7 @@ class RayProvider(HostProvider):
     """
 
     shares_interpreter = False
+    is_shared = True
 
     def __init__(self, secret: bytes, runtime_env: Mapping[str, Any] | None = None) -> None:
         self._secret = secret
@@ -63,7 +64,7 @@ class RayProvider(HostProvider):
         elif request and not self._demand:
             self._demand = self._groups.create(*_as_demand(request, avoid))
 
-    def threads_for(self, cpus: float | None, workers: int) -> int:
+    def threads_for(self, node: Node, cpus: float | None, workers: int) -> int:
         return max(1, int(cpus or 1))
 
     def start_agent(self, node: str) -> Stream:
@@ -105,6 +106,7 @@ class RayProvider(HostProvider):
         finally:
             for actor in self._actors.values():
                 ray.kill(actor)
+            self._actors.clear()
             self._groups.close()
 
     def _gpus_of(self, bundles: Mapping[str, Sequence[Resources]]) -> dict[str, list[Gpus]] | None:

@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
 
+from trainwire._background import in_background
 from trainwire._errors import ControllerError
 from trainwire._net.explain.words import ranks
 from trainwire._protocol.events import Reported, Share
@@ -21,7 +22,6 @@ from trainwire._storage.checkpoints import share_folder
 from trainwire._storage.files import Manifest, manifest_totals
 from trainwire._storage.stores import LocalStore
 from trainwire._supervisor.agents import Agents
-from trainwire._supervisor.background import in_background
 from trainwire._supervisor.callbacks import call_hook
 from trainwire._supervisor.checkpoints.aligner import ReportAligner, Row
 from trainwire._supervisor.checkpoints.transfer import FileTransfer

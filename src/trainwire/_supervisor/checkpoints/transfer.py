@@ -14,13 +14,13 @@ from pathlib import Path
 
 from trainwire._agent import transfer
 from trainwire._agent.working_directory import list_working_directory
+from trainwire._background import Notify, in_background
 from trainwire._errors import ControllerError, TrainingFailedError
 from trainwire._net.report import PortRange
 from trainwire._protocol import requests
 from trainwire._storage import files
 from trainwire._storage.files import FolderWriter, Manifest, Piece, read_pieces
 from trainwire._supervisor.agents import Agents, CallError
-from trainwire._supervisor.background import Notify, in_background
 
 _DIRECT_FROM_BYTES = 4 << 20
 _AT_ONCE = 4
@@ -68,21 +68,22 @@ class FileTransfer:
     def push_to_all(self, source: Path, hosts: Iterable[int]) -> Mapping[int, str]:
         return _on_each(hosts, lambda host: self.push(host, source))
 
-    def ship_working_directory(self, notify: Notify) -> None:
-        agents, listing = self._agents, list_working_directory()
+    def ship_working_directory(self, notify: Notify, is_kept: bool) -> None:
+        agents, listing = self._agents, list_working_directory(is_kept)
         question = requests.FindWorkingDirectory(pickle.dumps(listing))
-        found = agents.call_all(dict.fromkeys(range(len(agents.hosts)), question), bool)
-        lacking = [host for host, has in found.items() if not has]
+        found = agents.call_all(dict.fromkeys(range(len(agents.hosts)), question), tuple[bytes, list[bytes]] | None)
+        lacking = [host for host, copy in found.items() if copy]
         if lacking and (excess := listing.excess()):
+            way = "List large files in .gitignore" if is_kept else "Run from a smaller folder"
             raise TrainingFailedError(
                 f"{listing.root} is missing on {agents.names.of(lacking)}, and holds {excess}, which is too much to "
-                "send. Run from a smaller folder, or put it on shared storage."
+                f"send. {way}, or put it on shared storage."
             )
 
         def ship(host: int) -> str:
             with self._turns:
-                target = os.fsdecode(agents.call(host, requests.MakeWorkingDirectory(), bytes))
-                return self._write_through_agent(host, files.read_files(listing.root, listing.entries), target)
+                target, names = os.fsdecode(found[host][0]), map(os.fsdecode, found[host][1])
+                return self._write_through_agent(host, files.read_files(listing.root, names), target)
 
         for host, copy in list(_on_each(lacking, ship).items())[:3]:
             notify(f"{agents.names[host]} works in a copy of {listing.root}, which stays at {copy}")

@@ -7,13 +7,13 @@ from collections.abc import Callable, Collection
 
 import msgspec
 
+from trainwire._background import Spawn
 from trainwire._config.flags import spell
 from trainwire._errors import WorkerGroupError
 from trainwire._net.explain.words import count, ranks
 from trainwire._protocol import events
 from trainwire._protocol.requests import Examine
 from trainwire._supervisor.agents import Agents
-from trainwire._supervisor.background import Spawn
 from trainwire._supervisor.checkpoints.aligner import ReportAligner, Row
 from trainwire._supervisor.context import RunContext
 from trainwire._supervisor.health import stalls

@@ -1,0 +1,1 @@
+"""Hosts on which a command, such as ssh or srun, starts the agent."""

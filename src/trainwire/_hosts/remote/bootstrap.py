@@ -1,0 +1,200 @@
+"""Runs first on a host, in whichever Python 3.6 or later is there, with nothing but the standard library.
+
+It finds the Python that can train, has trainwire sent if the cache lacks it, and becomes the agent.
+It speaks to the driver in lines of JSON.
+"""
+
+import fcntl
+import glob
+import hashlib
+import io
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+
+CACHE = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "trainwire")
+USUAL_PLACES = ("~/.venv", "~/venv", "~/mini*3", "~/anaconda3", "/opt/conda", "/opt/venv", "/opt/pytorch")
+ASK_S = 15
+INSTALL_S = 3600
+DESCRIBE = """
+import importlib.util as u, json, sys, sysconfig
+has = [name for name in sys.argv[1:] if u.find_spec(name)]
+print(json.dumps({"version": sys.version_info[:2], "abi": sysconfig.get_config_var("EXT_SUFFIX"), "has": has}))
+"""
+START = """
+import sys
+sys.path[:1] = sys.argv[1:2]
+sys.path += sys.argv[2:]
+from trainwire._agent.stdio import main
+main(sys.argv[1:])
+"""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+
+class CannotStartError(Exception):
+    pass
+
+
+def main(wish: "dict[str, Any]") -> None:
+    try:
+        python, found = choose_python(wish)
+        if wish["requirements"]:
+            python = build_environment(python, found, wish["requirements"])
+            found = describe(python, wish) or found
+        folders = [receive("trainwire-" + wish["digest"], {"needs": "trainwire"})]
+        lacking = [name for name in wish["libraries"] if name not in found["has"]]
+        if lacking:
+            folders.append(fetch_libraries(python, found["abi"], lacking, wish["libraries"]))
+        os.execv(python, [python, "-c", START, *folders])
+    except (CannotStartError, OSError) as error:
+        say({"error": str(error)})
+
+
+def say(message: "dict[str, Any]") -> None:
+    os.write(1, json.dumps(message).encode() + b"\n")
+
+
+def choose_python(wish: "dict[str, Any]") -> "tuple[str, dict[str, Any]]":
+    """The first that has the framework. Where none is needed, one that has some framework is still preferred."""
+    needed = "" if wish["requirements"] else wish["framework"]
+    usable, rejected, seen = [], [], set()
+    for name in [wish["python"]] if wish["python"] else candidates(wish):
+        python = shutil.which(os.path.expanduser(name))
+        if not python or python in seen:
+            continue
+        seen.add(python)
+        found = describe(python, wish)
+        if not found:
+            rejected.append(python + " does not start")
+        elif found["version"] < [3, 10]:
+            rejected.append("{} is Python {}.{}".format(python, *found["version"]))
+        elif needed and needed not in found["has"]:
+            rejected.append(f"{python} lacks {needed}")
+        elif needed or set(found["has"]) & set(wish["frameworks"]):
+            return os.path.abspath(python), found
+        else:
+            usable.append((os.path.abspath(python), found))
+    if usable:
+        return usable[0]
+    what = "Python 3.10 or later" + (" with " + needed if needed else "")
+    raise CannotStartError("it has no {}: {}. {}".format(what, "; ".join(rejected) or "none was found", wish["advice"]))
+
+
+def candidates(wish: "dict[str, Any]") -> "Iterator[str]":
+    """A login that runs a command has no virtual environment on its PATH."""
+    yield wish["own_python"]
+    for folder in (wish["folder"], os.path.join("~", wish["folder_in_home"])):
+        yield os.path.join(folder, ".venv/bin/python")
+        yield os.path.join(folder, "venv/bin/python")
+    yield os.path.join("~", wish["own_python_in_home"])
+    yield "python3"
+    yield "python"
+    printed = output_of([os.environ.get("SHELL") or "sh", "-lic", "command -v python python3"])
+    yield from (line for line in printed.splitlines() if line.startswith("/") and "python" in os.path.basename(line))
+    for place in USUAL_PLACES:
+        yield from sorted(glob.glob(os.path.expanduser(place + "/bin/python")))
+
+
+def describe(python: str, wish: "dict[str, Any]") -> "dict[str, Any]":
+    printed = output_of([python, "-c", DESCRIBE, *wish["frameworks"], *wish["libraries"]]).strip().splitlines()
+    return dict(json.loads(printed[-1])) if printed and printed[-1].startswith("{") else {}
+
+
+def output_of(command: "list[str]") -> str:
+    quiet = subprocess.DEVNULL
+    try:
+        done = subprocess.run(command, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet, timeout=ASK_S, cwd="/")
+        return done.stdout.decode(errors="replace")
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+
+
+def receive(name: str, request: "dict[str, Any]") -> str:
+    """A folder in the cache, which the driver fills if it is not there yet. Empty if the driver cannot."""
+    folder = os.path.join(CACHE, name)
+    if not os.path.isdir(folder):
+        say(request)
+        data = sys.stdin.buffer.read(int(sys.stdin.buffer.readline()))
+        if not data:
+            return ""
+        draft = new_draft()
+        zipfile.ZipFile(io.BytesIO(data)).extractall(draft)
+        publish(draft, folder)
+    return folder
+
+
+def fetch_libraries(python: str, abi: str, names: "list[str]", requirements: "dict[str, str]") -> str:
+    """Those that trainwire needs. The user's own environment is never changed."""
+    name = "libraries-" + digest([abi, [requirements[name] for name in names]])
+    if not receive(name, {"needs": "libraries", "names": names, "abi": abi}):
+        say({"notice": "installing {} into {}".format(", ".join(names), CACHE)})
+        draft, uv = new_draft(), find_uv()
+        installer = [uv, "pip", "install", "--python", python] if uv else [python, "-m", "pip", "install"]
+        install([*installer, "--target", draft, *(requirements[name] for name in names)])
+        publish(draft, os.path.join(CACHE, name))
+    return os.path.join(CACHE, name)
+
+
+def build_environment(python: str, found: "dict[str, Any]", requirements: str) -> str:
+    """An environment cannot be moved, so a lock and a mark stand in for the rename. Hosts may share a home."""
+    folder = os.path.join(CACHE, "environment-" + digest([python, found["abi"], requirements]))
+    inside, mark = os.path.join(folder, "bin", "python"), os.path.join(folder, "requirements.txt")
+    if os.path.exists(mark):
+        return inside
+    say({"notice": "building an environment in " + folder})
+    os.makedirs(CACHE, exist_ok=True)
+    with open(folder + ".lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not os.path.exists(mark):
+            uv = find_uv() or os.path.join(CACHE, "uv", "bin", "uv")
+            if not os.path.exists(uv):
+                install([python, "-m", "pip", "install", "--upgrade", "--target", os.path.join(CACHE, "uv"), "uv"])
+            shutil.rmtree(folder, ignore_errors=True)
+            install([uv, "venv", "--python", python, folder])
+            with open(mark + ".draft", "w", encoding="utf-8") as file:
+                file.write(requirements)
+            install([uv, "pip", "install", "--python", inside, "--requirement", mark + ".draft"])
+            os.rename(mark + ".draft", mark)
+    return inside
+
+
+def find_uv() -> "str | None":
+    more = [os.path.expanduser(folder) for folder in ("~/.local/bin", "~/.cargo/bin")]
+    return shutil.which("uv", path=os.pathsep.join([os.environ.get("PATH", ""), *more]))
+
+
+def install(command: "list[str]") -> None:
+    try:
+        pipe, quiet = subprocess.PIPE, subprocess.DEVNULL
+        done = subprocess.run(command, stdin=quiet, stdout=pipe, stderr=subprocess.STDOUT, timeout=INSTALL_S)
+    except subprocess.TimeoutExpired:
+        raise CannotStartError("`{}` took more than {} s".format(" ".join(command), INSTALL_S)) from None
+    if done.returncode:
+        last = done.stdout.decode(errors="replace").strip().splitlines()[-12:]
+        raise CannotStartError("`{}` failed:\n{}".format(" ".join(command), "\n".join(last)))
+
+
+def new_draft() -> str:
+    os.makedirs(CACHE, mode=0o700, exist_ok=True)
+    return tempfile.mkdtemp(prefix=".draft-", dir=CACHE)
+
+
+def publish(draft: str, folder: str) -> None:
+    try:
+        os.rename(draft, folder)
+    except OSError:
+        if not os.path.isdir(folder):  # or else a host with the same home was quicker
+            raise
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

@@ -1,0 +1,52 @@
+"""trainwire itself, and the libraries that it needs, packed for hosts that lack them."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.util
+import io
+import sysconfig
+import zipfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+# By module: what an agent and its workers import.
+LIBRARIES = {"msgspec": "msgspec>=0.19", "psutil": "psutil>=5.9.4", "cloudpickle": "cloudpickle>=3.0"}
+
+
+@functools.cache
+def package_digest() -> str:
+    digest = hashlib.sha256()
+    for name, path in _files("trainwire"):
+        digest.update(name.encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+@functools.cache
+def packed_package() -> bytes:
+    return _zipped(["trainwire"])
+
+
+def packed_libraries(names: Iterable[str], abi: str) -> bytes:
+    """Empty for a host with another Python or processor, since two of them are compiled."""
+    is_alike = abi == sysconfig.get_config_var("EXT_SUFFIX")
+    return _zipped(LIBRARIES.keys() & set(names)) if is_alike else b""
+
+
+def _zipped(packages: Iterable[str]) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for package in packages:
+            for name, path in _files(package):
+                archive.write(path, name)
+    return buffer.getvalue()
+
+
+def _files(package: str) -> Iterator[tuple[str, Path]]:
+    spec = importlib.util.find_spec(package)
+    assert spec and spec.origin
+    folder = Path(spec.origin).parent
+    for path in sorted(folder.rglob("*")):
+        if path.is_file() and not {"__pycache__", "tests"} & set(path.relative_to(folder).parts):
+            yield path.relative_to(folder.parent).as_posix(), path

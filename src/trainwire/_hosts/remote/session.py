@@ -1,0 +1,179 @@
+"""One login to one host: from a command that gives a shell there, to a byte stream with an agent."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import selectors
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from trainwire._hosts.provider import Software
+from trainwire._hosts.remote import bundle
+from trainwire._net.explain.words import printable
+from trainwire._protocol.channel import AgentLostError
+from trainwire._protocol.login import AgentSettings, HostFacts
+
+LOGIN_S = 30.0
+_SET_UP_S = 120.0
+_INSTALL_S = 3700.0
+_MENTION_EVERY_S = 15.0
+_FRAMEWORKS = ("torch", "tensorflow", "jax")
+# The shell reads all of this before it starts Python, and nothing more is sent until Python has answered.
+_SCRIPT = """{{ for python in {pythons}; do
+if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 6))' </dev/null >/dev/null 2>&1; then
+exec "$python" -c 'import json, sys; print("\\n{mark}", flush=True); wish = json.loads(sys.stdin.buffer.readline())
+exec(wish["source"]); main(wish)'; fi; done; echo {none} >&2; exit 127; }}
+"""
+
+
+class LoginError(Exception):
+    """The text ends a sentence that begins with the host's name."""
+
+
+class Session:
+    """A `Stream` with one connection only: the agent ends with the command."""
+
+    facts: HostFacts
+
+    def __init__(self, command: Sequence[str], environ: Mapping[str, str], notify: Callable[[str], None]) -> None:
+        """`command` must run a POSIX shell that reads its standard input."""
+        self._notify = notify
+        self._unread = b""
+        self._errors: deque[str] = deque(maxlen=8)
+        pipe = subprocess.PIPE
+        try:
+            # With no terminal it cannot prompt, and Ctrl-C reaches only the driver, which stops things in order.
+            self._process = subprocess.Popen(
+                command, 0, stdin=pipe, stdout=pipe, stderr=pipe, env=environ, start_new_session=True
+            )
+        except OSError as error:
+            raise LoginError(f"cannot run {command[0]}: {error.strerror}") from None
+        assert self._process.stdin and self._process.stdout
+        self._input, self._output = self._process.stdin, self._process.stdout
+        self._collector = threading.Thread(target=self._collect_errors, name="trainwire-stderr", daemon=True)
+        self._collector.start()
+
+    @property
+    def is_open(self) -> bool:
+        return self._process.poll() is None
+
+    def log_in(self, software: Software) -> None:
+        """Returns once some Python runs there. What the shell's start-up files print is skipped."""
+        mark, none = secrets.token_hex(8), shlex.quote(f"it has no Python 3. {software.advice}")
+        given = [software.python.replace("~/", "./", 1)] if software.python else []  # a login starts in its home
+        pythons = shlex.join([*given, "python3", sys.executable, "python"])
+        self._send(_SCRIPT.format(pythons=pythons, mark=mark, none=none).encode())
+        deadline = time.monotonic() + LOGIN_S
+        while self._read_line(deadline, "a login").strip() != mark.encode():
+            pass
+
+    def set_up(self, software: Software) -> None:
+        """Returns once the agent runs, and has described its host."""
+        self._send(json.dumps(_wish(software)).encode() + b"\n")
+        seconds = _SET_UP_S
+        while True:
+            line = self._read_line(time.monotonic() + seconds, "its Python to be set up")
+            message = json.loads(line) if line.startswith(b'{"') else {}
+            if "facts" in message:
+                self.facts = msgspec.convert(message["facts"], HostFacts)
+                return
+            if "error" in message:
+                raise LoginError(printable(message["error"]))
+            if "notice" in message:
+                self._notify(printable(message["notice"]))
+                seconds = _INSTALL_S
+            elif "needs" in message:
+                is_package = message["needs"] == "trainwire"
+                data = (
+                    bundle.packed_package() if is_package else bundle.packed_libraries(message["names"], message["abi"])
+                )
+                self._send(b"%d\n" % len(data) + data)
+
+    def start_agent(self, settings: AgentSettings) -> None:
+        self._send(msgspec.json.encode(settings) + b"\n")
+
+    def read(self, connection: int) -> bytes:
+        if data := self._output.read(1 << 20):
+            return data
+        raise AgentLostError(f"was lost: {self._reason()}")
+
+    def write(self, connection: int, data: bytes) -> None:
+        self._send(data)
+
+    def hang_up(self) -> None:
+        """The agent then ends its workers, and itself."""
+        with contextlib.suppress(OSError):
+            self._input.close()
+
+    def close(self, seconds: float = 0) -> None:
+        self.hang_up()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
+        if self.is_open:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # with the ssh to its jump host
+            self._process.wait()
+
+    def _send(self, data: bytes) -> None:
+        """A command that has ended says why on the reading side."""
+        view = memoryview(data)
+        with contextlib.suppress(OSError, ValueError):
+            while view:
+                view = view[self._input.write(view) :]
+
+    def _read_line(self, deadline: float, awaited: str) -> bytes:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._output, selectors.EVENT_READ)
+            while b"\n" not in self._unread:
+                left = deadline - time.monotonic()
+                if left <= 0:
+                    raise LoginError(" ".join([f"gave up waiting for {awaited}.", *self._errors]))
+                if not selector.select(min(left, _MENTION_EVERY_S)):
+                    self._notify(f"waiting for {awaited}")
+                elif data := self._output.read(1 << 16):
+                    self._unread = self._unread[-(1 << 20) :] + data
+                else:
+                    raise LoginError(self._reason())
+        line, _, self._unread = self._unread.partition(b"\n")
+        return line
+
+    def _collect_errors(self) -> None:
+        assert self._process.stderr
+        with self._process.stderr as stream:
+            for line in stream:
+                if text := printable(line.decode(errors="replace").strip())[:300]:
+                    self._errors.append(text)
+
+    def _reason(self) -> str:
+        self._collector.join(1)
+        return "\n  ".join(self._errors) or "the connection was closed, with no reason given."
+
+
+def _wish(software: Software) -> dict[str, Any]:
+    def in_home(path: str) -> str:
+        return os.path.relpath(path, Path.home()) if Path(path).is_relative_to(Path.home()) else path
+
+    return {
+        **vars(software),
+        "source": Path(__file__).with_name("bootstrap.py").read_text(encoding="utf-8"),
+        "digest": bundle.package_digest(),
+        "frameworks": _FRAMEWORKS,
+        "libraries": bundle.LIBRARIES,
+        "own_python": sys.executable,
+        "own_python_in_home": in_home(sys.executable),
+        "folder": os.getcwd(),
+        "folder_in_home": in_home(os.getcwd()),
+    }

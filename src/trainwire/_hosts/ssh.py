@@ -1,0 +1,94 @@
+"""Hosts that the user can log in to. The system's ssh brings their config, keys, agent and jump hosts."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import socket
+import subprocess
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
+
+from trainwire._background import Notify
+from trainwire._config.hosts import SshHost
+from trainwire._hosts.provider import Needs
+from trainwire._hosts.remote.provider import RemoteProvider
+from trainwire._placement.model import Node
+
+_CONNECT_S = 8
+_PING_S = 0.75
+_PING_THROUGH_JUMP_S = 3
+_LOGINS_THROUGH_ONE_JUMP = 8  # by default, sshd begins to drop logins when 10 are under way
+_LOGINS_AT_ONCE = 64
+
+
+class SshProvider(RemoteProvider):
+    def __init__(self, hosts: Sequence[SshHost], needs: Needs, notify: Notify) -> None:
+        super().__init__({str(host): host.slots for host in hosts}, needs, notify)
+        self._hosts = {str(host): host for host in hosts}
+        self._turns = {"": threading.Semaphore(_LOGINS_AT_ONCE)}
+        self._config = functools.cache(self._read_config)
+
+    def command(self, host: str) -> Sequence[str]:
+        return [*self.ssh(host), "sh"]
+
+    def ssh(self, host: str, *options: str) -> list[str]:
+        """Of two values for one option, ssh takes the first. Host keys are checked as the user's config says."""
+        given = self._hosts[host]
+        words = ["ssh", *options, "-T", "-oBatchMode=yes", "-oRemoteCommand=none", f"-oConnectTimeout={_CONNECT_S}"]
+        if given.user:
+            words += ["-l", given.user]
+        if given.port:
+            words += ["-p", str(given.port)]
+        return [*words, "--", given.name]
+
+    def command_environment(self) -> Mapping[str, str]:
+        return {**os.environ, "SSH_ASKPASS_REQUIRE": "never"}  # BatchMode does not reach the ssh to a jump host
+
+    @contextlib.contextmanager
+    def turn_to_log_in(self, host: str) -> Iterator[None]:
+        with self._turns.setdefault(self._jump(host), threading.Semaphore(_LOGINS_THROUGH_ONE_JUMP)):
+            yield
+
+    def ping(self, node: Node) -> Literal["up", "silent", "refused"]:
+        """The kernel answers even while every process is starved. A refusal is only sshd's, which a login outlives."""
+        if self.is_fresh(node.id):
+            return "up"
+        try:
+            if self._jump(node.id):
+                command = [*self.ssh(node.id, f"-oConnectTimeout={_PING_THROUGH_JUMP_S}"), "true"]
+                self._run(command, _PING_THROUGH_JUMP_S + 2).check_returncode()
+            else:
+                config = self._config(node.id)
+                socket.create_connection((config["hostname"], int(config["port"])), _PING_S).close()
+        except ConnectionRefusedError:
+            return "up"
+        except (OSError, KeyError, subprocess.SubprocessError):
+            return "silent"
+        return "up"
+
+    def _jump(self, host: str) -> str:
+        config = self._config(host)
+        return config.get("proxyjump") or config.get("proxycommand") or ""
+
+    def _read_config(self, host: str) -> dict[str, str]:
+        """A broken config is left for the login to report, in ssh's own words."""
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
+            lines = self._run(self.ssh(host, "-G"), _CONNECT_S).stdout.splitlines()
+            return {name: value for name, _, value in (line.partition(" ") for line in lines)}
+        return {}
+
+    def _run(self, command: Sequence[str], seconds: float) -> subprocess.CompletedProcess[str]:
+        quiet = subprocess.DEVNULL
+        return subprocess.run(
+            command,
+            stdin=quiet,
+            stdout=subprocess.PIPE,
+            stderr=quiet,
+            errors="replace",
+            env=self.command_environment(),
+            timeout=seconds,
+            start_new_session=True,
+        )

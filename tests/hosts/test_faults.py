@@ -1,0 +1,118 @@
+"""The same faults, on every kind of host. The job has two workers, and only the first host sees the run directory."""
+
+import time
+
+import pytest
+
+from tests.lab import networks
+from tests.lab.ssh import start_sshd
+from tests.support import JOBS, events_of, eventually
+
+
+def on_one_machine(lab):
+    return lambda words: lab.hosts[0].start(["trainwire", "run", "--engine=local", *words])
+
+
+def on_ray(lab):
+    lab.start_ray()
+    return lambda words: lab.hosts[0].start(["trainwire", "run", *words])
+
+
+def over_ssh(lab):
+    hosts = start_sshd(lab)
+    return lambda words: lab.hosts[0].start(["trainwire", "run", f"--hosts={hosts}", *words])
+
+
+PROVIDERS = [on_one_machine, on_ray, over_ssh]
+
+
+class Run:
+    def __init__(self, lab, start, *flags):
+        self.hosts = {host.name: host for host in lab.hosts}
+        self._orders, self._path = lab.hosts[0].folder, lab.hosts[0].path("/mnt/runs/run")
+        (self._orders / "finish").unlink(missing_ok=True)
+        where = ["--workers=2", "--name=run", "--storage-path=/mnt/runs"]
+        self.job = start([*where, *flags, JOBS / "obedient.py", self._orders])
+
+    def events(self, kind):
+        return events_of(self._path, kind) if (self._path / "events.jsonl").exists() else []
+
+    def await_checkpoint(self):
+        """Returns its metrics."""
+        since = time.time()
+
+        def stored():
+            assert self.job.process.poll() is None, self.job.output
+            return [event for event in self.events("checkpoint")[-1:] if event["time"] > since]
+
+        return eventually(stored, 90)[0]["metrics"]
+
+    def survive(self, fault, kind):
+        """No checkpoint is lost, and the failure is put down to rank 1."""
+        committed, failures = self.await_checkpoint()["step"], len(self.events("failure"))
+        fault()
+        (failure,) = eventually(lambda: self.events("failure")[failures:])
+        assert (failure["kind"], failure["rank"]) == (kind, 1), self.job.output
+        eventually(lambda: len(self.events("recovered")) > failures)
+        assert self.await_checkpoint()["first"] > committed
+
+    def order(self, name):
+        (self._orders / name).touch()
+
+    def worker(self):
+        return [event for event in self.events("worker_started") if event["rank"] == 1][-1]
+
+    def signal(self, process, name):
+        self.hosts[process["host"]].sh(f"kill -{name} {process['pid']}")
+
+    def assert_nothing_is_left(self):
+        eventually(lambda: not any(host.pids("fork_[s]erver") for host in self.hosts.values()), 30)
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_workers_that_die_raise_or_hang_and_a_driver_that_is_signalled_or_killed(lab, provider):
+    networks.lan(lab)
+    start = provider(lab)
+    run = Run(lab, start, "--max-restarts=3", "--hang-timeout=4")
+    run.survive(lambda: run.signal(run.worker(), "KILL"), "killed")
+    run.survive(lambda: run.order("raise"), "raised")
+    run.survive(lambda: run.order("hang"), "hang")
+    assert (run.worker()["host"] == "node1") == (provider is on_one_machine)
+
+    run.signal(run.events("run_started")[-1], "TERM")
+    assert run.job.wait().code != 0
+    warned = run.events("checkpoint")[-1]["metrics"]
+    assert warned["warned"] and "pre-empted" in run.events("run_ended")[0]["error"]
+    run.assert_nothing_is_left()
+
+    run = Run(lab, start)
+    assert run.await_checkpoint()["first"] == warned["step"] + 1
+    run.signal(run.events("run_started")[-1], "KILL")
+    run.assert_nothing_is_left()
+
+
+@pytest.mark.parametrize(
+    "provider",
+    [
+        one if one is over_ssh else pytest.param(one, marks=pytest.mark.slow)
+        for one in PROVIDERS
+        if one is not on_one_machine
+    ],
+)
+def test_a_host_that_is_silent_is_waited_for_and_one_that_is_dead_gives_way_to_a_spare(lab, provider):
+    networks.lan(lab, 3)
+    run = Run(lab, provider(lab), "--max-restarts=1")
+    run.await_checkpoint()
+    host = run.hosts[run.worker()["host"]]
+    host.firewall("drop")
+    eventually(lambda: any("has been quiet" in event["text"] for event in run.events("notice")))
+    host.sh("nft delete table inet guard")
+    run.await_checkpoint()
+    assert run.events("failure") == []
+
+    run.survive(run.hosts.pop(host.name).power_off, "host-lost")
+    assert run.worker()["host"] != host.name
+    run.order("finish")
+    eventually(lambda: run.events("run_ended"))
+    assert run.events("run_ended")[0]["status"] == "finished"
+    run.assert_nothing_is_left()

@@ -103,9 +103,11 @@ def test_output_is_progress_for_a_script_that_gives_no_other_sign(tmp_path):
     assert "No progress for 2 s (--hang-timeout)" in result.stderr
 
 
-def test_torchruns_flag_leads_to_ours(tmp_path):
-    result = run(tmp_path, "--nproc_per_node=2", "train.py")
-    assert (result.returncode, "Did you mean --workers?" in result.stderr) == (2, True)
+def test_takes_torchruns_flags_for_one_host(tmp_path):
+    script = write(tmp_path / "a.py", "import os; print(os.environ['RANK'], 'of', os.environ['WORLD_SIZE'])")
+    result = run(tmp_path, "--standalone", "--nproc_per_node=2", "--tee", "3", script)
+    assert sorted(result.stdout.splitlines()) == ["[rank 0] 0 of 2", "[rank 1] 1 of 2"]
+    assert "--tee has no effect" in result.stderr
 
 
 def test_a_script_of_either_framework_gets_tensorflows_thread_count_too(tmp_path):

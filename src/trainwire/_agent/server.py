@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import queue
 import threading
+from collections.abc import Callable
 
 import msgspec
 from msgspec.msgpack import encode
@@ -21,10 +22,16 @@ _STOP_S = 10.0
 class AgentServer:
     """One thread carries out calls in their order. Another forwards events for as long as they are acknowledged."""
 
-    def __init__(self, secret: bytes, environ: dict[str, str], has_working_dir: bool = False) -> None:
+    def __init__(
+        self,
+        secret: bytes,
+        environ: dict[str, str],
+        has_working_dir: bool = False,
+        make_agent: Callable[..., HostAgent] = HostAgent,
+    ) -> None:
         self._inbox: queue.SimpleQueue[msgspec.Raw | None] = queue.SimpleQueue()
         self.channel = Channel(self._inbox.put)
-        self._agent = HostAgent(secret, environ, has_working_dir, self._send_events)
+        self._agent = make_agent(secret, environ, has_working_dir, self._send_events)
         self._answerer = threading.Thread(target=self._answer, name="trainwire-agent", daemon=True)
         self._answerer.start()
         threading.Thread(target=self._forward_events, name="trainwire-events", daemon=True).start()

@@ -9,6 +9,7 @@ import os
 from trainwire._cli.common import add_network_options, command_words, network_config, seconds
 from trainwire._cli.hosts import add_ssh_options, host_settings
 from trainwire._cli.scaling import add_scaling_options, left_open, scaling_config
+from trainwire._cli.torchrun_flags import add_torchrun_options
 from trainwire._config import FailureConfig, RunConfig
 
 NAME = "run"
@@ -38,15 +39,15 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     )
     add_scaling_options(parser, can_wait=True)
     add_ssh_options(parser)
+    add_torchrun_options(parser)
     add_network_options(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trainwire._script_job import script_job
+    from trainwire._cli.joined import run_script
     from trainwire._supervisor.context import Inputs
-    from trainwire._supervisor.run import run_job
     from trainwire._view.console import VERBOSITY_VARIABLE
 
     if not (words := command_words(arguments.command)):
@@ -63,6 +64,5 @@ def run(arguments: argparse.Namespace) -> int:
         network=network_config(arguments),
         **host_settings(arguments),
     )
-    job = script_job(words[0], arguments.is_module, words[1:], arguments.backend)
-    run_job(job, scaling, config, Inputs(left_open=left_open(arguments)))
+    run_script(arguments, words, scaling, config, Inputs(left_open=left_open(arguments)))
     return 0

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -10,6 +10,7 @@ from trainwire._background import Notify
 from trainwire._config import ScalingConfig
 from trainwire._placement.model import Cluster, Node, Request, Resources
 from trainwire._protocol.channel import Stream
+from trainwire._protocol.client import AgentClient
 
 Gpus = tuple[str, ...]  # ids as in CUDA_VISIBLE_DEVICES
 
@@ -46,6 +47,7 @@ class HostProvider(Protocol):
     shares_interpreter: bool  # workers import from the driver's own sys.path, so that no sources need to travel
     is_shared: bool = False  # other jobs may hold the rest of a host's GPUs
     keeps_working_directory: bool = False  # hosts keep a copy from run to run, and all files go through the agent
+    carries_files: bool = True  # checkpoints may travel to and from hosts that do not see the run directory
     notify: Notify = print  # the terminal's at first, and the run's once that has a log
 
     def open(self, scaling: ScalingConfig, left_open: Collection[str] = ()) -> ScalingConfig:
@@ -62,6 +64,9 @@ class HostProvider(Protocol):
         """For each of so many workers on a node, where the user asked for `cpus`."""
 
     def start_agent(self, node: str) -> Stream: ...
+
+    def connect(self, node: str, wake: Callable[[], None]) -> AgentClient:
+        return AgentClient(self.start_agent(node), wake)
 
     def release(self, node: str) -> None:
         """Gives back the node's reservation, and ends its agent, without waiting for the node."""

@@ -42,6 +42,11 @@ def is_one_of_several(environ: Mapping[str, str]) -> bool:
     return any(_task_count(launcher, environ) > 1 for launcher in (_RANK, *_LAUNCHERS))
 
 
+def launchers_around(environ: Mapping[str, str]) -> set[str]:
+    """The names of those whose variables this process has."""
+    return {launcher.name for launcher in _LAUNCHERS if _is_present(launcher, environ)}
+
+
 def _is_present(launcher: TaskLauncher, environ: Mapping[str, str]) -> bool:
     return all(environ.get(name) for name in launcher.variables)
 

@@ -65,7 +65,7 @@ def from_rank_variables(flags: Flags, around: Surroundings) -> LaunchedJob | Non
 
 
 def from_task(flags: Flags, environ: Environ, task: LaunchedTask) -> LaunchedJob:
-    terms = _terms(flags, environ, task.size, task.rank, task.hosts, _port_of(task.job_id, environ))
+    terms = _terms(flags, environ, task.size, task.rank, task.hosts, port_of_job(task.job_id, environ))
     job = _job(task.source, replace(terms, job=task.job_id, how_to_start=task.advice), environ)
     local_rank = environ.get(task.local_rank_variable, "")
     return replace(job, local_rank=int(local_rank)) if local_rank.isdecimal() else job
@@ -90,7 +90,7 @@ def _terms(flags: Flags, environ: Environ, size: int, rank: int, hosts: Sequence
     return Terms(size, rank, tuple(dict.fromkeys(hosts)), flags.master_port or port)
 
 
-def _port_of(job: str, environ: Environ) -> int:
+def port_of_job(job: str, environ: Environ) -> int:
     turn = zlib.crc32(job.encode())
     return default_port(environ, _DERIVED_PORTS[turn % len(_DERIVED_PORTS)], turn) if job else default_port(environ)
 

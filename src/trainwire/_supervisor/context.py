@@ -9,6 +9,8 @@ from typing import Any
 
 from trainwire._config import RunConfig
 from trainwire._errors import ControllerError
+from trainwire._hosts.provider import HostProvider
+from trainwire._hosts.select import EngineChoice
 from trainwire._storage.checkpoint import Checkpoint
 from trainwire._storage.run_directory import RunDirectory
 from trainwire._supervisor.callbacks import TrainRunContext
@@ -28,6 +30,7 @@ class Inputs:
     first_checkpoint: Checkpoint | None = None
     saved_files: Mapping[str, bytes] = field(default_factory=dict)  # for `restore`
     left_open: Collection[str] = ()  # see `HostProvider.open`
+    provided: tuple[EngineChoice, HostProvider] | None = None  # hosts that have come together already
     may_restart: bool = True  # not a WorkerGroup, whose workers hold state
 
 

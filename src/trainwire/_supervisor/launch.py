@@ -40,6 +40,7 @@ class Launch:
         self.staging = context.run.staging / f"attempt{attempt}"
         self.verdict: Verdict | None = None
         self._may_send_directly = False
+        self._carries_files = True
         self._shards: Shards | None = None
         self._distant: list[int] = []  # the hosts that do not see the run directory
         self._context = context
@@ -119,6 +120,7 @@ class Launch:
         if sources and (self._job.is_script or provider.keeps_working_directory):
             self._transfer.ship_working_directory(self._notify, provider.keeps_working_directory)
         self._may_send_directly = not provider.keeps_working_directory
+        self._carries_files = provider.carries_files
         has_cpus = "CPU" in (self._context.public.scaling_config.resources_per_worker or {})
         asked = {}
         for index, (host, (visible, _)) in enumerate(zip(self._agents.hosts, self._devices, strict=True)):
@@ -158,6 +160,9 @@ class Launch:
 
         with self._context.using_run_directory():
             folder = checkpoints.latest_intact(warn)
+        if (folder or first) and self._distant and not self._carries_files:
+            self._go_without_checkpoint()
+            return {}
         if folder:
             self._notify(f"resuming from {checkpoints.store.place_of(checkpoints.entries[-1])}")
         elif first:
@@ -168,6 +173,18 @@ class Launch:
             return {}
         sent = self._transfer.push_to_all(folder, self._distant)
         return {host: sent.get(host, str(folder)) for host in range(len(self._agents.hosts))}
+
+    def _go_without_checkpoint(self) -> None:
+        """All ranks must start alike. That may not cost the user their starting point, or an earlier run's work."""
+        context = self._context
+        why = (
+            f"the checkpoint cannot reach {self._agents.names.of(self._distant)}. Set TRAINWIRE_SECRET on every host, "
+            "or give all a storage path on a shared disk."
+        )
+        may_delete = self._attempt == 0 and context.config.checkpoint_config.num_to_keep
+        if context.inputs.first_checkpoint or may_delete:
+            raise ControllerError(f"Cannot resume: {why}")
+        self._notify(f"warning: starting from the beginning, since {why}")
 
     def _tf_configs(self, pins: Sequence[Pin]) -> list[str]:
         """By rank."""

@@ -161,7 +161,7 @@ class Placer:
         for node, bundles in missing.items():
             self._held[node] = (bundles, gpus[node])
             if node in found.workers:
-                self._agents[node] = AgentClient(self._provider.start_agent(node), self._wake)
+                self._agents[node] = self._provider.connect(node, self._wake)
         self.newcomers = [node for node in nodes if node.id in found.workers and node.id not in self._plan.workers]
         self._plan = found
         self.notes = list(filter(None, [describe(found, nodes), note_idle_hosts(self._request, found, nodes)]))

@@ -38,9 +38,18 @@ _LONGEST_TCP_RETRY_S = 120.0
 _STUCK_AFTER_SIGNAL_S = 3.0
 
 
-def run_job(job: Job, scaling: ScalingConfig, config: RunConfig, inputs: Inputs | None = None) -> Result:
+def run_job(
+    job: Job,
+    scaling: ScalingConfig,
+    config: RunConfig,
+    inputs: Inputs | None = None,
+    signals: SignalCatcher | None = None,
+) -> Result:
     try:
-        with SignalCatcher() as signals, open_run(job, scaling, config, inputs or Inputs(), signals) as opened:
+        with (
+            signals or SignalCatcher() as signals,
+            open_run(job, scaling, config, inputs or Inputs(), signals) as opened,
+        ):
             context, supervisor = opened
             supervisor.run_until()
             return _result(context, signals)
@@ -55,14 +64,14 @@ def open_run(
     job: Job, scaling: ScalingConfig, config: RunConfig, inputs: Inputs, signals: SignalCatcher, is_kept: bool = True
 ) -> Iterator[tuple[RunContext, Supervisor]]:
     start_debug_log_if_asked()
-    choice = select_engine(config.engine, config.hosts)
+    choice, provider = inputs.provided or (select_engine(config.engine, config.hosts), None)
     check_engine(choice, scaling, config)
     if inputs.datasets and choice.name != "ray":
         raise ValueError("datasets: Ray Data needs the Ray engine. Call ray.init(), or set RunConfig(engine='ray').")
     forwarded_variables(os.environ)  # refuses a malformed setting before anything starts
     with contextlib.ExitStack() as held:
         console = held.enter_context(contextlib.closing(Console()))
-        provider = make_provider(choice, _needs(job, scaling, config), console.notify)
+        provider = provider or make_provider(choice, _needs(job, scaling, config), console.notify)
         scaling = held.enter_context(contextlib.closing(provider)).open(scaling, inputs.left_open)
         run = RunDirectory(config.storage_path, config.name, config.storage_filesystem, console.notify)
         signals.start()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from trainwire._supervisor.datasets import DataConfig, check_datasets
 from trainwire._supervisor.pickling import pack_function, takes_config
 from trainwire._supervisor.run import run_job
 from trainwire._trainers import saved_trainer
+from trainwire._trainers.platform import platform_group
 from trainwire._worker.process import Job
 from trainwire._worker.specs import Framework
 
@@ -69,6 +71,11 @@ class Trainer:
         inputs = Inputs(
             self.train_loop_config, self.datasets, self.data_config, self.metadata, self.resume_from_checkpoint, saved
         )
+        if (group := platform_group(config)) and group.size > 1:
+            from trainwire._trainers.joined import JoinedRun
+
+            loop_config = json.dumps(self.train_loop_config, skipkeys=True, default=lambda value: type(value).__name__)
+            return JoinedRun(group, repr((config.name, sys.argv, loop_config)), job, scaling, config, inputs).run()
         return run_job(job, scaling, config, inputs)
 
     @classmethod

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import math
 import os
 import time
 from collections import defaultdict
@@ -12,14 +10,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent import futures
 
 from trainwire._background import Notify, in_background
-from trainwire._config import ScalingConfig, resources_of
+from trainwire._config import ScalingConfig
 from trainwire._errors import ControllerError
 from trainwire._hosts.gpus import gpus_for
 from trainwire._hosts.provider import Gpus, HostProvider, Needs
 from trainwire._hosts.remote.session import LoginError, Session
+from trainwire._hosts.remote.sharing import Shares
 from trainwire._net.explain.words import listing
-from trainwire._net.report import parse_ip
-from trainwire._net.survey import Contact
 from trainwire._placement.model import Cluster, Node, Request, Resources
 from trainwire._placement.plan import plan
 from trainwire._protocol.channel import Stream
@@ -42,7 +39,7 @@ class RemoteProvider(HostProvider):
         self._slots = dict(slots)
         self._needs = needs
         self.notify = notify
-        self._cpus_each = 0.0
+        self._shares = Shares(slots)
         self._is_closed = False
         self._sessions: dict[str, Session] = {}  # also those that are not set up yet
         self._logins: dict[str, futures.Future[Session]] = {}
@@ -70,7 +67,7 @@ class RemoteProvider(HostProvider):
         if failed and (not facts or "workers" in left_open):
             raise ControllerError(_cannot_use(failed))
         self._compare_versions(facts)
-        scaling = self._share_out(scaling, left_open, facts)
+        scaling = self._shares.share_out(scaling, left_open, facts)
         if failed and not plan(Request.of(scaling), self._nodes()):
             raise ControllerError(_cannot_use(failed))
         for host, reason in failed.items():
@@ -147,40 +144,7 @@ class RemoteProvider(HostProvider):
         return login.result() if login.done() and not login.exception() and login.result().is_open else None
 
     def _nodes(self) -> tuple[Node, ...]:
-        return tuple(self._node(host, session.facts) for host in self._slots if (session := self._session(host)))
-
-    def _node(self, host: str, facts: HostFacts) -> Node:
-        total = {"CPU": facts.cpus, "memory": facts.memory, "GPU": len(facts.gpus)}
-        # As on one machine, CPUs may be oversubscribed. They only carry the limit on the number of workers.
-        room = self._slots[host] * self._cpus_each or math.inf
-        contact = Contact()
-        if facts.reached_at:
-            with contextlib.suppress(ValueError):
-                contact = Contact(str(parse_ip(facts.reached_at[0])), (facts.reached_at[1],))
-        return Node(host, facts.name, total, {**total, "CPU": room}, {}, False, contact)
-
-    def _share_out(
-        self, scaling: ScalingConfig, left_open: Collection[str], facts: Mapping[str, HostFacts]
-    ) -> ScalingConfig:
-        """One worker for each GPU, or else for each host. Workers without GPUs are spread evenly."""
-        gpus = {host: len(one.gpus) for host, one in facts.items()}
-        wanted = [scaling.workers_per_host or self._slots[host] for host in facts]
-        is_enough = all(have >= max(1, want) for have, want in zip(gpus.values(), wanted, strict=True))
-        if "gpus" in left_open and is_enough and sum(gpus.values()) >= scaling.min_workers:
-            resources = {**(scaling.resources_per_worker or {}), "GPU": 1}
-            scaling = dataclasses.replace(scaling, use_gpu=True, resources_per_worker=resources)
-        if "workers" in left_open:
-            each = scaling.num_gpus_per_worker
-            fitting = [int(have / each + 1e-9) if each else 1 for have in gpus.values()]
-            workers = sum(want or fits for want, fits in zip(wanted, fitting, strict=True))
-            scaling = dataclasses.replace(scaling, num_workers=max(1, workers))
-        if not (scaling.use_gpu or scaling.workers_per_host or scaling.placement_strategy == "STRICT_PACK"):
-            unlimited = [host for host in facts if not self._slots[host]]
-            rest = scaling.max_workers - sum(self._slots[host] for host in facts)
-            share = max(1, math.ceil(rest / max(1, len(unlimited))))
-            self._slots = {host: slots or share for host, slots in self._slots.items()}
-        self._cpus_each = resources_of(scaling).get("CPU", 0)
-        return scaling
+        return tuple(self._shares.node(host, session.facts) for host in self._slots if (session := self._session(host)))
 
     def _compare_versions(self, facts: Mapping[str, HostFacts]) -> None:
         for name in filter(None, ("Python", self._needs.software.framework)):

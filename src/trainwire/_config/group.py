@@ -1,0 +1,23 @@
+"""Hosts that each start the same command, as one of them knows it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class HostGroup:
+    source: str  # who says so, as in: SkyPilot
+    size: int = 1
+    rank: int | None = 0  # None: the host that has the address leads, and numbers the others
+    address: str = "localhost"  # of host 0
+    port: int = 0
+    enough: int = 0  # an elastic run starts with this many hosts
+    workers: str = ""  # on this host: a number, "gpu", "cpu" or "auto", as in torchrun's --nproc-per-node
+    job: str = ""  # the platform's id, which all hosts have in common
+    names_run: bool = False  # no other job has that id, and it outlasts a restart of all hosts
+    is_asked_for: bool = True  # by the user; otherwise hosts join only if they run the same command
+    is_certain: bool = True  # that the other hosts start a command too
+    merges_output: bool = False  # the platform shows all hosts' output as one
+    timeout_s: float = 600.0
+    secret: bytes = field(default=b"", repr=False)

@@ -1,0 +1,79 @@
+"""The agent of a joined host, which has a command line and a terminal of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from trainwire._agent.agent import HostAgent
+from trainwire._agent.server import AgentServer
+from trainwire._protocol import requests
+from trainwire._protocol.events import Exited, Heard, Loaded, Output
+from trainwire._worker.process import Job
+from trainwire._worker.specs import HostSpec
+
+
+@dataclass
+class OwnSetup:
+    """What this host's own command has asked for."""
+
+    job: Job | None  # None: it takes host 0's
+    variables: Mapping[str, str] = field(default_factory=dict)
+    sees_all_gpus: bool = False  # as under torchrun, where a worker may use more than one
+    show: Callable[[int | None, Output], None] = lambda rank, output: None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    storage_path: str | os.PathLike[str] | None = None
+    run_name: str = ""
+    pids: dict[int, int] = field(default_factory=dict)  # of the workers that run, by rank
+
+
+class JoinedAgent(HostAgent):
+    """It trusts its supervisor: the one in its own process, or one that has proved the secret."""
+
+    def __init__(
+        self,
+        own: OwnSetup,
+        secret: bytes,
+        environ: dict[str, str],
+        has_working_dir: bool,
+        send_events: Callable[[Heard], None],
+    ) -> None:
+        super().__init__(secret, environ, has_working_dir, lambda heard: send_events(self._hear(heard)))
+        self._own = own
+
+    @classmethod
+    def start(cls, own: OwnSetup, probe_secret: bytes) -> AgentServer:
+        environ = {**os.environ, **own.variables}
+        return AgentServer(probe_secret, environ, own.job is not None, lambda *arguments: cls(own, *arguments))
+
+    def handle(self, request: requests.Request) -> object:
+        if isinstance(request, requests.StartWorkers) and self._own.job:
+            request = requests.StartWorkers(pickle.dumps(self._own.job), request.specs)
+        return super().handle(request)
+
+    def _prepare(self, spec: HostSpec) -> tuple[bool, bytes]:
+        if self._own.job:
+            spec = dataclasses.replace(spec, preload=self._own.job.framework.preload, sources=None)
+        if self._own.sees_all_gpus:  # workers get the first of them, so their numbers stay right
+            spec = dataclasses.replace(spec, variables={})
+        return super()._prepare(spec)
+
+    def _end_workers(self) -> None:
+        super()._end_workers()
+        self._own.pids.clear()
+
+    def _hear(self, heard: Heard) -> Heard:
+        for rank, event in heard:
+            if isinstance(event, Output):
+                with contextlib.suppress(OSError):  # host 0 has the output too
+                    self._own.show(rank, event)
+            elif isinstance(event, Loaded) and rank is not None:
+                self._own.pids[rank] = event.pid
+            elif isinstance(event, Exited) and rank is not None:
+                self._own.pids.pop(rank, None)
+        return heard

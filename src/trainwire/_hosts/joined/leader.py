@@ -1,0 +1,151 @@
+"""Host 0's listener: it admits the other hosts, at the start and whenever one comes back."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import socket
+import threading
+import time
+from concurrent import futures
+
+from trainwire._background import Notify, in_background
+from trainwire._config.group import HostGroup
+from trainwire._hosts.joined.messages import Begun, Goodbye, Hello, RunId, Welcome
+from trainwire._hosts.joined.seat import Seat
+from trainwire._hosts.joined.wire import SecretError, Wire
+from trainwire._net.explain.words import printable
+from trainwire._net.probe import sockets
+
+_MAX_STRANGERS = 256
+_MAX_WARNINGS = 5
+_GOODBYE_S = 3.0
+
+
+class Leader:
+    def __init__(self, group: HostGroup, own: Hello, listener: socket.socket | None, notify: Notify) -> None:
+        self.group = group
+        self.own = own
+        self.notify = notify
+        self.probe_secret = secrets.token_bytes(32)
+        self.seats: dict[int, Seat] = {}  # by the host's rank
+        self._listener = listener
+        self._lock = threading.Lock()
+        self._strangers: dict[Wire, None] = {}  # oldest first
+        self._warnings: set[str] = set()
+        self._run: RunId | None = None
+        self._goodbye: Goodbye | None = None
+        self._is_closed = False
+        if listener:
+            threading.Thread(target=self._accept, args=(listener,), name="trainwire-listener", daemon=True).start()
+
+    @property
+    def present(self) -> dict[int, Seat]:
+        seats = sorted(dict(self.seats).items())
+        return {rank: seat for rank, seat in seats if seat.is_connected and not seat.is_leaving}
+
+    @property
+    def earlier_run(self) -> RunId | None:
+        """The one that the members were part of, if this leader has come back."""
+        return next((seat.hello.run for seat in self.present.values() if seat.hello.run), None)
+
+    def begin(self, run: RunId) -> None:
+        self._run = run
+        for seat in list(self.seats.values()):
+            seat.tell(Begun(run))
+
+    def say_goodbye(self, goodbye: Goodbye) -> None:
+        """Returns once the members have ended their workers and hung up, or are not worth waiting for."""
+        self._goodbye, deadline = goodbye, time.monotonic() + _GOODBYE_S
+        seats = list(self.seats.values())
+        futures.wait([in_background(seat.tell, goodbye) for seat in seats], _GOODBYE_S)
+        while time.monotonic() < deadline and not all(seat.loss for seat in list(self.seats.values())):
+            time.sleep(0.01)
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._listener:
+            with contextlib.suppress(OSError):
+                self._listener.shutdown(socket.SHUT_RDWR)
+            self._listener.close()
+        for seat in list(self.seats.values()):
+            seat.end("has been let go.")
+
+    def _accept(self, listener: socket.socket) -> None:
+        while not self._is_closed:
+            try:
+                sock, (caller, *_) = listener.accept()
+                wire, (ip, port, *_) = Wire(sock), sock.getsockname()
+            except OSError:  # out of descriptors, or the caller has gone already
+                time.sleep(0.01)
+                continue
+            with self._lock:
+                if len(self._strangers) >= _MAX_STRANGERS:  # idle callers must not keep a host out
+                    del self._strangers[oldest := next(iter(self._strangers))]
+                    oldest.cut()
+                self._strangers[wire] = None
+            in_background(self._serve, wire, sockets.plain_ip(caller), (sockets.plain_ip(ip), port))
+
+    def _serve(self, wire: Wire, caller: str, reached_at: tuple[str, int]) -> None:
+        try:
+            wire.greet(self.group.secret, is_leader=True)
+            hello: Hello = wire.receive(Hello)
+            if refusal := self._refusal(hello):
+                self._warn(f"{hello.facts.name} ({caller}) is turned away: {refusal}")
+                wire.send(Goodbye("refused", refusal))
+            elif self._goodbye and self._rank_of(hello) is None:
+                return  # it has come for the next run on this port, and will call again
+            elif seated := self._seat(hello, reached_at, wire):
+                wire.send(Welcome(seated[0], seated[1].ticket, self.probe_secret))
+                wire.admit()
+                seated[1].serve(wire, self._news)
+        except SecretError as error:
+            self._warn(f"{caller} {error}")
+        except OSError:
+            pass  # a member says why on its own terminal
+        finally:
+            with self._lock:
+                self._strangers.pop(wire, None)
+            wire.close()
+
+    def _news(self) -> list[Begun | Goodbye]:
+        """What a member may have missed while it was not connected."""
+        return [message for message in (self._run and Begun(self._run), self._goodbye) if message]
+
+    def _refusal(self, hello: Hello) -> str:
+        own = self.own
+        if hello.job != own.job:
+            return "it belongs to another job than host 0. Give each job its own --master-port."
+        if hello.size != own.size:
+            return f"it expects {hello.size} hosts, and host 0 expects {own.size}. Give all the same --nnodes."
+        if hello.rank is not None and not 0 < hello.rank < own.size:
+            return f"its --node-rank must be from 1 to {own.size - 1}."
+        return ""
+
+    def _rank_of(self, hello: Hello) -> int | None:
+        return next((rank for rank, seat in dict(self.seats).items() if seat.hello.process == hello.process), None)
+
+    def _seat(self, hello: Hello, reached_at: tuple[str, int], wire: Wire) -> tuple[int, Seat] | None:
+        """None where the seat is taken. The caller tries again, since it may be the successor of a host that died."""
+        with self._lock:
+            rank = self._rank_of(hello)
+            if rank is None:
+                wishes = [hello.rank] if hello.rank else range(1, self.group.size)
+                free = [rank for rank in wishes if rank not in self.seats or not self.seats[rank].is_up]
+                rank = min(free, key=lambda rank: rank in self.seats and not self.seats[rank].loss, default=None)
+            if rank is not None:
+                seat = self.seats.get(rank)
+                if not seat or seat.loss or hello.ticket != seat.ticket:
+                    if seat:
+                        seat.end("was lost: its `trainwire run` has started anew.")
+                    seat = self.seats[rank] = Seat(hello, reached_at)
+                self._strangers.pop(wire, None)
+                return rank, seat
+        taken = f"host {hello.rank} has" if hello.rank else f"all {self.group.size} hosts have"
+        wire.send(Goodbye("taken", f"{taken} joined already. Give each host its own --node-rank."))
+        return None
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
+            self._warnings.add(text)
+            self.notify(f"warning: {printable(text)[:300]}")

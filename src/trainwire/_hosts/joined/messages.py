@@ -1,0 +1,79 @@
+"""What the leader, on host 0, and a member, on any other, say to each other around the agent protocol."""
+
+from __future__ import annotations
+
+import hashlib
+import secrets
+import time
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from trainwire._protocol.login import HostFacts
+
+MAX_WORKERS_ON_HOST = 4096
+Count = Annotated[int, Meta(ge=0, le=100_000)]
+
+
+class _Tagged(Struct, tag=True, frozen=True):
+    pass
+
+
+class RunId(Struct, frozen=True):
+    """Members remind a leader that comes back of it. Its name is a digest, so that they cannot choose a folder."""
+
+    began_at: Annotated[int, Meta(ge=0, le=1 << 35)]
+    token: bytes
+
+    @classmethod
+    def new(cls) -> RunId:
+        return cls(int(time.time()), secrets.token_bytes(16))
+
+    @property
+    def name(self) -> str:
+        date = time.strftime("%Y-%m-%d_%H-%M-%S", time.localtime(self.began_at))
+        return f"run-{date}-{hashlib.sha256(self.token).hexdigest()[:8]}"
+
+
+class Hello(_Tagged, frozen=True):
+    size: Count
+    rank: Count | None
+    job: str
+    command: str  # a digest; empty where hosts may run different commands
+    process: str  # the same for each call of one member
+    facts: HostFacts
+    slots: Annotated[int, Meta(ge=0, le=MAX_WORKERS_ON_HOST)]  # 0: as many workers as suit the host
+    has_job: bool
+    ticket: str = ""  # that of the agent which it runs
+    run: RunId | None = None
+
+
+class Welcome(_Tagged, frozen=True):
+    """Under another ticket than its own, the member ends its agent and starts a new one."""
+
+    rank: Count
+    ticket: str
+    probe_secret: bytes
+
+
+class Begun(_Tagged, frozen=True):
+    run: RunId
+
+
+class Data(_Tagged, frozen=True):
+    """One whole packet of the agent protocol. An empty one is a heartbeat."""
+
+    packet: bytes
+
+
+class Leaving(_Tagged, frozen=True):
+    """The member takes no more workers."""
+
+
+class Goodbye(_Tagged, frozen=True):
+    outcome: Literal["finished", "failed", "invalid", "interrupted", "refused", "taken", "separate"]
+    text: str = ""
+
+
+FromMember = Data | Leaving
+FromLeader = Welcome | Begun | Data | Goodbye

@@ -1,0 +1,110 @@
+"""Host 0 itself, and the hosts that have joined it."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Literal
+
+from msgspec.structs import replace
+
+from trainwire._agent.server import AgentServer
+from trainwire._config import ScalingConfig
+from trainwire._hosts.gpus import gpus_for
+from trainwire._hosts.joined.agent import JoinedAgent, OwnSetup
+from trainwire._hosts.joined.leader import Leader
+from trainwire._hosts.joined.messages import Hello
+from trainwire._hosts.joined.plain_client import PlainClient
+from trainwire._hosts.joined.seat import Seat
+from trainwire._hosts.provider import Gpus, HostProvider
+from trainwire._hosts.remote.sharing import Shares
+from trainwire._net.explain.words import printable
+from trainwire._placement.model import Cluster, Node, Request, Resources
+from trainwire._placement.plan import plan
+from trainwire._protocol.channel import Stream
+from trainwire._protocol.client import AgentClient
+
+
+class JoinedProvider(HostProvider):
+    """A node's id is its host's rank. A host that is released ends its agent, and joins again."""
+
+    keeps_working_directory = True  # so no file takes the direct route, which is not encrypted
+
+    def __init__(self, leader: Leader, own: OwnSetup) -> None:
+        self.carries_files = bool(leader.group.secret)
+        self.shares_interpreter = True
+        self._leader = leader
+        self._own = own
+        self._shares = Shares({})
+        self._agent: AgentServer | None = None
+        self._held: dict[str, Seat] = {}
+        leader.notify = lambda text: self.notify(text)
+
+    def open(self, scaling: ScalingConfig, left_open: Collection[str] = ()) -> ScalingConfig:
+        """A host that has yet to come is taken to be like this one."""
+        group, own, present = self._leader.group, self._leader.own, self._hellos()
+        hellos = {node: present.get(node, own) for node in map(str, range(group.size))}
+        self._shares = Shares({node: hello.slots for node, hello in hellos.items()})
+        scaling = self._shares.share_out(scaling, left_open, {node: hello.facts for node, hello in hellos.items()})
+        if "workers" in left_open and 0 < group.enough < group.size:
+            least = max(1, scaling.max_workers // group.size) * group.enough
+            scaling = dataclasses.replace(scaling, num_workers=(min(least, scaling.max_workers), scaling.max_workers))
+        return scaling
+
+    def has_room(self, scaling: ScalingConfig, left_open: Collection[str]) -> bool:
+        """On the hosts that are here."""
+        return plan(Request.of(self.open(scaling, left_open)), self.look().nodes) is not None
+
+    def look(self) -> Cluster:
+        return Cluster(tuple(self._node(node, hello) for node, hello in self._hellos().items()))
+
+    def acquire(self, bundles: Mapping[str, Sequence[Resources]], seconds: float) -> dict[str, list[Gpus]] | None:
+        deadline = time.monotonic() + seconds
+        while not bundles.keys() <= (hellos := self._hellos()).keys():
+            if time.monotonic() >= deadline:
+                return None
+            time.sleep(0.02)
+        self._held |= {node: self._leader.seats[int(node)] for node in bundles if node != "0"}
+        if self.carries_files and not all(hellos[node].has_job for node in bundles):
+            self.shares_interpreter = False
+        return {node: gpus_for(wanted, hellos[node].facts.gpus) for node, wanted in bundles.items()}
+
+    def threads_for(self, node: Node, cpus: float | None, workers: int) -> int:
+        return max(1, int(cpus or node.total["CPU"] / workers))
+
+    def start_agent(self, node: str) -> Stream:
+        if node == "0":
+            self._agent = JoinedAgent.start(self._own, self._leader.probe_secret)
+            return self._agent.channel
+        self._held[node].is_in_use = True
+        return self._held[node]
+
+    def connect(self, node: str, wake: Callable[[], None]) -> AgentClient:
+        if node == "0" or self._leader.group.secret:
+            return super().connect(node, wake)
+        name = printable(self._held[node].hello.facts.name)
+        return PlainClient(self.start_agent(node), wake, lambda text: self.notify(f"warning: {name} {text}"))
+
+    def release(self, node: str) -> None:
+        if node == "0":
+            self.close()
+        elif seat := self._held.pop(node, None):
+            seat.end("has been let go.")
+
+    def close(self) -> None:
+        """The members stay, to hear how the run has ended."""
+        if self._agent:
+            self._agent.stop()
+
+    def ping(self, node: Node) -> Literal["up", "silent", "refused"]:
+        if node.id == "0" or (self._held.get(node.id) or self._leader.seats[int(node.id)]).is_up:
+            return "up"
+        return "silent"
+
+    def _hellos(self) -> dict[str, Hello]:
+        return {"0": self._leader.own} | {str(rank): seat.hello for rank, seat in self._leader.present.items()}
+
+    def _node(self, node: str, hello: Hello) -> Node:
+        reached_at = next((seat.reached_at for seat in self._leader.present.values()), None) if node == "0" else None
+        return self._shares.node(node, replace(hello.facts, name=printable(hello.facts.name), reached_at=reached_at))

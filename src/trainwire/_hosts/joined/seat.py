@@ -1,0 +1,139 @@
+"""The leader's line to one member's agent, which outlasts the connections that carry it."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+import msgspec
+
+from trainwire._hosts.joined.messages import Data, FromMember, Hello, Leaving
+from trainwire._hosts.joined.wire import Wire
+from trainwire._protocol.channel import HEARTBEAT_S, AgentLostError
+
+_REDIAL_S = 5.0  # a member whose connection was closed calls again at once, if it lives
+_FRESH_S = 2.0
+
+
+class _Connection:
+    def __init__(self, wire: Wire) -> None:
+        self.wire = wire
+        self.packets: queue.SimpleQueue[bytes] = queue.SimpleQueue()  # an empty one is the last
+        self.is_open = True
+
+
+class Seat:
+    """A `Stream`. Each of its `connection` numbers stands for one connection, so both ends start afresh together."""
+
+    def __init__(self, hello: Hello, reached_at: tuple[str, int]) -> None:
+        self.hello = hello
+        self.reached_at = reached_at  # the leader's address, as this member has dialled it
+        self.ticket = secrets.token_hex(8)
+        self.is_in_use = False
+        self.is_leaving = False
+        self._changed = threading.Condition()
+        self._latest: _Connection | None = None
+        self._numbered: tuple[int, _Connection | None] = (-1, None)
+        self._heard_at = time.monotonic()
+        self._hung_up_at: float | None = None
+        self._loss = ""
+
+    @property
+    def loss(self) -> str:
+        """Why its agent is gone for certain; see AgentLostError."""
+        hung_up_at = self._hung_up_at
+        if hung_up_at is not None and (self.is_leaving or time.monotonic() - hung_up_at >= _REDIAL_S):
+            self._loss = self._loss or "was lost: its `trainwire run` has ended."
+        return self._loss
+
+    @property
+    def is_connected(self) -> bool:
+        return bool(self._latest and self._latest.is_open and not self.loss)
+
+    @property
+    def is_up(self) -> bool:
+        if not (self._latest and self.is_connected):
+            return False
+        return time.monotonic() - self._heard_at < _FRESH_S or self._latest.wire.is_acknowledged(_FRESH_S)
+
+    def serve(self, wire: Wire, news: Callable[[], Iterable[msgspec.Struct]]) -> None:
+        """Returns when this connection has ended."""
+        own = _Connection(wire)
+        with self._changed:
+            self._cut()
+            self._latest, self._hung_up_at, self._heard_at = own, None, time.monotonic()
+            self._changed.notify_all()
+        threading.Thread(target=self._beat, args=(own,), name="trainwire-heartbeat", daemon=True).start()
+        try:
+            for missed in news():
+                wire.send(missed)
+            while not self._loss:
+                message = wire.receive(FromMember)
+                self._heard_at = time.monotonic()
+                if isinstance(message, Leaving):
+                    self.is_leaving = True
+                elif self.is_in_use and message.packet:  # an agent that has been asked nothing sends only heartbeats
+                    own.packets.put(message.packet)
+        except OSError as error:
+            with self._changed:
+                if own is self._latest and isinstance(error, ConnectionError):
+                    self._hung_up_at = time.monotonic()
+        finally:
+            own.is_open = False
+            own.packets.put(b"")
+
+    def tell(self, message: msgspec.Struct) -> None:
+        """If the member is connected."""
+        if self._latest and self._latest.is_open:
+            with contextlib.suppress(OSError):
+                self._latest.wire.send(message)
+
+    def end(self, loss: str) -> None:
+        with self._changed:
+            self._loss = self._loss or loss
+            self._cut()
+            self._changed.notify_all()
+
+    def read(self, connection: int) -> bytes:
+        used = self._use(connection)
+        if not (packet := used.packets.get()):
+            used.packets.put(b"")
+            raise ConnectionError("the connection has ended")
+        return packet
+
+    def write(self, connection: int, data: bytes) -> None:
+        wire = self._use(connection).wire
+        try:
+            wire.send(Data(data))
+        except OSError as error:
+            wire.cut()
+            raise ConnectionError(error) from None
+
+    def _use(self, number: int) -> _Connection:
+        with self._changed:
+            while not self.loss:
+                latest, (known, used) = self._latest, self._numbered
+                if number < known:
+                    raise ConnectionError("a newer connection has taken over")
+                if number == known and used:
+                    return used
+                if latest and latest.is_open:
+                    self._numbered = (number, latest)
+                    return latest
+                self._changed.wait(HEARTBEAT_S)
+        raise AgentLostError(self.loss)
+
+    def _cut(self) -> None:
+        if self._latest:
+            self._latest.is_open = False
+            self._latest.wire.cut()
+
+    def _beat(self, connection: _Connection) -> None:
+        with contextlib.suppress(OSError):
+            while connection.is_open:
+                connection.wire.send(Data(b""))
+                time.sleep(HEARTBEAT_S)

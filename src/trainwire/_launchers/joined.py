@@ -1,0 +1,193 @@
+"""Tells whether this command is one of several, one on each host, that should form one run."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from trainwire._config.checks import read_small_file
+from trainwire._config.group import HostGroup
+from trainwire._launchers import batch
+from trainwire._launchers.ancestry import Ancestor, list_ancestors
+from trainwire._launchers.job import check_rank, default_port, port_number, split_address, whole_number
+from trainwire._launchers.nesting import launchers_around
+from trainwire._launchers.schedulers import port_of_job
+from trainwire._launchers.tasks import Surroundings
+from trainwire._launchers.terms import SECRET_VARIABLE
+
+Environ = Mapping[str, str]
+Options = Mapping[str, str]  # torchrun's, by their names without the first dashes
+
+OPTIONS = (
+    *("nnodes", "node-rank", "nproc-per-node", "master-addr", "master-port"),
+    *("rdzv-backend", "rdzv-endpoint", "rdzv-id"),
+)
+_C10D_PORT = 29400
+_MAX_CONFIG = 1 << 20
+
+
+def group_from_flags(flags: Options, environ: Environ) -> HostGroup:
+    """What the flags leave out comes from torchrun's variables, or from the platform."""
+    given = {**_torchrun_variables(environ), **flags}
+    workers = given.get("nproc-per-node", "")
+    if "standalone" in flags:
+        if flags.get("nnodes", "1") not in ("1", "1:1"):
+            raise ValueError(f"--standalone means one host, but --nnodes is {flags['nnodes']}.")
+        return HostGroup("", workers=workers)
+    if given.get("nnodes") in ("1", "1:1") and given.get("node-rank", "0") == "0":
+        return HostGroup("", workers=workers)
+    platform = _from_platform(environ, list_ancestors())
+    if "nnodes" not in given and not (platform and flags.keys() - {"nproc-per-node", "master-port"}):
+        if given.get("node-rank", "0") != "0":
+            raise ValueError("--node-rank needs --nnodes, the number of hosts.")
+        return HostGroup("", workers=workers)
+    group = _described(given, environ, platform or HostGroup("", rank=_own_index(environ), address=""))
+    return replace(group, is_asked_for=True, is_certain=True)
+
+
+def group_from_variables(environ: Environ, ancestors: Sequence[Ancestor] | None = None) -> HostGroup | None:
+    """None unless the platform starts one command on each host, and this is that command."""
+    if any(name in environ for name in ("TORCHELASTIC_RUN_ID", "CROSS_RANK")):
+        return None  # a worker of torchrun, of DeepSpeed or of our own
+    if "LOCAL_RANK" in environ and not environ.get("SLURM_STEP_NUM_TASKS"):
+        return None
+    if launchers_around(environ) - {batch.SLURM.name}:
+        return None
+    given = _torchrun_variables(environ)
+    if given.get("nnodes") in ("1", "1:1"):
+        return HostGroup("", workers=given["nproc-per-node"]) if "nproc-per-node" in given else None
+    if "nnodes" in given and given.keys() & {"master-addr", "rdzv-endpoint"}:
+        group = _described(given, environ, HostGroup("the PET_* variables", rank=_own_index(environ)))
+    elif platform := _from_platform(environ, list_ancestors() if ancestors is None else ancestors):
+        group = _described({}, environ, platform)
+    else:
+        return None
+    return replace(group, is_asked_for=bool(group.secret), is_certain=group.is_certain or bool(group.secret))
+
+
+def _torchrun_variables(environ: Environ) -> dict[str, str]:
+    found = {name: environ.get("PET_" + name.upper().replace("-", "_"), "").strip() for name in OPTIONS}
+    return {name: value for name, value in found.items() if value}
+
+
+def _own_index(environ: Environ) -> int | None:
+    """An Indexed Job, and so a JobSet, gives a pod only its number."""
+    name = next((name for name in ("NODE_RANK", "JOB_COMPLETION_INDEX") if environ.get(name)), None)
+    return whole_number(environ[name], name) if name else None
+
+
+def _described(given: Options, environ: Environ, base: HostGroup) -> HostGroup:
+    backend = given.get("rdzv-backend", "static")
+    if backend not in ("static", "c10d"):
+        raise ValueError(
+            f"--rdzv-backend {backend} is not supported: the hosts meet at one of them. Name it with --master-addr."
+        )
+    low, _, high = given.get("nnodes", str(base.size)).partition(":")
+    enough, size = (whole_number(text, "--nnodes", 1) for text in (low, high or low))
+    if enough > size:
+        raise ValueError(f"--nnodes {given['nnodes']} must name the lower number first.")
+    rank = whole_number(given["node-rank"], "--node-rank") if "node-rank" in given else base.rank
+    if backend == "c10d" and "rdzv-endpoint" in given:  # as under torchrun, the host that has the address leads
+        rank = None
+    check_rank(rank or 0, size, "--node-rank", "--nnodes")
+    if "master-port" in given:
+        port = port_number(given["master-port"], "--master-port")
+    else:
+        port = base.port or default_port(environ)
+    where = given.get("rdzv-endpoint") or given.get("master-addr") or base.address or environ.get("MASTER_ADDR")
+    if not where:
+        raise ValueError(f"--nnodes {size} needs --master-addr, the address of the first host.")
+    if backend == "c10d" and "rdzv-endpoint" in given:
+        port = default_port(environ, _C10D_PORT)
+    address, port = split_address(where, "--master-addr or --rdzv-endpoint", port)
+    return replace(
+        base,
+        size=size,
+        enough=enough,
+        rank=rank,
+        address=address,
+        port=port,
+        workers=given.get("nproc-per-node", ""),
+        job=base.job or given.get("rdzv-id", ""),
+        secret=os.fsencode(environ.get(SECRET_VARIABLE, "")),
+    )
+
+
+def _from_platform(environ: Environ, ancestors: Sequence[Ancestor]) -> HostGroup | None:
+    """Their scripts often run a command on the first host only, so the others may never come."""
+    if environ.get("SLURM_STEP_NUM_TASKS"):
+        group = _from_slurm_step(environ, ancestors)
+    else:
+        group = _from_skypilot(environ) or _from_sagemaker(environ) or _from_pytorch_job(environ)
+    return group if group and group.size > 1 else None
+
+
+def _from_slurm_step(environ: Environ, ancestors: Sequence[Ancestor]) -> HostGroup | None:
+    is_one_a_node = environ["SLURM_STEP_NUM_TASKS"] == environ.get("SLURM_STEP_NUM_NODES")
+    if not is_one_a_node or "SLURM_PROCID" not in environ or "SLURM_PTY_PORT" in environ:
+        return None
+    task = batch.SLURM.read(Surroundings(environ, ancestors))
+    if not task or not task.hosts:
+        return None
+    return HostGroup(
+        "srun",
+        task.size,
+        whole_number(environ.get("SLURM_NODEID", task.rank), "SLURM_NODEID"),
+        task.hosts[0],
+        port_of_job(task.job_id, environ),
+        job=f"slurm-{task.job_id}",
+        names_run=True,
+        is_certain=any(parent.name in batch.SLURM.daemons for parent in ancestors[1:2]),
+        merges_output=True,
+    )
+
+
+def _from_skypilot(environ: Environ) -> HostGroup | None:
+    addresses = environ.get("SKYPILOT_NODE_IPS", "").split()
+    if not addresses or not environ.get("SKYPILOT_NODE_RANK"):
+        return None
+    rank, job = whole_number(environ["SKYPILOT_NODE_RANK"], "SKYPILOT_NODE_RANK"), environ.get("SKYPILOT_TASK_ID", "")
+    check_rank(rank, len(addresses), "SKYPILOT_NODE_RANK", "the count in SKYPILOT_NODE_IPS")
+    return HostGroup(
+        "SkyPilot",
+        len(addresses),
+        rank,
+        addresses[0],
+        job=job,
+        names_run=bool(job),
+        is_certain=False,
+        merges_output=True,
+    )
+
+
+def _from_sagemaker(environ: Environ) -> HostGroup | None:
+    """Its training toolkit sets the variables. A container without the toolkit has only the file."""
+    job = environ.get("TRAINING_JOB_NAME", "")
+    path = Path(environ.get("SAGEMAKER_BASE_DIR") or "/opt/ml", "input/config/resourceconfig.json")
+    try:
+        if environ.get("SM_HOSTS") and environ.get("SM_CURRENT_HOST"):
+            origin = "SM_HOSTS"
+            hosts, own = json.loads(environ["SM_HOSTS"]), environ["SM_CURRENT_HOST"]
+        elif job and path.is_file():
+            origin = str(path)
+            config = json.loads(read_small_file(path, "SageMaker's list of hosts", _MAX_CONFIG))
+            hosts, own = config["hosts"], config["current_host"]
+        else:
+            return None
+        hosts = sorted(hosts)
+        rank = hosts.index(own)
+    except (ValueError, TypeError, KeyError):
+        raise ValueError(f'{origin} must list the hosts, this one among them, as in ["algo-1", "algo-2"].') from None
+    return HostGroup("SageMaker", len(hosts), rank, str(hosts[0]), job=job, names_run=bool(job), is_certain=False)
+
+
+def _from_pytorch_job(environ: Environ) -> HostGroup | None:
+    """Before it set the PET_* variables, a PyTorchJob counted its pods in these."""
+    if not all(environ.get(name) for name in ("KUBERNETES_SERVICE_HOST", "RANK", "WORLD_SIZE", "MASTER_ADDR")):
+        return None
+    size, rank = whole_number(environ["WORLD_SIZE"], "WORLD_SIZE", 1), whole_number(environ["RANK"], "RANK")
+    port = port_number(environ["MASTER_PORT"], "MASTER_PORT") if environ.get("MASTER_PORT") else 0
+    return HostGroup("RANK and MASTER_ADDR", size, rank, environ["MASTER_ADDR"], port, is_certain=False)

@@ -1,0 +1,30 @@
+"""Decides whether a run that names no hosts joins those on which its platform has started the same command."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from trainwire._config import RunConfig
+from trainwire._config.group import HostGroup
+from trainwire._hosts.select import ENGINE_VARIABLE, choose_engine
+from trainwire._launchers.joined import group_from_variables
+
+
+def platform_group(config: RunConfig) -> HostGroup | None:
+    """Any other engine comes first, whether it was named or found."""
+    if config.engine or os.environ.get(ENGINE_VARIABLE) or choose_engine(None, config.hosts).name != "local":
+        return None
+    try:
+        group = group_from_variables(os.environ)
+    except ValueError as error:
+        _say(f"warning: this host runs alone, since its variables do not describe the others: {error}")
+        return None
+    if group and group.size > 1 and os.isatty(0):
+        _say(f"this host runs alone, since it was started from a terminal; --nnodes {group.size} joins the others")
+        return None
+    return group
+
+
+def _say(text: str) -> None:
+    print(f"trainwire: {text}", file=sys.stderr)

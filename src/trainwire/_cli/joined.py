@@ -32,6 +32,8 @@ def run_script(
         group = platform_group(config)
         if group and group.size == 1 and (arguments.workers or arguments.workers_per_host):
             group = None
+    if group and arguments.max_restarts is None and (text := os.environ.get("PET_MAX_RESTARTS")):
+        config.failure_config.max_failures = whole_number(text, "PET_MAX_RESTARTS")
     comes_from_host_0 = group and group.secret and group.rank and not arguments.is_module
     job = None
     if not comes_from_host_0 or os.path.exists(words[0]):

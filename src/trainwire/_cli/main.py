@@ -19,6 +19,7 @@ from trainwire._debug import DEBUG_VARIABLE, start_debug_log_if_asked
 
 _log = logging.getLogger(__name__)
 
+# For `plan`, which does not take torchrun's flags.
 _TORCHRUN_FLAGS = {"--nproc-per-node": "--workers", "--nproc": "--workers", "--nnodes": "--workers-per-host"}
 
 

@@ -19,5 +19,5 @@ class HostGroup:
     is_asked_for: bool = True  # by the user; otherwise hosts join only if they run the same command
     is_certain: bool = True  # that the other hosts start a command too
     merges_output: bool = False  # the platform shows all hosts' output as one
-    timeout_s: float = 600.0
+    may_return: bool = True  # a command that has died may be started again
     secret: bytes = field(default=b"", repr=False)

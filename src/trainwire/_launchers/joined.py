@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from trainwire._config.checks import read_small_file
 from trainwire._config.group import HostGroup
 from trainwire._launchers import batch
-from trainwire._launchers.ancestry import Ancestor, list_ancestors
+from trainwire._launchers.ancestry import list_ancestors
 from trainwire._launchers.job import check_rank, default_port, port_number, split_address, whole_number
-from trainwire._launchers.nesting import launchers_around
+from trainwire._launchers.nesting import innermost_launcher
 from trainwire._launchers.schedulers import port_of_job
-from trainwire._launchers.tasks import Surroundings
+from trainwire._launchers.tasks import Surroundings, size_and_rank
 from trainwire._launchers.terms import SECRET_VARIABLE
 
 Environ = Mapping[str, str]
@@ -39,29 +39,29 @@ def group_from_flags(flags: Options, environ: Environ) -> HostGroup:
         return HostGroup("", workers=workers)
     if given.get("nnodes") in ("1", "1:1") and given.get("node-rank", "0") == "0":
         return HostGroup("", workers=workers)
-    platform = _from_platform(environ, list_ancestors())
+    platform = _from_platform(environ)
     if "nnodes" not in given and not (platform and flags.keys() - {"nproc-per-node", "master-port"}):
         if given.get("node-rank", "0") != "0":
             raise ValueError("--node-rank needs --nnodes, the number of hosts.")
-        return HostGroup("", workers=workers)
+        return replace(group_from_variables(environ) or HostGroup(""), workers=workers)
     group = _described(given, environ, platform or HostGroup("", rank=_own_index(environ), address=""))
     return replace(group, is_asked_for=True, is_certain=True)
 
 
-def group_from_variables(environ: Environ, ancestors: Sequence[Ancestor] | None = None) -> HostGroup | None:
+def group_from_variables(environ: Environ) -> HostGroup | None:
     """None unless the platform starts one command on each host, and this is that command."""
     if any(name in environ for name in ("TORCHELASTIC_RUN_ID", "CROSS_RANK")):
         return None  # a worker of torchrun, of DeepSpeed or of our own
     if "LOCAL_RANK" in environ and not environ.get("SLURM_STEP_NUM_TASKS"):
         return None
-    if launchers_around(environ) - {batch.SLURM.name}:
+    if innermost_launcher(environ) not in (None, batch.SLURM):
         return None
     given = _torchrun_variables(environ)
     if given.get("nnodes") in ("1", "1:1"):
         return HostGroup("", workers=given["nproc-per-node"]) if "nproc-per-node" in given else None
-    if "nnodes" in given and given.keys() & {"master-addr", "rdzv-endpoint"}:
-        group = _described(given, environ, HostGroup("the PET_* variables", rank=_own_index(environ)))
-    elif platform := _from_platform(environ, list_ancestors() if ancestors is None else ancestors):
+    if "nnodes" in given and (given.keys() & {"master-addr", "rdzv-endpoint"} or environ.get("MASTER_ADDR")):
+        group = _described(given, environ, HostGroup("the PET_* variables", rank=_own_index(environ), address=""))
+    elif platform := _from_platform(environ):
         group = _described({}, environ, platform)
     else:
         return None
@@ -95,6 +95,8 @@ def _described(given: Options, environ: Environ, base: HostGroup) -> HostGroup:
     check_rank(rank or 0, size, "--node-rank", "--nnodes")
     if "master-port" in given:
         port = port_number(given["master-port"], "--master-port")
+    elif environ.get("MASTER_PORT") and not base.address and "master-addr" not in given:
+        port = port_number(environ["MASTER_PORT"], "MASTER_PORT")
     else:
         port = base.port or default_port(environ)
     where = given.get("rdzv-endpoint") or given.get("master-addr") or base.address or environ.get("MASTER_ADDR")
@@ -116,19 +118,20 @@ def _described(given: Options, environ: Environ, base: HostGroup) -> HostGroup:
     )
 
 
-def _from_platform(environ: Environ, ancestors: Sequence[Ancestor]) -> HostGroup | None:
+def _from_platform(environ: Environ) -> HostGroup | None:
     """Their scripts often run a command on the first host only, so the others may never come."""
     if environ.get("SLURM_STEP_NUM_TASKS"):
-        group = _from_slurm_step(environ, ancestors)
+        group = _from_slurm_step(environ)
     else:
         group = _from_skypilot(environ) or _from_sagemaker(environ) or _from_pytorch_job(environ)
     return group if group and group.size > 1 else None
 
 
-def _from_slurm_step(environ: Environ, ancestors: Sequence[Ancestor]) -> HostGroup | None:
+def _from_slurm_step(environ: Environ) -> HostGroup | None:
     is_one_a_node = environ["SLURM_STEP_NUM_TASKS"] == environ.get("SLURM_STEP_NUM_NODES")
     if not is_one_a_node or "SLURM_PROCID" not in environ or "SLURM_PTY_PORT" in environ:
         return None
+    ancestors = list_ancestors()
     task = batch.SLURM.read(Surroundings(environ, ancestors))
     if not task or not task.hosts:
         return None
@@ -142,6 +145,7 @@ def _from_slurm_step(environ: Environ, ancestors: Sequence[Ancestor]) -> HostGro
         names_run=True,
         is_certain=any(parent.name in batch.SLURM.daemons for parent in ancestors[1:2]),
         merges_output=True,
+        may_return=False,
     )
 
 
@@ -156,6 +160,7 @@ def _from_skypilot(environ: Environ) -> HostGroup | None:
         len(addresses),
         rank,
         addresses[0],
+        port_of_job(job, environ),
         job=job,
         names_run=bool(job),
         is_certain=False,
@@ -185,9 +190,10 @@ def _from_sagemaker(environ: Environ) -> HostGroup | None:
 
 
 def _from_pytorch_job(environ: Environ) -> HostGroup | None:
-    """Before it set the PET_* variables, a PyTorchJob counted its pods in these."""
-    if not all(environ.get(name) for name in ("KUBERNETES_SERVICE_HOST", "RANK", "WORLD_SIZE", "MASTER_ADDR")):
+    """Before it set the PET_* variables, a PyTorchJob counted its pods in these. Many manifests do the same."""
+    index = "RANK" if environ.get("RANK") else "JOB_COMPLETION_INDEX"
+    if not all(environ.get(name) for name in ("KUBERNETES_SERVICE_HOST", index, "WORLD_SIZE", "MASTER_ADDR")):
         return None
-    size, rank = whole_number(environ["WORLD_SIZE"], "WORLD_SIZE", 1), whole_number(environ["RANK"], "RANK")
+    size, rank = size_and_rank(environ, "WORLD_SIZE", index)
     port = port_number(environ["MASTER_PORT"], "MASTER_PORT") if environ.get("MASTER_PORT") else 0
-    return HostGroup("RANK and MASTER_ADDR", size, rank, environ["MASTER_ADDR"], port, is_certain=False)
+    return HostGroup("WORLD_SIZE and MASTER_ADDR", size, rank, environ["MASTER_ADDR"], port, is_certain=False)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from trainwire._launchers import batch, mpi
-from trainwire._launchers.ancestry import Ancestor
+from trainwire._launchers.ancestry import Ancestor, list_ancestors
 from trainwire._launchers.job import LaunchedJob
 from trainwire._launchers.schedulers import (
     AGENT_STORE,
@@ -42,9 +42,9 @@ def is_one_of_several(environ: Mapping[str, str]) -> bool:
     return any(_task_count(launcher, environ) > 1 for launcher in (_RANK, *_LAUNCHERS))
 
 
-def launchers_around(environ: Mapping[str, str]) -> set[str]:
-    """The names of those whose variables this process has."""
-    return {launcher.name for launcher in _LAUNCHERS if _is_present(launcher, environ)}
+def innermost_launcher(environ: Mapping[str, str]) -> TaskLauncher | None:
+    present = [launcher for launcher in _LAUNCHERS if _is_present(launcher, environ)]
+    return _innermost(present, Surroundings(environ, list_ancestors())) if present else None
 
 
 def _is_present(launcher: TaskLauncher, environ: Mapping[str, str]) -> bool:

@@ -29,7 +29,7 @@ from trainwire._hosts.joined.provider import JoinedProvider
 from trainwire._hosts.joined.wire import check_tls
 from trainwire._hosts.select import EngineChoice
 from trainwire._launchers.job import whole_number
-from trainwire._net.explain.words import count, listing, printable
+from trainwire._net.explain.words import listing, printable
 from trainwire._net.names import LOOKUP_S, resolve
 from trainwire._net.probe import sockets
 from trainwire._protocol.events import Output
@@ -38,8 +38,10 @@ from trainwire._storage.paths import locate
 from trainwire._storage.result import Result
 from trainwire._storage.run_directory import DEFAULT_STORAGE
 from trainwire._supervisor.context import Inputs
+from trainwire._supervisor.placer import DEFAULT_TIMEOUT_S
 from trainwire._supervisor.run import run_job
 from trainwire._supervisor.signals import SignalCatcher
+from trainwire._trainers.platform import stay_alone
 from trainwire._view.console import Console
 from trainwire._worker.process import Job
 
@@ -67,6 +69,8 @@ class JoinedRun:
         if self.group.secret:
             check_tls()
         with contextlib.closing(Console()) as console:
+            if self.config.worker_runtime_env.keys() - {"env_vars"}:
+                console.notify("warning: each host keeps the Python and the packages that its command has started with")
             try:
                 with self._listening() as (is_leader, listener):
                     return self._lead(listener, console) if is_leader else self._follow(console)
@@ -75,6 +79,7 @@ class JoinedRun:
                     f"warning: {error}, so this host runs alone. To insist on one run, set TRAINWIRE_SECRET."
                 )
         assert self.job
+        stay_alone()
         return run_job(self.job, self.scaling, self.config, self.inputs)
 
     @contextlib.contextmanager
@@ -87,7 +92,7 @@ class JoinedRun:
             except OSError as error:
                 if group.rank == 0 or error.errno != errno.EADDRINUSE:
                     problem = f"cannot listen on port {group.port} for the other hosts: {os.strerror(error.errno or 0)}"
-                    if not group.is_certain:
+                    if not group.is_asked_for:
                         raise _SeparateRunsError(problem) from None
                     raise ValueError(f"{problem}. Give all hosts another --master-port.") from None
         with listener or contextlib.nullcontext(), sockets.more_open_files() if listener else contextlib.nullcontext():
@@ -114,8 +119,8 @@ class JoinedRun:
                 config, choice = self.config, EngineChoice("local", "", (leader.own.facts.name,))
                 if self.group.size > 1:
                     config = dataclasses.replace(config, name=self._name_of(run))
-                    choice = EngineChoice("joined", self.group.source, tuple(n.name for n in provider.look().nodes))
-                scaling = dataclasses.replace(self.scaling, placement_timeout_s=self._timeout_s)
+                    choice = EngineChoice("joined", self.group.source, provider.names)
+                scaling = dataclasses.replace(self.scaling, placement_timeout_s=self._comeback_s)
                 inputs = dataclasses.replace(self.inputs, provided=(choice, provider))
                 return run_job(self.job, self.scaling if self.group.size == 1 else scaling, config, inputs, signals)
 
@@ -135,7 +140,7 @@ class JoinedRun:
             if enough_at is not None and waited >= min(enough_at + _LAST_CALL_S, self._timeout_s):
                 break
             if not (group.is_certain or leader.seats) and waited >= self._uncertain_s:
-                raise _SeparateRunsError(f"no other host of {group.source} has started this command")
+                raise _SeparateRunsError("no other host has started this command")
             absent = [f"host {rank}" for rank in range(1, group.size) if rank not in present]
             missing = f"{listing(absent)} to join on port {group.port}"
             if waited >= self._timeout_s:
@@ -150,7 +155,7 @@ class JoinedRun:
                 leader.notify(f"waiting up to {limit_s - waited:.0f} s for {missing}")
             time.sleep(0.02)
         if leader.own.command and any(seat.hello.command not in ("", leader.own.command) for seat in present.values()):
-            raise _SeparateRunsError(f"the {count(group.size, 'host')} of {group.source} run different commands")
+            raise _SeparateRunsError("the hosts run different commands")
 
     def _follow(self, console: Console) -> Result:
         def show(rank: int | None, output: Output) -> None:
@@ -175,8 +180,13 @@ class JoinedRun:
         if signals.caught:  # process 1 of a container outlives its own SIGTERM
             raise ControllerError("This host has left the run: it got SIGTERM.")
         if following.exception() and not (self.group.is_certain or member.has_joined):
-            raise _SeparateRunsError(f"host 0 of {self.group.source} has not started this command")
-        _raise_unless_finished(following.result())
+            raise _SeparateRunsError("host 0 has not started this command")
+        goodbye = following.result()
+        if goodbye.outcome in ("refused", "taken") and not (self.group.is_asked_for or member.has_joined):
+            raise _SeparateRunsError("host 0 is busy with another job")
+        if self.group.merges_output:  # host 0 has printed all of it
+            goodbye = Goodbye(goodbye.outcome, goodbye.text.partition("\n")[0])
+        _raise_unless_finished(goodbye)
         console.notify("finished")
         return self._result_seen_here(own.run_name)
 
@@ -191,7 +201,11 @@ class JoinedRun:
 
     @property
     def _timeout_s(self) -> float:
-        return self.scaling.placement_timeout_s or self.group.timeout_s
+        return self.scaling.placement_timeout_s or DEFAULT_TIMEOUT_S
+
+    @property
+    def _comeback_s(self) -> float:
+        return self._timeout_s if self.group.may_return else self.scaling.placement_timeout_s or _LAST_CALL_S
 
     @property
     def _uncertain_s(self) -> float:
@@ -220,7 +234,8 @@ class JoinedRun:
     def _hello(self) -> Hello:
         group, facts = self.group, describe_host()
         command = "" if group.is_asked_for else self._digest
-        slots = _slots(group.workers, facts) if "workers" in self.inputs.left_open else 0
+        is_open = "workers" in self.inputs.left_open and not self.scaling.workers_per_host
+        slots = _slots(group.workers, facts) if is_open else 0
         process = secrets.token_hex(8)
         return Hello(group.size, group.rank, group.job, command, process, facts, slots, bool(self.job))
 

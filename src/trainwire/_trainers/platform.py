@@ -10,10 +10,20 @@ from trainwire._config.group import HostGroup
 from trainwire._hosts.select import ENGINE_VARIABLE, choose_engine
 from trainwire._launchers.joined import group_from_variables
 
+_stays_alone = False
+
+
+def stay_alone() -> None:
+    """Once the other hosts have not joined, this process's later runs do not wait for them."""
+    global _stays_alone
+    _stays_alone = True
+
 
 def platform_group(config: RunConfig) -> HostGroup | None:
     """Any other engine comes first, whether it was named or found."""
     if config.engine or os.environ.get(ENGINE_VARIABLE) or choose_engine(None, config.hosts).name != "local":
+        return None
+    if _stays_alone:
         return None
     try:
         group = group_from_variables(os.environ)

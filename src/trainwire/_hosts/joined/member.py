@@ -25,6 +25,7 @@ from trainwire._net.names import LOOKUP_S, resolve
 from trainwire._net.report import endpoint
 from trainwire._protocol.channel import AgentLostError
 
+_PIECE_BYTES = 1 << 18  # so that the leader hears from this host all through a long packet
 _CONNECT_S = 2.5
 _SILENCE_S = 5.0
 _REDIAL_S = 0.1
@@ -102,6 +103,8 @@ class Member:
                 problem = _word(error)
                 if isinstance(error, ConnectionRefusedError) and self._server:
                     self._end_agent()
+                    if not self._group.may_return:
+                        raise ControllerError("Host 0's command has ended, and with it the run.") from None
                     self._notify("host 0's command has ended, so the workers here are ended too")
                     notice_at = 0
             waited = time.monotonic() - began
@@ -152,7 +155,9 @@ class Member:
         def send() -> None:
             with contextlib.suppress(OSError, AgentLostError):
                 while True:
-                    wire.send(Data(channel.read(connection)))
+                    data = channel.read(connection)
+                    for start in range(0, len(data), _PIECE_BYTES):
+                        wire.send(Data(data[start : start + _PIECE_BYTES]))
             if not self._is_closed and self._server and self._server.channel is channel:
                 wire.cut()
 

@@ -61,7 +61,7 @@ class Begun(_Tagged, frozen=True):
 
 
 class Data(_Tagged, frozen=True):
-    """One whole packet of the agent protocol. An empty one is a heartbeat."""
+    """Bytes of the agent protocol. With none, it is a heartbeat."""
 
     packet: bytes
 

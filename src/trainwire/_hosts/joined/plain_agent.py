@@ -139,6 +139,8 @@ class PlainAgent(JoinedAgent):
                 return events.Returned(None)
             case events.Asked(number, question):
                 self._questions[rank, number] = type(question)
+                if isinstance(question, events.Share) and question.folder:
+                    return events.Asked(number, replace(question, folder=b"-"))
                 if isinstance(question, events.Meet):
                     return events.Asked(number, replace(question, data=unpickled(question.data)))
         return event

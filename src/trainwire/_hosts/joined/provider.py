@@ -41,6 +41,10 @@ class JoinedProvider(HostProvider):
         self._held: dict[str, Seat] = {}
         leader.notify = lambda text: self.notify(text)
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(printable(hello.facts.name) for hello in self._hellos().values())
+
     def open(self, scaling: ScalingConfig, left_open: Collection[str] = ()) -> ScalingConfig:
         """A host that has yet to come is taken to be like this one."""
         group, own, present = self._leader.group, self._leader.own, self._hellos()

@@ -121,7 +121,7 @@ class Seat:
                     raise ConnectionError("a newer connection has taken over")
                 if number == known and used:
                     return used
-                if latest and latest.is_open:
+                if latest and latest.is_open and latest is not used:
                     self._numbered = (number, latest)
                     return latest
                 self._changed.wait(HEARTBEAT_S)

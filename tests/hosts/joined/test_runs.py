@@ -1,0 +1,224 @@
+"""The same command on each host of a lab. Only /mnt is a host's own, so a run stored there is not shared."""
+
+import json
+
+import pytest
+
+from tests.lab import networks
+from tests.lab.joined import SECRET, Pods
+from tests.lab.schedulers import start_slurm
+from tests.support import FLAGS, JOBS, assert_all_print, events_of, eventually, write
+
+SAYS_RANK = "import os, sys; print('RANK', os.environ['RANK'], 'of', os.environ['WORLD_SIZE'], *sys.argv[1:])"
+
+
+@pytest.fixture
+def script(tmp_path):
+    return write(tmp_path / "train.py", SAYS_RANK)
+
+
+def await_checkpoint(storage, is_wanted=lambda metrics: True):
+    def latest():
+        stored = [event for log in storage.glob("*/events.jsonl") for event in events_of(log.parent, "checkpoint")]
+        return next((event["metrics"] for event in stored[-1:] if is_wanted(event["metrics"])), None)
+
+    return eventually(latest)
+
+
+def test_takes_the_place_of_torchrun_where_host_names_mislead(lab):
+    networks.hostile(lab)
+    first, second = lab.run_each(f"trainwire run {FLAGS} --master_port=23456 --nproc_per_node=2 {JOBS}/torch_sum.py")
+    assert_all_print([first, second], "SUM 10 of 4")
+    assert ("[rank 0]" in second.output, "[rank 3]" in second.output) == (False, True)
+
+
+@pytest.mark.parametrize("secret", [SECRET, ""], ids=["secret, no shared disk", "no secret, shared disk"])
+def test_a_host_that_comes_back_rejoins_the_first_one_included(lab, tmp_path, secret):
+    storage = networks.lan(lab)[0].path("/mnt/runs") if secret else tmp_path / "runs"
+    words = ["--max-restarts=1", f"--storage-path={'/mnt/runs' if secret else storage}", JOBS / "obedient.py", tmp_path]
+    pods = Pods(lab, secret)
+    pods.start(words)
+    for rank in (1, 0):
+        step = await_checkpoint(storage)["step"]
+        pods.signal(rank, "KILL")
+        pods.commands[rank].wait()
+        if rank == 0:
+            eventually(lambda: "to come back" in pods.commands[1].output)
+            assert lab.hosts[1].pids("fork_[s]erver") == []
+        pods.start(words)
+        await_checkpoint(storage, lambda metrics, step=step: metrics["first"] > step)
+    (tmp_path / "finish").touch()
+    assert_all_print(pods.wait(), "finished")
+    assert len(list(storage.iterdir())) == 1
+
+
+def test_a_connection_that_is_reset_loses_no_line_and_restarts_nothing(lab, tmp_path):
+    counter = "import os, sys, time\nn = 0\nwhile not os.path.exists(sys.argv[1]): print(n := n + 1); time.sleep(0.005)"
+    first, second = networks.lan(lab)
+    pods = Pods(lab)
+    leader = pods.start([write(tmp_path / "count.py", counter), tmp_path / "finish"])
+
+    def lines():
+        return [int(line[9:]) for line in leader.output.split("\n")[:-1] if line.startswith("[rank 1] ")]
+
+    def port():
+        return second.sh("ss -Htn state established dport = 29500").split()[2:3]
+
+    eventually(lines)
+    (before,) = port()
+    first.firewall(f"tcp sport {before.rpartition(':')[2]} reject with tcp reset")
+    eventually(lambda: port() not in ([], [before]))
+    seen = len(lines())
+    eventually(lambda: len(lines()) > seen + 20)
+    (tmp_path / "finish").touch()
+    assert_all_print(pods.wait(), "finished")
+    assert lines() == list(range(1, len(lines()) + 1))
+
+
+def test_sigterm_to_a_later_host_is_a_preemption_and_a_spare_takes_over(lab, tmp_path):
+    storage = networks.lan(lab, 3)[0].path("/mnt/runs")
+    pods = Pods(lab)
+    pods.start(["--workers=2", "--name=run", "--storage-path=/mnt/runs", JOBS / "obedient.py", tmp_path])
+    await_checkpoint(storage)
+    pods.signal(1, "TERM")
+    first = await_checkpoint(storage, lambda metrics: metrics["first"])["first"]
+    warned = [
+        event["metrics"]["step"] for event in events_of(storage / "run", "checkpoint") if event["metrics"]["warned"]
+    ]
+    assert (warned, events_of(storage / "run", "worker_started")[-1]["host"] != "node2") == ([first - 1], True)
+    pods.signal(0, "INT")
+    assert [result.code for result in pods.wait()][::2] == [130, 130]
+
+
+def test_every_host_exits_with_the_runs_failure(lab, tmp_path):
+    script = write(tmp_path / "train.py", "import os; assert os.environ['RANK'] == '0', 'bad batch'")
+    networks.lan(lab)
+    for result in lab.run_each(f"trainwire run {FLAGS} {script}"):
+        assert (result.code, "Rank 1 on node2 raised AssertionError: bad batch" in result.output) == (1, True)
+
+
+def test_with_a_secret_a_host_that_lacks_the_script_is_sent_it(lab):
+    first, _ = networks.lan(lab)
+    first.sh(f'mkdir /mnt/work; echo "{SAYS_RANK}" >/mnt/work/train.py')
+    command = f"cd /mnt/work || cd /mnt; trainwire run {FLAGS} train.py"
+    assert_all_print(lab.run_each(command, TRAINWIRE_SECRET=SECRET), "RANK 1 of 2")
+
+
+def test_without_a_secret_or_a_shared_disk_a_run_restarts_from_the_beginning(lab, tmp_path):
+    script = """
+        import os, pathlib, tempfile, trainwire
+        rank, attempt = os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]
+        print("attempt", attempt, "resumes from", trainwire.get_checkpoint())
+        folder = tempfile.mkdtemp()
+        pathlib.Path(folder, rank).touch()
+        trainwire.report({}, trainwire.Checkpoint(folder) if rank == "0" else None)
+        trainwire.report({}, trainwire.Checkpoint(folder))
+        trainwire.get_all_reported_checkpoints()
+        trainwire.collective.barrier()
+        assert attempt == "1"
+    """
+    networks.lan(lab)
+    results = lab.run_each(
+        f"trainwire run {FLAGS} --max-restarts 1 --storage-path /mnt/runs {write(tmp_path / 'a.py', script)}"
+    )
+    assert_all_print(results, "[rank 1] attempt 1 resumes from None")
+    assert "[rank 0] attempt 1 resumes from None" in results[0].output
+    assert results[0].output.count("node2 does not see the run directory") == 1
+    assert "starting from the beginning, since the checkpoint cannot reach node2" in results[0].output
+
+
+@pytest.mark.parametrize("secret", [SECRET, ""])
+def test_a_trainer_on_every_pod_forms_one_run(lab, tmp_path, secret):
+    script = f"""
+        import trainwire
+        from trainwire._trainers.trainer import Trainer
+
+        def train():
+            context = trainwire.get_context()
+            trainwire.report({{"hosts": trainwire.collective.broadcast_from_rank_zero([context.get_world_size()])}})
+            print("on node", context.get_node_rank())
+
+        for _ in range(2):
+            scaling, run = trainwire.ScalingConfig(num_workers=2), trainwire.RunConfig(storage_path="{tmp_path}/runs")
+            print(Trainer(train, scaling_config=scaling, run_config=run).fit().metrics)
+    """
+    networks.lan(lab)
+    command = f"PET_NODE_RANK=$NODE_RANK python {write(tmp_path / 'train.py', script)}"
+    results = lab.run_each(command, PET_NNODES="2", PET_MASTER_ADDR="node1", TRAINWIRE_SECRET=secret)
+    assert_all_print(results, "[rank 1] on node 1")
+    assert [result.output.count("\n{'hosts': [2]}\n") for result in results] == [2, 2]
+    assert len(list((tmp_path / "runs").iterdir())) == 2
+
+
+def test_hosts_without_a_rank_are_led_by_the_one_at_the_endpoint(lab, script):
+    networks.lan(lab, 3)
+    results = lab.run_each(f"trainwire run --nnodes=3 --rdzv_backend=c10d --rdzv_endpoint=node2 --rdzv_id=7 {script}")
+    assert_all_print(results, " of 3")
+    assert ["RANK 0" in result.output for result in results] == [False, True, False]
+
+
+def skypilot(lab):
+    return {"SKYPILOT_NODE_IPS": "\n".join(host.address for host in lab.hosts), "SKYPILOT_TASK_ID": "sky-2026_a_1"}
+
+
+def test_a_platforms_hosts_that_run_different_commands_each_run_alone(lab, script):
+    networks.lan(lab)
+    results = lab.run_each(f"SKYPILOT_NODE_RANK=$NODE_RANK trainwire run {script} lr=$NODE_RANK", **skypilot(lab))
+    assert_all_print(results, "the hosts run different commands")
+    for rank, result in enumerate(results):
+        assert f"RANK 0 of 1 lr={rank}" in result.output
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_command_that_a_platforms_script_starts_on_one_host_only_runs_alone(lab, script, rank):
+    host = networks.lan(lab)[rank]
+    result = host.run(f"trainwire run --placement-timeout 0.5 {script}", SKYPILOT_NODE_RANK=str(rank), **skypilot(lab))
+    assert_all_print([result], "RANK 0 of 1")
+    assert "so this host runs alone" in result.output
+
+
+def test_sagemakers_job_gives_the_run_its_name(lab, script):
+    networks.lan(lab)
+    job = {"SM_HOSTS": json.dumps(["node2", "node1"]), "TRAINING_JOB_NAME": "tune-7"}
+    results = lab.run_each(f"SM_CURRENT_HOST=$(hostname) trainwire run {script}", **job)
+    assert_all_print(results, "RANK 1 of 2")
+    assert "/tune-7-" in results[0].output
+
+
+def test_a_missing_host_is_named_and_another_secret_is_turned_away(lab, script):
+    first, second, third = networks.lan(lab, 3)
+    command = f"trainwire run --nnodes 3 --master-addr node1 --placement-timeout 60 {script}"
+    leader = first.start(command, NODE_RANK="0", TRAINWIRE_SECRET=SECRET)
+    member = second.start(command, NODE_RANK="1", TRAINWIRE_SECRET=SECRET)
+    stranger = third.run(command, NODE_RANK="2", TRAINWIRE_SECRET="another")
+    assert (stranger.code, "has another TRAINWIRE_SECRET" in stranger.output) == (1, True)
+    eventually(lambda: "host 2 to join on port 29500" in leader.output)
+    assert "10.77.0.3 has another TRAINWIRE_SECRET" in leader.output
+    late = third.run(command, NODE_RANK="2", TRAINWIRE_SECRET=SECRET)
+    assert_all_print([leader.wait(), member.wait(), late], " of 3")
+
+
+def test_sruns_tasks_join_only_if_there_is_one_on_each_node(lab, script):
+    head = networks.lan(lab)[0]
+    start_slurm(lab)
+    output = head.sh(f"srun -N2 --mpi=pmi2 trainwire run {script}")
+    assert (output.count("RANK 0 of 2"), output.count("RANK 1 of 2"), "/slurm-1.0-" in output) == (1, 1, True)
+    assert head.sh(f"srun -N1 -n2 trainwire run {script}").count("RANK 0 of 1") == 2
+
+
+@pytest.mark.slow
+def test_an_elastic_run_starts_with_too_few_hosts_and_grows(lab, tmp_path):
+    first, second = networks.lan(lab)
+    storage = tmp_path / "runs"
+    script = """
+        import os, tempfile, time, trainwire
+        while os.environ["WORLD_SIZE"] == "2":
+            trainwire.report({"step": 0}, trainwire.Checkpoint(tempfile.mkdtemp()))
+            time.sleep(0.1)
+        print("grown to", os.environ["WORLD_SIZE"])
+    """
+    flags = f"--nnodes 1:2 --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint node1 --storage-path {storage}"
+    command = f"trainwire run {flags} {write(tmp_path / 'train.py', script)}"
+    leader = first.start(command)
+    await_checkpoint(storage)
+    assert_all_print([second.run(command), leader.wait()], "grown to 4")

@@ -1,13 +1,16 @@
 """The same command on each host of a lab. Only /mnt is a host's own, so a run stored there is not shared."""
 
+import importlib
 import json
 
 import pytest
+import yaml
 
 from tests.lab import networks
 from tests.lab.joined import SECRET, Pods
 from tests.lab.schedulers import start_slurm
-from tests.support import FLAGS, JOBS, assert_all_print, events_of, eventually, write
+from tests.support import FLAGS, JOBS, ROOT, assert_all_print, events_of, eventually, write
+from trainwire._hosts.remote.bundle import LIBRARIES
 
 SAYS_RANK = "import os, sys; print('RANK', os.environ['RANK'], 'of', os.environ['WORLD_SIZE'], *sys.argv[1:])"
 
@@ -222,3 +225,20 @@ def test_an_elastic_run_starts_with_too_few_hosts_and_grows(lab, tmp_path):
     leader = first.start(command)
     await_checkpoint(storage)
     assert_all_print([second.run(command), leader.wait()], "grown to 4")
+
+
+def test_the_kubernetes_example_forms_one_run_with_only_the_workers_libraries(lab, tmp_path):
+    service, _, job = yaml.safe_load_all((ROOT / "examples" / "kubernetes.yaml").read_text())
+    pod = job["spec"]["template"]["spec"]
+    assert pod["subdomain"] == service["metadata"]["name"]
+    (container,) = pod["containers"]
+    words = [word.replace("=/runs", "=/mnt/runs") for word in container["args"]]
+    for name in ("trainwire", *LIBRARIES):
+        (tmp_path / name).symlink_to(importlib.import_module(name).__path__[0])
+    pods = []
+    for index, host in enumerate(networks.lan(lab, job["spec"]["completions"])):
+        host.etc("hosts", f"{lab.hosts[0].address} {job['metadata']['name']}-0.{pod['subdomain']}")
+        write(host.folder / "train.py", SAYS_RANK)
+        variables = {container["env"][0]["name"]: SECRET, "JOB_COMPLETION_INDEX": str(index)}
+        pods.append(host.start(["python", "-S", "-m", *container["command"], *words], PYTHONPATH=tmp_path, **variables))
+    assert_all_print([pod.wait() for pod in pods], "RANK 1 of 2")

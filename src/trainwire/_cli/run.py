@@ -26,9 +26,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         volume.add_argument(
             f"-{level[0]}", f"--{level}", dest="verbosity", action="store_const", const=level, help=meaning
         )
-    parser.add_argument(
-        "--max-restarts", "--max_restarts", type=int, default=0, metavar="N", help="-1 for no limit (default: 0)"
-    )
+    parser.add_argument("--max-restarts", "--max_restarts", type=int, metavar="N", help="-1 for no limit (default: 0)")
     parser.add_argument("--hang-timeout", type=seconds, metavar="S", help="count so long without progress as a failure")
     parser.add_argument(
         "--outage-timeout",
@@ -59,7 +57,9 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.name,
         arguments.storage_path,
         failure_config=FailureConfig(
-            arguments.max_restarts, hang_timeout_s=arguments.hang_timeout, outage_timeout_s=arguments.outage_timeout
+            arguments.max_restarts or 0,
+            hang_timeout_s=arguments.hang_timeout,
+            outage_timeout_s=arguments.outage_timeout,
         ),
         network=network_config(arguments),
         **host_settings(arguments),

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+
+import psutil
 
 from trainwire._config.checks import read_small_file
 from trainwire._config.group import HostGroup
@@ -60,7 +63,8 @@ def group_from_variables(environ: Environ) -> HostGroup | None:
     if given.get("nnodes") in ("1", "1:1"):
         return HostGroup("", workers=given["nproc-per-node"]) if "nproc-per-node" in given else None
     if "nnodes" in given and (given.keys() & {"master-addr", "rdzv-endpoint"} or environ.get("MASTER_ADDR")):
-        group = _described(given, environ, HostGroup("the PET_* variables", rank=_own_index(environ), address=""))
+        base = HostGroup("the PET_* variables", rank=_own_index(environ), address="", is_certain=_is_pods_command())
+        group = _described(given, environ, base)
     elif platform := _from_platform(environ):
         group = _described({}, environ, platform)
     else:
@@ -71,6 +75,14 @@ def group_from_variables(environ: Environ) -> HostGroup | None:
 def _torchrun_variables(environ: Environ) -> dict[str, str]:
     found = {name: environ.get("PET_" + name.upper().replace("-", "_"), "").strip() for name in OPTIONS}
     return {name: value for name, value in found.items() if value}
+
+
+def _is_pods_command() -> bool:
+    """What `kubectl exec` starts has the pod's variables too, but does not descend from the pod's first process."""
+    with contextlib.suppress(psutil.Error):
+        if psutil.Process(1).name() == "pause":  # the pod's containers share their processes, so none is the first
+            return True
+    return any(ancestor.pid == 1 for ancestor in list_ancestors())
 
 
 def _own_index(environ: Environ) -> int | None:

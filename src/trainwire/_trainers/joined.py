@@ -12,6 +12,7 @@ import re
 import secrets
 import signal
 import socket
+import sysconfig
 import time
 from collections.abc import Iterator
 
@@ -27,11 +28,16 @@ from trainwire._hosts.joined.member import Member
 from trainwire._hosts.joined.messages import MAX_WORKERS_ON_HOST, Goodbye, Hello, RunId
 from trainwire._hosts.joined.provider import JoinedProvider
 from trainwire._hosts.joined.wire import check_tls
+from trainwire._hosts.local import this_machine
+from trainwire._hosts.provider import Software
+from trainwire._hosts.remote.versions import compare_versions
 from trainwire._hosts.select import EngineChoice
 from trainwire._launchers.job import whole_number
 from trainwire._net.explain.words import listing, printable
 from trainwire._net.names import LOOKUP_S, resolve
 from trainwire._net.probe import sockets
+from trainwire._placement.model import Request
+from trainwire._placement.plan import plan
 from trainwire._protocol.events import Output
 from trainwire._protocol.login import HostFacts
 from trainwire._storage.paths import locate
@@ -66,6 +72,8 @@ class JoinedRun:
     inputs: Inputs
 
     def run(self) -> Result:
+        if not self.group.is_certain and not plan(Request.of(self.scaling), [this_machine(self.scaling.use_gpu)]):
+            return dataclasses.replace(self, group=dataclasses.replace(self.group, is_certain=True)).run()
         if self.group.secret:
             check_tls()
         with contextlib.closing(Console()) as console:
@@ -80,6 +88,8 @@ class JoinedRun:
                 )
         assert self.job
         stay_alone()
+        if self.group.workers and "workers" in self.inputs.left_open:
+            return dataclasses.replace(self, group=HostGroup("", workers=self.group.workers)).run()
         return run_job(self.job, self.scaling, self.config, self.inputs)
 
     @contextlib.contextmanager
@@ -114,6 +124,7 @@ class JoinedRun:
             with _telling_members(leader, signals := SignalCatcher()), signals:
                 signals.start()
                 self._gather(leader, provider, signals)
+                self._compare_versions(leader, self.job)
                 run = leader.earlier_run or RunId.new()
                 leader.begin(run)
                 config, choice = self.config, EngineChoice("local", "", (leader.own.facts.name,))
@@ -156,6 +167,13 @@ class JoinedRun:
             time.sleep(0.02)
         if leader.own.command and any(seat.hello.command not in ("", leader.own.command) for seat in present.values()):
             raise _SeparateRunsError("the hosts run different commands")
+
+    def _compare_versions(self, leader: Leader, job: Job) -> None:
+        hellos = [leader.own, *(seat.hello for seat in leader.present.values())]
+        facts = {printable(hello.facts.name): hello.facts for hello in hellos}
+        software = Software(job.framework.needed_module(), advice="Start all hosts with the same.")
+        python = sysconfig.get_python_version() if self.group.secret and not job.is_script else ""
+        compare_versions(facts, software, python, lambda text: leader.notify(printable(text)))
 
     def _follow(self, console: Console) -> Result:
         def show(rank: int | None, output: Output) -> None:

@@ -37,7 +37,8 @@ def test_takes_the_place_of_torchrun_where_host_names_mislead(lab):
 
 @pytest.mark.parametrize("secret", [SECRET, ""], ids=["secret, no shared disk", "no secret, shared disk"])
 def test_a_host_that_comes_back_rejoins_the_first_one_included(lab, tmp_path, secret):
-    storage = networks.lan(lab)[0].path("/mnt/runs") if secret else tmp_path / "runs"
+    first, _ = networks.lan(lab)
+    storage = first.path("/mnt/runs") if secret else tmp_path / "runs"
     words = ["--max-restarts=1", f"--storage-path={'/mnt/runs' if secret else storage}", JOBS / "obedient.py", tmp_path]
     pods = Pods(lab, secret)
     pods.start(words)

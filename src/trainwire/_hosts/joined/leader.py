@@ -116,6 +116,8 @@ class Leader:
         own = self.own
         if hello.job != own.job:
             return "it belongs to another job than host 0. Give each job its own --master-port."
+        if self._run and own.command and hello.command not in ("", own.command):
+            return "it runs another command than host 0."
         if hello.size != own.size:
             return f"it expects {hello.size} hosts, and host 0 expects {own.size}. Give all the same --nnodes."
         if hello.rank is not None and not 0 < hello.rank < own.size:

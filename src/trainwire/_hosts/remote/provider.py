@@ -16,11 +16,12 @@ from trainwire._hosts.gpus import gpus_for
 from trainwire._hosts.provider import Gpus, HostProvider, Needs
 from trainwire._hosts.remote.session import LoginError, Session
 from trainwire._hosts.remote.sharing import Shares
+from trainwire._hosts.remote.versions import compare_versions
 from trainwire._net.explain.words import listing
 from trainwire._placement.model import Cluster, Node, Request, Resources
 from trainwire._placement.plan import plan
 from trainwire._protocol.channel import Stream
-from trainwire._protocol.login import AgentSettings, HostFacts
+from trainwire._protocol.login import AgentSettings
 
 _RETRY_S = 3.0
 _QUICK_LOGIN_S = 1.5
@@ -66,7 +67,7 @@ class RemoteProvider(HostProvider):
         facts = {host: self._logins[host].result().facts for host in self._slots if host not in failed}
         if failed and (not facts or "workers" in left_open):
             raise ControllerError(_cannot_use(failed))
-        self._compare_versions(facts)
+        compare_versions(facts, self._needs.software, self._needs.python_version, self.notify)
         scaling = self._shares.share_out(scaling, left_open, facts)
         if failed and not plan(Request.of(scaling), self._nodes()):
             raise ControllerError(_cannot_use(failed))
@@ -145,20 +146,6 @@ class RemoteProvider(HostProvider):
 
     def _nodes(self) -> tuple[Node, ...]:
         return tuple(self._shares.node(host, session.facts) for host in self._slots if (session := self._session(host)))
-
-    def _compare_versions(self, facts: Mapping[str, HostFacts]) -> None:
-        for name in filter(None, ("Python", self._needs.software.framework)):
-            hosts = defaultdict(list)
-            for host, one in facts.items():
-                hosts[one.versions.get(name, "an unknown version")].append(host)
-            spread = "; ".join(f"{version} on {listing(names)}" for version, names in hosts.items())
-            if name == "Python" and self._needs.python_version and hosts.keys() != {self._needs.python_version}:
-                raise ControllerError(
-                    f"A training function runs only under the Python that packed it, {self._needs.python_version}, "
-                    f"but the hosts have {spread}. {self._needs.software.advice}"
-                )
-            if len(hosts) > 1:
-                self.notify(f"warning: the hosts have different versions of {name}: {spread}")
 
     def _warn(self, host: str, reason: str) -> None:
         if self._reasons.get(host) != reason:

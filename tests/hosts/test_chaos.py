@@ -76,6 +76,7 @@ def test_a_hundred_faults(lab):
     assert noted == expected
 
 
+@pytest.mark.slow
 def test_an_elastic_run_shrinks_when_a_host_is_lost_and_grows_when_one_that_can_train_joins(lab):
     site = Site(lab)
     site.start(scaling={"num_workers": [2, 3]}, failures=0)

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from tests.lab import networks
+from tests.lab.joined import joined
 from tests.lab.ssh import start_sshd
 from tests.support import JOBS, events_of, eventually
 
@@ -23,7 +24,7 @@ def over_ssh(lab):
     return lambda words: lab.hosts[0].start(["trainwire", "run", f"--hosts={hosts}", *words])
 
 
-PROVIDERS = [on_one_machine, on_ray, over_ssh]
+PROVIDERS = [on_one_machine, on_ray, over_ssh, joined]
 
 
 class Run:
@@ -116,3 +117,17 @@ def test_a_host_that_is_silent_is_waited_for_and_one_that_is_dead_gives_way_to_a
     eventually(lambda: run.events("run_ended"))
     assert run.events("run_ended")[0]["status"] == "finished"
     run.assert_nothing_is_left()
+
+
+def test_an_elastic_run_goes_on_without_a_host_and_grows_once_it_is_back(lab):
+    _, second, third = networks.lan(lab, 3)
+    hosts = start_sshd(lab, lab.hosts[:2]) + f",{third.address}"
+    run = Run(lab, lambda words: lab.hosts[0].start(["trainwire", "run", f"--hosts={hosts}", *words]), "--workers=2:3")
+    run.await_checkpoint()
+    start_sshd(lab, [third])
+    eventually(lambda: run.events("resized"))
+    run.await_checkpoint()
+    run.hosts.pop(second.name).power_off()
+    eventually(lambda: len(run.events("resized")) == 2)
+    assert run.await_checkpoint()["first"] > 0
+    assert [event["workers"] for event in run.events("attempt_started")] == [2, 3, 2]

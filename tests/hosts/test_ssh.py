@@ -94,7 +94,8 @@ def test_a_trainer_leaves_its_checkpoint_on_the_laptop_and_needs_nothing_install
                 trainwire.report({{}}, trainwire.Checkpoint(folder))
             return sys.executable
 
-        run = trainwire.RunConfig("a", "runs", hosts=["gpu1", "gpu2"], worker_runtime_env={{"py_executable": "{python}"}})
+        software = {{"py_executable": "{python}"}}
+        run = trainwire.RunConfig("a", "runs", hosts=["gpu1", "gpu2"], worker_runtime_env=software)
         print(Trainer(train, scaling_config=trainwire.ScalingConfig(num_workers=2), run_config=run).fit().return_value)
     """
     result = project(site, "trainer", **{"main.py": script})("python main.py; ls runs/a/checkpoint_000000")

@@ -10,7 +10,7 @@ import trainwire
 
 orders, rank = Path(sys.argv[1]), int(os.environ["RANK"])
 checkpoint = trainwire.get_checkpoint()
-step = first = int(Path(checkpoint.path, f"rank{rank}").read_text()) + 1 if checkpoint else 0
+step = first = int(Path(checkpoint.path, f"rank{rank % 2}").read_text()) + 1 if checkpoint else 0
 while not trainwire.collective.broadcast_from_rank_zero((orders / "finish").exists()):
     if rank == 1 and (orders / "raise").exists():
         (orders / "raise").unlink()

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from trainwire._agent.detached import DetachedRun
 from trainwire._agent.pool import WorkerPool
 from trainwire._agent.sources import search_path
 from trainwire._agent.transfer import offer_transfer
@@ -46,6 +47,7 @@ class HostAgent:
         self._store: socket.socket | None = None
         self._reserved: list[socket.socket] = []
         self._copy: Path | None = None
+        self._detached: DetachedRun | None = None
         self._readers: dict[str, Iterator[Piece]] = {}
 
     def handle(self, request: requests.Request) -> object:
@@ -78,6 +80,13 @@ class HostAgent:
                     return self._pool.examine(request.ranks) if self._pool else {}
             case requests.EndWorkers():
                 self._end_workers()
+            case requests.StartDetached():
+                cwd, environ = str(self._copy or request.cwd), self._environ | request.variables
+                self._detached = DetachedRun(request.words, request.name, request.storage, cwd, environ)
+            case requests.CheckDetached() if self._detached:
+                return self._detached.news()
+            case requests.LeaveDetached():
+                self._detached = None
         return None
 
     def tell(self, orders: Sequence[tuple[int, Order]]) -> None:
@@ -96,6 +105,8 @@ class HostAgent:
                 self._send_events(self._pool.poll())
 
     def stop(self) -> None:
+        if self._detached:
+            self._detached.end()
         with self._using_pool:
             if self._pool:
                 self._pool.stop()

@@ -27,7 +27,7 @@ def main(shipped: Sequence[str]) -> None:
     """`shipped`: the folders that hold trainwire and its libraries."""
     outgoing = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that a stray print cannot garble the stream
-    outgoing.write(msgspec.json.encode({"facts": describe_host()}) + b"\n")
+    outgoing.write(msgspec.json.encode({"facts": describe_host(shipped)}) + b"\n")
     outgoing.flush()
     if not (line := _read_line()):
         return
@@ -50,7 +50,7 @@ def main(shipped: Sequence[str]) -> None:
     os._exit(0)
 
 
-def describe_host() -> HostFacts:
+def describe_host(shipped: Sequence[str] = ()) -> HostFacts:
     versions = {"Python": ".".join(platform.python_version_tuple()[:2])}
     for name in _DISTRIBUTIONS:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -58,7 +58,9 @@ def describe_host() -> HostFacts:
     login = os.environ.get("SSH_CONNECTION", "").split()
     reached_at = (login[2], int(login[3])) if len(login) == 4 else None
     memory = psutil.virtual_memory().total
-    return HostFacts(socket.gethostname(), usable_cpus(), memory, visible_gpus(), sys.executable, versions, reached_at)
+    return HostFacts(
+        socket.gethostname(), usable_cpus(), memory, visible_gpus(), sys.executable, list(shipped), versions, reached_at
+    )
 
 
 def _read_line() -> bytes:

@@ -6,6 +6,7 @@ import argparse
 import sys
 
 from trainwire._cli.common import MAX_HOSTS, notify, whole_number
+from trainwire._cli.detach import forward, record_of
 from trainwire._cli.runs import add_run_options, log_of, say
 
 NAME = "logs"
@@ -31,6 +32,8 @@ def run(arguments: argparse.Namespace) -> int:
     from trainwire._view.history import History
     from trainwire._view.transcript import transcript
 
+    if record := record_of(arguments):
+        return forward(record, NAME, arguments)
     history, warned = History(log_of(arguments)), False
     for line in transcript(history, set(arguments.rank), arguments.follow, arguments.json):
         if line is not None:

@@ -7,6 +7,7 @@ import argparse
 import os
 
 from trainwire._cli.common import add_network_options, command_words, network_config, seconds
+from trainwire._cli.detach import detach
 from trainwire._cli.hosts import add_ssh_options, host_settings
 from trainwire._cli.scaling import add_scaling_options, left_open, scaling_config
 from trainwire._cli.torchrun_flags import add_torchrun_options
@@ -21,6 +22,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", help="the run's name")
     parser.add_argument("--storage-path", metavar="DIR", help="default: ~/trainwire_results")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    parser.add_argument("--detach", action="store_true", help="return once the workers train, and leave them going")
     volume = parser.add_mutually_exclusive_group()
     for level, meaning in (("quiet", "say only what goes wrong"), ("verbose", "also list phases and every report")):
         volume.add_argument(
@@ -64,5 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
         network=network_config(arguments),
         **host_settings(arguments),
     )
+    if arguments.detach:
+        return detach(arguments, scaling, config)
     run_script(arguments, words, scaling, config, Inputs(left_open=left_open(arguments)))
     return 0

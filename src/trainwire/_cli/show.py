@@ -7,6 +7,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from trainwire._cli.detach import forward, record_of
 from trainwire._cli.page_file import check_page_path, write_page
 from trainwire._cli.runs import add_run_options, log_of, say
 
@@ -27,6 +28,8 @@ def run(arguments: argparse.Namespace) -> int:
     from trainwire._view.history import History
     from trainwire._view.text import render_summary
 
+    if record := record_of(arguments):
+        return forward(record, NAME, arguments)
     check_page_path(arguments.html)
     history = History(log_of(arguments), Curves()).catch_up()
     if arguments.html:

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from trainwire._cli.common import notify
+from trainwire._cli.detach import forward, record_of
 from trainwire._cli.runs import add_run_options, log_of, say
 
 NAME = "status"
@@ -26,6 +27,8 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from trainwire._view.find import recent_logs, storage_folder
 
+    if record := record_of(arguments):
+        return forward(record, NAME, arguments)
     if arguments.name is None:
         if arguments.stacks:
             raise ValueError("--stacks needs a run; `trainwire status` lists them")
@@ -64,6 +67,8 @@ def _describe(log: Path, arguments: argparse.Namespace) -> int:
 
 
 def _list(storage: Path, arguments: argparse.Namespace) -> int:
+    from trainwire._detach.record import detached_names
+    from trainwire._net.explain.words import listing
     from trainwire._view import documents
     from trainwire._view.find import name_of, recent_logs
     from trainwire._view.history import glance
@@ -79,4 +84,6 @@ def _list(storage: Path, arguments: argparse.Namespace) -> int:
         say(f"No runs in {storage}. For runs stored elsewhere, give --storage-path.")
     if len(runs) < len(logs):
         notify(f"--all lists {len(logs) - len(runs)} more")
+    if elsewhere := detached_names():
+        notify(f"detached on other hosts: {listing(elsewhere)}")
     return 0

@@ -24,6 +24,20 @@ _LOGINS_THROUGH_ONE_JUMP = 8  # by default, sshd begins to drop logins when 10 a
 _LOGINS_AT_ONCE = 64
 
 
+def ssh_command(host: SshHost, *options: str) -> list[str]:
+    """Of two values for one option, ssh takes the first. Host keys are checked as the user's config says."""
+    words = ["ssh", *options, "-T", "-oBatchMode=yes", "-oRemoteCommand=none", f"-oConnectTimeout={_CONNECT_S}"]
+    if host.user:
+        words += ["-l", host.user]
+    if host.port:
+        words += ["-p", str(host.port)]
+    return [*words, "--", host.name]
+
+
+def ssh_environment() -> dict[str, str]:
+    return {**os.environ, "SSH_ASKPASS_REQUIRE": "never"}  # BatchMode does not reach the ssh to a jump host
+
+
 class SshProvider(RemoteProvider):
     def __init__(self, hosts: Sequence[SshHost], needs: Needs, notify: Notify) -> None:
         super().__init__({str(host): host.slots for host in hosts}, needs, notify)
@@ -35,17 +49,10 @@ class SshProvider(RemoteProvider):
         return [*self.ssh(host), "sh"]
 
     def ssh(self, host: str, *options: str) -> list[str]:
-        """Of two values for one option, ssh takes the first. Host keys are checked as the user's config says."""
-        given = self._hosts[host]
-        words = ["ssh", *options, "-T", "-oBatchMode=yes", "-oRemoteCommand=none", f"-oConnectTimeout={_CONNECT_S}"]
-        if given.user:
-            words += ["-l", given.user]
-        if given.port:
-            words += ["-p", str(given.port)]
-        return [*words, "--", given.name]
+        return ssh_command(self._hosts[host], *options)
 
     def command_environment(self) -> Mapping[str, str]:
-        return {**os.environ, "SSH_ASKPASS_REQUIRE": "never"}  # BatchMode does not reach the ssh to a jump host
+        return ssh_environment()
 
     @contextlib.contextmanager
     def turn_to_log_in(self, host: str) -> Iterator[None]:

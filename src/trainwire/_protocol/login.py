@@ -13,6 +13,7 @@ class HostFacts(msgspec.Struct, frozen=True):
     memory: int
     gpus: list[str]
     python: str
+    search_path: list[str]  # the folders that hold trainwire and its libraries
     versions: dict[str, str]  # of Python and the frameworks
     reached_at: tuple[str, int] | None  # the address and port of the login, as the host sees them
 

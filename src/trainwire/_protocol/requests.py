@@ -76,6 +76,32 @@ class EndWorkers(_Tagged):
     """Its reply follows the last of their events, and leaves the host ready for another attempt."""
 
 
+class StartDetached(_Tagged):
+    """Starts `trainwire run` with these words. It is ended with the agent, unless `LeaveDetached` comes first."""
+
+    words: list[str]
+    name: str
+    storage: str
+    cwd: str  # unless the host has been sent a copy
+    variables: dict[str, str]
+
+
+class CheckDetached(_Tagged):
+    pass
+
+
+class LeaveDetached(_Tagged):
+    pass
+
+
+class DetachedNews(Struct):
+    text: str  # what it has said since it was last asked
+    exit_code: int | None
+    folder: str  # its run directory, once it has one
+    is_training: bool
+    is_in_remote_storage: bool
+
+
 Request = (
     Probe
     | FindWorkingDirectory
@@ -89,6 +115,9 @@ Request = (
     | StartWorkers
     | Examine
     | EndWorkers
+    | StartDetached
+    | CheckDetached
+    | LeaveDetached
 )
 
 

@@ -38,6 +38,10 @@ _LOCK_PATIENCE_S = 0.5  # `trainwire status` holds the lock for an instant
 _ARGUMENT = "RunConfig(storage_path, name)"
 
 
+def new_run_name() -> str:
+    return f"run-{time.strftime('%Y-%m-%d_%H-%M-%S')}-{secrets.token_hex(2)}"
+
+
 class RunDirectory:
     """`path` is always local. For a run in remote storage or a mounted bucket it is a working copy of `place`."""
 
@@ -49,7 +53,7 @@ class RunDirectory:
         notify: Callable[[str], None] = print,
     ) -> None:
         """Raises ValueError, naming the argument, where the run cannot be stored."""
-        self.name = name or f"run-{time.strftime('%Y-%m-%d_%H-%M-%S')}-{secrets.token_hex(2)}"
+        self.name = name or new_run_name()
         self.storage = locate(storage_path or DEFAULT_STORAGE, filesystem, "RunConfig(storage_path)")
         self.place = self.storage / self.name
         self._held = contextlib.ExitStack()

@@ -71,7 +71,7 @@ def open_run(
     forwarded_variables(os.environ)  # refuses a malformed setting before anything starts
     with contextlib.ExitStack() as held:
         console = held.enter_context(contextlib.closing(Console()))
-        provider = provider or make_provider(choice, _needs(job, scaling, config), console.notify)
+        provider = provider or make_provider(choice, needs_of(job, scaling, config), console.notify)
         scaling = held.enter_context(contextlib.closing(provider)).open(scaling, inputs.left_open)
         run = RunDirectory(config.storage_path, config.name, config.storage_filesystem, console.notify)
         signals.start()
@@ -94,7 +94,7 @@ def open_run(
         yield context, held.enter_context(contextlib.closing(Supervisor(context, provider, signals.inbox)))
 
 
-def _needs(job: Job, scaling: ScalingConfig, config: RunConfig) -> Needs:
+def needs_of(job: Job, scaling: ScalingConfig, config: RunConfig) -> Needs:
     return Needs(
         secrets.token_bytes(32),
         config.worker_runtime_env,

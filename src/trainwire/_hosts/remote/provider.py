@@ -115,6 +115,9 @@ class RemoteProvider(HostProvider):
         for host, session in sessions.items():
             session.close(max(0.0, deadline - time.monotonic()) if host in self._in_use else 0)
 
+    def facts_of(self, host: str) -> HostFacts:
+        return self._sessions[host].facts
+
     def is_fresh(self, host: str) -> bool:
         """Whether a login has only just shown that the host is up."""
         return host not in self._in_use and bool(self._session(host)) and time.monotonic() - self._began_at[host] < 10

@@ -1,0 +1,91 @@
+"""Follows a run that is going on elsewhere, such as one started with --detach, and exits as it ends. Ctrl-C leaves it
+running. A run that has ended on another host is then copied to this one."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import deque
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trainwire._cli.common import notify
+from trainwire._cli.detach import record_of
+from trainwire._cli.runs import add_run_options, log_of, say
+
+if TYPE_CHECKING:
+    from trainwire._detach.record import DetachedRecord
+
+NAME = "attach"
+HELP = "follow a detached run until it ends"
+_LAST_LINES = 20
+_PROGRESS_EVERY_S = 30.0
+_MARK = b"trainwire-archive\n"
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    add_run_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        if not (record := record_of(arguments)):
+            return _follow(log_of(arguments))
+        if (code := record.run_trainwire(NAME)) in (0, 1):
+            _bring_here(record)
+        return code
+    except KeyboardInterrupt:
+        notify("detached; the run goes on")
+        raise
+
+
+def _follow(log: Path) -> int:
+    from trainwire._view import live, words
+    from trainwire._view.history import History
+    from trainwire._view.transcript import transcript
+
+    history, due = History(log), 0.0
+    lines = transcript(history, (), follow=True, as_json=False)
+    for earlier in deque(iter(lambda: next(lines), None), _LAST_LINES):
+        say(earlier)
+    for line in lines:
+        if line is not None:
+            say(line)
+        elif history.latest.is_live and time.monotonic() >= due:
+            due = time.monotonic() + _PROGRESS_EVERY_S
+            notify(live.progress_line(history.latest))
+    if history.latest.state == "dead":
+        notify(words.inert(f"the driver: {words.driver(history.latest)}"))
+    elif history.latest.error:
+        print(words.inert(history.latest.error), file=sys.stderr)
+    return 0 if history.latest.state == "finished" else 1
+
+
+def _bring_here(record: DetachedRecord) -> None:
+    from trainwire._detach.record import file_of
+
+    target, there = Path(record.copy_to), f"{record.host}:{record.folder}"
+    if not record.copy_to or target.exists():
+        notify(f"the run directory is {there}")
+        return
+    notify(f"copying {there} to {target}")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".copy-", dir=target.parent) as draft:
+        archive, folder = Path(draft, "archive"), Path(draft, "run")
+        folder.mkdir()
+        with archive.open("wb") as output:
+            script = 'printf "%s" "$0"; exec tar -C "$1" -cf - .'
+            code = record.run(["sh", "-c", script, _MARK.decode(), record.folder], output)
+        with archive.open("rb", buffering=0) as data:
+            data.seek(data.read(1 << 20).find(_MARK) + len(_MARK))  # past what the login's start-up files print
+            code = code or subprocess.run(["tar", "-C", folder, "-xf", "-"], stdin=data).returncode
+        if code:
+            notify(f"warning: the copy failed, and the run stays at {there}")
+            return
+        os.rename(folder, target)
+    file_of(record.name).unlink()

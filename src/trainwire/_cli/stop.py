@@ -1,0 +1,49 @@
+"""Ends a run as a pre-emption would: its workers get the chance to checkpoint, and the same name resumes it."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import socket
+import time
+
+from trainwire._cli.common import notify
+from trainwire._cli.detach import record_of
+from trainwire._cli.runs import add_run_options, log_of
+
+NAME = "stop"
+HELP = "end a run, such as a detached one"
+_WAIT_S = 60.0
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    add_run_options(parser)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from trainwire._view.history import BULK, POLL_S, History
+
+    if record := record_of(arguments):
+        return record.run_trainwire(NAME)
+    history = History(log_of(arguments)).catch_up(skim=BULK)
+    run = history.latest
+    if not run.may_be_live:
+        notify(f"the run is not going on: it is {run.state}")
+        return 0
+    if run.start.host != socket.gethostname():
+        raise ValueError(f"the run's driver is process {run.start.pid} on {run.start.host}, so stop it there")
+    try:
+        os.kill(run.start.pid, signal.SIGTERM)
+    except OSError as error:
+        raise ValueError(f"cannot signal the run's driver, process {run.start.pid}: {error.strerror}") from None
+    notify(f"waiting up to {_WAIT_S:g} s for the run to end")
+    deadline = time.monotonic() + _WAIT_S
+    while history.catch_up(skim=BULK) and run.is_live and time.monotonic() < deadline:
+        time.sleep(POLL_S)
+    if run.is_live:
+        notify("it is still ending, perhaps storing a checkpoint; `trainwire stop` again ends it at once")
+        return 1
+    notify(f"stopped; its latest checkpoint is {run.last_checkpoint.name}" if run.last_checkpoint else "stopped")
+    return 0

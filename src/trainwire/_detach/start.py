@@ -1,0 +1,127 @@
+"""Leaves a run going: on this machine, or with its supervisor on the first of a list of hosts."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import sys
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from trainwire._agent.detached import DetachedRun
+from trainwire._background import Notify
+from trainwire._config import NetworkConfig, RunConfig, ScalingConfig
+from trainwire._detach.record import DetachedRecord
+from trainwire._errors import TrainingFailedError
+from trainwire._hosts.remote.provider import RemoteProvider
+from trainwire._net.explain.verdict import judge
+from trainwire._net.pin import pin_for
+from trainwire._net.survey import survey
+from trainwire._placement.model import Node, Request
+from trainwire._placement.plan import plan
+from trainwire._protocol import requests
+from trainwire._protocol.client import AgentClient
+from trainwire._protocol.requests import DetachedNews
+from trainwire._supervisor.agents import Agents, PlacedHost
+from trainwire._supervisor.checkpoints.transfer import FileTransfer
+from trainwire._view.find import storage_folder
+
+_POLL_S = 0.1
+
+
+def detach_here(words: Sequence[str], config: RunConfig) -> DetachedNews:
+    run = DetachedRun(words, config.name or "", os.fspath(config.storage_path or ""), os.getcwd(), os.environ)
+    try:
+        return _await_training(lambda: {"": run.news()})
+    except BaseException:
+        run.end()
+        raise
+
+
+def detach_over_ssh(
+    provider: RemoteProvider,
+    options: Sequence[str],
+    script: Sequence[str],
+    scaling: ScalingConfig,
+    left_open: Collection[str],
+    config: RunConfig,
+    notify: Notify,
+) -> DetachedNews:
+    """The hosts join each other under a new secret, so that they need no login to each other, nor this machine."""
+    with contextlib.closing(provider), contextlib.ExitStack() as held:
+        scaling = provider.open(scaling, left_open)
+        nodes = provider.look().nodes
+        hosts = [PlacedHost(node, AgentClient(provider.start_agent(node.id))) for node in nodes]
+        for host in hosts:
+            held.callback(host.agent.close)
+        agents = Agents(hosts, say_if_late=notify)
+        FileTransfer(agents).ship_working_directory(notify, is_kept=True)
+        sizes = _size_options(scaling, left_open, nodes)
+        joining = _joining_options(agents, config.network or NetworkConfig())
+        variables, storage = {"TRAINWIRE_SECRET": secrets.token_hex(32)}, os.fspath(config.storage_path or "")
+        starts = {
+            host: requests.StartDetached(
+                [*options, *sizes[host], *own, *script], config.name or "", storage, os.getcwd(), variables
+            )
+            for host, own in enumerate(joining)
+        }
+        agents.call_all(starts)
+
+        def news() -> dict[str, DetachedNews]:
+            replies = agents.call_all(dict.fromkeys(starts, requests.CheckDetached()), DetachedNews)
+            return {agents.names[host]: reply for host, reply in replies.items()}
+
+        first = _await_training(news)
+        if first.folder:
+            facts, name = provider.facts_of(nodes[0].id), config.name or ""
+            copy_to = "" if first.is_in_remote_storage else str(storage_folder(storage) / name)
+            DetachedRecord(
+                name=name,
+                host=nodes[0].id,
+                python=facts.python,
+                search_path=facts.search_path,
+                folder=first.folder,
+                copy_to=copy_to,
+            ).save()
+        agents.call_all(dict.fromkeys(starts, requests.LeaveDetached()))
+        return first
+
+
+def _size_options(scaling: ScalingConfig, left_open: Collection[str], nodes: Sequence[Node]) -> list[list[str]]:
+    """By host. Where the list has decided the size, each host is told its own share, which only the list knows."""
+    gpus = f"--gpus={scaling.num_gpus_per_worker}"
+    found = plan(Request.of(scaling), nodes) if "workers" in left_open and not scaling.workers_per_host else None
+    if found and len(found.workers) == len(nodes):
+        return [[gpus, f"--nproc-per-node={found.workers[node.id]}"] for node in nodes]
+    size = f"{scaling.min_workers}:{scaling.max_workers}" if scaling.elasticity_enabled else scaling.max_workers
+    return [[gpus, f"--workers={size}"]] * len(nodes)
+
+
+def _joining_options(agents: Agents, network: NetworkConfig) -> list[list[str]]:
+    """By host. The first one's address is measured, since the one that ssh took may lead there only from here."""
+    if len(agents.hosts) == 1:
+        return [["--engine=local"]]
+    verdict = judge(survey(agents, "gloo", network._settings()))
+    if verdict.choice is None:
+        raise verdict.error()
+    pin = pin_for(verdict.report, verdict.choice, 0)
+    (port,) = agents.call(0, requests.ReservePorts(1, pin.ports), list[int])
+    agents.call(0, requests.EndWorkers())  # which frees the port
+    shared = [f"--nnodes={len(agents.hosts)}", f"--master-addr={pin.ips[0]}", f"--master-port={port}"]
+    return [[*shared, f"--node-rank={rank}"] for rank in range(len(agents.hosts))]
+
+
+def _await_training(ask: Callable[[], Mapping[str, DetachedNews]]) -> DetachedNews:
+    """Passes on what the supervisor says, so a job that cannot start fails here. Its own deadlines end the wait."""
+    others_said: dict[str, str] = {}
+    while True:
+        (_, first), *others = ask().items()
+        sys.stderr.write(first.text)
+        if first.is_training or (first.exit_code is not None and not first.text):
+            return first
+        for name, news in others:
+            others_said[name] = others_said.get(name, "") + news.text
+            if news.exit_code == 2:  # it has refused the command, and will never join
+                raise TrainingFailedError(f"On {name}: {others_said[name].strip()}")
+        time.sleep(_POLL_S)

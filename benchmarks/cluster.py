@@ -5,6 +5,7 @@ import time
 from benchmarks import step_rates
 from benchmarks.harness import HERE, ONE_THREAD, Figures, compare, figures_in, output_of
 from tests.lab import Lab, networks
+from tests.lab.ssh import start_sshd
 from tests.support import FLAGS
 
 JOB = HERE / "ddp_job.py"
@@ -28,6 +29,25 @@ def start_up(repeats: int) -> None:
             "Ray Train": lambda: trainer(lab, "ray.train", REPORTS="2"),  # each takes seconds
         }
         compare("A trainer on two clean hosts", ways, repeats)
+
+
+def over_ssh(repeats: int) -> None:
+    with Lab() as lab:
+        networks.lan(lab)
+        hosts = start_sshd(lab)
+        env = {"STEPS": "3", **ONE_THREAD}
+
+        def ours() -> Figures:
+            passed = [f"--env={name}={value}" for name, value in env.items()]
+            output = output_of(lab.hosts[0].start(["trainwire", "run", f"--hosts={hosts}", *passed, JOB, time.time()]))
+            return {FIRST_STEP: figures_in(output, "FIGURES")[0]}
+
+        def by_hand() -> Figures:
+            output = output_of(*lab.start_each(f"torchrun {FLAGS} {JOB} {time.time()}", **env))
+            return {FIRST_STEP: figures_in(output, "FIGURES")[0]}
+
+        ours()  # fills the hosts' caches
+        compare("A script on two hosts over SSH", {"trainwire": ours, "torchrun, started on each": by_hand}, repeats)
 
 
 def steps(repeats: int) -> None:

@@ -15,7 +15,9 @@ TURNS_PER_REPEAT = 5  # a difference of 1% shows only over many
 
 
 def trainer(lab: Lab, package: str, **env: str) -> Figures:
-    output = output_of(lab.hosts[0].start(["python", JOB, time.time(), package], STEPS="3", **ONE_THREAD, **env))
+    output = output_of(
+        lab.hosts[0].start(["python", HERE / "ddp_trainer.py", time.time(), package], STEPS="3", **ONE_THREAD, **env)
+    )
     reports = {"report(), microseconds": max(figures_in(output, "REPORT"))} if "REPORTS" in env else {}
     return {FIRST_STEP: figures_in(output, "FIGURES")[0], **reports}
 

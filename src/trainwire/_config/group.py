@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+DETACHED_VARIABLE = "TRAINWIRE_DETACHED"  # set by --detach, where no platform starts a command again
+
 
 @dataclass(frozen=True)
 class HostGroup:

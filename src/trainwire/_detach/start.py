@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from trainwire._agent.detached import DetachedRun
 from trainwire._background import Notify
 from trainwire._config import NetworkConfig, RunConfig, ScalingConfig
+from trainwire._config.group import DETACHED_VARIABLE
 from trainwire._detach.record import DetachedRecord
 from trainwire._errors import TrainingFailedError
 from trainwire._hosts.remote.provider import RemoteProvider
@@ -59,7 +60,8 @@ def detach_over_ssh(
         FileTransfer(agents).ship_working_directory(notify, is_kept=True)
         sizes = _size_options(scaling, left_open, nodes)
         joining = _joining_options(agents, config.network or NetworkConfig())
-        variables, storage = {"TRAINWIRE_SECRET": secrets.token_hex(32)}, os.fspath(config.storage_path or "")
+        variables = {"TRAINWIRE_SECRET": secrets.token_hex(32), DETACHED_VARIABLE: "1"}
+        storage = os.fspath(config.storage_path or "")
         starts = {
             host: requests.StartDetached(
                 [*options, *sizes[host], *own, *script], config.name or "", storage, os.getcwd(), variables

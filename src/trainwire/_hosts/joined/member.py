@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from trainwire._agent.server import AgentServer
 from trainwire._background import Notify, in_background
-from trainwire._config.group import HostGroup
+from trainwire._config.group import DETACHED_VARIABLE, HostGroup
 from trainwire._errors import ControllerError
 from trainwire._hosts.joined.agent import JoinedAgent, OwnSetup
 from trainwire._hosts.joined.messages import Begun, Data, FromLeader, Goodbye, Hello, Leaving, RunId, Welcome
@@ -101,6 +101,8 @@ class Member:
                 raise ControllerError(f"Cannot join: {self._leader} {error}") from None
             except OSError as error:
                 problem = _word(error)
+                if isinstance(error, ConnectionRefusedError) and self.has_joined and DETACHED_VARIABLE in os.environ:
+                    raise ControllerError("Host 0's command has ended.") from None
                 if isinstance(error, ConnectionRefusedError) and self._server:
                     self._end_agent()
                     if not self._group.may_return:

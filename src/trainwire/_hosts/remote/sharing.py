@@ -46,9 +46,14 @@ class Shares:
             workers = sum(want or fits for want, fits in zip(wanted, fitting, strict=True))
             scaling = dataclasses.replace(scaling, num_workers=max(1, workers))
         if not (scaling.use_gpu or scaling.workers_per_host or scaling.placement_strategy == "STRICT_PACK"):
-            unlimited = [host for host in facts if not self._slots[host]]
-            rest = scaling.max_workers - sum(self._slots[host] for host in facts)
-            share = max(1, math.ceil(rest / max(1, len(unlimited))))
+            share = max(
+                self._even_share(scaling.max_workers, self._slots), self._even_share(scaling.min_workers, facts)
+            )
             self._slots = {host: slots or share for host, slots in self._slots.items()}
         self._cpus_each = resources_of(scaling).get("CPU", 0)
         return scaling
+
+    def _even_share(self, workers: int, hosts: Collection[str]) -> int:
+        """For each of those hosts whose slots are not given."""
+        rest = workers - sum(self._slots[host] for host in hosts)
+        return max(1, math.ceil(rest / max(1, sum(not self._slots[host] for host in hosts))))

@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import cluster, one_machine, port_range, recovery, two_networks
+from benchmarks import cluster, one_machine, port_range, recovery, tunnel, two_networks
 
 ROWS = {
     "steps": cluster.steps,
@@ -15,6 +15,7 @@ ROWS = {
     "host-and-link": recovery.host_and_link,
     "checkpoint": recovery.checkpoint,
     "two-networks": lambda repeats: two_networks.main([f"--repeats={repeats}"]),
+    "tunnel": tunnel.compare_with_ssh,
     "port-range": lambda repeats: port_range.main([f"--repeats={repeats}"]),
 }
 

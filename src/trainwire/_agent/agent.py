@@ -18,11 +18,12 @@ from trainwire._agent.detached import DetachedRun
 from trainwire._agent.pool import WorkerPool
 from trainwire._agent.sources import search_path
 from trainwire._agent.transfer import offer_transfer
+from trainwire._agent.tunnels import Tunnels
 from trainwire._agent.working_directory import Listing
 from trainwire._net.probe import sockets
 from trainwire._net.probe.prober import Prober
 from trainwire._net.report import PortRange
-from trainwire._ports import preload_variables
+from trainwire._ports import LIBRARY, preload_variables
 from trainwire._protocol import requests
 from trainwire._protocol.events import Heard, Order
 from trainwire._storage.files import FolderWriter, Piece, read_pieces
@@ -46,6 +47,7 @@ class HostAgent:
         self._using_pool = threading.RLock()
         self._store: socket.socket | None = None
         self._reserved: list[socket.socket] = []
+        self._tunnels: Tunnels | None = None
         self._copy: Path | None = None
         self._detached: DetachedRun | None = None
         self._readers: dict[str, Iterator[Piece]] = {}
@@ -63,6 +65,14 @@ class HostAgent:
                 return self._store.getsockname()[1]
             case requests.ReservePorts():
                 return self._reserve_ports(request.count, request.within)
+            case requests.OpenTunnels():
+                self._close_tunnels()
+                self._tunnels = Tunnels(request.own_ip, request.peers) if LIBRARY.exists() else None
+                return self._tunnels is not None
+            case requests.ForwardPorts() if self._tunnels:
+                return self._tunnels.forward_all(request.ports)
+            case requests.ExamineTunnels() if self._tunnels:
+                return self._tunnels.take_states()
             case requests.OpenTransfer():
                 return offer_transfer(request.ip, request.within, Path(os.fsdecode(request.folder)), request.sends)
             case requests.WritePieces():
@@ -174,6 +184,7 @@ class HostAgent:
         self._prober.close()
         self._release_ports()
         self._close_store()
+        self._close_tunnels()
         self._readers.clear()
         if self._scratch:
             shutil.rmtree(self._scratch / _INBOX, ignore_errors=True)
@@ -181,6 +192,11 @@ class HostAgent:
     def _release_ports(self) -> None:
         while self._reserved:
             self._reserved.pop().close()
+
+    def _close_tunnels(self) -> None:
+        if self._tunnels:
+            self._tunnels.close()
+            self._tunnels = None
 
     def _close_store(self) -> None:
         if self._store:

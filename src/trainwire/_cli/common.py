@@ -73,6 +73,10 @@ def add_network_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_tunnel_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tunnel", action="store_true", help="if --hosts cannot connect directly, go through SSH")
+
+
 def command_words(remainder: list[str]) -> list[str]:
     return remainder[1:] if remainder[:1] == ["--"] else remainder
 
@@ -91,4 +95,5 @@ def network_config(arguments: argparse.Namespace) -> NetworkConfig:
         avoid=arguments.avoid,
         ports=parse_ports(arguments.ports, "--ports"),
         outside_address=parse_outside(arguments.outside_address, "--outside-address"),
+        tunnel=getattr(arguments, "tunnel", False),
     )

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from trainwire._cli.common import (
     add_host_options,
     add_network_options,
+    add_tunnel_option,
     command_words,
     flags_of,
     network_config,
@@ -39,6 +40,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add_ssh_options(parser)
     add_host_options(parser, timeout_s=60)
     add_network_options(parser)
+    add_tunnel_option(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.set_defaults(run=run)
 
@@ -62,6 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(
             "the network options, such as --use and --backend, shape a measurement, so they cannot go with --from"
         )
+    network._check_tunnel(not (on_hosts or arguments.address), "--address or a description of plain hosts")
     forwarded_variables(os.environ)
     check_page_path(arguments.html)
 
@@ -88,10 +91,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _examine_engine(doctor: Doctor, arguments: argparse.Namespace) -> Answer:
     """The hosts that a run started here would get."""
-    from trainwire._hosts.select import select_engine
+    from trainwire._hosts.select import check_tunnel, select_engine
 
     config = RunConfig(**host_settings(arguments))
     choice = select_engine(config.engine, config.hosts)
+    check_tunnel(doctor.network, choice.name)
     if choice.because:
         notify(str(choice))
     if choice.name != "local":

@@ -6,7 +6,7 @@ from __future__ import annotations
 import argparse
 import os
 
-from trainwire._cli.common import add_network_options, command_words, network_config, seconds
+from trainwire._cli.common import add_network_options, add_tunnel_option, command_words, network_config, seconds
 from trainwire._cli.detach import detach
 from trainwire._cli.hosts import add_ssh_options, host_settings
 from trainwire._cli.scaling import add_scaling_options, left_open, scaling_config
@@ -41,6 +41,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add_ssh_options(parser)
     add_torchrun_options(parser)
     add_network_options(parser)
+    add_tunnel_option(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.set_defaults(run=run)
 

@@ -15,6 +15,7 @@ _FLAGS = {
     "placement_strategy": "--strategy",
     "placement_timeout_s": "--placement-timeout",
     "py_executable": "--python",
+    "tunnel": "--tunnel",
     "uv": "--requirements",
     "workers_per_host": "--workers-per-host",
 }
@@ -42,7 +43,7 @@ def spell(argument: str, value: object = None, owner: str = "") -> str:
 
 def _flag_words(value: object) -> list[str]:
     match value:
-        case None:
+        case None | True:
             return []
         case dict():
             return [f"{key}={item}" for key, item in value.items()]

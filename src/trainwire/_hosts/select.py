@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from trainwire._background import Notify
-from trainwire._config import ENGINES, RunConfig, ScalingConfig, check_choice
+from trainwire._config import ENGINES, NetworkConfig, RunConfig, ScalingConfig, check_choice
 from trainwire._config.checks import read_small_file
 from trainwire._config.flags import spell
 from trainwire._config.hosts import HOSTS_VARIABLE, SshHost, parse_hosts
@@ -50,8 +50,14 @@ class EngineChoice:
         return printable(" ".join(words))
 
 
+def check_tunnel(network: NetworkConfig | None, engine: str) -> None:
+    if network:
+        network._check_tunnel(engine == "ssh", f"the {_TITLES.get(engine, engine)} engine")
+
+
 def check_engine(choice: EngineChoice, scaling: ScalingConfig, config: RunConfig) -> None:
     """Raises ValueError where a run without Ray cannot be what was asked for."""
+    check_tunnel(config.network, choice.name)
     if choice.name == "ray":
         return
     known = {"env_vars"} if choice.name == "local" else {"env_vars", "py_executable", "pip", "uv"}

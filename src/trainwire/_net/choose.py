@@ -16,10 +16,11 @@ from trainwire._net.candidates import Need, needs_of
 from trainwire._net.one_way import choose_one_way
 from trainwire._net.parallel import further_networks
 from trainwire._net.reach import CEILING_MBIT, Option, Reach
-from trainwire._net.report import Backend, IPNetwork, Report, parse_ip
+from trainwire._net.report import Address, Backend, IPNetwork, Report, Tunnels, parse_ip
 
 FAMILIES = (4, 6)
 NEAR_TIE = 0.75
+_LOOPBACK_MTU = 65536
 
 T = TypeVar("T")
 
@@ -78,10 +79,21 @@ class Choice:
 def choose(report: Report) -> Choice | None:
     if report.aborted:
         return None
+    if report.tunnels:
+        return _through(report.tunnels, report.backend)
     reach = Reach(report)
     meshes = [choose_mesh(reach, need) for need in needs_of(report.hosts, report.backend)]
     found = tuple(mesh for mesh in meshes if mesh)
     return Choice(found) if len(found) == len(meshes) else None
+
+
+def _through(tunnels: Tunnels, backend: Backend) -> Choice:
+    def option(host: int, ip: str) -> Option:
+        links = tuple(link for link in tunnels.links if link.target == host)
+        return Option(host, Address(ip, 8, "lo", _LOOPBACK_MTU), links, frozenset(), exposed=False)
+
+    picks = tuple(option(host, ip) for host, ip in enumerate(tunnels.ips))
+    return Choice((Mesh(backend, picks, tuple((pick,) for pick in picks)),))
 
 
 def choose_mesh(reach: Reach, need: Need) -> Mesh | None:

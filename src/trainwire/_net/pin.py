@@ -29,12 +29,13 @@ class Pin(Record, frozen=True):
     ips: tuple[str, ...]  # one for each of Gloo's meshes
     variables: dict[str, str]
     confinement: Confinement | None = None
+    tunnelled: tuple[str, ...] = ()  # the peers' addresses, if they are reached through tunnels
 
     def __post_init__(self) -> None:
         # It may come from a rendezvous that has no secret, and it goes into a command's environment.
         if foreign := self.variables.keys() - _VARIABLES or self.variables.get("grpc_proxy"):
             raise ValueError(f"a pin may not set {foreign}")
-        for ip in self.ips:
+        for ip in (*self.ips, *self.tunnelled):
             parse_ip(ip)
 
     @property
@@ -43,6 +44,10 @@ class Pin(Record, frozen=True):
 
 
 def pin_for(report: Report, choice: Choice, host: int) -> Pin:
+    if report.tunnels:
+        own = report.tunnels.ips[host]
+        variables = OFF_PROXY if report.backend == "grpc" else {"GLOO_SOCKET_IFNAME": "lo"}
+        return Pin((own,), variables, tunnelled=tuple(ip for ip in report.tunnels.ips if ip != own))
     gloo = [picks[host].address for mesh in choice.meshes if mesh.backend == "gloo" for picks in mesh.networks]
     confinement = _confinement(report, choice, host)
     if report.backend == "grpc":
@@ -77,6 +82,8 @@ def unmeasured_pin(host: Host, backend: Backend | None, to_rendezvous: str, to_o
 
 def exports_for(report: Report, choice: Choice, host: int) -> dict[str, str]:
     """The nearest that environment variables alone come to the choice."""
+    if report.tunnels:
+        return {}
     variables = pin_for(report, choice, host).variables
     if report.backend == "grpc":
         return variables

@@ -189,6 +189,17 @@ class Finding(Record, frozen=True):
     tried: tuple[str, ...] = ()  # observed
 
 
+class Tunnels(Record, frozen=True):
+    """Each host listens on a loopback address of its own, which its peers reach through their logins to it."""
+
+    ips: tuple[str, ...]  # by host
+    links: tuple[Link, ...]
+
+    def __post_init__(self) -> None:
+        if not all(parse_ip(ip).is_loopback for ip in self.ips):
+            raise ValueError("a tunnel must end on loopback")
+
+
 class Report(Record, frozen=True):
     backend: Backend
     hosts: tuple[Host, ...]
@@ -198,3 +209,6 @@ class Report(Record, frozen=True):
     seconds: float = 0.0
     aborted: Finding | None = None  # why the hosts could not be measured at all
     nccl_failure: Finding | None = None  # why NCCL could not train, where the backend was only guessed
+    tunnels: Tunnels | None = None  # they work, and the job takes them in place of `links`
+    tunnel_failure: Finding | None = None  # why tunnels cannot be had, where the user allowed them
+    tunnel_setting: str = ""  # how this user would allow tunnels, where they might help

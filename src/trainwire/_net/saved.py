@@ -91,6 +91,13 @@ def _check(report: Report) -> None:
         raise ValueError("a fix names a host that it does not list")
     if report.nccl_failure and any(host not in hosts for fix in report.nccl_failure.fixes for host in fix.hosts):
         raise ValueError("a fix names a host that it does not list")
+    if report.tunnel_failure and any(fix.hosts for fix in report.tunnel_failure.fixes):
+        raise ValueError("a fix for its tunnels names a host")
+    if report.tunnels and (
+        len(report.tunnels.ips) != len(hosts)
+        or any(end not in hosts for link in report.tunnels.links for end in (link.source, link.target))
+    ):
+        raise ValueError("its tunnels do not match its hosts")
     held = [{address.ip for address in host.addresses} for host in report.hosts]
     for link in report.links:
         if any(end not in hosts for end in (link.source, link.target, link.answered_by or 0)):

@@ -1,6 +1,6 @@
-"""The C library that keeps a job's listeners in a range of ports, and takes its connections through NAT.
+"""The C library that keeps a job's listeners in a range of ports, and takes its connections through NAT or tunnels.
 
-Nothing loads it unless the user gives a range. confine.c describes its rules.
+Nothing loads it unless the user gives a range, or allows tunnels. confine.c describes its rules.
 """
 
 from __future__ import annotations
@@ -24,6 +24,14 @@ def rules_variable(ips: Iterable[str], ports: tuple[int, int], detours: Iterable
     """`ips`: where the job listens. A detour is a peer's own address, its two bounds of ports, and where to dial."""
     rules = [*((ip, *ports) for ip in dict.fromkeys((*ips, *_WILDCARDS))), *detours]
     return {RULES_VARIABLE: " ".join(",".join(map(str, rule)) for rule in rules)}
+
+
+def tunnel_socket_name(own_ip: str) -> str:
+    return f"trainwire-tunnels-{own_ip}"
+
+
+def tunnel_variable(own_ip: str, peer_ips: Iterable[str]) -> dict[str, str]:
+    return {RULES_VARIABLE: " ".join(f"{ip},1,65535,@{tunnel_socket_name(own_ip)}" for ip in peer_ips)}
 
 
 def preload_variables(environ: Mapping[str, str]) -> dict[str, str]:

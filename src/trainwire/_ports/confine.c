@@ -2,6 +2,8 @@
  *
  *   ADDRESS,LOW,HIGH           a TCP socket bound to ADDRESS and port 0 gets a port from LOW to HIGH
  *   ADDRESS,LOW,HIGH,OUTSIDE   a TCP connection to ADDRESS, at such a port, goes to OUTSIDE instead
+ *   ADDRESS,LOW,HIGH,@NAME     such a connection goes to the port of ADDRESS at which a tunnel to that port begins,
+ *                              as the agent at the abstract Unix socket NAME says; ADDRESS is IPv4
  *
  * Any other call passes unchanged. Neither function locks or allocates, so both are safe in threads and after a fork.
  */
@@ -13,19 +15,24 @@
 #include <errno.h>
 #include <netinet/in.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/time.h>
+#include <sys/un.h>
 #include <time.h>
 #include <unistd.h>
 
 #define RULES_VARIABLE "TRAINWIRE_PORT_RULES"
 #define IPV4_OFFSET 12 /* IPv4 is held as ::ffff:a.b.c.d, which is also how dual-stack sockets spell it */
+#define AGENT_TIMEOUT_S 90 /* it may have to log in again */
 
 struct rule {
     struct in6_addr address, outside;
     unsigned low, high; /* a zero `low` ends the list */
     bool is_detour;
+    char agent[INET6_ADDRSTRLEN]; /* empty but for a tunnel */
 };
 
 union endpoint {
@@ -54,8 +61,9 @@ static bool parse_rule(const char *text, struct rule *rule) {
     char address[INET6_ADDRSTRLEN], outside[INET6_ADDRSTRLEN];
     int fields = sscanf(text, "%45[^,],%5u,%5u,%45s", address, &rule->low, &rule->high, outside);
     rule->is_detour = fields == 4;
+    if (rule->is_detour && outside[0] == '@') strcpy(rule->agent, outside + 1);
     return fields >= 3 && 0 < rule->low && rule->low <= rule->high && rule->high <= 0xffff &&
-           parse_ip(address, &rule->address) && (!rule->is_detour || parse_ip(outside, &rule->outside));
+           parse_ip(address, &rule->address) && (!rule->is_detour || rule->agent[0] || parse_ip(outside, &rule->outside));
 }
 
 /* Returns false, and changes nothing, if the text is malformed. */
@@ -163,13 +171,45 @@ int confined_bind(int fd, const struct sockaddr *address, socklen_t size) {
     return result;
 }
 
+/* Sends the agent the address and the port, and gets a port back, all in network order. 0: there is no tunnel. */
+static in_port_t ask_for_tunnel(const struct rule *rule, in_port_t port) {
+    struct sockaddr_un agent = {.sun_family = AF_UNIX};
+    strcpy(agent.sun_path + 1, rule->agent);
+    socklen_t size = offsetof(struct sockaddr_un, sun_path) + 1 + strlen(rule->agent);
+    char question[sizeof(struct in_addr) + sizeof port];
+    memcpy(question, rule->address.s6_addr + IPV4_OFFSET, sizeof(struct in_addr));
+    memcpy(question + sizeof(struct in_addr), &port, sizeof port);
+
+    int saved = errno, fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (fd < 0) return 0;
+    struct timeval timeout = {.tv_sec = AGENT_TIMEOUT_S};
+    setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &timeout, sizeof timeout);
+    setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof timeout);
+    in_port_t answer;
+    bool is_answered = !TEMP_FAILURE_RETRY(next_connect(fd, (struct sockaddr *)&agent, size)) &&
+                       TEMP_FAILURE_RETRY(send(fd, question, sizeof question, MSG_NOSIGNAL)) == sizeof question &&
+                       TEMP_FAILURE_RETRY(recv(fd, &answer, sizeof answer, MSG_WAITALL)) == sizeof answer;
+    close(fd);
+    errno = saved;
+    return is_answered ? answer : 0;
+}
+
 int confined_connect(int fd, const struct sockaddr *address, socklen_t size) {
     if (!next_connect) start();
     union endpoint endpoint;
     const struct rule *rule = match(fd, address, size, true, &endpoint);
     if (!rule) return next_connect(fd, address, size);
-    if (endpoint.any.sa_family == AF_INET6) endpoint.v6.sin6_addr = rule->outside;
-    else memcpy(&endpoint.v4.sin_addr, rule->outside.s6_addr + IPV4_OFFSET, sizeof endpoint.v4.sin_addr);
+    if (rule->agent[0]) {
+        *port_of(&endpoint) = ask_for_tunnel(rule, *port_of(&endpoint));
+        if (!*port_of(&endpoint)) {
+            errno = ECONNREFUSED;
+            return -1;
+        }
+    } else if (endpoint.any.sa_family == AF_INET6) {
+        endpoint.v6.sin6_addr = rule->outside;
+    } else {
+        memcpy(&endpoint.v4.sin_addr, rule->outside.s6_addr + IPV4_OFFSET, sizeof endpoint.v4.sin_addr);
+    }
     return next_connect(fd, &endpoint.any, sizeof endpoint);
 }
 

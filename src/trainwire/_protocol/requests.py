@@ -7,6 +7,7 @@ from msgspec import Raw, Struct
 from trainwire._net import messages
 from trainwire._net.report import PortRange
 from trainwire._protocol.events import Order
+from trainwire._protocol.tunnels import Peer
 from trainwire._storage.files import Piece
 
 PIECES_PER_CALL = 8
@@ -40,6 +41,21 @@ class OpenStore(_Tagged):
 class ReservePorts(_Tagged):
     count: int
     within: PortRange | None
+
+
+class OpenTunnels(_Tagged):
+    """Answered with whether the host can have any. They last until the workers are ended."""
+
+    own_ip: str
+    peers: list[Peer]
+
+
+class ForwardPorts(_Tagged):
+    ports: dict[str, int]  # by the peer's address
+
+
+class ExamineTunnels(_Tagged):
+    pass
 
 
 class OpenTransfer(_Tagged):
@@ -108,6 +124,9 @@ Request = (
     | Prepare
     | OpenStore
     | ReservePorts
+    | OpenTunnels
+    | ForwardPorts
+    | ExamineTunnels
     | OpenTransfer
     | WritePieces
     | ReadPieces

@@ -49,6 +49,7 @@ class Doctor:
     def examine_engine(self, choice: EngineChoice, runtime_env: Mapping[str, Any]) -> Answer:
         from trainwire._protocol.client import AgentClient
         from trainwire._supervisor.agents import Agents, PlacedHost
+        from trainwire._supervisor.tunnels import consider_tunnels
 
         provider = make_provider(choice, Needs(secrets.token_bytes(32), runtime_env), self.notify)
         with contextlib.closing(provider), contextlib.ExitStack() as clients:
@@ -57,7 +58,10 @@ class Doctor:
             for host in hosts:
                 clients.callback(host.agent.close)
             agents = Agents(hosts, say_if_late=self.notify)
-            return self.explain(add_checkups(agents, survey(agents, self.backend, self.network._settings())))
+            report = survey(agents, self.backend, self.network._settings(choice.name == "ssh"))
+            if choice.name == "ssh":
+                report = consider_tunnels(agents, report, self.network)
+            return self.explain(add_checkups(agents, report))
 
     def examine_hosts(self, job: LaunchedJob | None, timeout_s: float) -> Answer:
         """Rank 0 words each host's answer in that host's style, so that a large report need not travel."""

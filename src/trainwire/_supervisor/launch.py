@@ -14,6 +14,7 @@ from trainwire._config import NetworkConfig
 from trainwire._errors import ControllerError
 from trainwire._hosts.gpus import number_devices
 from trainwire._hosts.provider import HostProvider
+from trainwire._hosts.ssh import SshProvider
 from trainwire._net.explain.render import describe_choice
 from trainwire._net.explain.verdict import Verdict, judge
 from trainwire._net.explain.words import count
@@ -30,6 +31,7 @@ from trainwire._supervisor.checkpoints.transfer import FileTransfer
 from trainwire._supervisor.context import RunContext
 from trainwire._supervisor.datasets import Shards
 from trainwire._supervisor.lifecycle.messages import Measured, Reached
+from trainwire._supervisor.tunnels import consider_tunnels
 from trainwire._worker.specs import HostSpec, WorkerSpec
 
 
@@ -41,6 +43,7 @@ class Launch:
         self.verdict: Verdict | None = None
         self._may_send_directly = False
         self._carries_files = True
+        self._is_over_ssh = False
         self._shards: Shards | None = None
         self._distant: list[int] = []  # the hosts that do not see the run directory
         self._context = context
@@ -61,6 +64,7 @@ class Launch:
             for earlier in set(self._context.run.staging.iterdir()) - {self.staging}:
                 shutil.rmtree(earlier, ignore_errors=True)
             self.staging.mkdir(exist_ok=True)
+        self._is_over_ssh = isinstance(provider, SshProvider)
         self._prepare_hosts(provider)
         if self._backend is None:
             return Measured()
@@ -82,7 +86,8 @@ class Launch:
 
     def measure(self) -> Verdict:
         is_guess = self._job.is_script and not getattr(self._job.framework, "group_backend", None)
-        verdict = judge(survey(self._agents, self._backend, self._network._settings(), is_guess=is_guess))
+        report = survey(self._agents, self._backend, self._network._settings(self._is_over_ssh), is_guess=is_guess)
+        verdict = judge(consider_tunnels(self._agents, report, self._network) if self._is_over_ssh else report)
         with self._context.using_run_directory():
             (self._context.run.path / NETWORK_FILE).write_text(to_json(verdict), encoding="utf-8")
         return verdict
@@ -135,7 +140,7 @@ class Launch:
                 str(self.staging),
                 sources,
                 self._job.is_script,
-                has_port_range=bool(self._network.ports or os.environ.get(PORTS_VARIABLE)),
+                has_port_range=bool(self._network.ports or self._network.tunnel or os.environ.get(PORTS_VARIABLE)),
             )
             asked[index] = requests.Prepare(pickle.dumps(spec))
         prepared = self._agents.call_all(asked, tuple[bool, bytes])

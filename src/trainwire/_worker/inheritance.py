@@ -6,7 +6,7 @@ import os
 
 from trainwire._boot import _trainwire_hooks, _trainwire_torch
 from trainwire._net.pin import Pin
-from trainwire._ports import preload_variables, rules_variable
+from trainwire._ports import preload_variables, rules_variable, tunnel_variable
 
 # Holds the TF_CONFIG that was measured, so that `connect()` can tell whether the script has set another.
 DONE_VARIABLE = "TRAINWIRE_CONNECTED"
@@ -18,6 +18,8 @@ def inherited_variables(pin: Pin, tf_config: str, doubt: str = "") -> dict[str, 
     if confinement := pin.confinement:
         variables |= rules_variable(confinement.ips, confinement.ports, confinement.detours)
         variables |= preload_variables(os.environ)
+    if pin.tunnelled:
+        variables |= tunnel_variable(pin.ips[0], pin.tunnelled) | preload_variables(os.environ)
     if doubt:
         variables[_trainwire_torch.DOUBT_VARIABLE] = doubt
     if interfaces := pin.variables.get("GLOO_SOCKET_IFNAME"):

@@ -18,6 +18,7 @@ HOSTS_DISAGREE = "hosts-disagree"
 PORT_IN_USE = "port-in-use"
 PORTS_EXHAUSTED = "ports-exhausted"
 LIBRARY_MISSING = "library-missing"
+TUNNEL_FAILED = "tunnel-failed"
 
 PUBLIC_ADDRESS = "public-address"
 VERSIONS_DIFFER = "versions-differ"

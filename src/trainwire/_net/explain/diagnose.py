@@ -6,11 +6,14 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from trainwire._net.candidates import Need, needs_of
 from trainwire._net.choose import FAMILIES, Mesh, choose_mesh
 from trainwire._net.explain import codes, confinement
 from trainwire._net.explain.causes import Causes, observation
 from trainwire._net.explain.faults import BrokenPair, broken_pairs, cut_off_hosts, nearest_miss
+from trainwire._net.explain.tunnels import offer_tunnels
 from trainwire._net.explain.words import Names, count
 from trainwire._net.reach import Option, Reach
 from trainwire._net.report import Finding, Report
@@ -26,6 +29,17 @@ class Diagnosis:
 
 def diagnose(report: Report) -> Diagnosis:
     """No findings means that every pair connects, in both directions."""
+    direct = _diagnose_links(report)
+    if report.tunnel_failure:
+        return Diagnosis((report.tunnel_failure, *direct.findings), direct.picks)
+    if report.tunnel_setting and direct.findings:
+        first, *others = direct.findings
+        offered = replace(first, fixes=(offer_tunnels(report.tunnel_setting), *first.fixes))
+        return Diagnosis((offered, *others), direct.picks)
+    return direct
+
+
+def _diagnose_links(report: Report) -> Diagnosis:
     if report.aborted:
         return Diagnosis((report.aborted,))
     reach = Reach(report)

@@ -32,7 +32,8 @@ def render_examination(verdict: Verdict, verbose: bool) -> str:
     blocks += verdict.warnings()
     if predictions := predict(report, choice):
         blocks.append("Without trainwire\n" + table([[name, text] for name, text in predictions.items()]))
-    if choice and not any(host.settings.ports for host in report.hosts):  # no variable can give a range
+    # No variable can give a range, or a tunnel.
+    if choice and not report.tunnels and not any(host.settings.ports for host in report.hosts):
         blocks.append(_exports(report, choice, shown))
     if any(host.rdma for host in report.hosts):
         blocks.append(_rdma(report, shown))

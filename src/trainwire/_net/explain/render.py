@@ -23,6 +23,8 @@ _WORTH_SAYING_SLOWER = 1.5
 
 def describe_choice(report: Report, choice: Choice) -> str:
     """As in: over data0 (10.78.0.0/24, 4.7 Gbit/s, MTU 9000); eth0 is 24x slower"""
+    if report.tunnels:
+        return "through SSH tunnels, since the hosts cannot connect directly"
     reach = Reach(report)
     meshes = [mesh for mesh in choice.meshes if mesh.backend == report.backend]
     picks = _in_use(meshes)

@@ -11,10 +11,14 @@ from trainwire._net.explain.words import listing
 from trainwire._net.recheck import broken_links
 from trainwire._supervisor.agents import Agents
 from trainwire._supervisor.lifecycle.messages import LinksChecked
+from trainwire._supervisor.tunnels import check_tunnels
 
 
 def check_links(agents: Agents, in_use: Verdict | None, measure: Callable[[], Verdict]) -> LinksChecked:
     """It blocks. A link counts as broken only if a new measurement of the whole network agrees."""
+    if in_use and in_use.report.tunnels:
+        fault = check_tunnels(agents, in_use.report)
+        return LinksChecked(WorkerGroupError(fault) if fault else None)
     if not (in_use and in_use.choice and (broken := broken_links(agents, in_use.report, in_use.choice))):
         return LinksChecked()
     verdict, names = measure(), agents.names

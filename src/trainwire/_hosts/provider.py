@@ -45,7 +45,7 @@ class HostProvider(Protocol):
     """Nodes are named by their ids. Calls may block, so the supervisor makes them in the background."""
 
     shares_interpreter: bool  # workers import from the driver's own sys.path, so that no sources need to travel
-    is_shared: bool = False  # other jobs may hold the rest of a host's GPUs
+    is_shared: bool = False  # other jobs may hold the rest of a host
     keeps_working_directory: bool = False  # hosts keep a copy from run to run, and all files go through the agent
     carries_files: bool = True  # checkpoints may travel to and from hosts that do not see the run directory
     notify: Notify = print  # the terminal's at first, and the run's once that has a log

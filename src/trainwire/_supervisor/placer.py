@@ -118,6 +118,8 @@ class Placer:
         return replace(cluster, nodes=tuple(nodes))
 
     def _with_own(self, node: Node) -> Node:
+        if not self._provider.is_shared:  # such a host always shows all its room
+            return node
         free = dict(node.free)
         for bundle in self._held.get(node.id, ([], []))[0]:
             for name, amount in bundle.items():

@@ -21,7 +21,7 @@ from trainwire._net.explain.words import listing
 from trainwire._placement.model import Cluster, Node, Request, Resources
 from trainwire._placement.plan import plan
 from trainwire._protocol.channel import Stream
-from trainwire._protocol.login import AgentSettings
+from trainwire._protocol.login import AgentSettings, HostFacts
 
 _RETRY_S = 3.0
 _QUICK_LOGIN_S = 1.5

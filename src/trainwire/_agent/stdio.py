@@ -19,12 +19,14 @@ from trainwire._agent.resources import usable_cpus, visible_gpus
 from trainwire._agent.server import AgentServer
 from trainwire._protocol.channel import AgentLostError
 from trainwire._protocol.login import AgentSettings, HostFacts
+from trainwire._worker.slurm import stop_handing_down_ignored_signals
 
 _DISTRIBUTIONS = ("torch", "tensorflow", "jax")
 
 
 def main(shipped: Sequence[str]) -> None:
     """`shipped`: the folders that hold trainwire and its libraries."""
+    stop_handing_down_ignored_signals()
     outgoing = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that a stray print cannot garble the stream
     outgoing.write(msgspec.json.encode({"facts": describe_host(shipped)}) + b"\n")

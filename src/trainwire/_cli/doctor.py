@@ -46,6 +46,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from trainwire._hosts.slurm_allocation import allocating_job
     from trainwire._launchers.discover import discover
     from trainwire._net.saved import load
     from trainwire._net.settings import forwarded_variables
@@ -77,7 +78,11 @@ def run(arguments: argparse.Namespace) -> int:
     elif not on_hosts and (over_ssh or arguments.engine or os.environ.get("RAY_ADDRESS")):
         answer = _examine_engine(doctor, arguments)
     elif job := discover(flags, command, launch_environ(network)):
-        answer = doctor.examine_hosts(job, arguments.timeout)
+        # A batch script has the variables of a task, though it runs only once.
+        if job.source == "Slurm" and not on_hosts and allocating_job():
+            answer = _examine_engine(doctor, arguments)
+        else:
+            answer = doctor.examine_hosts(job, arguments.timeout)
     elif on_hosts:
         raise ValueError("that describes no job: --nnodes, --node-rank and --master-addr go together")
     else:

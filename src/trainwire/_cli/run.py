@@ -6,12 +6,13 @@ from __future__ import annotations
 import argparse
 import os
 
-from trainwire._cli.common import add_network_options, add_tunnel_option, command_words, network_config, seconds
+from trainwire._cli.common import add_network_options, add_tunnel_option, command_words, network_config, notify, seconds
 from trainwire._cli.detach import detach
 from trainwire._cli.hosts import add_ssh_options, host_settings
 from trainwire._cli.scaling import add_scaling_options, left_open, scaling_config
 from trainwire._cli.torchrun_flags import add_torchrun_options
 from trainwire._config import FailureConfig, RunConfig
+from trainwire._errors import PreemptionError
 
 NAME = "run"
 HELP = "run a training script on this machine, over SSH or on Ray"
@@ -69,5 +70,9 @@ def run(arguments: argparse.Namespace) -> int:
     )
     if arguments.detach:
         return detach(arguments, scaling, config)
-    run_script(arguments, words, scaling, config, Inputs(left_open=left_open(arguments)))
+    try:
+        run_script(arguments, words, scaling, config, Inputs(left_open=left_open(arguments)))
+    except PreemptionError as error:
+        notify(str(error))
+        return os.EX_TEMPFAIL  # by which a batch script knows to requeue its job
     return 0

@@ -24,7 +24,9 @@ def add_scaling_options(parser: argparse.ArgumentParser, can_wait: bool = False)
     group.add_argument("--exclude-head", action="store_true", help="keep workers off Ray's head")
     group.add_argument("--accelerator-type", metavar="TYPE", help="as Ray names it, such as A100")
     group.add_argument("--label", type=_pair, action="append", default=[], metavar="KEY=VALUE", help="a host's label")
-    group.add_argument("--engine", choices=ENGINES, help="default: ray if ray.init() would find a cluster")
+    group.add_argument(
+        "--engine", choices=ENGINES, help="default: ray if ray.init() would find a cluster, slurm in a job"
+    )
     if can_wait:
         group.add_argument("--placement-timeout", type=seconds, metavar="S", help="how long to wait for room")
 

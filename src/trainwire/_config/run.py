@@ -19,7 +19,7 @@ from trainwire._config.flags import spell
 from trainwire._config.hosts import parse_hosts
 from trainwire._config.network import NetworkConfig
 
-ENGINES = ("local", "ray", "ssh")
+ENGINES = ("local", "ray", "slurm", "ssh")
 
 
 @dataclass
@@ -71,7 +71,8 @@ class RunConfig:
 
     The run directory is `storage_path/name`: a folder, a URI such as s3://bucket/runs, or a path in
     `storage_filesystem`. Without `engine`, Ray is used if `ray.init()` was called or would find a cluster:
-    RAY_ADDRESS is set, or `ray start` was run on this host. Otherwise the workers are local processes.
+    RAY_ADDRESS is set, or `ray start` was run on this host. Otherwise the workers run in the Slurm allocation, if
+    there is one, or as local processes.
     """
 
     name: str | None = None
@@ -82,7 +83,7 @@ class RunConfig:
     callbacks: Sequence[Any] = None  # type: ignore[assignment]
     worker_runtime_env: Mapping[str, Any] = None  # type: ignore[assignment]
     _: KW_ONLY
-    engine: Literal["local", "ray", "ssh"] | None = None
+    engine: Literal["local", "ray", "slurm", "ssh"] | None = None
     network: NetworkConfig | None = None
     hosts: str | Sequence[str] | None = None
 

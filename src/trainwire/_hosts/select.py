@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from trainwire._config.checks import read_small_file
 from trainwire._config.flags import spell
 from trainwire._config.hosts import HOSTS_VARIABLE, SshHost, parse_hosts
 from trainwire._errors import TrainingFailedError
+from trainwire._hosts import slurm_allocation as slurm
 from trainwire._hosts.local import LocalProvider, this_machine
 from trainwire._hosts.provider import HostProvider, Needs, Software
 from trainwire._hosts.ray.connection import (
@@ -29,7 +31,7 @@ from trainwire._placement.model import Request
 from trainwire._placement.plan import plan
 
 ENGINE_VARIABLE = "TRAINWIRE_ENGINE"
-_TITLES = {"ray": "Ray", "ssh": "SSH"}
+_TITLES = {"ray": "Ray", "slurm": "Slurm", "ssh": "SSH"}
 _MAX_REQUIREMENTS = 1 << 20
 
 
@@ -40,6 +42,8 @@ class EngineChoice:
     hosts: tuple[str, ...] = ()  # those that a job can be placed on
     found_at: str | None = None  # the address of a cluster that nobody asked for by name
     ssh_hosts: tuple[SshHost, ...] = ()
+    allocation: slurm.Allocation | None = None  # also where the local engine has the only node of a Slurm job
+    is_named: bool = False
 
     def __str__(self) -> str:
         words = [f"{_TITLES.get(self.name, self.name)} engine"]
@@ -89,7 +93,7 @@ def choose_engine(asked: str | None, hosts: str | Sequence[str] | None = None) -
     if name := asked or os.environ.get(ENGINE_VARIABLE):
         check_choice(ENGINE_VARIABLE + "={}", name, ENGINES)
     if name and name != "ssh":
-        return EngineChoice(name, f"engine={asked!r}" if asked else f"{ENGINE_VARIABLE}={name}")
+        return EngineChoice(name, f"engine={asked!r}" if asked else f"{ENGINE_VARIABLE}={name}", is_named=True)
     if listed := os.environ.get(HOSTS_VARIABLE, "").strip():
         return EngineChoice("ssh", f"{HOSTS_VARIABLE} is set", ssh_hosts=parse_hosts(listed, HOSTS_VARIABLE))
     if name:
@@ -99,15 +103,43 @@ def choose_engine(asked: str | None, hosts: str | Sequence[str] | None = None) -
     if os.environ.get("RAY_ADDRESS"):
         return EngineChoice("ray", "RAY_ADDRESS is set")
     if not (address := address_of_last_start()):
-        return EngineChoice("local", "")
+        return _without_ray("")
     if not ray_runs_here():
-        return EngineChoice("local", f"this host has left the Ray cluster at {address}; `ray stop` forgets it")
+        return _without_ray(f"this host has left the Ray cluster at {address}; `ray stop` forgets it")
     if not ray_is_installed():
-        return EngineChoice("local", f"a Ray cluster runs at {address}, but this Python has no Ray")
+        return _without_ray(f"a Ray cluster runs at {address}, but this Python has no Ray")
     return EngineChoice("ray", f"found a cluster at {address}", found_at=address)
 
 
+def _without_ray(because: str) -> EngineChoice:
+    if not (job_id := slurm.allocating_job()):
+        return EngineChoice("local", because)
+    if not shutil.which("srun"):
+        return EngineChoice("local", f"this is Slurm job {job_id}, but srun is not on the PATH")
+    if slurm.is_on_only_node():
+        return EngineChoice("local", f"Slurm job {job_id} has one node", allocation=slurm.allocation_of_this_node(0))
+    return EngineChoice("slurm", f"job {job_id}")
+
+
+def _with_allocation(choice: EngineChoice) -> EngineChoice:
+    """A job's variables may have outlived it, as in tmux."""
+    if not (job_id := slurm.surrounding_job()):
+        raise ValueError("The Slurm engine needs an allocation: run this in a batch script, or under salloc.")
+    try:
+        allocation = slurm.read_allocation(job_id)
+    except slurm.SlurmError as error:
+        if choice.is_named or slurm.is_batch_script():
+            raise TrainingFailedError(
+                f"Cannot learn the nodes of Slurm job {job_id}: {error}\n"
+                f"To use this host alone, set {ENGINE_VARIABLE}=local."
+            ) from None
+        return with_hosts(EngineChoice("local", f"cannot use Slurm job {job_id}: {error}"))
+    return replace(choice, hosts=tuple(allocation.shares), allocation=allocation)
+
+
 def with_hosts(choice: EngineChoice) -> EngineChoice:
+    if choice.name == "slurm":
+        return _with_allocation(choice)
     if choice.name == "local":
         return replace(choice, hosts=(socket.gethostname(),))
     if choice.name == "ssh":
@@ -128,6 +160,12 @@ def with_hosts(choice: EngineChoice) -> EngineChoice:
 
 def make_provider(choice: EngineChoice, needs: Needs, notify: Notify) -> HostProvider:
     """It reaches no host before its `open`."""
+    if choice.allocation:
+        from trainwire._hosts.slurm import OneNodeProvider, SlurmProvider
+
+        if choice.name == "local":
+            return OneNodeProvider(needs)
+        return SlurmProvider(choice.allocation, _with_software(needs), notify)
     if choice.name == "local":
         return LocalProvider(needs)
     if choice.name == "ssh":

@@ -137,6 +137,7 @@ class Answer(_Record, frozen=True):
 
 class Preempting(_Record, frozen=True):
     ends_driver: bool
+    warning: int = 0  # a scheduler's signal, for a worker that has a handler of its own
 
 
 class Interrupt(_Record, frozen=True):

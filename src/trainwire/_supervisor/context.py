@@ -31,6 +31,7 @@ class Inputs:
     saved_files: Mapping[str, bytes] = field(default_factory=dict)  # for `restore`
     left_open: Collection[str] = ()  # see `HostProvider.open`
     provided: tuple[EngineChoice, HostProvider] | None = None  # hosts that have come together already
+    has_no_size: bool = False  # a trainer without a ScalingConfig, which takes a whole Slurm allocation
     may_restart: bool = True  # not a WorkerGroup, whose workers hold state
 
 

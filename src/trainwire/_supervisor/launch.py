@@ -122,7 +122,7 @@ class Launch:
 
     def _prepare_hosts(self, provider: HostProvider) -> None:
         sources = None if provider.shares_interpreter else collect_sources(self._job.script_folder)
-        if sources and (self._job.is_script or provider.keeps_working_directory):
+        if sources and provider.sends_working_directory and (self._job.is_script or provider.keeps_working_directory):
             self._transfer.ship_working_directory(self._notify, provider.keeps_working_directory)
         self._may_send_directly = not provider.keeps_working_directory
         self._carries_files = provider.carries_files

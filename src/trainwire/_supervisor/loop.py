@@ -27,6 +27,7 @@ from trainwire._supervisor.lifecycle.failures import Fault
 from trainwire._supervisor.lifecycle.state import Layout, Limits, Phase, State, Storage
 from trainwire._supervisor.lifecycle.table import WITH_HOSTS, step
 from trainwire._supervisor.placer import Placer
+from trainwire._supervisor.slurm_end import JobEndWatch
 from trainwire._supervisor.workers import Workers
 
 _TICK_S = 0.1
@@ -38,6 +39,7 @@ class Supervisor:
     """The `inbox` takes events, functions to call in the loop, and None, which only wakes it."""
 
     workers: Workers  # of the latest attempt
+    job_end: JobEndWatch | None = None
 
     def __init__(self, context: RunContext, provider: HostProvider, inbox: queue.SimpleQueue[object]) -> None:
         scaling, given = context.public.scaling_config, context.config.failure_config
@@ -223,7 +225,8 @@ class Supervisor:
     # These run in the background.
 
     def _look(self, for_room: bool) -> m.Looked:
-        return m.Looked(self._provider.draining(), for_room and self._placer.can_grow(), time.time())
+        ending = self.job_end.ending() if self.job_end else None
+        return m.Looked(self._provider.draining(), for_room and self._placer.can_grow(), time.time(), ending)
 
     def _ping(self, host: int, agents: Agents, spare_check: futures.Future[bool] | None) -> m.Pinged | m.HostLost:
         answer = self._provider.ping(agents.hosts[host].node)

@@ -21,6 +21,7 @@ from trainwire._debug import start_debug_log_if_asked
 from trainwire._errors import ControllerError, TrainingFailedError
 from trainwire._hosts.provider import Needs, Software
 from trainwire._hosts.select import check_engine, make_provider, select_engine
+from trainwire._hosts.slurm_allocation import is_batch_script
 from trainwire._net.explain.words import count
 from trainwire._net.settings import forwarded_variables
 from trainwire._storage.result import Result, result_of
@@ -30,6 +31,8 @@ from trainwire._supervisor.context import Inputs, RunContext
 from trainwire._supervisor.loop import Supervisor
 from trainwire._supervisor.recorder import Recorder
 from trainwire._supervisor.signals import SignalCatcher
+from trainwire._supervisor.slurm_end import JobEndWatch
+from trainwire._supervisor.slurm_names import name_in_job
 from trainwire._view.console import Console
 from trainwire._worker.process import Job
 
@@ -72,7 +75,14 @@ def open_run(
     with contextlib.ExitStack() as held:
         console = held.enter_context(contextlib.closing(Console()))
         provider = provider or make_provider(choice, needs_of(job, scaling, config), console.notify)
-        scaling = held.enter_context(contextlib.closing(provider)).open(scaling, inputs.left_open)
+        job_end = None
+        if choice.allocation:
+            job_end = held.enter_context(contextlib.closing(JobEndWatch(choice.allocation, signals, console.notify)))
+            if is_kept and not config.name and is_batch_script():
+                name = name_in_job(choice.allocation.job_id, inputs.train_loop_config, console.notify)
+                config = replace(config, name=name)
+        left_open = ("workers", "gpus") if inputs.has_no_size and choice.name == "slurm" else inputs.left_open
+        scaling = held.enter_context(contextlib.closing(provider)).open(scaling, left_open)
         run = RunDirectory(config.storage_path, config.name, config.storage_filesystem, console.notify)
         signals.start()
         console.follow(run.log)
@@ -91,7 +101,9 @@ def open_run(
             for name, data in inputs.saved_files.items():
                 run.checkpoints.store.write(name, data)
         provider.notify = recorder.notify
-        yield context, held.enter_context(contextlib.closing(Supervisor(context, provider, signals.inbox)))
+        supervisor = held.enter_context(contextlib.closing(Supervisor(context, provider, signals.inbox)))
+        supervisor.job_end = job_end
+        yield context, supervisor
 
 
 def needs_of(job: Job, scaling: ScalingConfig, config: RunConfig) -> Needs:

@@ -1,4 +1,4 @@
-"""Makes events of the driver's SIGINT and SIGTERM."""
+"""Makes events of the driver's SIGINT and SIGTERM, and notes a scheduler's warning."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import queue
 import signal
 import threading
 import time
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
@@ -20,6 +21,7 @@ class SignalCatcher:
     def __init__(self) -> None:
         self.inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self.caught: set[int] = set()
+        self.warning = 0  # the signal by which a scheduler has said that the job will end
         self._before: dict[int, Any] = {}
 
     def __enter__(self) -> SignalCatcher:
@@ -40,6 +42,24 @@ class SignalCatcher:
         if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             self._before[signal.SIGINT] = signal.signal(signal.SIGINT, self._catch)
 
+    def catch_warnings(self, numbers: Iterable[int]) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in numbers:
+                if signal.getsignal(number) is signal.SIG_DFL:
+                    self._before[number] = signal.signal(number, self._note_warning)
+
+    def relay(self, number: int) -> None:
+        """From any thread, for a signal that went to the whole job. The driver may or may not get its own as well."""
+        if number != signal.SIGTERM:
+            self._note_warning(number, None)
+        elif number not in self.caught:
+            if number in self._before or signal.getsignal(number) is signal.SIG_DFL:
+                self.caught.add(number)
+            self.inbox.put(Signalled(number, time.time()))
+
+    def _note_warning(self, number: int, frame: FrameType | None) -> None:
+        self.warning = self.warning or number
+
     def _catch(self, number: int, frame: FrameType | None) -> None:
         self._restore(number)
         self.caught.add(number)
@@ -49,5 +69,5 @@ class SignalCatcher:
 
     def _restore(self, number: int) -> None:
         before = self._before.pop(number, None)
-        if before is not None and signal.getsignal(number) == self._catch:
+        if before is not None and signal.getsignal(number) in (self._catch, self._note_warning):
             signal.signal(number, before)

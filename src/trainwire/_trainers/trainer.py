@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from trainwire._config import RunConfig, ScalingConfig, check_type, own_config, refuse_if
@@ -25,6 +26,8 @@ _Self = TypeVar("_Self", bound="Trainer")
 
 class Trainer:
     """As it stands, it runs plain workers, with no framework."""
+
+    _has_no_size = False  # for a trainer that an earlier release pickled
 
     def __init__(
         self,
@@ -50,6 +53,7 @@ class Trainer:
         self.train_loop_per_worker = train_loop_per_worker
         self.train_loop_config = train_loop_config
         self.scaling_config = own_config("scaling_config", scaling_config, ScalingConfig)
+        self._has_no_size = scaling_config is None
         self.run_config = own_config("run_config", run_config, RunConfig)
         self.datasets = dict(datasets or {})
         self.data_config = dataset_config or DataConfig()
@@ -71,6 +75,7 @@ class Trainer:
         inputs = Inputs(
             self.train_loop_config, self.datasets, self.data_config, self.metadata, self.resume_from_checkpoint, saved
         )
+        inputs = replace(inputs, has_no_size=self._has_no_size and scaling == ScalingConfig())
         if (group := platform_group(config)) and group.size > 1:
             from trainwire._trainers.joined import JoinedRun
 

@@ -20,6 +20,11 @@ from trainwire._worker.packets import PacketWriter
 from trainwire._worker.threads import Latch, start_thread
 
 
+def _has_own_handler(number: int) -> bool:
+    handler = signal.getsignal(number)
+    return callable(handler) and handler is not signal.default_int_handler
+
+
 def signal_main_thread(number: int) -> None:
     """Only there does a signal cut a sleep short."""
     signal.pthread_kill(threading.main_thread().ident or 0, number)
@@ -99,6 +104,8 @@ class Link:
                 self._open.pop(order.number).put(order.value)
             case events.Preempting():
                 on_preempting(order.ends_driver)
+                if order.warning and _has_own_handler(order.warning):
+                    signal_main_thread(order.warning)
             case events.Interrupt():
                 signal_main_thread(signal.SIGINT)
             case events.Terminate():

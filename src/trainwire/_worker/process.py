@@ -28,6 +28,7 @@ from trainwire._worker.half_converted import call_training_function
 from trainwire._worker.link import Link
 from trainwire._worker.script import call_excepthook
 from trainwire._worker.session import Session
+from trainwire._worker.slurm import number_as_task
 from trainwire._worker.specs import Framework, WorkerSpec
 from trainwire._worker.stacks import allow_dumps
 
@@ -63,6 +64,7 @@ def run_worker(scratch: Path, serial: int, messages_fd: int, orders_fd: int, sto
     spec: WorkerSpec = pickle.loads(spec_file(scratch, serial).read_bytes())
     job: Job = pickle.loads(job_file(scratch).read_bytes())
     os.environ.update(spec.variables())
+    number_as_task(spec)
     start_debug_log_if_asked()
     obey_rules()
     allow_dumps(stack_file(scratch, serial))

@@ -30,6 +30,7 @@ LOGIN_S = 30.0
 _SET_UP_S = 120.0
 _INSTALL_S = 3700.0
 _MENTION_EVERY_S = 15.0
+_TERMINATE_S = 1.0
 _FRAMEWORKS = ("torch", "tensorflow", "jax")
 # The shell reads all of this before it starts Python, and nothing more is sent until Python has answered.
 _SCRIPT = """{{ for python in {pythons}; do
@@ -123,7 +124,10 @@ class Session:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(seconds)
         if self.is_open:
-            with contextlib.suppress(ProcessLookupError):
+            self._process.terminate()  # an srun that is killed outright leaves its step running
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_TERMINATE_S)
+            with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)  # with the ssh to its jump host
             self._process.wait()
 

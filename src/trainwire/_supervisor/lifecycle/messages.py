@@ -55,10 +55,19 @@ class Counted(Struct):
     question: AgreeOnPreemption
 
 
+class Ending(Struct):
+    """A scheduler is about to end the whole job."""
+
+    cause: str
+    deadline_ms: int | None
+    signal: int = 0
+
+
 class Looked(Struct):
     draining: Mapping[str, int]  # by node: its deadline in Unix milliseconds, or 0
     can_grow: bool
     unix_time: float
+    ending: Ending | None = None
 
 
 class HostQuiet(Struct):

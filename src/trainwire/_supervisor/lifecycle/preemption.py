@@ -40,7 +40,9 @@ def look_around(state: State, event: m.Tick) -> Actions:
 
 def looked(state: State, event: m.Looked) -> Actions:
     state.look_at = state.now + _LOOK_EVERY_S
-    if hosts := [host for host, node in enumerate(state.layout.nodes) if node in event.draining]:
+    if event.ending:
+        yield from _give_last_notice(state, event.ending)
+    elif hosts := [host for host, node in enumerate(state.layout.nodes) if node in event.draining]:
         deadline_ms = min(filter(None, (event.draining[state.layout.nodes[host]] for host in hosts)), default=None)
         seconds = max(0.0, deadline_ms / 1000 - event.unix_time) if deadline_ms else _DRAIN_S
         cause = f"Ray is draining {listing([state.layout.names[host] for host in hosts])}"
@@ -107,17 +109,33 @@ def _on_sigterm(state: State, hosts: Iterable[int], who: str, unix_time: float) 
     yield from _give_notice(state, hosts, f"{who} got SIGTERM", deadline_ms, SIGTERM_S, is_sigterm=True)
 
 
+def _give_last_notice(state: State, ending: m.Ending) -> Actions:
+    """It sets no deadline of its own: a job that does not checkpoint may yet finish before the scheduler's SIGTERM."""
+    info = PreemptionInfo(ending.deadline_ms, _ranks_by_node(state, range(len(state.layout.names))))
+    yield say(f"{ending.cause}; the run ends after its next checkpoint")
+    state.is_last_attempt = True
+    state.notice = Notice(ending.cause, info, False, state.now, math.inf, state.storage)
+    enter(state, Phase.PREEMPTING)
+    yield Tell(range(state.size), Preempting(ends_driver=False, warning=ending.signal))
+
+
+def _ranks_by_node(state: State, hosts: Iterable[int]) -> dict[str, list[int]]:
+    ranks: dict[str, list[int]] = {state.layout.nodes[host]: [] for host in hosts}
+    for rank, host in enumerate(state.layout.host_of_rank):
+        ranks.get(state.layout.nodes[host], []).append(rank)
+    return ranks
+
+
 def _give_notice(
     state: State, hosts: Iterable[int], cause: str, deadline_ms: int | None, seconds: float, is_sigterm: bool
 ) -> Actions:
     if state.notice and state.notice.is_sigterm:
         return
-    ranks: dict[str, list[int]] = {state.layout.nodes[host]: [] for host in hosts}
-    for rank, host in enumerate(state.layout.host_of_rank):
-        ranks.get(state.layout.nodes[host], []).append(rank)
-    info, deadline = PreemptionInfo(deadline_ms, ranks), state.now + seconds + state.limits.preemption_grace_s
+    info = PreemptionInfo(deadline_ms, _ranks_by_node(state, hosts))
+    deadline = state.now + seconds + state.limits.preemption_grace_s
     yield say(f"{cause}; the workers have up to {seconds:.0f} s to checkpoint")
-    if state.notice:
+    # A loop that never asked is told again, since it may have a handler for the driver's SIGTERM.
+    if state.notice and not (state.signal and state.notice.threshold == 0):
         state.notice = replace(state.notice, cause=cause, info=info, is_sigterm=is_sigterm, deadline=deadline)
     else:
         state.notice = Notice(cause, info, is_sigterm, state.now, deadline, state.storage)

@@ -119,6 +119,7 @@ class State(Struct):
     failures: tuple[Failure, ...] = ()
     exits: tuple[Failure, ...] = ()  # of ranks that had returned
     notice: Notice | None = None
+    is_last_attempt: bool = False  # a scheduler is about to end the job
     look_at: float = 0.0
     grow_at: float = 0.0
     stored_at_look: int = 0
@@ -158,7 +159,7 @@ class State(Struct):
         return self.counts.failures + (not is_free), self.counts.preemptions + (kind == "preempted")
 
     def may_restart(self, kind: Kind) -> bool:
-        if kind == "fatal" or self.signal or not self.limits.may_restart:
+        if kind == "fatal" or self.signal or self.is_last_attempt or not self.limits.may_restart:
             return False
         limits = (self.limits.max_failures, self.limits.max_preemption_failures)
         return all(limit == -1 or cost <= limit for cost, limit in zip(self.cost_of(kind), limits, strict=True))

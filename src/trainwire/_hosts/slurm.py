@@ -1,0 +1,127 @@
+"""The nodes of a Slurm allocation. Each has a job step of its own, so that it can end and start again alone."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import socket
+import sys
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from trainwire._background import Notify
+from trainwire._config import ScalingConfig
+from trainwire._errors import ControllerError
+from trainwire._hosts import slurm_allocation as slurm
+from trainwire._hosts.local import LocalProvider, this_machine
+from trainwire._hosts.provider import Needs
+from trainwire._hosts.remote.provider import RemoteProvider
+from trainwire._hosts.remote.sharing import Shares
+from trainwire._net.explain.words import listing
+from trainwire._placement.model import Cluster, Node, Request
+from trainwire._placement.plan import plan
+from trainwire._worker.slurm import AS_TASKS_VARIABLE, WARNING_SIGNALS
+
+_STEPS_AT_ONCE = 32
+_PING_S = 0.75
+# Slurm signals every step. The driver decides what follows, so the agents must live on.
+_SHELL = "trap '' {}; exec sh".format(" ".join(number.name.removeprefix("SIG") for number in WARNING_SIGNALS))
+
+
+class SlurmProvider(RemoteProvider):
+    sends_working_directory = False  # as under srun
+
+    def __init__(self, allocation: slurm.Allocation, needs: Needs, notify: Notify) -> None:
+        if not (needs.software.python or needs.software.requirements):
+            needs = replace(needs, software=replace(needs.software, python=sys.executable))
+        variables = {**_job_variables(), **needs.variables}
+        needs = replace(needs, runtime_env={**needs.runtime_env, "env_vars": variables})
+        super().__init__(dict.fromkeys(allocation.shares, 0), needs, notify)
+        self._allocation = allocation
+        self._request: Request | None = None
+        self._turns = threading.Semaphore(_STEPS_AT_ONCE)
+        self._slurmd_address = functools.cache(_read_slurmd_address)
+        self._checked: frozenset[object] = frozenset()
+
+    def command(self, host: str) -> Sequence[str]:
+        return [*slurm.srun(host, "trainwire", self._allocation.shares[host].gres), "sh", "-c", _SHELL]
+
+    def command_environment(self) -> Mapping[str, str]:
+        return slurm.srun_environment()
+
+    @contextlib.contextmanager
+    def turn_to_log_in(self, host: str) -> Iterator[None]:
+        with self._turns:
+            yield
+
+    def open(self, scaling: ScalingConfig, left_open: Collection[str] = ()) -> ScalingConfig:
+        if "workers" in left_open and not scaling.workers_per_host:
+            scaling = self._allocation.fill_in(scaling, left_open)
+            self._shares = Shares(self._allocation.workers_by_node(scaling.num_gpus_per_worker))
+            left_open = ()
+        try:
+            scaling = super().open(scaling, left_open)
+        except ControllerError as error:
+            raise ControllerError(f"{error}\nTo use this host alone, set TRAINWIRE_ENGINE=local.") from None
+        self._request = Request.of(scaling)
+        return scaling
+
+    def look(self) -> Cluster:
+        """Slurm never gives a node back to a job, so there is no use in waiting for one that it has taken."""
+        failed = frozenset(login for login in self._logins.values() if login.done() and login.exception())
+        cluster = super().look()
+        if failed - self._checked and self._request and not plan(self._request, cluster.nodes):
+            self._checked = failed
+            taken, missing = self._taken_nodes(), self._slots.keys() - {node.id for node in cluster.nodes}
+            if taken and taken >= missing:
+                raise ControllerError(
+                    f"Slurm has taken {listing(sorted(taken))} from job {self._allocation.job_id}, and the workers do "
+                    "not fit on the rest. Requeue the job, or give the number of workers as a range."
+                )
+        return cluster
+
+    def ping(self, node: Node) -> Literal["up", "silent", "refused"]:
+        """Slurm itself takes minutes to call a node down. A step outlives its slurmd, so a refusal says nothing."""
+        if self.is_fresh(node.id):
+            return "up"
+        try:
+            socket.create_connection(self._slurmd_address(node.id), _PING_S).close()
+        except (ConnectionRefusedError, slurm.SlurmError, ValueError):
+            return "up"
+        except OSError:
+            return "silent"
+        return "up"
+
+    def _taken_nodes(self) -> set[str]:
+        with contextlib.suppress(slurm.SlurmError):
+            return self._slots.keys() - slurm.read_allocation(self._allocation.job_id).shares.keys()
+        return set()
+
+
+class OneNodeProvider(LocalProvider):
+    """The driver already has the CPUs and GPUs of a job of one node, so only a script's size comes from Slurm."""
+
+    def open(self, scaling: ScalingConfig, left_open: Collection[str] = ()) -> ScalingConfig:
+        if "workers" not in left_open:
+            return scaling
+        gpus = 0
+        if os.environ.get("SLURM_GPUS_ON_NODE") or os.environ.get("SLURM_JOB_GPUS"):
+            self._node = this_machine(with_gpus=True)
+            gpus = int(self._node.total["GPU"])
+        return slurm.allocation_of_this_node(gpus).fill_in(scaling, left_open)
+
+
+def _job_variables() -> dict[str, str]:
+    """Scripts read the job's variables, such as SLURM_CPUS_PER_TASK, which a step of one task would hide."""
+    hidden = os.environ.keys() - slurm.srun_environment().keys()
+    nodes = os.environ["SLURM_JOB_NODELIST"]
+    return {**{name: os.environ[name] for name in hidden}, "SLURM_STEP_NODELIST": nodes, AS_TASKS_VARIABLE: "1"}
+
+
+def _read_slurmd_address(node: str) -> tuple[str, int]:
+    record = slurm.scontrol("show", "node", node)
+    port = slurm.field_of(record, "Port") or slurm.field_of(slurm.scontrol("show", "config"), "SlurmdPort")
+    return slurm.field_of(record, "NodeAddr"), int(port)

@@ -1,0 +1,223 @@
+"""Runs in the batch jobs of a real Slurm."""
+
+import json
+import re
+
+import pytest
+
+from tests.lab import networks
+from tests.lab.schedulers import BatchJob, start_slurm
+from tests.support import JOBS, ROOT, events_of, eventually, json_in, write
+
+OBEDIENT = f"{JOBS / 'obedient.py'} ."
+SHOW = """
+    import os, socket
+    names = "RANK SLURM_PROCID SLURM_LOCALID SLURM_NTASKS CUDA_VISIBLE_DEVICES OMP_NUM_THREADS SLURM_CPUS_PER_TASK"
+    print("SEEN", socket.gethostname(), *(os.environ.get(name, "-") for name in names.split()))
+"""
+TRAINER = """
+    import os, socket, sys, trainwire
+    from trainwire._trainers.trainer import Trainer
+
+    def loop():
+        print("SEEN", socket.gethostname(), os.environ["RANK"])
+        return os.urandom(1 << 20) + bytes(range(256))
+
+    scaling = trainwire.ScalingConfig(num_workers=int(sys.argv[1])) if sys.argv[1:] else None
+    assert Trainer(loop, scaling_config=scaling).fit().return_value[1 << 20 :] == bytes(range(256))
+"""
+OWN_HANDLERS = """
+    import signal, sys, time
+    signal.signal(signal.SIGUSR1, lambda *_: print("SEEN warning"))
+    signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.5), print("SEEN end"), sys.exit()))
+    print("READY")
+    while True:
+        time.sleep(1)
+"""
+
+
+def cluster(lab, nodes=2, **slurm):
+    head, *_ = networks.lan(lab, nodes)
+    networks.publish_names(lab, own="127.0.1.1")
+    start_slurm(lab, **slurm)
+    write(head.folder / "show.py", SHOW)
+    return head
+
+
+def seen(output):
+    return sorted(re.findall(r"SEEN (.*)", output))
+
+
+def output_of(job):
+    finished = job.wait()
+    assert finished.code == 0, finished.output
+    return finished.output
+
+
+def events(head, kind):
+    logs = sorted(head.folder.glob("trainwire_results/*/events.jsonl"))
+    return [event for log in logs for event in events_of(log.parent, kind)]
+
+
+def next_checkpoint(head, job):
+    before = len(events(head, "checkpoint"))
+
+    def later():
+        assert job.poll() is None, job.output
+        return events(head, "checkpoint")[before:]
+
+    return eventually(later)[-1]["metrics"]
+
+
+def assert_ended_at_a_warned_checkpoint(head, cause):
+    end = events(head, "run_ended")[-1]
+    assert "pre-empted" in end["error"] and cause in end["error"]
+    assert events(head, "checkpoint")[-1]["metrics"]["warned"]
+
+
+def test_a_script_takes_the_tasks_gpus_and_cpus_of_the_allocation(lab):
+    cluster(lab, gpus=2)
+    by_tasks = BatchJob(lab, "trainwire run show.py", options="--ntasks-per-node 2 --gpus-per-task 1 -c 1")
+    assert seen(output_of(by_tasks)) == [
+        "node1 0 0 0 4 0,1 1 1",
+        "node1 1 1 1 4 0,1 1 1",
+        "node2 2 2 0 4 0,1 1 1",
+        "node2 3 3 1 4 0,1 1 1",
+    ]
+    assert "Slurm engine (job 1) on node1 and node2, 4 workers" in by_tasks.output
+    assert "warning" not in by_tasks.output
+
+    uneven = BatchJob(lab, "trainwire run show.py", options="--gpus 3 -c 2")
+    assert seen(output_of(uneven)) == ["node1 0 0 0 3 0,1 1 2", "node1 1 1 1 3 0,1 1 2", "node2 2 2 0 3 0 1 2"]
+
+    one_node = BatchJob(lab, "trainwire run show.py", nodes=1, options="--gpus 2")
+    assert [line.split()[1::4] for line in seen(output_of(one_node))] == [["0", "0,1"], ["1", "0,1"]]
+    assert "local engine (Slurm job 3 has one node)" in one_node.output
+
+
+def test_a_trainer_takes_the_allocation_unless_it_has_a_size(lab):
+    head = cluster(lab)
+    write(head.folder / "trainer.py", TRAINER)
+    assert seen(output_of(BatchJob(lab, "python trainer.py"))) == ["node1 0", "node2 1"]
+    assert seen(output_of(BatchJob(lab, "python trainer.py 3"))) == ["node1 0", "node1 1", "node2 2"]
+    assert seen(output_of(BatchJob(lab, "TRAINWIRE_ENGINE=local python trainer.py 2"))) == ["node1 0", "node1 1"]
+
+
+def test_plan_and_doctor_see_the_allocation_and_leave_no_step_behind(lab):
+    head = cluster(lab)
+    script = """
+        set -e
+        trainwire plan --json >plan
+        trainwire doctor --json >alone
+        until [ -z "$(squeue --noheader --steps | grep trainwir)" ]; do sleep 0.1; done
+        srun --output 0 trainwire doctor --json >under_srun
+    """
+    output_of(BatchJob(lab, ["sh", write(head.folder / "script", script)], options="--ntasks 2"))
+    hosts = json.loads((head.folder / "plan").read_text())["hosts"]
+    assert [(host["name"], host["ranks"]) for host in hosts] == [("node1", [0]), ("node2", [1])]
+    for name in ("alone", "under_srun"):
+        report = json.dumps(json_in((head.folder / name).read_text()))
+        assert "10.77.0.1" in report and "10.77.0.2" in report
+
+
+@pytest.mark.slow
+def test_a_shell_of_salloc_runs_on_its_node_and_a_job_that_is_over_is_passed_by(lab):
+    head = cluster(lab)
+    assert seen(head.sh("salloc --nodelist node2 trainwire run show.py"))[0].startswith("node2 0 0 0 1 ")
+    stale = head.run("trainwire run show.py", SLURM_JOB_ID="77", SLURM_JOB_NODELIST="node[1-2]")
+    assert stale.code == 0 and "local engine (cannot use Slurm job 77" in stale.output
+    outside = head.run("trainwire run --engine slurm show.py")
+    assert outside.code == 2 and "needs an allocation" in outside.output
+
+
+def test_a_worker_and_an_agent_restart_and_a_requeued_job_resumes(lab):
+    head = cluster(lab)
+    job = BatchJob(lab, f"trainwire run --max-restarts 2 {OBEDIENT}", options="--requeue")
+    next_checkpoint(head, job)
+    other = lab.hosts[1]
+    (worker,) = (event["pid"] for event in events(head, "worker_started") if event["rank"] == 1)
+    (agent,) = other.pids("_agent.[s]tdio")
+    for number, pid in enumerate([worker, agent]):
+        other.sh(f"kill -KILL {pid}")
+        eventually(lambda number=number: len(events(head, "recovered")) > number)
+
+    head.sh(f"scontrol requeue {job.id}")
+    assert job.wait().code == 143, job.output
+    assert_ended_at_a_warned_checkpoint(head, "SIGTERM")
+    last = events(head, "checkpoint")[-1]["metrics"]["step"]
+    start_again(head, job.id)
+    assert next_checkpoint(head, job)["first"] == last + 1
+    (head.folder / "finish").touch()
+    output_of(job)
+    assert [path.name[:8] for path in head.folder.glob("trainwire_results/*")] == ["slurm-1-"]
+
+
+def start_again(head, job_id):
+    """Slurm holds a requeued job back for two minutes."""
+    eventually(lambda: head.sh(f"squeue --noheader --jobs {job_id} --format %T").strip() == "PENDING")
+    head.sh(f"scontrol update JobId={job_id} StartTime=now")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "tracking", "start", "send"),
+    [
+        pytest.param(2, "linuxproc", "", "--signal USR2", id="to every process of the steps", marks=pytest.mark.slow),
+        pytest.param(1, "pgid", "exec", "--batch --signal USR1", id="to the batch script"),
+        pytest.param(1, "pgid", "", "--signal USR1", id="to the steps of one node", marks=pytest.mark.slow),
+    ],
+)
+def test_a_warning_ends_the_run_at_a_checkpoint(lab, nodes, tracking, start, send):
+    head = cluster(lab, tracking=tracking)
+    job = BatchJob(lab, f"{start} trainwire run --max-restarts 1 {OBEDIENT}", nodes)
+    next_checkpoint(head, job)
+    eventually(lambda: "trainwire-signals" in head.sh("squeue --steps --format %j"))
+    head.sh(f"scancel {send} {job.id}")
+    eventually(lambda: "ExitCode=75:0" in head.sh(f"scontrol show job {job.id}") or job.poll() == 75)
+    assert_ended_at_a_warned_checkpoint(head, "SIGUSR")
+    assert len(events(head, "attempt_started")) == 1
+
+
+def test_a_script_with_handlers_of_its_own_gets_the_warning_and_then_sigterm(lab):
+    head = cluster(lab)
+    job = BatchJob(lab, ["trainwire", "run", write(head.folder / "own.py", OWN_HANDLERS)])
+    eventually(lambda: job.output.count("READY") == 2)
+    head.sh(f"scancel --signal USR1 {job.id}")
+    eventually(lambda: seen(job.output) == ["warning"] * 2)
+    head.sh(f"scancel {job.id}")
+    assert job.wait().code == 143
+    assert seen(job.output) == ["end", "end", "warning", "warning"]
+
+
+@pytest.mark.slow
+def test_the_time_limit_gives_notice_without_any_signal(lab):
+    head = cluster(lab)
+    job = BatchJob(lab, f"trainwire run {OBEDIENT}", options="--time 1")
+    assert job.wait().code == 75, job.output
+    assert_ended_at_a_warned_checkpoint(head, "job 1 is near its time limit")
+
+
+@pytest.mark.slow
+def test_the_example_is_warned_before_its_limit_requeues_itself_and_resumes(lab):
+    head = cluster(lab, gpus=2)
+    head.sh(f"sbatch --time 2 {ROOT / 'examples' / 'train.sbatch'} {OBEDIENT}")
+    eventually(lambda: events(head, "run_ended"), 90)
+    assert_ended_at_a_warned_checkpoint(head, "SIGUSR1")
+    last = events(head, "checkpoint")[-1]["metrics"]["step"]
+    start_again(head, 1)
+    eventually(lambda: events(head, "checkpoint")[-1]["metrics"]["first"] == last + 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", ["--workers 1:2", "--max-restarts 1"])
+def test_a_dead_node_shrinks_an_elastic_run_and_ends_another_with_the_reason(lab, workers):
+    head = cluster(lab)
+    job = BatchJob(lab, f"trainwire run {workers} {OBEDIENT}", options="--no-kill")
+    next_checkpoint(head, job)
+    lab.hosts[1].power_off()
+    if ":" in workers:
+        assert eventually(lambda: events(head, "resized"))[0]["workers"] == 1
+        assert next_checkpoint(head, job)["first"] > 0
+    else:
+        head.sh("scontrol update NodeName=node2 State=DOWN Reason=dead")  # as Slurm does after SlurmdTimeout
+        finished = job.wait(90)
+        assert finished.code == 1 and "Slurm has taken node2 from job 1" in finished.output

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from tests.support import require, write
-from trainwire._ports import LIBRARY, preload_variables, rules_variable
+from trainwire._ports import LIBRARY, preload_variables, rules_variable, tunnel_variable
 
 DETOURS = [("192.168.9.9", 20000, 20009, "10.0.0.1"), ("fd99::9", 20000, 20009, "fd00::1")]
 PRELUDE = """
@@ -84,6 +84,26 @@ def test_only_a_peers_own_address_at_its_own_ports_is_redirected(check):
             assert error_of(socket.create_connection, (ip, 20010)) == errno.ENETUNREACH
         assert error_of(socket.create_connection, ("192.168.9.8", 20009)) == errno.ENETUNREACH
         assert error_of(socket.socket(type=socket.SOCK_DGRAM).connect, ("192.168.9.9", 20009)) == errno.ENETUNREACH
+    """)
+
+
+def test_a_connection_to_a_tunnelled_peer_goes_to_the_port_that_the_agent_names_or_is_refused(check):
+    check(f"""
+        os.environ.update({tunnel_variable("127.200.0.1", ["127.200.0.2"])})
+        obey_rules()
+        server = socket.create_server(("127.200.0.2", 7000))
+        assert error_of(socket.create_connection, ("127.200.0.2", 7000)) == errno.ECONNREFUSED
+
+        def answer():
+            for _ in range(2):
+                caller = agent.accept()[0]
+                assert caller.recv(6) == bytes([127, 200, 0, 2, 1, 2])
+                caller.sendall((7000).to_bytes(2, "big"))
+
+        agent = socket.create_server(chr(0) + "trainwire-tunnels-127.200.0.1", family=socket.AF_UNIX)
+        threading.Thread(target=answer, daemon=True).start()
+        for ip in ("127.200.0.2", "::ffff:127.200.0.2"):
+            assert socket.create_connection((ip, 258)).getpeername()[:2] == (ip, 7000)
     """)
 
 

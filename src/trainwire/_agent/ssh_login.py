@@ -8,12 +8,11 @@ import selectors
 import signal
 import socket
 import subprocess
-import threading
 import time
-from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainwire._agent.last_errors import LastErrors
 from trainwire._net.explain.words import printable
 
 _CONNECT_S = 5
@@ -39,7 +38,6 @@ class SshLogin:
     def __init__(self, destination: Sequence[str], host_name: str, control: Path) -> None:
         """Returns once logged in to the host that calls itself `host_name`. `control` must be in a private folder."""
         self._control = str(control).replace("%", "%%")
-        self._errors: deque[str] = deque(maxlen=3)
         self._ports: dict[int, int] = {}
         control.unlink(missing_ok=True)
         command = ["ssh", *_OPTIONS, "-S", self._control, *destination, _REMOTE_COMMAND]
@@ -53,27 +51,26 @@ class SshLogin:
             env={**os.environ, "SSH_ASKPASS_REQUIRE": "never"},  # BatchMode does not reach the ssh to a jump host
             start_new_session=True,
         )
-        self._collector = threading.Thread(target=self._collect_errors, name="trainwire-stderr", daemon=True)
-        self._collector.start()
+        assert self._process.stderr
+        self._errors = LastErrors(self._process.stderr, 3)
         try:
             if not self._read_greeting().endswith(host_name.encode()):
                 raise TunnelError(f"that leads to another host than {host_name}.")
         except BaseException:
             self.close()
             raise
-        self._errors.clear()  # a banner explains no later failure
+        self._errors.lines.clear()  # a banner explains no later failure
 
     @property
     def is_open(self) -> bool:
         return self._process.poll() is None
 
     def last_words(self) -> str:
-        if not self.is_open:
-            self._collector.join(1)
-        code = self._process.returncode
-        if code is not None and code < 0:
-            return f"ssh was killed by signal {-code}."
-        return " ".join(self._errors)
+        if self.is_open:
+            return " ".join(self._errors.lines)
+        if self._process.returncode < 0:
+            return f"ssh was killed by signal {-self._process.returncode}."
+        return self._errors.reason_for_end(" ")
 
     def forward(self, ip: str, port: int) -> int:
         """The port of the loopback address `ip` here that leads to `port` of the same address there."""
@@ -107,16 +104,8 @@ class SshLogin:
             selector.register(self._process.stdout, selectors.EVENT_READ)
             while _MARK not in heard:
                 if time.monotonic() > deadline or not selector.select(deadline - time.monotonic()):
-                    raise TunnelError(" ".join([f"no login within {_LOGIN_S} s.", *self._errors]))
+                    raise TunnelError(" ".join([f"no login within {_LOGIN_S} s.", *self._errors.lines]))
                 if not (data := self._process.stdout.read(1 << 16)):
-                    self._collector.join(1)
-                    raise TunnelError(" ".join(self._errors) or "the connection was closed, with no reason given.")
+                    raise TunnelError(self._errors.reason_for_end(" "))
                 heard = heard[-1024:] + data
         return heard.partition(_MARK)[0].rstrip()
-
-    def _collect_errors(self) -> None:
-        assert self._process.stderr
-        with self._process.stderr as stream:
-            for line in stream:
-                if text := printable(line.decode(errors="replace").strip())[:300]:
-                    self._errors.append(text)

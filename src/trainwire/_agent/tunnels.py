@@ -77,7 +77,7 @@ class _Tunnel:
     def forward(self, port: int) -> Forwarded:
         with self._lock:
             if self._login and not self._login.is_open:
-                self._death = self._login.last_words() or "ssh gave no reason."
+                self._death = self._login.last_words()
                 self._login.close()
                 self._login = None
             try:

@@ -11,15 +11,14 @@ import shlex
 import signal
 import subprocess
 import sys
-import threading
 import time
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from trainwire._agent.last_errors import LastErrors
 from trainwire._hosts.provider import Software
 from trainwire._hosts.remote import bundle
 from trainwire._net.explain.words import printable
@@ -53,7 +52,6 @@ class Session:
         """`command` must run a POSIX shell that reads its standard input."""
         self._notify = notify
         self._unread = b""
-        self._errors: deque[str] = deque(maxlen=8)
         pipe = subprocess.PIPE
         try:
             # With no terminal it cannot prompt, and Ctrl-C reaches only the driver, which stops things in order.
@@ -64,8 +62,8 @@ class Session:
             raise LoginError(f"cannot run {command[0]}: {error.strerror}") from None
         assert self._process.stdin and self._process.stdout
         self._input, self._output = self._process.stdin, self._process.stdout
-        self._collector = threading.Thread(target=self._collect_errors, name="trainwire-stderr", daemon=True)
-        self._collector.start()
+        assert self._process.stderr
+        self._errors = LastErrors(self._process.stderr, 8)
 
     @property
     def is_open(self) -> bool:
@@ -144,7 +142,7 @@ class Session:
             while b"\n" not in self._unread:
                 left = deadline - time.monotonic()
                 if left <= 0:
-                    raise LoginError(" ".join([f"gave up waiting for {awaited}.", *self._errors]))
+                    raise LoginError(" ".join([f"gave up waiting for {awaited}.", *self._errors.lines]))
                 if not selector.select(min(left, _MENTION_EVERY_S)):
                     self._notify(f"waiting for {awaited}")
                 elif data := self._output.read(1 << 16):
@@ -154,16 +152,8 @@ class Session:
         line, _, self._unread = self._unread.partition(b"\n")
         return line
 
-    def _collect_errors(self) -> None:
-        assert self._process.stderr
-        with self._process.stderr as stream:
-            for line in stream:
-                if text := printable(line.decode(errors="replace").strip())[:300]:
-                    self._errors.append(text)
-
     def _reason(self) -> str:
-        self._collector.join(1)
-        return "\n  ".join(self._errors) or "the connection was closed, with no reason given."
+        return self._errors.reason_for_end("\n  ")
 
 
 def _wish(software: Software) -> dict[str, Any]:

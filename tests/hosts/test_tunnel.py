@@ -106,6 +106,11 @@ def test_another_engine_refuses_a_tunnel(plain_fit):
         plain_fit(lambda: None, run={"network": NetworkConfig(tunnel=True)})
 
 
+def test_a_detached_run_refuses_a_tunnel_before_any_login(capsys):
+    assert main(["run", "--detach", "--tunnel", "--hosts", "localhost", "missing.py"]) == 2
+    assert "--tunnel cannot go with --detach" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_an_sshd_that_forbids_forwarding_is_named(lab):
     hosts = only_ssh_open(lab, options="-o AllowTcpForwarding=no")

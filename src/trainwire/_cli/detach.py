@@ -31,6 +31,8 @@ def detach(arguments: argparse.Namespace, scaling: ScalingConfig, config: RunCon
     from trainwire._storage.run_directory import new_run_name
     from trainwire._supervisor.run import needs_of
 
+    if arguments.tunnel:
+        raise ValueError("--tunnel cannot go with --detach: the hosts of a detached run must reach the first directly.")
     config, script = replace(config, name=config.name or new_run_name()), arguments.command
     typed = arguments.words[arguments.words.index("run") + 1 : len(arguments.words) - len(script)]
     options = [f"--name={config.name}", *(word for word in typed if word != "--detach")]

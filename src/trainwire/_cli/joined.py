@@ -39,9 +39,10 @@ def run_script(
     if not comes_from_host_0 or os.path.exists(words[0]):
         job = script_job(words[0], arguments.is_module, words[1:], arguments.backend)
     if group:
-        from trainwire._trainers.joined import JoinedRun
+        from trainwire._trainers.joined.command import HostCommand
+        from trainwire._trainers.joined.run import run_joined
 
-        JoinedRun(group, shlex.join([config.name or "", *words]), job, scaling, config, inputs).run()
+        run_joined(HostCommand(group, shlex.join([config.name or "", *words]), job, scaling, config, inputs))
     elif job:
         run_job(job, scaling, config, inputs)
 

@@ -77,10 +77,13 @@ class Trainer:
         )
         inputs = replace(inputs, has_no_size=self._has_no_size and scaling == ScalingConfig())
         if (group := platform_group(config)) and group.size > 1:
-            from trainwire._trainers.joined import JoinedRun
+            from trainwire._trainers.joined.command import HostCommand
+            from trainwire._trainers.joined.run import run_joined
 
             loop_config = json.dumps(self.train_loop_config, skipkeys=True, default=lambda value: type(value).__name__)
-            return JoinedRun(group, repr((config.name, sys.argv, loop_config)), job, scaling, config, inputs).run()
+            return run_joined(
+                HostCommand(group, repr((config.name, sys.argv, loop_config)), job, scaling, config, inputs)
+            )
         return run_job(job, scaling, config, inputs)
 
     @classmethod

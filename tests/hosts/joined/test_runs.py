@@ -243,3 +243,12 @@ def test_the_kubernetes_example_forms_one_run_with_only_the_workers_libraries(la
         variables = {container["env"][0]["name"]: SECRET, "JOB_COMPLETION_INDEX": str(index)}
         pods.append(host.start(["python", "-S", "-m", *container["command"], *words], PYTHONPATH=tmp_path, **variables))
     assert_all_print([pod.wait() for pod in pods], "RANK 1 of 2")
+
+
+@pytest.mark.parametrize(("flags", "secret", "seen"), [("", SECRET, "3 of 4"), ("--nproc-per-node 1", "", "1 of 2")])
+def test_there_is_a_worker_for_each_gpu_and_torchruns_workers_see_them_all(lab, tmp_path, flags, secret, seen):
+    """Ids in the variable stand in for GPUs."""
+    script = write(tmp_path / "train.py", SAYS_RANK.replace("*sys.argv[1:]", "os.environ['CUDA_VISIBLE_DEVICES']"))
+    networks.lan(lab)
+    command = f"CUDA_VISIBLE_DEVICES=$NODE_RANK,5 trainwire run {FLAGS} {flags} {script}"
+    assert_all_print(lab.run_each(command, TRAINWIRE_SECRET=secret), f"RANK {seen} 1,5")

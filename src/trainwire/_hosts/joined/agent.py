@@ -60,7 +60,8 @@ class JoinedAgent(HostAgent):
         if self._own.job:
             spec = dataclasses.replace(spec, preload=self._own.job.framework.preload, sources=None)
         if self._own.sees_all_gpus:  # workers get the first of them, so their numbers stay right
-            spec = dataclasses.replace(spec, variables={})
+            variables = {name: value for name, value in spec.variables.items() if name != "CUDA_VISIBLE_DEVICES"}
+            spec = dataclasses.replace(spec, variables=variables)
         return super()._prepare(spec)
 
     def _end_workers(self) -> None:

@@ -36,6 +36,10 @@ _SIGTERM_S = 27.0  # just past what the supervisor gives the workers
 _LAST_WORDS_S = 1.0
 
 
+class LeaderAbsentError(ControllerError):
+    """Host 0 has not come in time, or not back."""
+
+
 class Member:
     def __init__(
         self, group: HostGroup, hello: Hello, own: OwnSetup, notify: Notify, name_of: Callable[[RunId], str]
@@ -54,7 +58,7 @@ class Member:
         self.has_joined = False
 
     def follow(self, first_wait_s: float, outage_s: float) -> Goodbye:
-        """Returns how the run has ended. Raises ControllerError if the leader does not come, or not back."""
+        """Returns how the run has ended."""
         while True:
             wire, answer = self._reach(outage_s if self.has_joined else first_wait_s)
             with contextlib.closing(wire):
@@ -112,7 +116,9 @@ class Member:
             waited = time.monotonic() - began
             again = " to come back" if self.has_joined else ""
             if waited >= limit_s:
-                raise ControllerError(f"Waited {limit_s:g} s in vain for {self._leader}{again} ({setting}): {problem}.")
+                raise LeaderAbsentError(
+                    f"Waited {limit_s:g} s in vain for {self._leader}{again} ({setting}): {problem}."
+                )
             if waited >= notice_at:
                 notice_at, self._was_missed = waited + _NOTICE_EVERY_S, self.has_joined
                 self._notify(f"waiting up to {limit_s - waited:.0f} s for {self._leader}{again} ({setting}): {problem}")

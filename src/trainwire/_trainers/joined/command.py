@@ -1,0 +1,86 @@
+"""What one host's command asks for, and tells the others."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import os
+import re
+import secrets
+
+from trainwire._agent.stdio import describe_host
+from trainwire._config import RunConfig, ScalingConfig
+from trainwire._config.group import HostGroup
+from trainwire._hosts.joined.agent import OwnSetup
+from trainwire._hosts.joined.messages import MAX_WORKERS_ON_HOST, Hello, RunId
+from trainwire._launchers.job import whole_number
+from trainwire._protocol.login import HostFacts
+from trainwire._supervisor.context import Inputs
+from trainwire._supervisor.placer import DEFAULT_TIMEOUT_S
+from trainwire._worker.process import Job
+
+_UNCERTAIN_S = 20.0  # platforms that may start the command on one host only do start all their hosts at once
+
+
+class SeparateRunsError(Exception):
+    """The hosts turn out not to form one run. The text says why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class HostCommand:
+    group: HostGroup
+    identity: str  # what tells this job from another: the script and its arguments
+    job: Job | None  # None: the script is not here, and comes from host 0
+    scaling: ScalingConfig
+    config: RunConfig
+    inputs: Inputs
+
+    @property
+    def timeout_s(self) -> float:
+        return self.scaling.placement_timeout_s or DEFAULT_TIMEOUT_S
+
+    @property
+    def uncertain_s(self) -> float:
+        return self.scaling.placement_timeout_s or _UNCERTAIN_S
+
+    @property
+    def _digest(self) -> str:
+        return hashlib.sha256(os.fsencode(self.identity)).hexdigest()
+
+    def name_of(self, run: RunId) -> str:
+        """A platform's job may run several commands, and none must resume from another's checkpoint."""
+        if self.config.name or not self.group.names_run:
+            return self.config.name or run.name
+        job = re.sub(r"[^\w.-]+", "-", self.group.job)[:150].lstrip(".")
+        return f"{job}-{self._digest[:6]}"
+
+    def own_setup(self, job: Job | None) -> OwnSetup:
+        return OwnSetup(
+            job,
+            self.config.worker_runtime_env.get("env_vars") or {},
+            sees_all_gpus=bool(self.group.workers) and "gpus" in self.inputs.left_open,
+            metadata=self.inputs.metadata,
+            storage_path=self.config.storage_path,
+        )
+
+    def hello(self) -> Hello:
+        group, facts = self.group, describe_host()
+        command = "" if group.is_asked_for else self._digest
+        is_open = "workers" in self.inputs.left_open and not self.scaling.workers_per_host
+        slots = _slots(group.workers, facts) if is_open else 0
+        process = secrets.token_hex(8)
+        return Hello(group.size, group.rank, group.job, command, process, facts, slots, bool(self.job))
+
+
+def _slots(workers: str, facts: HostFacts) -> int:
+    """As torchrun reads --nproc-per-node."""
+    word = workers.strip().lower()
+    if word == "gpu" and not facts.gpus:
+        raise ValueError("--nproc-per-node is gpu, but this host has no GPU.")
+    if word in ("gpu", "auto") and facts.gpus:
+        return len(facts.gpus)
+    if word in ("cpu", "auto"):
+        return max(1, int(facts.cpus))
+    if word and not word.isdecimal():
+        raise ValueError(f"--nproc-per-node is {workers!r}, not a number, gpu, cpu or auto.")
+    return whole_number(word, "--nproc-per-node", 1, MAX_WORKERS_ON_HOST) if word else 0

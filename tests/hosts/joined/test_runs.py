@@ -131,7 +131,7 @@ def test_without_a_secret_or_a_shared_disk_a_run_restarts_from_the_beginning(lab
     assert "starting from the beginning, since the checkpoint cannot reach node2" in results[0].output
 
 
-@pytest.mark.parametrize("secret", [SECRET, ""])
+@pytest.mark.parametrize("secret", [SECRET, pytest.param("", marks=pytest.mark.slow)])
 def test_a_trainer_on_every_pod_forms_one_run(lab, tmp_path, secret):
     script = f"""
         import trainwire
@@ -173,7 +173,7 @@ def test_a_platforms_hosts_that_run_different_commands_each_run_alone(lab, scrip
         assert f"RANK 0 of 1 lr={rank}" in result.output
 
 
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rank", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_command_that_a_platforms_script_starts_on_one_host_only_runs_alone(lab, script, rank):
     host = networks.lan(lab)[rank]
     result = host.run(f"trainwire run --placement-timeout 0.5 {script}", SKYPILOT_NODE_RANK=str(rank), **skypilot(lab))
@@ -181,6 +181,7 @@ def test_a_command_that_a_platforms_script_starts_on_one_host_only_runs_alone(la
     assert "so this host runs alone" in result.output
 
 
+@pytest.mark.slow
 def test_sagemakers_job_gives_the_run_its_name(lab, script):
     networks.lan(lab)
     job = {"SM_HOSTS": json.dumps(["node2", "node1"]), "TRAINING_JOB_NAME": "tune-7"}
@@ -189,6 +190,7 @@ def test_sagemakers_job_gives_the_run_its_name(lab, script):
     assert "/tune-7-" in results[0].output
 
 
+@pytest.mark.slow
 def test_a_missing_host_is_named_and_another_secret_is_turned_away(lab, script):
     first, second, third = networks.lan(lab, 3)
     command = f"trainwire run --nnodes 3 --master-addr node1 --placement-timeout 60 {script}"

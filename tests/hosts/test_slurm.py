@@ -95,6 +95,22 @@ def test_a_script_takes_the_tasks_gpus_and_cpus_of_the_allocation(lab):
     assert "local engine (Slurm job 3 has one node)" in one_node.output
 
 
+@pytest.mark.slow
+def test_workers_are_bound_to_the_cpus_of_the_allocation(lab):
+    head = cluster(lab, gpus=1, binds=True)
+    script = write(head.folder / "cpus.py", "import os; print('SEEN', len(os.sched_getaffinity(0)))")
+    for cpus in ("1", "2"):
+        job = BatchJob(lab, ["trainwire", "run", script], options=f"--cpus-per-task {cpus}")
+        assert seen(output_of(job)) == [cpus, cpus]
+
+
+@pytest.mark.slow
+def test_pytorch_trains_across_the_nodes(lab):
+    cluster(lab)
+    assert "2 workers on 2 hosts" in output_of(BatchJob(lab, ["trainwire", "run", JOBS / "torch_sum.py"]))
+
+
+@pytest.mark.slow
 def test_a_trainer_takes_the_allocation_unless_it_has_a_size(lab):
     head = cluster(lab)
     write(head.folder / "trainer.py", TRAINER)
@@ -205,6 +221,16 @@ def test_the_example_is_warned_before_its_limit_requeues_itself_and_resumes(lab)
     last = events(head, "checkpoint")[-1]["metrics"]["step"]
     start_again(head, 1)
     eventually(lambda: events(head, "checkpoint")[-1]["metrics"]["first"] == last + 1)
+
+
+@pytest.mark.slow
+def test_an_unused_node_takes_over_from_a_dead_one(lab):
+    head = cluster(lab, 3)
+    job = BatchJob(lab, f"trainwire run --workers 2 --max-restarts 1 {OBEDIENT}", 3, "--no-kill")
+    next_checkpoint(head, job)
+    lab.hosts[1].power_off()
+    eventually(lambda: events(head, "recovered"))
+    assert [event["host"] for event in events(head, "worker_placed")] == ["node1", "node2", "node1", "node3"]
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ from tests.lab.hosts import Finished
 from tests.support import eventually, require, write
 
 
-def start_slurm(lab, gpus=0, tracking="pgid"):
+def start_slurm(lab, gpus=0, tracking="pgid", binds=False):
     """Returns once srun works on the first host. The daemons end with the lab.
 
     Up to three device files stand in for each host's GPUs.
@@ -31,7 +31,7 @@ def start_slurm(lab, gpus=0, tracking="pgid"):
         "CredType=cred/none",
         "SlurmUser=root",
         f"ProctrackType=proctrack/{tracking}",
-        "TaskPlugin=task/none",
+        "TaskPlugin=task/affinity" if binds else "TaskPlugin=task/none",
         "MpiDefault=none",
         *(["SelectType=select/cons_tres", "GresTypes=gpu"] if gpus else ["SelectType=select/linear"]),
         "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0",

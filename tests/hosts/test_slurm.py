@@ -169,9 +169,9 @@ def test_a_worker_and_an_agent_restart_and_a_requeued_job_resumes(lab):
 
 
 def start_again(head, job_id):
-    """Slurm holds a requeued job back for two minutes."""
+    """Slurm holds a requeued job back for two minutes. One that starts within the same second fails to launch."""
     eventually(lambda: head.sh(f"squeue --noheader --jobs {job_id} --format %T").strip() == "PENDING")
-    head.sh(f"scontrol update JobId={job_id} StartTime=now")
+    head.sh(f"scontrol update JobId={job_id} StartTime=now+2")
 
 
 @pytest.mark.parametrize(

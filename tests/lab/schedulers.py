@@ -34,7 +34,7 @@ def start_slurm(lab, gpus=0, tracking="pgid", binds=False):
         "TaskPlugin=task/affinity" if binds else "TaskPlugin=task/none",
         "MpiDefault=none",
         *(["SelectType=select/cons_tres", "GresTypes=gpu"] if gpus else ["SelectType=select/linear"]),
-        "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0",
+        "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1",
         "SlurmdParameters=config_overrides",
         "StateSaveLocation=/mnt",
         "SlurmdSpoolDir=/mnt/spool",

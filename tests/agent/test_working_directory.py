@@ -27,3 +27,22 @@ def test_a_copy_keeps_empty_folders_links_and_programs_but_no_environment(tmp_pa
     assert sorted(os.listdir(tmp_path / "b")) == ["bin", "data", "out"]
     assert (tmp_path / "b" / "data").readlink() == tmp_path
     assert os.access(tmp_path / "b" / "bin" / "tool", os.X_OK)
+
+
+def test_keys_and_settings_in_a_home_folder_are_not_sent(tmp_path, monkeypatch):
+    for name in (".ssh/id_ed25519", ".netrc", "train.py", "data/events.jsonl", "data/.aws/credentials"):
+        write(tmp_path / name, "")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert sorted(list_working_directory(is_kept=True).entries) == ["data", "data/events.jsonl", "train.py"]
+
+
+def test_a_link_that_leads_nowhere_on_the_host_is_sent_only_once(tmp_path, monkeypatch):
+    (target := tmp_path / "only-here").mkdir()
+    monkeypatch.chdir(write(tmp_path / "project" / "train.py", "").parent)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (tmp_path / "project" / "data").symlink_to(target)
+    listing = list_working_directory(is_kept=True)
+    target.rmdir()
+    (listing.kept_copy() / "data").symlink_to(target)
+    assert listing.lacking_in(listing.kept_copy()) == ["train.py"]

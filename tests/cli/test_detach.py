@@ -58,8 +58,9 @@ def test_a_detached_run_outlives_the_laptop_and_is_brought_back_to_it(lab):
     assert "stopped; its latest checkpoint is" in laptop.sh("trainwire stop a")
     eventually(lambda: not [pid for host in (first, second) for pid in host.pids("train[w]ire")])
 
+    assert laptop.run("trainwire attach a").code == 1
     assert "detached." in laptop.sh(start)
     (laptop.folder / "finish").touch()
     assert "trainwire: finished" in laptop.sh("trainwire attach a")
     assert "rank1" in laptop.sh(f"ls {HOME}/trainwire_results/a/checkpoint_000000")
-    assert laptop.sh("trainwire show a --html page.html")
+    assert json_in(laptop.sh("trainwire show a --json --html page.html"))["state"] == "finished"

@@ -82,6 +82,19 @@ def test_the_folder_is_sent_without_what_git_ignores_and_then_only_what_changed(
     assert "holds more than 500 MiB, which is too much to send. List large files in .gitignore" in refused.output
 
 
+def test_a_link_in_an_earlier_copy_never_leads_to_the_hosts_own_files(site):
+    theirs = write(site.hosts[2].path("/mnt/datasets/train.csv"), "precious")
+    script = (
+        "import pathlib, secret; print(secret.WORD, (pathlib.Path(__file__).parent / 'data/train.csv').read_text())"
+    )
+    in_project = project(site, "links", **{"a.py": script, ".gitignore": "secret.py", "secret.py": "WORD = 'read'"})
+    run = "trainwire run --hosts gpu1 a.py"
+    assert "read precious" in in_project(f"mkdir /mnt/datasets; ln -s /mnt/datasets data; {run}").output
+    assert "read sent" in in_project(f"rm data; mkdir data; echo sent >data/train.csv; {run}").output
+    assert "read precious" in in_project(f"rm -r data; ln -s /mnt/datasets data; {run}").output
+    assert theirs.read_text() == "precious"
+
+
 def test_a_trainer_leaves_its_checkpoint_on_the_laptop_and_needs_nothing_installed_on_the_hosts(site, tmp_path):
     python = bare_python(tmp_path / "bare")
     script = f"""

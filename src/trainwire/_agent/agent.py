@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import pickle
@@ -148,7 +149,10 @@ class HostAgent:
             if self._copy and root.is_relative_to(spec.cwd):
                 root = self._copy / root.relative_to(spec.cwd)
             unpacked = self._scratch / "sources"
-            path = search_path(spec.sources, root, _lasting_folder if spec.is_script else lambda: unpacked)
+            spare = _lasting_folder if spec.is_script else lambda: unpacked
+            if self._copy and root.resolve().is_relative_to(self._copy.resolve()):
+                spare = functools.partial(Path, root)  # it lacks only modules that .gitignore lists
+            path = search_path(spec.sources, root, spare)
             cwd = str(self._copy or (spec.cwd if os.access(spec.cwd, os.X_OK) else cwd))
         env = {"OMP_NUM_THREADS": str(spec.threads), **self._environ, **spec.variables}
         env |= preload_variables(env) if spec.has_port_range else {}

@@ -61,8 +61,9 @@ def search_path(sources: Sources, root: Path, spare_folder: Callable[[], Path]) 
     if not all(_holds(root / name, data) for name, data in sources.files.items()):
         root = spare_folder()
         for name, data in sources.files.items():
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            (root / name).write_bytes(data)
+            if (root / name).resolve().is_relative_to(root.resolve()):  # not through a link, into the user's files
+                (root / name).parent.mkdir(parents=True, exist_ok=True)
+                (root / name).write_bytes(data)
     return list(dict.fromkeys([str(root), *sys.path, *sources.search_path]))
 
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 NAME = "attach"
 HELP = "follow a detached run until it ends"
+_HAS_FAILED = 3
 _LAST_LINES = 20
 _PROGRESS_EVERY_S = 30.0
 _MARK = b"trainwire-archive\n"
@@ -29,22 +30,25 @@ _MARK = b"trainwire-archive\n"
 
 def add_to(parser: argparse.ArgumentParser) -> None:
     add_run_options(parser)
+    parser.add_argument("--failure-code", type=int, default=1, help=argparse.SUPPRESS)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
     try:
         if not (record := record_of(arguments)):
-            return _follow(log_of(arguments))
-        if (code := record.run_trainwire(NAME)) in (0, 1):
+            return 0 if _follow(log_of(arguments)) else int(arguments.failure_code)
+        # A traceback there exits with 1 too, so the end of a run that has failed is told by a code of its own.
+        if (code := record.run_trainwire(NAME, [f"--failure-code={_HAS_FAILED}"])) in (0, _HAS_FAILED):
             _bring_here(record)
-        return code
+        return 1 if code == _HAS_FAILED else code
     except KeyboardInterrupt:
         notify("detached; the run goes on")
         raise
 
 
-def _follow(log: Path) -> int:
+def _follow(log: Path) -> bool:
+    """Returns whether the run has finished."""
     from trainwire._view import live, words
     from trainwire._view.history import History
     from trainwire._view.transcript import transcript
@@ -63,15 +67,17 @@ def _follow(log: Path) -> int:
         notify(words.inert(f"the driver: {words.driver(history.latest)}"))
     elif history.latest.error:
         print(words.inert(history.latest.error), file=sys.stderr)
-    return 0 if history.latest.state == "finished" else 1
+    return history.latest.state == "finished"
 
 
 def _bring_here(record: DetachedRecord) -> None:
-    from trainwire._detach.record import file_of
+    from trainwire._detach.record import COPY_MARK, file_of
 
     target, there = Path(record.copy_to), f"{record.host}:{record.folder}"
-    if not record.copy_to or target.exists():
-        notify(f"the run directory is {there}")
+    if not record.copy_to:
+        return
+    if target.exists() and not _is_untouched_copy(target, COPY_MARK):
+        notify(f"the run directory is {there}. {target} is left as it is, and is another unless the two share a disk.")
         return
     notify(f"copying {there} to {target}")
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -87,5 +93,16 @@ def _bring_here(record: DetachedRecord) -> None:
         if code:
             notify(f"warning: the copy failed, and the run stays at {there}")
             return
+        (folder / COPY_MARK).touch()
+        if target.exists():
+            os.rename(target, Path(draft, "earlier"))
         os.rename(folder, target)
     file_of(record.name).unlink()
+
+
+def _is_untouched_copy(folder: Path, mark: str) -> bool:
+    """Whether an earlier `attach` made it, and nothing in it has changed since."""
+    if not (folder / mark).exists():
+        return False
+    copied_at = (folder / mark).stat().st_mtime
+    return all(path.lstat().st_ctime <= copied_at for path in folder.rglob("*") if path.name != mark)

@@ -40,6 +40,9 @@ def detach(arguments: argparse.Namespace, scaling: ScalingConfig, config: RunCon
     if choice.name == "ssh":
         if flags := torchrun_flags(arguments):
             raise ValueError(f"--{next(iter(flags))} cannot go with --detach and --hosts. Use --workers-per-host.")
+        storage = os.fspath(config.storage_path or "~")
+        if storage[0] not in "/~" and "://" not in storage:
+            raise ValueError("with --detach, --storage-path is on the first host, so begin it with / or a quoted ~.")
         target, *rest = command_words(script)
         job = script_job(target, arguments.is_module, rest, arguments.backend)
         provider = make_provider(choice, needs_of(job, scaling, config), notify)
@@ -59,9 +62,12 @@ def record_of(arguments: argparse.Namespace) -> DetachedRecord | None:
     import socket
 
     from trainwire._detach.record import file_of, load_record
+    from trainwire._view.find import storage_folder
     from trainwire._view.history import BULK, History
 
     if not arguments.name or not (record := load_record(arguments.name)):
+        return None
+    if arguments.storage_path and Path(record.copy_to) != storage_folder(arguments.storage_path) / record.name:
         return None
     with contextlib.suppress(ValueError):
         start = History(log_of(arguments)).catch_up(skim=BULK).latest.start

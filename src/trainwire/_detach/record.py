@@ -1,4 +1,4 @@
-"""What a client remembers of a run whose supervisor it has left on another host. docs/runs.md has the format."""
+"""What a client remembers of a run whose supervisor it has left on another host. docs/ssh.md has the format."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from trainwire._storage.paths import write_atomically
 from trainwire._storage.run_directory import DEFAULT_STORAGE
 
 FORMAT = 1
+COPY_MARK = ".copied-by-attach"  # in a run directory
 
 
 class DetachedRecord(msgspec.Struct, frozen=True, kw_only=True):
@@ -42,7 +43,9 @@ class DetachedRecord(msgspec.Struct, frozen=True, kw_only=True):
 
         (host,) = parse_hosts(self.host, str(file_of(self.name)))
         script = f"exec {shlex.join(words)}\n".encode()
-        return subprocess.run([*ssh_command(host), "sh"], input=script, stdout=output, env=ssh_environment()).returncode
+        return subprocess.run(
+            [*ssh_command(host, "-oServerAliveInterval=15"), "sh"], input=script, stdout=output, env=ssh_environment()
+        ).returncode
 
 
 def file_of(name: str) -> Path:

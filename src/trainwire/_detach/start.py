@@ -13,7 +13,7 @@ from trainwire._agent.detached import DetachedRun
 from trainwire._background import Notify
 from trainwire._config import NetworkConfig, RunConfig, ScalingConfig
 from trainwire._config.group import DETACHED_VARIABLE
-from trainwire._detach.record import DetachedRecord
+from trainwire._detach.record import COPY_MARK, DetachedRecord, load_record
 from trainwire._errors import TrainingFailedError
 from trainwire._hosts.remote.provider import RemoteProvider
 from trainwire._net.explain.verdict import judge
@@ -53,6 +53,7 @@ def detach_over_ssh(
     with contextlib.closing(provider), contextlib.ExitStack() as held:
         scaling = provider.open(scaling, left_open)
         nodes = provider.look().nodes
+        _check_name(config, nodes[0].id, notify)
         hosts = [PlacedHost(node, AgentClient(provider.start_agent(node.id))) for node in nodes]
         for host in hosts:
             held.callback(host.agent.close)
@@ -86,8 +87,21 @@ def detach_over_ssh(
                 folder=first.folder,
                 copy_to=copy_to,
             ).save()
-        agents.call_all(dict.fromkeys(starts, requests.LeaveDetached()))
+        if first.exit_code is None:
+            agents.call_all(dict.fromkeys(starts, requests.LeaveDetached()))
         return first
+
+
+def _check_name(config: RunConfig, first_host: str, notify: Notify) -> None:
+    """A name resumes only from the run directory on the first host."""
+    name = config.name or ""
+    if (record := load_record(name)) and record.host != first_host:
+        raise ValueError(
+            f"the run {name!r} was left on {record.host}. Put that host first, or give this run another --name."
+        )
+    storage = os.fspath(config.storage_path or "")
+    if "://" not in storage and (here := storage_folder(storage) / name).exists() and not (here / COPY_MARK).exists():
+        notify(f"warning: a detached run resumes from what {first_host} has, which may not be {here}")
 
 
 def _size_options(scaling: ScalingConfig, left_open: Collection[str], nodes: Sequence[Node]) -> list[list[str]]:

@@ -21,14 +21,22 @@ USUAL_PLACES = ("~/.venv", "~/venv", "~/mini*3", "~/anaconda3", "/opt/conda", "/
 ASK_S = 15
 INSTALL_S = 3600
 DESCRIBE = """
-import importlib.util as u, json, sys, sysconfig
-has = [name for name in sys.argv[1:] if u.find_spec(name)]
-print(json.dumps({"version": sys.version_info[:2], "abi": sysconfig.get_config_var("EXT_SUFFIX"), "has": has}))
+import glob, importlib.util, json, os, re, sys, sysconfig
+def has(wanted):
+    name, _, least = wanted.partition(">=")
+    spec = importlib.util.find_spec(name)
+    if not (spec and spec.origin and least):
+        return bool(spec)
+    beside = glob.escape(os.path.dirname(os.path.dirname(spec.origin)))
+    found = [os.path.basename(path) for path in glob.glob(os.path.join(beside, name + "-[0-9]*"))]
+    numbers = lambda text: [int(part) for part in re.findall("[0-9]+", text)]
+    return any(numbers(one) >= numbers(least) for one in found)
+names = [wanted.partition(">=")[0] for wanted in sys.argv[1:] if has(wanted)]
+print(json.dumps({"version": sys.version_info[:2], "abi": sysconfig.get_config_var("EXT_SUFFIX"), "has": names}))
 """
 START = """
 import sys
-sys.path[:1] = sys.argv[1:2]
-sys.path += sys.argv[2:]
+sys.path[:1] = sys.argv[1:]
 from trainwire._agent.stdio import main
 main(sys.argv[1:])
 """
@@ -66,7 +74,7 @@ def choose_python(wish: "dict[str, Any]") -> "tuple[str, dict[str, Any]]":
     """The first that has the framework. Where none is needed, one that has some framework is still preferred."""
     needed = "" if wish["requirements"] else wish["framework"]
     usable, rejected, seen = [], [], set()
-    for name in [wish["python"]] if wish["python"] else candidates(wish):
+    for name in spellings(wish) if wish["python"] else candidates(wish):
         python = shutil.which(os.path.expanduser(name))
         if not python or python in seen:
             continue
@@ -88,6 +96,12 @@ def choose_python(wish: "dict[str, Any]") -> "tuple[str, dict[str, Any]]":
     raise CannotStartError("it has no {}: {}. {}".format(what, "; ".join(rejected) or "none was found", wish["advice"]))
 
 
+def spellings(wish: "dict[str, Any]") -> "list[str]":
+    """A relative path means the working directory, where this host has it, and otherwise the home."""
+    given = wish["python"]
+    return [os.path.join(wish["folder"], given), given] if "/" in given and given[0] not in "/~" else [given]
+
+
 def candidates(wish: "dict[str, Any]") -> "Iterator[str]":
     """A login that runs a command has no virtual environment on its PATH."""
     yield wish["own_python"]
@@ -104,7 +118,7 @@ def candidates(wish: "dict[str, Any]") -> "Iterator[str]":
 
 
 def describe(python: str, wish: "dict[str, Any]") -> "dict[str, Any]":
-    printed = output_of([python, "-c", DESCRIBE, *wish["frameworks"], *wish["libraries"]]).strip().splitlines()
+    printed = output_of([python, "-c", DESCRIBE, *wish["frameworks"], *wish["libraries"].values()]).strip().splitlines()
     return dict(json.loads(printed[-1])) if printed and printed[-1].startswith("{") else {}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import fashion_data
 
 import trainwire
-from trainwire import Checkpoint, RunConfig, ScalingConfig
+from trainwire import Checkpoint, FailureConfig, RunConfig, ScalingConfig
 from trainwire.torch import TorchTrainer, get_device, prepare_data_loader, prepare_model
 
 PIXEL_MEAN, PIXEL_STD = 72.9, 90.0
@@ -64,6 +64,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--data", type=Path, help="a folder with the four IDX files (default: Debian's, or a download)")
     parser.add_argument("--name", help="the run's name; the same name again resumes it")
+    parser.add_argument("--max-restarts", type=int, default=0, help="how often to go on after a failure")
     arguments = parser.parse_args()
 
     result = TorchTrainer(
@@ -71,7 +72,7 @@ def main() -> None:
         # The data is small enough to travel with the function, so the other hosts need no copy.
         train_loop_config={"data": fashion_data.load(arguments.data), "epochs": arguments.epochs},
         scaling_config=ScalingConfig(num_workers=arguments.workers, use_gpu=arguments.gpu),
-        run_config=RunConfig(name=arguments.name),
+        run_config=RunConfig(name=arguments.name, failure_config=FailureConfig(arguments.max_restarts)),
     ).fit()
     print(f"checkpoint={result.checkpoint.path} accuracy={result.metrics['accuracy']:.4f}")
 

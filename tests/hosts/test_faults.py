@@ -1,13 +1,15 @@
 """The same faults, on every kind of host. The job has two workers, and only the first host sees the run directory."""
 
+import os
 import time
 
 import pytest
 
 from tests.lab import networks
 from tests.lab.joined import joined
-from tests.lab.ssh import start_sshd
-from tests.support import JOBS, events_of, eventually
+from tests.lab.schedulers import BatchJob, start_slurm
+from tests.lab.ssh import HOME, start_sshd
+from tests.support import JOBS, ROOT, events_of, eventually, require
 
 
 def on_one_machine(lab):
@@ -24,7 +26,12 @@ def over_ssh(lab):
     return lambda words: lab.hosts[0].start(["trainwire", "run", f"--hosts={hosts}", *words])
 
 
-PROVIDERS = [on_one_machine, on_ray, over_ssh, joined]
+def in_a_slurm_job(lab):
+    start_slurm(lab)
+    return lambda words: BatchJob(lab, ["trainwire", "run", *words], len(lab.hosts), "--no-kill")
+
+
+PROVIDERS = [on_one_machine, on_ray, over_ssh, in_a_slurm_job, joined]
 
 
 class Run:
@@ -131,3 +138,25 @@ def test_an_elastic_run_goes_on_without_a_host_and_grows_once_it_is_back(lab):
     eventually(lambda: len(run.events("resized")) == 2)
     assert run.await_checkpoint()["first"] > 0
     assert [event["workers"] for event in run.events("attempt_started")] == [2, 3, 2]
+
+
+@pytest.mark.slow
+def test_fashion_mnist_over_ssh_survives_a_killed_worker_and_a_dead_host(lab):
+    require(os.path.isdir("/usr/share/datasets/fashion-mnist"), "needs dataset-fashion-mnist")
+    first, *_ = networks.lan(lab, 3)
+    hosts, by_name = start_sshd(lab), {host.name: host for host in lab.hosts}
+    first.sh(f"mkdir /mnt/project; cp {ROOT}/examples/fashion*.py /mnt/project")
+    command = "cd /mnt/project; python fashion_mnist.py --name run --epochs 4 --max-restarts 2"
+    driver, run = first.start(command, TRAINWIRE_HOSTS=hosts), first.path(f"{HOME}/trainwire_results/run")
+
+    def rank_1_after(checkpoints):
+        eventually(lambda: (run / "events.jsonl").exists() and len(events_of(run, "checkpoint")) >= checkpoints, 120)
+        return [event for event in events_of(run, "worker_started") if event["rank"] == 1][-1]
+
+    worker = rank_1_after(1)
+    by_name[worker["host"]].sh(f"kill -9 {worker['pid']}")
+    by_name[rank_1_after(2)["host"]].power_off()
+    result = driver.wait(200)
+    assert [event["kind"] for event in events_of(run, "failure")] == ["killed", "host-lost"], result.output
+    assert float(result.output.rpartition("accuracy=")[2]) > 0.8
+    assert (run / "checkpoint_000003" / "model.pt").exists()

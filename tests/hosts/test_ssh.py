@@ -11,7 +11,7 @@ import pytest
 
 from tests.lab import Lab, unavailable
 from tests.lab.ssh import HOME, start_sshd
-from tests.support import JOBS, ROOT, json_in, require, write
+from tests.support import JOBS, json_in, require, write
 
 WHERE = """
     import json, os, socket, sys
@@ -182,13 +182,3 @@ def test_plan_gives_each_gpu_a_worker_and_the_doctor_examines_the_hosts(site):
 def test_forty_logins_stay_within_the_bastions_limit(site):
     plan = json_in(project(site, "many", a="")("trainwire plan --hosts 'alias[1-40]' --json").output)
     assert len(plan["hosts"]) == 40
-
-
-@pytest.mark.slow
-def test_the_example_learns_fashion_mnist_from_the_laptop(site):
-    require(os.path.isdir("/usr/share/datasets/fashion-mnist"), "needs dataset-fashion-mnist")
-    files = {path.name: path.read_text() for path in (ROOT / "examples").glob("fashion*.py")}
-    result = project(site, "fashion", **files)(
-        "python fashion_mnist.py --workers 2 --epochs 1", TRAINWIRE_HOSTS="gpu1,gpu2"
-    )
-    assert float(result.output.rpartition("accuracy=")[2]) > 0.7

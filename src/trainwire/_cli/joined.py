@@ -29,7 +29,7 @@ def run_script(
         if config.engine and group.size > 1:
             raise ValueError(f"--engine local means one host, but --nnodes is {group.size}.")
     else:
-        group = platform_group(config)
+        group = platform_group(config, scaling if arguments.workers else None)
         if group and group.size == 1 and (arguments.workers or arguments.workers_per_host):
             group = None
     if group and arguments.max_restarts is None and (text := os.environ.get("PET_MAX_RESTARTS")):
@@ -42,7 +42,9 @@ def run_script(
         from trainwire._trainers.joined.command import HostCommand
         from trainwire._trainers.joined.run import run_joined
 
-        run_joined(HostCommand(group, shlex.join([config.name or "", *words]), job, scaling, config, inputs))
+        variables = [f"{name}={value}" for name, value in config.worker_runtime_env.get("env_vars", {}).items()]
+        identity = shlex.join([config.name or "", *variables, *words])
+        run_joined(HostCommand(group, identity, job, scaling, config, inputs))
     elif job:
         run_job(job, scaling, config, inputs)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
-from trainwire._config import RunConfig
+from trainwire._agent.resources import visible_gpus
+from trainwire._config import RunConfig, ScalingConfig
 from trainwire._config.group import HostGroup
 from trainwire._hosts.select import ENGINE_VARIABLE, choose_engine
 from trainwire._launchers.joined import group_from_variables
@@ -19,8 +20,8 @@ def stay_alone() -> None:
     _stays_alone = True
 
 
-def platform_group(config: RunConfig) -> HostGroup | None:
-    """Any other engine comes first, whether it was named or found."""
+def platform_group(config: RunConfig, size: ScalingConfig | None) -> HostGroup | None:
+    """Any other engine comes first, whether it was named or found. `size`: what the user has asked for."""
     if config.engine or os.environ.get(ENGINE_VARIABLE) or choose_engine(None, config.hosts).name != "local":
         return None
     if _stays_alone:
@@ -30,10 +31,21 @@ def platform_group(config: RunConfig) -> HostGroup | None:
     except ValueError as error:
         _say(f"warning: this host runs alone, since its variables do not describe the others: {error}")
         return None
+    if group and group.size > 1 and not group.is_asked_for and size and _needs_no_other_host(size):
+        _say("this host runs alone, since all the workers that were asked for fit on it")
+        return None
     if group and group.size > 1 and os.isatty(0):
         _say(f"this host runs alone, since it was started from a terminal; --nnodes {group.size} joins the others")
         return None
     return group
+
+
+def _needs_no_other_host(size: ScalingConfig) -> bool:
+    """Joining would leave the others idle, though each may have a job of its own to do, as in a sweep."""
+    if size.max_workers == 1:
+        return True
+    is_packed = size.placement_strategy in ("PACK", "STRICT_PACK") and not size.workers_per_host
+    return size.use_gpu and is_packed and size.max_workers * size.num_gpus_per_worker <= len(visible_gpus())
 
 
 def _say(text: str) -> None:

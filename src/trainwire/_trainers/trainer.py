@@ -76,7 +76,7 @@ class Trainer:
             self.train_loop_config, self.datasets, self.data_config, self.metadata, self.resume_from_checkpoint, saved
         )
         inputs = replace(inputs, has_no_size=self._has_no_size and scaling == ScalingConfig())
-        if (group := platform_group(config)) and group.size > 1:
+        if (group := platform_group(config, scaling)) and group.size > 1:
             from trainwire._trainers.joined.command import HostCommand
             from trainwire._trainers.joined.run import run_joined
 

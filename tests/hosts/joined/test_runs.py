@@ -165,6 +165,12 @@ def skypilot(lab):
     return {"SKYPILOT_NODE_IPS": "\n".join(host.address for host in lab.hosts), "SKYPILOT_TASK_ID": "sky-2026_a_1"}
 
 
+def test_a_platforms_hosts_that_each_ask_for_one_worker_each_run_their_own(lab, script):
+    networks.lan(lab)
+    results = lab.run_each(f"SKYPILOT_NODE_RANK=$NODE_RANK trainwire run --workers 1 {script}", **skypilot(lab))
+    assert_all_print(results, "RANK 0 of 1")
+
+
 def test_a_platforms_hosts_that_run_different_commands_each_run_alone(lab, script):
     networks.lan(lab)
     results = lab.run_each(f"SKYPILOT_NODE_RANK=$NODE_RANK trainwire run {script} lr=$NODE_RANK", **skypilot(lab))

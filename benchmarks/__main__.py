@@ -7,6 +7,7 @@ from benchmarks import cluster, one_machine, port_range, recovery, tunnel, two_n
 ROWS = {
     "steps": cluster.steps,
     "start-up": cluster.start_up,
+    "ssh": cluster.over_ssh,
     "slow-and-fast": cluster.slow_and_fast,
     "run": one_machine.run,
     "local-trainer": one_machine.local_trainer,

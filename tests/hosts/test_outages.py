@@ -30,6 +30,8 @@ def cluster():
         for host in lab.hosts:
             host.ray_options = ["--node-manager-port=6700", "--object-manager-port=6701"]
             host.env["STOP"] = str(head.folder / "stop")
+        # With its default of 5, Ray itself removes the node after some outages of 30 s.
+        head.env["RAY_health_check_failure_threshold"] = "20"
         lab.start_ray()
         yield lab
 
@@ -103,6 +105,20 @@ def test_a_link_that_breaks_is_diagnosed_at_once_and_waited_for(cluster, tmp_pat
     output = job.finish_without_a_restart()
     assert "warning: Cannot train: node1 and node2 cannot reach each other" in output
     assert "the network is back" in output
+
+
+@pytest.mark.slow
+def test_a_host_that_ray_gives_up_on_is_explained_with_rays_setting(lab, tmp_path):
+    head, second = networks.lan(lab)
+    head.env["RAY_health_check_failure_threshold"] = "1"
+    for host in lab.hosts:
+        host.env["STOP"] = str(head.folder / "stop")
+    lab.start_ray()
+    job = Job(lab, tmp_path)
+    drop(second, "iif != lo")
+    output = job.driver.wait().output
+    assert "node2 was lost: it failed Ray's own health checks" in output
+    assert "RAY_health_check_failure_threshold=20" in output
 
 
 GROUP = """

@@ -69,4 +69,10 @@ def explain(error: BaseException) -> str:
         return "lacks trainwire. Install it on every node, or name it in the `pip` list of a runtime_env."
     if isinstance(error, ray.exceptions.RayTaskError):
         return f"failed: {error.cause}"
+    if "missing too many heartbeats" in str(error):
+        return (
+            "was lost: it failed Ray's own health checks, and Ray has removed it from the cluster.\n\n"
+            "If the host is up, run `ray start` on it again. To ride out longer outages, start the head with\n"
+            "RAY_health_check_failure_threshold=20 in its environment; the default is 5."
+        )
     return f"was lost.\n\n{error}"

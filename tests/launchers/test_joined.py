@@ -87,10 +87,10 @@ def test_waits_for_nobody_on_one_pod_or_inside_another_launchers_task(environ):
 def test_another_engine_or_a_broken_variable_leaves_a_pod_to_itself(monkeypatch, environ, config):
     for name, value in TRAINER_V2.items():
         monkeypatch.setenv(name, value)
-    assert platform_group(RunConfig()).size == 3
+    assert platform_group(RunConfig(), None).size == 3
     for name, value in environ.items():
         monkeypatch.setenv(name, value)
-    assert platform_group(RunConfig(**config)) is None
+    assert platform_group(RunConfig(**config), None) is None
 
 
 def test_flags_win_over_variables_which_fill_in_the_rest():

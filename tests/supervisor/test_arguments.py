@@ -17,7 +17,7 @@ from trainwire.torch import TorchConfig, TorchTrainer
         (lambda: ScalingConfig(resources_per_worker={"cpu": 1}), "write 'CPU'"),
         (lambda: ScalingConfig(resources_per_worker={"CPU": -1}), "not negative"),
         (lambda: RunConfig(name="../elsewhere"), "name='../elsewhere'"),
-        (lambda: RunConfig(engine="slurm"), "engine='slurm'"),
+        (lambda: RunConfig(engine="pbs"), "engine='pbs'"),
         (lambda: NetworkConfig(use="10.0.0.0/33"), "'10.0.0.0/33' is not an address or a subnet"),
         (lambda: TorchConfig(backend="glo"), "Did you mean 'gloo'"),
         (lambda: TorchTrainer(None), "train_loop_per_worker must be a function"),

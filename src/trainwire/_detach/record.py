@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import subprocess
 from collections.abc import Sequence
@@ -49,11 +50,11 @@ class DetachedRecord(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def file_of(name: str) -> Path:
-    return Path(DEFAULT_STORAGE).expanduser() / ".detached" / f"{quote(name, safe='')}.json"
+    return Path(DEFAULT_STORAGE).expanduser() / ".detached" / f"{quote(os.fsencode(name), safe='')}.json"
 
 
 def detached_names() -> list[str]:
-    return sorted(unquote(file.stem) for file in file_of("").parent.glob("*.json"))
+    return sorted(unquote(file.stem, errors="surrogateescape") for file in file_of("").parent.glob("*.json"))
 
 
 def load_record(name: str) -> DetachedRecord | None:

@@ -62,6 +62,7 @@ def test_srun(lab):
     assert output.count("SUM 6 of 3") == 3
 
 
+@pytest.mark.slow
 def test_mpirun(lab):
     require(shutil.which("mpirun"), "needs Open MPI")
     head, _ = networks.lan(lab)
@@ -71,6 +72,7 @@ def test_mpirun(lab):
     assert output.count("SUM 3 of 2") == 2
 
 
+@pytest.mark.slow
 def test_an_operators_variables_with_a_host_that_starts_late(lab):
     head, second = networks.hostile(lab)
     job = {"WORLD_SIZE": "3", "MASTER_ADDR": "node1", "MASTER_PORT": "23456"}

@@ -35,6 +35,7 @@ def test_the_local_engine_can_be_forced_beside_a_cluster(head):
     assert "workers on node1 node1 without Ray" in output
 
 
+@pytest.mark.slow
 def test_plan_finds_the_cluster_under_tmpdir_too(head):
     plan = json_in(head.sh("env -u RAY_TMPDIR trainwire plan --workers 2 --json"))
     assert "found a cluster" in plan["engine"]

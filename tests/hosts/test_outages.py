@@ -137,6 +137,7 @@ GROUP = """
 """
 
 
+@pytest.mark.slow
 def test_a_worker_group_names_a_broken_link(cluster):
     head, second = cluster.hosts
     try:

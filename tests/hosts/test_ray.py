@@ -102,6 +102,7 @@ def test_ray_works_inside_the_training_function(cluster):
     assert str([["mint", "mint 21"]] * 2) in output
 
 
+@pytest.mark.slow
 def test_the_local_engine_can_be_chosen_outright(cluster):
     output = succeed(
         cluster,
@@ -112,6 +113,7 @@ def test_the_local_engine_can_be_chosen_outright(cluster):
     assert "['node1', 'node1']" in output
 
 
+@pytest.mark.slow
 def test_a_failure_names_the_remote_host(cluster):
     output = start(cluster, 'fit(lambda: gathered(1 / (os.environ["RANK"] == "0")))').wait().output
     assert "WorkerGroupError: Rank 1 on node2 raised ZeroDivisionError" in output
@@ -121,7 +123,14 @@ def test_gpus_that_ray_reserved_lead_to_nccl_and_a_clear_word_on_what_it_cannot_
     assert "(nccl-second-address)" in start(cluster, "fit(print, use_gpu=True)").wait().output
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number",
+    [
+        pytest.param(signal.SIGINT, marks=pytest.mark.slow),
+        pytest.param(signal.SIGTERM, marks=pytest.mark.slow),
+        signal.SIGKILL,
+    ],
+)
 def test_no_worker_and_no_reservation_outlives_the_driver(cluster, number):
     driver = start(cluster, 'fit(lambda: (print("asleep"), time.sleep(600)))')
     eventually(lambda: driver.output.count("asleep") == 2)
@@ -131,6 +140,7 @@ def test_no_worker_and_no_reservation_outlives_the_driver(cluster, number):
     eventually(lambda: not workers_alive(cluster) and not reservations(cluster), 30)
 
 
+@pytest.mark.slow
 def test_the_doctor_examines_a_ray_cluster(cluster):
     document = json_in(cluster.hosts[0].sh("trainwire doctor --json"))
     assert [host["addresses"][0]["ip"] for host in document["choice"]] == ["10.77.0.1", "10.77.0.2"]

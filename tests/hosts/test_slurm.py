@@ -193,6 +193,7 @@ def test_a_warning_ends_the_run_at_a_checkpoint(lab, nodes, tracking, start, sen
     assert len(events(head, "attempt_started")) == 1
 
 
+@pytest.mark.slow
 def test_a_script_with_handlers_of_its_own_gets_the_warning_and_then_sigterm(lab):
     head = cluster(lab)
     job = BatchJob(lab, ["trainwire", "run", write(head.folder / "own.py", OWN_HANDLERS)])

@@ -60,6 +60,7 @@ def test_mpi_inside_slurm_wins_over_slurm(lab, head, show, name):
     assert places((head.folder / "output").read_text()) == TWO_ON_EACH_HOST
 
 
+@pytest.mark.slow
 def test_mpich_trains_when_started_on_a_host_that_runs_no_rank(lab):
     login, *_ = networks.lan(lab, 3)
     networks.publish_names(lab, own="127.0.1.1")

@@ -108,6 +108,7 @@ def test_with_a_secret_a_host_that_lacks_the_script_is_sent_it(lab):
     assert_all_print(lab.run_each(command, TRAINWIRE_SECRET=SECRET), "RANK 1 of 2")
 
 
+@pytest.mark.slow
 def test_without_a_secret_or_a_shared_disk_a_run_restarts_from_the_beginning(lab, tmp_path):
     script = """
         import os, pathlib, tempfile, trainwire

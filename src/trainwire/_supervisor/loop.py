@@ -177,7 +177,7 @@ class Supervisor:
             case m.Run("check_links"):
                 launch = self.workers.launch
                 check = functools.partial(check_links, self.workers.agents, launch.verdict, launch.measure)
-                self._await(self._launching.submit(check), self.feed)
+                self._await(self._launching.submit(check), self._hear_links)
             case m.Run("clear_hosts"):
                 self._clear_hosts()
 
@@ -190,6 +190,10 @@ class Supervisor:
             newcomers = tuple(node.name for node in self._placer.newcomers)
             self.feed(m.Placed(Layout(names, nodes, tuple(agents.host_of_rank), newcomers)))
 
+    def _hear_links(self, checked: m.LinksChecked) -> None:
+        self.workers.hangs.hear_links(str(checked.error or ""))
+        self.feed(checked)
+
     def _clear_hosts(self) -> None:
         def finish(host: int, _reply: object) -> None:
             self._hear(host)
@@ -201,7 +205,7 @@ class Supervisor:
             self._await(host.agent.call(EndWorkers()), functools.partial(finish, index))
         self._launching.submit(workers.launch.close)
         if self.state.storage.stored and not self.state.fault and self.state.returned:
-            workers.hangs.check_report_counts()
+            workers.report_check.check_counts()
 
     def _spawn(self, work: Callable[[], Any], then: Callable[[Any], None]) -> None:
         self._await(in_background(work), then)

@@ -14,7 +14,8 @@ from trainwire._supervisor.agents import Agents
 from trainwire._supervisor.checkpoints.saver import CheckpointSaver
 from trainwire._supervisor.checkpoints.transfer import FileTransfer
 from trainwire._supervisor.context import RunContext
-from trainwire._supervisor.health.hangs import HangDetector
+from trainwire._supervisor.health.reports import ReportCheck
+from trainwire._supervisor.health.supervised import supervised_detector
 from trainwire._supervisor.launch import Launch
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.failures import CLEAN_EXIT, Failure, Fault
@@ -35,8 +36,10 @@ class Workers:
         self.launch = Launch(context, agents, self._transfer, attempt)
         self.saver = CheckpointSaver(context, agents, self._transfer, self.launch.staging, wake)
         self.requests = WorkerRequests(agents, self._transfer, context.run.checkpoints, wake)
-        self.hangs = HangDetector(context, agents, spawn, post)
-        self.saver.on_row = self.hangs.hear_row
+        self.hangs = supervised_detector(context, agents, spawn, post)
+        patience_s = context.config.failure_config.hang_warning_s
+        self.report_check = ReportCheck(self.hangs, agents, context.recorder.note, patience_s)
+        self.saver.on_row = self.report_check.hear_row
         self._recorder = context.recorder
         self._is_script = context.job.is_script
         self._pieces_moved = 0
@@ -62,7 +65,13 @@ class Workers:
         if state.phase in (Phase.STARTING, Phase.TRAINING, Phase.PREEMPTING):
             moved, self._pieces_moved = self._pieces_moved, self._transfer.pieces_moved
             is_moving = self.saver.is_sending or self.saver.is_behind or moved != self._pieces_moved
-            self.hangs.tick(state, is_moving, state.returned | self.requests.idle.keys(), self.saver.aligner)
+            # These explain a lack of progress, and have deadlines of their own.
+            is_excused = is_moving or state.is_in_outage or len(state.connected) < state.size
+            if self._recorder.wants_stacks:
+                self._recorder.wants_stacks, self.hangs.wants_stacks = False, True
+            may_fail = state.now >= state.retry_until
+            self.hangs.tick(state.now, idle=self.requests.idle.keys(), is_excused=is_excused, may_fail=may_fail)
+            self.report_check.check_checkpoints(self.saver.aligner, state.now, is_excused)
             if state.counts.failed_at is not None and self.hangs.has_stepped:
                 yield m.Reached("stepped")
 

@@ -1,15 +1,12 @@
-"""Finds a rank that is steadily slower than the rest, and one whose reports are out of step."""
+"""Finds a rank that is steadily slower than the rest."""
 
 from __future__ import annotations
 
 import statistics
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trainwire._net.explain.words import ranks
 from trainwire._protocol.events import Heartbeat
-from trainwire._supervisor.checkpoints.aligner import Row
 
 WINDOW_S = 12.0
 _STEADY_WINDOWS = 2
@@ -74,25 +71,3 @@ class Pace:
         if usual >= 2 * _MIN_STEPS and 0 < self._reports[slowest] <= _REPORTS_FEWER * usual:
             return Straggler(slowest, f"it made {self._reports[slowest]} reports while the others made {usual:g}")
         return None
-
-
-def skipped_call(rows: Sequence[Row]) -> tuple[list[int], str] | None:
-    """The ranks at fault in the last row but one, and what they did.
-
-    Some made that report at the very collective at which the others made their next. Either they skipped a
-    report, or the others skipped a collective, in which case the others' step was shorter than their next.
-    """
-    if len({report.collectives for report in rows[-2].reports.values()}) < 2:
-        return None
-    *earlier, row, following = ({rank: report.collectives for rank, report in one.reports.items()} for one in rows)
-    counts = {rank: count for rank, count in row.items() if count is not None}
-    first = min(counts, key=counts.__getitem__)
-    then, before = following.get(first), earlier[-1].get(first) if earlier else None
-    late = [rank for rank, count in counts.items() if count == then != counts[first]]
-    if not (late and then):
-        return None
-    file, line = rows[-2].reports[first].site
-    others, place = sorted(counts.keys() - set(late)), f"{file}:{line}"
-    if before is not None and counts[first] - before < then - counts[first]:
-        return others, f"skipped a collective before the report() at {place}, or made one report too many"
-    return late, f"skipped the report() that {ranks(others)} made at {place}"

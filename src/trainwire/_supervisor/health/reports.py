@@ -1,0 +1,78 @@
+"""Finds a rank whose reports are out of step with the others'."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from trainwire._net.explain.words import count, ranks
+from trainwire._supervisor.agents import Agents
+from trainwire._supervisor.checkpoints.aligner import ReportAligner, Row
+from trainwire._supervisor.health.hangs import HangDetector
+
+_ADVICE = "A checkpoint joins the nth report of each rank, so call report() equally often on all."
+
+
+class ReportCheck:
+    """It speaks once in an attempt."""
+
+    def __init__(self, hangs: HangDetector, agents: Agents, note: Callable[..., None], patience_s: float) -> None:
+        self._hangs = hangs
+        self._agents = agents
+        self._note = note
+        self._patience_s = patience_s
+        self._rows = deque([Row(-1)], maxlen=3)
+        self._oldest_checkpoint = (-1, 0.0)
+        self._has_told = False
+
+    def hear_row(self, row: Row) -> None:
+        self._rows.append(row)
+        if not self._has_told and (skipped := _skipped_call(self._rows)):
+            self._tell(*skipped)
+
+    def check_checkpoints(self, aligner: ReportAligner, now: float, is_excused: bool) -> None:
+        """While the job moves on, a rank that does not report holds every checkpoint back."""
+        oldest = min(aligner.checkpoints, default=-1)
+        if oldest != self._oldest_checkpoint[0]:
+            self._oldest_checkpoint = (oldest, now)
+        is_overdue = self._hangs.progress_at - self._oldest_checkpoint[1] >= self._patience_s
+        if oldest < 0 or self._has_told or is_excused or not is_overdue:
+            return
+        if behind := [rank for rank, made in aligner.made.items() if made <= oldest]:
+            made, most = count(aligner.made[behind[0]], "report"), max(aligner.made.values())
+            place = self._hangs.place_of(behind[0])
+            self._tell(behind, f"made {made} against {most}, and holds a checkpoint back; it is in {place}")
+
+    def check_counts(self) -> None:
+        """At the end of an attempt that stored checkpoints."""
+        made = [self._hangs.reports[rank] for rank in range(len(self._agents.host_of_rank))]
+        if min(made) < max(made) and not self._has_told:
+            fewest = [rank for rank, reports in enumerate(made) if reports == min(made)]
+            self._tell(fewest, f"made {count(min(made), 'report')} against {max(made)}")
+
+    def _tell(self, late: list[int], what: str) -> None:
+        self._has_told = True
+        hosts = self._agents.names.of(self._agents.host_of_rank[rank] for rank in late)
+        self._note("stall", text=f"{ranks(late)} on {hosts} {what}. {_ADVICE}")
+
+
+def _skipped_call(rows: Sequence[Row]) -> tuple[list[int], str] | None:
+    """The ranks at fault in the last row but one, and what they did.
+
+    Some made that report at the very collective at which the others made their next. Either they skipped a
+    report, or the others skipped a collective, in which case the others' step was shorter than their next.
+    """
+    if len({report.collectives for report in rows[-2].reports.values()}) < 2:
+        return None
+    *earlier, row, following = ({rank: report.collectives for rank, report in one.reports.items()} for one in rows)
+    counts = {rank: count for rank, count in row.items() if count is not None}
+    first = min(counts, key=counts.__getitem__)
+    then, before = following.get(first), earlier[-1].get(first) if earlier else None
+    late = [rank for rank, count in counts.items() if count == then != counts[first]]
+    if not (late and then):
+        return None
+    file, line = rows[-2].reports[first].site
+    others, place = sorted(counts.keys() - set(late)), f"{file}:{line}"
+    if before is not None and counts[first] - before < then - counts[first]:
+        return others, f"skipped a collective before the report() at {place}, or made one report too many"
+    return late, f"skipped the report() that {ranks(others)} made at {place}"

@@ -1,0 +1,46 @@
+"""The hang detector of an attempt that we supervise, which acts through the agents and the life cycle."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable
+
+from trainwire._background import Spawn, in_background
+from trainwire._protocol.requests import Examine
+from trainwire._supervisor.agents import Agents
+from trainwire._supervisor.context import RunContext
+from trainwire._supervisor.health.hangs import Controls, Findings, HangDetector
+from trainwire._supervisor.lifecycle import messages
+
+
+def supervised_detector(
+    context: RunContext, agents: Agents, spawn: Spawn, post: Callable[[object], None]
+) -> HangDetector:
+    def write(name: str, data: bytes) -> None:
+        with contextlib.suppress(OSError):  # the log reports a run directory that fails
+            (context.run.path / name).write_bytes(data)
+
+    def save(name: str, data: bytes) -> None:
+        in_background(write, name, data)
+
+    def examine(ranks: list[int], then: Callable[[Findings], None]) -> None:
+        by_host = defaultdict(list)
+        for rank in ranks:
+            by_host[agents.host_of_rank[rank]].append(rank)
+        asked = {host: Examine(group) for host, group in by_host.items()}
+        spawn(
+            lambda: agents.call_all(asked, Findings),
+            lambda replies: then({rank: one for found in replies.values() for rank, one in found.items()}),
+        )
+
+    controls = Controls(
+        note=context.recorder.note,
+        save=save,
+        examine=examine,
+        check_links=lambda: post(messages.Stalled()),
+        fail=lambda fault: post(messages.Failed(fault)),
+    )
+    hosts = [agents.names[host] for host in agents.host_of_rank]
+    config = context.config.failure_config
+    return HangDetector(hosts, config, controls, is_script=context.job.is_script, ends_on_proof=True)

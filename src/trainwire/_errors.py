@@ -51,10 +51,12 @@ class PreemptionInfo:
 
     @property
     def preempted_node_ids(self) -> list[str]:
+        """The hosts that are about to go."""
         return sorted(self.preempted_node_to_ranks)
 
     @property
     def preempted_ranks(self) -> list[int]:
+        """The ranks on those hosts."""
         return sorted(rank for ranks in self.preempted_node_to_ranks.values() for rank in ranks)
 
 

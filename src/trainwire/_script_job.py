@@ -34,12 +34,19 @@ def script_job(target: str, is_module: bool, arguments: Sequence[str], backend: 
         holds_main = path.exists() and pkgutil.get_importer(str(path)) is not None  # a folder or a zip file
         source, folder = (path / "__main__.py", path) if holds_main else (path, path.parent)
         if not (source.is_file() or path.is_file()):
-            hint = " Leave out `python`: give the script itself." if target.startswith("python") else ""
-            raise ValueError(f"there is no script {target}.{hint}")
+            raise ValueError(f"there is no script {target}.{_hint_for(target)}")
         _put_first(folder)
         scan = scan_script(source)
         function = functools.partial(run_script, target, "" if holds_main else source.name, arguments)
     return Job(_framework(source, backend, scan), pack_function(function, None), str(folder))
+
+
+def _hint_for(target: str) -> str:
+    if target.startswith("python"):
+        return " Leave out `python`: give the script itself."
+    if target in ("torchrun", "accelerate", "deepspeed"):
+        return f" Give the script itself or, to keep {target}, write: trainwire exec -- {target} ..."
+    return ""
 
 
 def _put_first(folder: Path) -> None:

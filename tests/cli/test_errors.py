@@ -38,6 +38,22 @@ def test_our_own_advice_names_flags_on_the_command_line_and_arguments_in_python(
         trainwire.ScalingConfig(num_workers=3, workers_per_host=2)
 
 
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        ([], "check whether hosts can train together"),
+        (["train.py"], "Did you mean `trainwire run train.py`?"),
+        (["run", "torchrun", "train.py"], "trainwire exec -- torchrun"),
+        (["run", "--max-restarts", "-5", "train.py"], "'-5' is not a whole number, or -1"),
+        (["run", "--gpus", "-1", "train.py"], "--gpus: '-1' is not a number from 0 up"),
+    ],
+)
+def test_a_newcomers_slip_gets_advice(words, advice, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        sys.exit(main(words))
+    assert advice in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("bug", [float, ipaddress.ip_address], ids=["built-in", "library"])
 def test_a_value_error_that_is_a_bug_is_not_called_bad_usage(monkeypatch, bug):
     monkeypatch.setattr("trainwire._script_job.Path", bug)

@@ -1,23 +1,21 @@
-import re
+from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT
 from trainwire._cli.main import main
 from trainwire._net.explain import codes
 
 CODES = [value for name, value in vars(codes).items() if name.isupper()]
 
 
-def in_the_manual(code):
-    entry = (ROOT / "docs" / "errors.md").read_text().partition(f"### `{code}`\n")[2].partition("\n\n")[0]
-    return re.sub(r"\[([^]]+)\]\([^)]+\)", r"\1", entry)
+def text_of(code):
+    return Path(codes.__file__).with_suffix(".md").read_text().partition(f"### `{code}`\n")[2].partition("\n\n")[0]
 
 
 @pytest.mark.parametrize("code", CODES)
-def test_a_code_is_explained_in_the_words_of_the_manual(code, capsys):
+def test_every_code_is_explained(code, capsys):
     assert main(["explain", code]) == 0
-    assert capsys.readouterr().out.split() == [code, *in_the_manual(code).split()]
+    assert capsys.readouterr().out.split() == [code, *text_of(code).split()]
 
 
 def test_with_no_code_all_are_listed(capsys):

@@ -7,11 +7,11 @@ import argparse
 import os
 
 NAME = "completion"
-HELP = "print a shell's completion code"
+HELP = "set up tab completion for your shell"
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("shell", choices=("bash", "zsh", "fish"))
+    parser.add_argument("shell", choices=("bash", "zsh", "fish"), help="the shell that you use")
     parser.set_defaults(run=run)
 
 

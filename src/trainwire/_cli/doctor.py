@@ -1,5 +1,6 @@
-"""Measures the network between hosts, and says whether a job can train there: on a Ray cluster, on hosts that each
-run it as they would `trainwire exec`, or on this host alone. Exit code 0: can train; 1: cannot; 2: bad usage."""
+"""Measures the network between your hosts, and says whether a job can train there. With no options it checks the hosts
+that `trainwire run` would use from here. It exits with 0 if they can train, 1 if they cannot, and 2 for bad usage. For
+example: `trainwire doctor --hosts gpu1,gpu2`."""
 
 from __future__ import annotations
 
@@ -31,11 +32,15 @@ HELP = "check whether hosts can train together, and say why not"
 
 def add_to(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] [-- TORCHRUN_OR_ACCELERATE_COMMAND]"
-    parser.add_argument("--address", metavar="HOST:PORT", help="a Ray cluster (default: the one that ray.init() finds)")
-    parser.add_argument("--engine", choices=ENGINES, help="local: leave Ray out, and examine this host alone")
-    parser.add_argument("--from", dest="saved", type=Path, metavar="FILE", help="explain a saved report")
-    parser.add_argument("--json", action="store_true", help="print a versioned report")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page, for whoever runs the cluster")
+    parser.add_argument(
+        "--address", metavar="HOST:PORT", help="the Ray cluster to check (default: the one that ray.init() finds)"
+    )
+    parser.add_argument("--engine", choices=ENGINES, help="where the hosts come from; local checks this machine alone")
+    parser.add_argument(
+        "--from", dest="saved", type=Path, metavar="FILE", help="explain a report that --json or a run has saved"
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the findings as a web page")
     parser.add_argument("-v", "--verbose", action="store_true", help="show every address and link")
     add_ssh_options(parser)
     add_host_options(parser, timeout_s=60)
@@ -58,14 +63,14 @@ def run(arguments: argparse.Namespace) -> int:
     on_hosts = bool(command) or any(value is not None for value in vars(flags).values())
     over_ssh = arguments.hosts or arguments.hostfile
     if sum(map(bool, (on_hosts, over_ssh, arguments.address, arguments.saved))) > 1:
-        raise ValueError("give only one of --hosts, --address, --from, and a description of plain hosts")
+        raise ValueError("give only one of --hosts, --address, --from, and --nnodes or a launcher's command")
     if arguments.engine and (on_hosts or arguments.address or arguments.saved):
-        raise ValueError("--engine cannot go with --address, --from, or a description of plain hosts")
+        raise ValueError("--engine cannot go with --address, --from, --nnodes or a launcher's command")
     if arguments.saved and (arguments.backend or network != NetworkConfig()):
         raise ValueError(
             "the network options, such as --use and --backend, shape a measurement, so they cannot go with --from"
         )
-    network._check_tunnel(not (on_hosts or arguments.address), "--address or a description of plain hosts")
+    network._check_tunnel(not (on_hosts or arguments.address), "--address, --nnodes or a launcher's command")
     forwarded_variables(os.environ)
     check_page_path(arguments.html)
 

@@ -1,6 +1,7 @@
-"""Run on every host: the copies meet, measure the network, and then become COMMAND, pinned to the best addresses.
-The job is read from the flags; a torchrun, accelerate or deepspeed command; TF_CONFIG; or the variables of mpirun,
-Slurm, PBS, LSF or Kubeflow."""
+"""Runs your own launcher on the best network. Start it on every host: the copies meet, measure the network, and then
+run COMMAND on the addresses that they chose. They learn about the job from the options below, from a torchrun,
+accelerate or deepspeed command, or from the variables of Slurm, MPI, PBS, LSF, Kubeflow or `TF_CONFIG`. For example:
+`srun trainwire exec -- python train.py`."""
 
 from __future__ import annotations
 
@@ -10,7 +11,7 @@ from trainwire._cli.common import add_host_options, add_network_options, command
 from trainwire._config import RENDEZVOUS_TIMEOUT_S
 
 NAME = "exec"
-HELP = "run your own launcher's command on measured addresses"
+HELP = "keep your own launcher, and have trainwire choose its network"
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:

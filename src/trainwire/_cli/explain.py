@@ -16,7 +16,7 @@ _WIDTH = 100
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
-    code = parser.add_argument("code", nargs="?", metavar="CODE", help="such as ports-blocked")
+    code = parser.add_argument("code", nargs="?", metavar="CODE", help="the code from a message, such as ports-blocked")
     code.completer = lambda **_: list(read_texts())  # type: ignore[attr-defined]
     parser.set_defaults(run=run)
 

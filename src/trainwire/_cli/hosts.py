@@ -12,12 +12,27 @@ from trainwire._config.hosts import read_hostfile
 def add_ssh_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("hosts over SSH")
     lists = group.add_mutually_exclusive_group()
-    lists.add_argument("--hosts", action="append", metavar="LIST", help="as in gpu1,gpu2 or gpu[1-8] or me@gpu1:2222")
-    lists.add_argument("--hostfile", metavar="FILE", help="one host a line, as MPI and DeepSpeed list them")
-    group.add_argument("--python", metavar="PATH", help="the hosts' Python (default: the first that has the framework)")
-    group.add_argument("--requirements", metavar="FILE", help="build an environment from it on each host, with uv")
+    lists.add_argument(
+        "--hosts",
+        action="append",
+        metavar="LIST",
+        help="the hosts to log in to, as in gpu1,gpu2 or gpu[1-8] or me@gpu1:2222",
+    )
+    lists.add_argument("--hostfile", metavar="FILE", help="a file with one host on each line, as for MPI or DeepSpeed")
     group.add_argument(
-        "--env", action="append", default=[], metavar="NAME[=VALUE]", help="for the workers; NAME alone passes yours"
+        "--python",
+        metavar="PATH",
+        help="the Python to use on the hosts (default: the first found that has your framework)",
+    )
+    group.add_argument(
+        "--requirements", metavar="FILE", help="build an environment from this requirements file on each host, with uv"
+    )
+    group.add_argument(
+        "--env",
+        action="append",
+        default=[],
+        metavar="NAME[=VALUE]",
+        help="set a variable for the workers; NAME alone passes on your own value",
     )
 
 

@@ -14,16 +14,16 @@ HELP = "print a run's output"
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
-    add_run_options(parser, "print the log's versioned header, then each line's event, one JSON object a line")
+    add_run_options(parser, "print the log's events, one JSON object on each line")
     parser.add_argument(
         "--rank",
         type=whole_number(0, MAX_HOSTS),
         action="append",
         default=[],
         metavar="R",
-        help="only this rank; may be repeated",
+        help="print only this rank's output; may be repeated",
     )
-    parser.add_argument("-f", "--follow", action="store_true", help="go on until the run ends")
+    parser.add_argument("-f", "--follow", action="store_true", help="keep printing until the run ends")
     parser.set_defaults(run=run)
 
 

@@ -25,7 +25,9 @@ _TORCHRUN_FLAGS = {"--nproc-per-node": "--workers", "--nproc": "--workers", "--n
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="trainwire", description="Multi-node training on addresses that were measured, not guessed."
+        prog="trainwire",
+        description="Runs PyTorch, TensorFlow and JAX training on several machines, and says why when it cannot.",
+        epilog="To begin, try `trainwire run --workers 2 train.py`. `trainwire COMMAND --help` explains each command.",
     )
     parser.add_argument("--version", action="version", version=f"trainwire {__version__}")
     _add_debug_option(parser)
@@ -39,7 +41,12 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _add_debug_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--debug", action="store_true", default=argparse.SUPPRESS, help="log what trainwire does")
+    parser.add_argument(
+        "--debug",
+        action="store_true",
+        default=argparse.SUPPRESS,
+        help="print each thing that trainwire does, for a bug report",
+    )
 
 
 def _is_refusal(error: ValueError) -> bool:
@@ -62,8 +69,14 @@ def _guess(command: argparse.ArgumentParser, word: str) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
     completion.answer_shell(parser)
-    arguments, unknown = parser.parse_known_args(argv)
-    arguments.words = list(sys.argv[1:] if argv is None else argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words:
+        parser.print_help(sys.stderr)
+        return 2
+    if words[0].endswith(".py"):
+        parser.error(f"a command comes first. Did you mean `trainwire run {words[0]}`?")
+    arguments, unknown = parser.parse_known_args(words)
+    arguments.words = words
     if unknown:
         arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}.{_guess(arguments.parser, unknown[0])}")
     if "debug" in arguments:

@@ -29,7 +29,7 @@ _OUTLOOKS = {
 def add_to(parser: argparse.ArgumentParser) -> None:
     add_scaling_options(parser)
     add_ssh_options(parser)
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--json", action="store_true", help="print the plan as JSON")
     parser.set_defaults(run=run)
 
 

@@ -1,5 +1,7 @@
-"""Runs an unmodified torchrun-style or TF_CONFIG-style script on several workers: on this machine, or on the Ray
-cluster that ray.init() would find."""
+"""Starts your script once for each worker, as torchrun does, and supervises it. The workers run on the hosts that you
+name, or on the Ray cluster, Slurm allocation or Kubernetes job that this command finds itself in, or else on this
+machine. Put trainwire's options before the script, since everything after it goes to the script. For example:
+`trainwire run --hosts gpu1,gpu2 train.py --epochs 3`."""
 
 from __future__ import annotations
 
@@ -15,27 +17,44 @@ from trainwire._config import FailureConfig, RunConfig
 from trainwire._errors import PreemptionError
 
 NAME = "run"
-HELP = "run a training script on this machine, over SSH or on Ray"
+HELP = "run a training script on one machine or many, and restart it after faults"
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGUMENT ...]"
-    parser.add_argument("--name", help="the run's name")
-    parser.add_argument("--storage-path", metavar="DIR", help="default: ~/trainwire_results")
+    parser.add_argument("--name", help="a name for the run; use it again to resume (default: made from the time)")
+    parser.add_argument(
+        "--storage-path",
+        metavar="DIR",
+        help="the folder or s3:// URI in which runs are kept (default: ~/trainwire_results)",
+    )
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
-    parser.add_argument("--detach", action="store_true", help="return once the workers train, and leave them going")
+    parser.add_argument(
+        "--detach", action="store_true", help="return once the workers have started, and leave them running"
+    )
     volume = parser.add_mutually_exclusive_group()
-    for level, meaning in (("quiet", "say only what goes wrong"), ("verbose", "also list phases and every report")):
+    for level, meaning in (("quiet", "say only what goes wrong"), ("verbose", "also print each phase and report")):
         volume.add_argument(
             f"-{level[0]}", f"--{level}", dest="verbosity", action="store_const", const=level, help=meaning
         )
-    parser.add_argument("--max-restarts", "--max_restarts", type=int, metavar="N", help="-1 for no limit (default: 0)")
-    parser.add_argument("--hang-timeout", type=seconds, metavar="S", help="count so long without progress as a failure")
+    parser.add_argument(
+        "--max-restarts",
+        "--max_restarts",
+        type=_restarts,
+        metavar="N",
+        help="how often to restart the workers after a failure; -1 means no limit (default: 0)",
+    )
+    parser.add_argument(
+        "--hang-timeout",
+        type=seconds,
+        metavar="SECONDS",
+        help="count the job as failed after this long without progress (default: only warn)",
+    )
     parser.add_argument(
         "--outage-timeout",
         type=seconds,
         default=FailureConfig.outage_timeout_s,
-        metavar="S",
+        metavar="SECONDS",
         help="how long to wait for a silent host or network that nothing can replace (default: %(default)g)",
     )
     add_scaling_options(parser, can_wait=True)
@@ -45,6 +64,12 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add_tunnel_option(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.set_defaults(run=run)
+
+
+def _restarts(text: str) -> int:
+    if text != "-1" and not text.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, or -1 for no limit")
+    return int(text)
 
 
 def run(arguments: argparse.Namespace) -> int:

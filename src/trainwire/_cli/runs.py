@@ -11,7 +11,9 @@ from typing import Any
 def add_run_options(parser: argparse.ArgumentParser, json_help: str = "", optional: bool = False) -> None:
     run = parser.add_argument("name", nargs="?" if optional else None, metavar="RUN", help="a run's name or directory")
     run.completer = _complete_run  # type: ignore[attr-defined]
-    parser.add_argument("--storage-path", metavar="DIR", help="where names are found (default: ~/trainwire_results)")
+    parser.add_argument(
+        "--storage-path", metavar="DIR", help="the folder in which runs are kept (default: ~/trainwire_results)"
+    )
     if json_help:
         parser.add_argument("--json", action="store_true", help=json_help)
 

@@ -4,36 +4,75 @@ from __future__ import annotations
 
 import argparse
 
-from trainwire._cli.common import MAX_HOSTS, seconds, whole_number
+from trainwire._cli.common import MAX_HOSTS, amount, seconds, whole_number
 from trainwire._config import ENGINES, STRATEGIES, ScalingConfig
 
 
 def add_scaling_options(parser: argparse.ArgumentParser, can_wait: bool = False) -> None:
-    group = parser.add_argument_group("placement")
+    group = parser.add_argument_group("how many workers, and where")
     group.add_argument(
         "--workers",
         type=_size,
         metavar="N",
-        help="or MIN:MAX, for elastic (default: 1; with --hosts, one for each GPU or host)",
+        help="the number of workers on all hosts together, or MIN:MAX to take as many as fit "
+        "(default: 1; with --hosts or under Slurm, one for each GPU or host)",
     )
-    group.add_argument("--cpus", type=float, metavar="C", help="CPUs for each worker")
-    group.add_argument("--gpus", type=float, metavar="G", help="GPUs for each worker (default: none; with --hosts, 1)")
-    group.add_argument("--resource", type=_pair, action="append", default=[], metavar="NAME=AMOUNT", help="for each")
-    group.add_argument("--strategy", type=str.upper, choices=STRATEGIES, default="PACK", help="default: PACK")
-    group.add_argument("--workers-per-host", type=whole_number(1, MAX_HOSTS), metavar="N")
-    group.add_argument("--exclude-head", action="store_true", help="keep workers off Ray's head")
-    group.add_argument("--accelerator-type", metavar="TYPE", help="as Ray names it, such as A100")
-    group.add_argument("--label", type=_pair, action="append", default=[], metavar="KEY=VALUE", help="a host's label")
+    group.add_argument("--cpus", type=amount, metavar="N", help="the number of CPUs for each worker")
     group.add_argument(
-        "--engine", choices=ENGINES, help="default: ray if ray.init() would find a cluster, slurm in a job"
+        "--gpus",
+        type=amount,
+        metavar="N",
+        help="the number of GPUs for each worker (default: 0; with --hosts or under Slurm, 1 if they have any)",
+    )
+    group.add_argument(
+        "--resource",
+        type=_pair,
+        action="append",
+        default=[],
+        metavar="NAME=AMOUNT",
+        help="another resource that each worker needs: memory in bytes, or a custom resource of Ray's",
+    )
+    group.add_argument(
+        "--strategy",
+        type=str.upper,
+        choices=STRATEGIES,
+        default="PACK",
+        help="use as few hosts as possible, as many as possible, exactly one, or one for each worker (default: PACK)",
+    )
+    group.add_argument(
+        "--workers-per-host",
+        type=whole_number(1, MAX_HOSTS),
+        metavar="N",
+        help="put exactly this many workers on each host",
+    )
+    group.add_argument("--exclude-head", action="store_true", help="keep workers off Ray's head node")
+    group.add_argument("--accelerator-type", metavar="TYPE", help="use only Ray nodes with this GPU, such as A100")
+    group.add_argument(
+        "--label",
+        type=_pair,
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="use only Ray nodes with this label",
+    )
+    group.add_argument(
+        "--engine",
+        choices=ENGINES,
+        help="where the hosts come from (default: ssh with --hosts, else a running Ray cluster, else a Slurm "
+        "allocation, else this machine)",
     )
     if can_wait:
-        group.add_argument("--placement-timeout", type=seconds, metavar="S", help="how long to wait for room")
+        group.add_argument(
+            "--placement-timeout",
+            type=seconds,
+            metavar="SECONDS",
+            help="how long to wait for enough hosts (default: 600)",
+        )
 
 
 def scaling_config(arguments: argparse.Namespace) -> ScalingConfig:
     try:
-        resources = {name: float(amount) for name, amount in arguments.resource}
+        resources = {name: float(text) for name, text in arguments.resource}
     except ValueError as error:
         raise ValueError(f"--resource: {error}") from None
     resources = {"GPU": arguments.gpus or 0, **({} if arguments.cpus is None else {"CPU": arguments.cpus}), **resources}

@@ -12,12 +12,12 @@ from trainwire._cli.page_file import check_page_path, write_page
 from trainwire._cli.runs import add_run_options, log_of, say
 
 NAME = "show"
-HELP = "sum up a run, as text or as a page"
+HELP = "sum up a run, as text or as a web page"
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
-    add_run_options(parser, "print a versioned document")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="write the page")
+    add_run_options(parser, "print the summary as JSON")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a web page with plots")
     parser.set_defaults(run=run)
 
 

@@ -18,8 +18,8 @@ _LISTED = 20
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
-    add_run_options(parser, "print a versioned document", optional=True)
-    parser.add_argument("--stacks", action="store_true", help="also ask where each rank is right now")
+    add_run_options(parser, "print the status as JSON", optional=True)
+    parser.add_argument("--stacks", action="store_true", help="also show the line that each rank is running right now")
     parser.add_argument("--all", action="store_true", help=f"list every run, not only the last {_LISTED}")
     parser.set_defaults(run=run)
 

@@ -1,4 +1,4 @@
-"""Ends a run as a pre-emption would: its workers get the chance to checkpoint, and the same name resumes it."""
+"""Ends a run gently. Its workers get 25 seconds to save a checkpoint, and a run of the same name resumes from there."""
 
 from __future__ import annotations
 

@@ -7,14 +7,14 @@ import argparse
 from trainwire._cli.common import notify
 
 _MEANINGS = {
-    "nnodes": ("N", "how many hosts there are, or MIN:MAX for elastic"),
-    "node-rank": ("R", "this host's number, from 0"),
-    "master-addr": ("HOST", "the address of host 0"),
-    "master-port": ("PORT", "where host 0 listens for the others (default: 29500)"),
-    "nproc-per-node": ("N", "workers on this host: a number, gpu, cpu or auto"),
-    "rdzv-endpoint": ("HOST:PORT", "in place of --master-addr and --master-port"),
-    "rdzv-backend": ("NAME", "static, or c10d for hosts without a --node-rank"),
-    "rdzv-id": ("ID", "hosts with another are turned away"),
+    "nnodes": ("N", "the number of hosts, or MIN:MAX to take as many as come"),
+    "node-rank": ("R", "this host's number, counting from 0"),
+    "master-addr": ("HOST", "the name or address of host 0"),
+    "master-port": ("PORT", "the port on which host 0 listens for the others (default: 29500)"),
+    "nproc-per-node": ("N", "the number of workers on this host, or gpu, cpu or auto"),
+    "rdzv-endpoint": ("HOST:PORT", "another way to give --master-addr and --master-port"),
+    "rdzv-backend": ("NAME", "static, or c10d to number the hosts without --node-rank"),
+    "rdzv-id": ("ID", "the job's id; a host that gives another is turned away"),
 }
 _IN_THE_LOG = "each rank's output is in the run's log; see `trainwire logs`"
 _NOT_NEEDED = "trainwire supervises the workers in its own way"
@@ -31,7 +31,7 @@ _REFUSED = ("no-python", "run-path", "virtual-local-rank")
 
 
 def add_torchrun_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("joined hosts (run the command on each, as with torchrun)")
+    group = parser.add_argument_group("torchrun's options (run the command on each host)")
     for name, (metavar, meaning) in _MEANINGS.items():
         group.add_argument(f"--{name}", metavar=metavar, help=meaning)
     group.add_argument("--standalone", action="store_const", const="1", help="use this host alone")

@@ -16,11 +16,15 @@ RENDEZVOUS_TIMEOUT_S = 900.0
 
 @dataclass(kw_only=True)
 class NetworkConfig:
-    """Confines traffic between hosts. `use` and `avoid` list interfaces, patterns (`ib*`), addresses or subnets.
+    """Limits on how the hosts reach each other. Without any, trainwire takes the fastest network that works.
 
-    `ports`, such as "20000-20999", holds all of the job's listeners, and lets it cross NAT that forwards them.
-    `outside_address` lists addresses that lead to the hosts through NAT, where their peers cannot see them.
-    `tunnel` lets hosts that are reached over SSH, and cannot connect directly, train through logins to each other.
+    Attributes:
+        use: Use only these interfaces, patterns such as `ib*`, addresses or subnets.
+        avoid: Never use these.
+        ports: A range in which all of the job's listeners lie, as `"20000-20999"`, a pair or a `range`. It lets the
+            job through a firewall that opens those ports, or NAT that forwards them.
+        outside_address: The addresses that lead to the hosts through NAT, where their peers cannot see them.
+        tunnel: Lets hosts that are reached over SSH, and cannot connect directly, train through logins to each other.
     """
 
     use: Sequence[str] = ()

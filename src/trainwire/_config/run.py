@@ -24,7 +24,14 @@ ENGINES = ("local", "ray", "slurm", "ssh")
 
 @dataclass
 class CheckpointConfig:
-    """Keeps the last `num_to_keep` checkpoints or, given a score, the best. The latest is always kept too."""
+    """Which checkpoints are kept. The latest is always among them.
+
+    Attributes:
+        num_to_keep: How many to keep: the newest or, given a score, the best. By default all are kept.
+        checkpoint_score_attribute: The metric that ranks them. `val/loss` reaches into a nested dict. Until some
+            checkpoint has this metric, all are kept.
+        checkpoint_score_order: Whether the highest score is the best, or the lowest.
+    """
 
     num_to_keep: int | None = None
     checkpoint_score_attribute: str | None = None
@@ -39,11 +46,17 @@ class CheckpointConfig:
 
 @dataclass
 class FailureConfig:
-    """How often a run restarts from its last checkpoint; -1 means no limit. Pre-emptions are counted apart.
+    """What a run does when something fails or hangs.
 
-    A job that makes no progress is reported after `hang_warning_s`. It counts as failed after `hang_timeout_s`,
-    or when it provably cannot go on. `preemption_grace_s` lets workers run on past a pre-emption's deadline.
-    A host or a network that stops answering, and that nothing can replace, is waited for up to `outage_timeout_s`.
+    Attributes:
+        max_failures: How often the workers are restarted after a failure. -1 means no limit.
+        max_preemption_failures: The same for pre-emptions, which are counted apart.
+        preemption_grace_s: How long workers may run on past a pre-emption's deadline.
+        hang_warning_s: How long a job may make no progress before that is reported.
+        hang_timeout_s: How long it may make none before it counts as failed. Without this, a job is ended only when it
+            provably cannot go on.
+        outage_timeout_s: How long to wait for a host, network or run directory that has stopped answering, and that
+            nothing can replace.
     """
 
     max_failures: int = 0
@@ -67,12 +80,23 @@ class FailureConfig:
 
 @dataclass
 class RunConfig:
-    """Where a run is stored, and on what it runs.
+    """Where a run is stored, and on what it runs. Its run directory is `storage_path/name`.
 
-    The run directory is `storage_path/name`: a folder, a URI such as s3://bucket/runs, or a path in
-    `storage_filesystem`. Without `engine`, Ray is used if `ray.init()` was called or would find a cluster:
-    RAY_ADDRESS is set, or `ray start` was run on this host. Otherwise the workers run in the Slurm allocation, if
-    there is one, or as local processes.
+    Attributes:
+        name: The run's name. A run resumes from the checkpoints of an earlier one of the same name. The default is
+            made from the time.
+        storage_path: A folder, or a URI such as `s3://bucket/runs`. The default is `~/trainwire_results`. Only the
+            process that calls `fit()` needs to reach it.
+        storage_filesystem: A pyarrow file system in which `storage_path` lies.
+        failure_config: Restarts and time limits.
+        checkpoint_config: Which checkpoints are kept.
+        callbacks: Instances of `UserCallback`.
+        worker_runtime_env: Ray's `runtime_env` for the workers. Its `env_vars` apply on every engine. Over SSH,
+            `py_executable` names the hosts' Python, and `uv` or `pip` their requirements, as a file or a list.
+        engine: Where the hosts come from. The default is `ssh` if there are `hosts`, else a Ray cluster that
+            `ray.init()` would find, else the Slurm allocation, else local processes.
+        network: Limits on the interfaces and ports that the job uses.
+        hosts: The hosts to log in to over SSH, as in `"gpu1,gpu2"` or `"gpu[1-8]"`.
     """
 
     name: str | None = None

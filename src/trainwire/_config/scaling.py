@@ -23,9 +23,25 @@ _CONDITION = re.compile(rf"|!?{_LABEL}|!?in\({_LABEL}(, ?{_LABEL})*\)")
 class ScalingConfig:
     """How many workers train, what each is given, and where they go.
 
-    `num_workers=(least, most)` makes the run elastic. `resources_per_worker` defaults to 1 CPU, plus 1 GPU with
-    `use_gpu`; its other keys are `memory`, in bytes, and Ray's custom resources. With `placement_timeout_s`, a
-    run waits that long for room, even on a cluster that shows no sign of growing.
+    Attributes:
+        num_workers: The number of workers, up to 100,000. With `(least, most)` the run is elastic: it takes as many as
+            fit.
+        use_gpu: Whether each worker gets a GPU.
+        resources_per_worker: What each worker reserves. The default is 1 `CPU`, plus 1 `GPU` with `use_gpu`. The other
+            keys are `memory`, in bytes, and Ray's custom resources.
+        placement_strategy: `PACK` uses as few hosts as possible, and `SPREAD` shares the workers out evenly.
+            `STRICT_PACK` needs all workers on one host, and `STRICT_SPREAD` a host for each.
+        accelerator_type: The kind of GPU, as Ray names it, such as `A100`.
+        label_selector: The labels that a Ray node must have. A value is `a`, `!a`, `in(a,b)` or `!in(a,b)`. A list has
+            one selector for each worker, in no particular order of ranks.
+        trainer_resources: Resources that are reserved once, on any host, for no worker.
+        elastic_resize_monitor_interval_s: How often, at most, an elastic run looks for room to grow.
+        use_tpu: Not supported.
+        topology: Not supported.
+        exclude_head: Keeps workers off Ray's head node.
+        workers_per_host: Puts exactly this many workers on each host that is used.
+        placement_timeout_s: How long to wait for room. Unless it is set, a run waits 600 s where room may come, and
+            fails at once where the cluster is too small and shows no sign of growing.
     """
 
     num_workers: int | tuple[int, int] = 1
@@ -63,30 +79,37 @@ class ScalingConfig:
 
     @property
     def elasticity_enabled(self) -> bool:
+        """Whether `num_workers` is a range."""
         return isinstance(self.num_workers, tuple)
 
     @property
     def min_workers(self) -> int:
+        """The fewest workers that the run starts with."""
         return self.num_workers[0] if isinstance(self.num_workers, tuple) else self.num_workers
 
     @property
     def max_workers(self) -> int:
+        """The most workers that the run uses."""
         return self.num_workers[1] if isinstance(self.num_workers, tuple) else self.num_workers
 
     @property
     def num_cpus_per_worker(self) -> float:
+        """The CPUs that each worker reserves."""
         return resources_of(self).get("CPU", 0)
 
     @property
     def num_gpus_per_worker(self) -> float:
+        """The GPUs that each worker reserves."""
         return resources_of(self).get("GPU", 0)
 
     @property
     def additional_resources_per_worker(self) -> dict[str, float]:
+        """What each worker reserves beside CPUs and GPUs."""
         return {name: amount for name, amount in resources_of(self).items() if name not in ("CPU", "GPU")}
 
     @property
     def total_resources(self) -> dict[str, float]:
+        """What the run reserves at its largest, with `trainer_resources`."""
         total = {name: amount * self.max_workers for name, amount in resources_of(self).items()}
         return total | {
             name: total.get(name, 0) + more for name, more in (self.trainer_resources or {}).items() if more

@@ -31,6 +31,7 @@ class Checkpoint:
 
     @property
     def path(self) -> str:
+        """Where the folder is, within `filesystem`."""
         return self._place.path
 
     @property
@@ -40,6 +41,7 @@ class Checkpoint:
 
     @classmethod
     def from_directory(cls, path: str | os.PathLike[str]) -> Checkpoint:
+        """Names a local folder as a checkpoint, to pass to `report()`. Nothing is copied yet."""
         return cls(path)
 
     def to_directory(self, path: str | os.PathLike[str] | None = None) -> str:
@@ -53,7 +55,7 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def as_directory(self) -> Iterator[str]:
-        """The files, to be read and not changed: in place, or downloaded for the time being."""
+        """Gives a `with` block a local folder with the files, downloaded if need be. Do not change them."""
         if self._place.filesystem:
             with tempfile.TemporaryDirectory(prefix="checkpoint_") as folder:
                 yield self.to_directory(folder)
@@ -61,12 +63,14 @@ class Checkpoint:
             yield str(self._folder())
 
     def get_metadata(self) -> dict[str, Any]:
+        """Returns the dict that was stored with the checkpoint, or an empty one."""
         if self._place.filesystem:
             return dict(json.loads(remote.read_bytes(self._place / METADATA_FILE) or "{}"))
         file = self._folder() / METADATA_FILE
         return dict(json.loads(file.read_bytes())) if file.exists() else {}
 
     def set_metadata(self, metadata: dict[str, Any]) -> None:
+        """Stores a dict of plain JSON with the checkpoint, in place of the earlier one."""
         data = json.dumps(metadata).encode()
         if self._place.filesystem:
             remote.write_bytes(self._place / METADATA_FILE, data)
@@ -74,6 +78,7 @@ class Checkpoint:
             write_atomically(self._folder() / METADATA_FILE, data)
 
     def update_metadata(self, metadata: dict[str, Any]) -> None:
+        """Adds to the dict that is stored with the checkpoint."""
         self.set_metadata({**self.get_metadata(), **metadata})
 
     def _folder(self) -> Path:
@@ -116,11 +121,15 @@ class CheckpointConsistencyMode(enum.Enum):
 
 
 class ReportedCheckpointStatus(enum.Enum):
+    """How far a reported checkpoint has come."""
+
     COMMITTED = "COMMITTED"
 
 
 @dataclass
 class ReportedCheckpoint:
+    """A checkpoint that the run keeps, with the metrics that rank 0 reported beside it."""
+
     checkpoint: Checkpoint
     metrics: dict[str, Any]
     status: ReportedCheckpointStatus = ReportedCheckpointStatus.COMMITTED

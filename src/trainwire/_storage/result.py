@@ -29,11 +29,15 @@ _HINT = "Give STORAGE_PATH/NAME, the folder that holds the checkpoints."
 
 @dataclass(kw_only=True)
 class Result:
-    """What `fit()` returns.
+    """The outcome of a run, which `fit()` returns.
 
-    `metrics` are rank 0's at the latest checkpoint or, in a run without one, the last that it reported.
-    `best_checkpoints` lists the kept checkpoints with their metrics, the best or newest last.
-    `return_value` is rank 0's.
+    Attributes:
+        metrics: Rank 0's metrics at the latest checkpoint or, in a run without one, the last that it reported.
+        checkpoint: The latest checkpoint.
+        path: The run directory.
+        error: Why the run failed, in a result that `from_path` opened. `fit()` raises it instead.
+        best_checkpoints: The kept checkpoints with their metrics, the best or newest last.
+        return_value: What the training function returned on rank 0.
     """
 
     metrics: dict[str, Any] | None
@@ -76,6 +80,7 @@ class Result:
         return result_of(store, entries, CheckpointConfig(), last_metrics, error=error)
 
     def get_best_checkpoint(self, metric: str, mode: str) -> Checkpoint | None:
+        """Returns the kept checkpoint with the lowest (`mode="min"`) or highest (`"max"`) value of `metric`."""
         check_choice("get_best_checkpoint(mode={!r})", mode, ("min", "max"))
         if not self.best_checkpoints:
             raise RuntimeError("The run reported no checkpoint.")

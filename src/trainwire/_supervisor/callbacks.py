@@ -17,6 +17,8 @@ from trainwire._storage.checkpoint import Checkpoint
 
 @dataclass(frozen=True)
 class TrainRunContext:
+    """What a callback is told about its run. `local_path` is the run directory, or its local working copy."""
+
     run_id: str
     run_config: RunConfig  # with its name and storage_path filled in
     scaling_config: ScalingConfig
@@ -24,6 +26,7 @@ class TrainRunContext:
     local_path: str = ""  # the run directory; for remote storage, its working copy
 
     def get_run_config(self) -> RunConfig:
+        """Returns `run_config`, with its name and storage path filled in."""
         return self.run_config
 
 

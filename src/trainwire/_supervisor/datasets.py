@@ -58,6 +58,7 @@ class DataConfig:
 
     @staticmethod
     def default_ingest_options() -> Any:
+        """Returns a copy of Ray Data's present execution options, to change and pass as `execution_options`."""
         import ray.data
 
         return copy.deepcopy(ray.data.DataContext.get_current().execution_options)

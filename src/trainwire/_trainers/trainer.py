@@ -88,6 +88,7 @@ class Trainer:
 
     @classmethod
     def can_restore(cls, path: str | os.PathLike[str], storage_filesystem: Any = None) -> bool:
+        """Whether `path` is the directory of a run."""
         return holds_run(open_store(path, storage_filesystem))
 
     @classmethod

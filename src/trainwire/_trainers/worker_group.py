@@ -104,11 +104,13 @@ class WorkerGroup:
         return self._call(range(len(self.workers)), functools.partial(func, *args, **kwargs))
 
     def execute_single(self, worker_index: int, func: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
+        """Runs `func` on the worker of one rank, and returns its result."""
         if self._close.alive and worker_index not in range(len(self.workers)):
             raise ValueError(f"execute_single(worker_index={worker_index!r}): the ranks are 0 to {len(self) - 1}.")
         return self._call([worker_index], functools.partial(func, *args, **kwargs))[0]
 
     def shutdown(self) -> None:
+        """Ends the workers, and frees their hosts."""
         self.workers = []
         self._close()
 

@@ -40,21 +40,27 @@ class TrainContext:
     """This worker's place in the run. Get it from `get_context()`."""
 
     def get_experiment_name(self) -> str:
+        """Returns the run's name."""
         return current_spec("get_experiment_name").run_name
 
     def get_world_size(self) -> int:
+        """Returns the number of workers on all hosts."""
         return current_spec("get_world_size").world_size
 
     def get_world_rank(self) -> int:
+        """Returns this worker's number among all workers, from 0."""
         return current_spec("get_world_rank").rank
 
     def get_local_rank(self) -> int:
+        """Returns this worker's number on its host, from 0."""
         return current_spec("get_local_rank").local_rank
 
     def get_local_world_size(self) -> int:
+        """Returns the number of workers on this host."""
         return current_spec("get_local_world_size").local_world_size
 
     def get_node_rank(self) -> int:
+        """Returns this host's number, from 0."""
         return current_spec("get_node_rank").node_rank
 
     def get_storage(self) -> Storage:
@@ -68,18 +74,21 @@ class TrainContext:
         """The trainer's `metadata`."""
         return dict(current_spec("get_metadata").metadata)
 
-    # Older scripts know a run as a trial.
     def get_trial_name(self) -> str:
+        """Returns the run's name. Older scripts know a run as a trial."""
         return self.get_experiment_name()
 
     def get_trial_id(self) -> str:
+        """Returns the run's name."""
         return self.get_experiment_name()
 
     def get_trial_dir(self) -> str:
+        """Returns the run directory."""
         return current_spec("get_trial_dir").run_path
 
 
 def get_context() -> TrainContext:
+    """Returns this worker's rank, the number of workers, and the like."""
     current_session("get_context")
     return TrainContext()
 

@@ -26,7 +26,7 @@ def call_training_function(function: Callable[[], Any]) -> Any:
 
 
 def outside_worker(caller: str) -> RuntimeError:
-    message = f"{caller}() works only inside a training function, run by a trainer's fit()."
+    message = f"{caller}() works only inside a training function, or in a script under `trainwire run`."
     if "ray.train" in sys.modules:
         message += " If that is Ray's trainer, import the trainer from trainwire.train too."
     return RuntimeError(message)

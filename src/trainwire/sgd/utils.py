@@ -20,8 +20,11 @@ __all__ = [
 ]
 
 BATCH_COUNT = "batch_count"
+"""The key of the number of batches, in a summary."""
 NUM_SAMPLES = "num_samples"
-BATCH_SIZE = "*batch_size"  # in `config`: a batch size that is divided among the workers
+"""The key of the number of samples, in a batch's metrics and in a summary."""
+BATCH_SIZE = "*batch_size"
+"""The key in `config` of a batch size that is divided among the workers."""
 
 _TIMES_KEPT = 10
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -34,15 +37,18 @@ class AverageMeter:
         self.reset()
 
     def reset(self) -> None:
+        """Forgets all values."""
         self.val: Any = 0
         self.sum: Any = 0
         self.count = 0
 
     def update(self, val: Any, n: int = 1) -> None:
+        """Adds `val` with the weight `n`."""
         self.val, self.sum, self.count = val, self.sum + n * val, self.count + n
 
     @property
     def avg(self) -> Any:
+        """The weighted mean, or 0 before the first value."""
         return self.sum / self.count if self.count else 0
 
 
@@ -55,6 +61,7 @@ class AverageMeterCollection:
         self._meters: defaultdict[str, AverageMeter] = defaultdict(AverageMeter)
 
     def update(self, metrics: Mapping[str, Any], n: int = 1) -> None:
+        """Adds the metrics of one batch of `n` samples."""
         self.n += n
         self._batches += 1
         for name in metrics:
@@ -76,14 +83,17 @@ class TimerCollection:
 
     @contextlib.contextmanager
     def record(self, key: str) -> Iterator[None]:
+        """Times a `with` block under the name `key`."""
         start = time.perf_counter()
         yield
         self._seconds[key].append(time.perf_counter() - start)
 
     def reset(self) -> None:
+        """Forgets all times."""
         self._seconds.clear()
 
     def stats(self, mean: bool = True, last: bool = False) -> dict[str, float]:
+        """Returns each section's mean or last time, as `mean_KEY_s` and `last_KEY_s`."""
         means = {f"mean_{key}_s": statistics.fmean(times) for key, times in self._seconds.items() if mean}
         return means | {f"last_{key}_s": times[-1] for key, times in self._seconds.items() if last}
 

@@ -23,6 +23,7 @@ def get_devices() -> list[torch.device]:
 
 
 def get_device() -> torch.device:
+    """Returns this worker's first GPU, or the CPU."""
     current_spec("get_device")
     return get_devices()[0]
 

@@ -37,7 +37,17 @@ class TorchConfig:
 class TorchTrainer(Trainer):
     """Runs a function on each of several workers, which are joined in a `torch.distributed` process group.
 
-    The function takes no argument, or one: `train_loop_config`.
+    Args:
+        train_loop_per_worker: The training function. It takes no argument, or one: `train_loop_config`. It may be a
+            closure, or live in a script or a notebook.
+        train_loop_config: What the function is passed.
+        torch_config: How the process group is made.
+        scaling_config: How many workers there are, and where.
+        run_config: The run's name, storage, restarts and hosts.
+        datasets: Datasets by name, which each worker reads with `get_dataset_shard`.
+        dataset_config: Which of those are split among the workers.
+        metadata: Plain JSON that workers read with `get_context().get_metadata()`.
+        resume_from_checkpoint: What `get_checkpoint()` returns until the run has a checkpoint of its own.
     """
 
     def __init__(

@@ -102,6 +102,7 @@ class TrainingOperator:
         self._registered.validation_loader = self._share_of(validation_loader)
 
     def train_epoch(self, iterator: Iterable[Any], info: dict[str, Any]) -> dict[str, Any]:
+        """Calls `train_batch` for each batch, steps the scheduler, and returns the mean metrics."""
         self._part("model").train()
         meters = AverageMeterCollection()
         for index, batch in enumerate(self._with_progress(iterator, info, meters)):
@@ -126,6 +127,7 @@ class TrainingOperator:
         return {"train_loss": loss.item(), NUM_SAMPLES: len(inputs[0])}
 
     def validate(self, val_iterator: Iterable[Any], info: dict[str, Any]) -> dict[str, Any]:
+        """Calls `validate_batch` for each batch, without gradients, and returns the mean metrics."""
         import torch
 
         self._part("model").eval()

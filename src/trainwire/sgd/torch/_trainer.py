@@ -122,9 +122,11 @@ class TorchTrainer:
         return _reduced(stats) if reduce_results else stats
 
     def apply_all_workers(self, fn: Callable[[], Any]) -> list[Any]:
+        """Calls `fn` on every worker, and returns the results by rank."""
         return self._group.execute(fn)
 
     def apply_all_operators(self, fn: Callable[[TrainingOperator], Any]) -> list[Any]:
+        """Calls `fn` with each worker's operator, and returns the results by rank."""
         return self._each(Runner.apply, fn)
 
     def update_scheduler(self, metric: Any) -> None:

@@ -26,10 +26,12 @@ def data_creator(config: dict[str, Any]) -> tuple[DataLoader[Any], ...]:
 
 
 def model_creator(config: dict[str, Any]) -> torch.nn.Module:
+    """A linear model with one input."""
     return torch.nn.Linear(in_features=1, out_features=config.get("hidden_size", 1))
 
 
 def optimizer_creator(model: torch.nn.Module, config: dict[str, Any]) -> torch.optim.Optimizer:
+    """Plain SGD, at the config's `lr`."""
     return torch.optim.SGD(model.parameters(), config.get("lr", 0.01))
 
 

@@ -5,8 +5,6 @@ import textwrap
 import time
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parent.parent
 JOBS = ROOT / "tests" / "jobs"
 FLAGS = "--nnodes $NNODES --node-rank $NODE_RANK --master-addr $HEAD_ADDR"
@@ -15,6 +13,8 @@ DOCTOR = f"trainwire doctor {FLAGS}"
 
 def require(condition, reason):
     if not condition:
+        import pytest  # scripts/lab runs without it
+
         (pytest.fail if os.environ.get("TRAINWIRE_TESTS_MUST_RUN") else pytest.skip)(reason)
 
 

@@ -54,5 +54,5 @@ def test_the_signatures_differ_only_as_listed():
 
 
 def test_the_docs_name_every_difference():
-    documented = set(re.findall(r"\w+", (ROOT / "docs" / "from-ray.md").read_text()))
+    documented = set(re.findall(r"\w+", (ROOT / "docs" / "ray-differences.md").read_text()))
     assert set(re.findall(r"\w+", " ".join(DIFFERENCES.values()))) - documented == set()

@@ -84,9 +84,12 @@ class Host:
     def start(self, command, **env):
         """`command` is a list, or a line for the shell."""
         words = ["sh", "-ec", command] if isinstance(command, str) else list(map(str, command))
-        enter = _enter(self.pid, "--net", "--uts", "--mount", "--pid", f"--wdns={self.folder}")
-        inherited = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-        return Started([*enter, *words], inherited | self.env | env, self.folder / f"{secrets.token_hex(4)}.log")
+        log = self.folder / f"{secrets.token_hex(4)}.log"
+        return Started([*self._way_in(self.folder), *words], self._environment(env), log)
+
+    def call(self, words, folder, **env):
+        """Runs a command in `folder` on the caller's own terminal, and returns its exit code."""
+        return subprocess.call([*self._way_in(folder), *words], env=self._environment(env))
 
     def run(self, command, **env):
         return self.start(command, **env).wait()
@@ -129,6 +132,13 @@ class Host:
         body = "\n".join(["type filter hook input priority 0;", *always, *rules])
         (self.folder / "rules.nft").write_text(f"table inet guard {{\nchain incoming {{\n{body}\n}}\n}}\n")
         self.sh("nft -f rules.nft")
+
+    def _way_in(self, folder):
+        return _enter(self.pid, "--net", "--uts", "--mount", "--pid", f"--wdns={folder}")
+
+    def _environment(self, more):
+        inherited = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+        return inherited | self.env | more
 
 
 class Lab(contextlib.AbstractContextManager):

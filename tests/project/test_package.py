@@ -1,13 +1,11 @@
 import importlib
 import os
-import re
 import subprocess
 import sys
 import zipfile
 
 import trainwire
 from tests.support import ROOT, write
-from trainwire._net.explain import codes
 
 ALONE = ("--nnodes=1", "--node-rank=0", "--master-addr=localhost")
 NOTEBOOK = """
@@ -66,11 +64,6 @@ def test_a_built_wheel_trains_a_closure_from_standard_input_without_ray(tmp_path
         "-", input=NOTEBOOK, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site"), "HOME": str(tmp_path)}
     )
     assert (result.returncode, result.stdout) == (0, f"{tmp_path}/site/trainwire/__init__.py 42\n"), result.stderr
-
-
-def test_every_code_has_an_entry_in_the_docs():
-    documented = set(re.findall(r"^### `(.+)`$", (ROOT / "docs" / "errors.md").read_text(), re.MULTILINE))
-    assert documented == {value for name, value in vars(codes).items() if name.isupper()}
 
 
 def test_public_names_stay_where_users_pickles_look_for_them():

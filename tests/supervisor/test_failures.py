@@ -66,7 +66,7 @@ def test_a_refused_allocation_is_reported_as_out_of_memory(fit):
 def test_a_kill_that_the_kernel_counted_is_reported_as_out_of_memory(lab):
     # The kernel's counter is stood in for: a real kill needs a cgroup, or the whole machine's memory.
     host = lab.host("node1")
-    host.sh("echo 'oom_kill 7' >vmstat; mount --bind vmstat /proc/vmstat")
+    host.sh("echo 'oom_kill 7' >vmstat; mount --bind vmstat /proc/vmstat; mount -t tmpfs no /sys/fs/cgroup")
     script = """
         import os, pathlib
         from trainwire._trainers.trainer import Trainer

@@ -20,6 +20,7 @@ from trainwire._agent.pool import WorkerPool
 from trainwire._agent.sources import search_path
 from trainwire._agent.transfer import offer_transfer
 from trainwire._agent.tunnels import Tunnels
+from trainwire._agent.usage import UsageSampler
 from trainwire._agent.working_directory import Listing
 from trainwire._net.probe import sockets
 from trainwire._net.probe.prober import Prober
@@ -46,6 +47,8 @@ class HostAgent:
         self._scratch: Path | None = None
         self._pool: WorkerPool | None = None
         self._using_pool = threading.RLock()
+        self._gpus: str | None = None
+        self._usage: UsageSampler | None = None  # while there are workers
         self._store: socket.socket | None = None
         self._reserved: list[socket.socket] = []
         self._tunnels: Tunnels | None = None
@@ -114,6 +117,8 @@ class HostAgent:
         with self._using_pool:
             if self._pool:
                 self._send_events(self._pool.poll())
+            if self._usage and (usage := self._usage.poll()):
+                self._send_events([(None, usage)])
 
     def stop(self) -> None:
         if self._detached:
@@ -157,6 +162,7 @@ class HostAgent:
         env = {"OMP_NUM_THREADS": str(spec.threads), **self._environ, **spec.variables}
         env |= preload_variables(env) if spec.has_port_range else {}
         shares_stdin = spec.is_script and spec.sources is None  # on the driver's own host, as under torchrun
+        self._gpus = env.get("CUDA_VISIBLE_DEVICES")
         self._pool = WorkerPool(self._scratch, spec.preload, path, cwd, env, shares_stdin)
 
     def _reserve_ports(self, count: int, within: PortRange | None) -> list[int]:
@@ -177,12 +183,14 @@ class HostAgent:
         assert self._scratch and self._pool
         job_file(self._scratch).write_bytes(job)
         with self._using_pool:
+            self._usage = UsageSampler(self._gpus)
             for spec in specs:
                 self._pool.fork(pickle.loads(spec), self._store)
                 self._close_store()
 
     def _end_workers(self) -> None:
         with self._using_pool:
+            self._usage = None
             if self._pool:
                 self._send_events(self._pool.end_workers())
         self._prober.close()

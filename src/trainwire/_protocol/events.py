@@ -86,6 +86,20 @@ class Exited(_Record, frozen=True):
     out_of_memory: bool
 
 
+class Usage(_Record, frozen=True):
+    """From a host, and no rank. Rates and shares are means since its last."""
+
+    cpus_busy: float
+    cpus: float
+    memory: int  # bytes
+    memory_limit: int
+    traffic: dict[str, tuple[float, float]] = {}  # by interface that is in use: bytes sent and received a second
+    gpus: int = 0
+    gpus_busy: float | None = None  # the share of time in which a kernel ran, as the mean over the GPUs
+    gpu_memory: int = 0  # of the fullest GPU
+    gpu_memory_limit: int = 0
+
+
 class Share(_Record, frozen=True):
     """A rank's files for a checkpoint: in the run directory already, or else in `folder`, to be fetched."""
 
@@ -153,6 +167,6 @@ class Release(_Record, frozen=True):
 
 
 Message = Loaded | Connected | Reported | Annotated | Heartbeat | Terminated | Asked | Returned | Raised
-Event = Message | Output | Exited
+Event = Message | Output | Exited | Usage
 Order = Answer | Preempting | Interrupt | Terminate | Release
-Heard = list[tuple[int | None, Event]]  # by rank; None is the fork server
+Heard = list[tuple[int | None, Event]]  # by rank; None is the fork server, or the host

@@ -15,6 +15,7 @@ from trainwire._storage.index import Entry
 from trainwire._storage.metrics import numbers_in
 from trainwire._storage.run_directory import STACKS_REQUEST_FILE, RunDirectory
 from trainwire._view.console import Console
+from trainwire._view.usage_log import UsageLog
 
 _LAST_LINES = 15
 _WRITE_EVERY_S = 0.01
@@ -31,6 +32,7 @@ class Recorder:
         self._log = run.log
         self._console = console
         self._score = score
+        self._usage = UsageLog(self.note, 0)
         self._last_lines: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=_LAST_LINES))
         self.lock = threading.RLock()  # the loop holds it around each batch of `record` and `record_report`
         self._error: OSError | None = None
@@ -58,10 +60,15 @@ class Recorder:
         with self.lock:
             if event == "attempt_started":
                 self._last_lines.clear()
+            elif event in ("failure", "run_ended"):
+                self._usage.flush()
             if "text" in fields and event != "stacks":
                 self._console.notify(fields["text"])
             self._log.append(event, None, **fields)
         self._due.set()
+
+    def expect_hosts(self, count: int) -> None:
+        self._usage = UsageLog(self.note, count)
 
     def record_report(self, rank: int, report: events.Reported) -> None:
         self._log.append("report", report.time, rank=rank, report=report.index, metrics=report.metrics)
@@ -76,6 +83,8 @@ class Recorder:
                 if not event.transient:
                     log.append("output", rank=rank, host=host, stream=event.stream, text=event.text)
                     self._last_lines[_speaker(rank, host)].append(event.text)
+            case events.Usage():
+                self._usage.hear(host, event)
             case events.Annotated():
                 self.notify(f"rank {rank} notes {event.text}")
             case events.Loaded():

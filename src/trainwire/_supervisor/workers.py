@@ -41,6 +41,7 @@ class Workers:
         self.report_check = ReportCheck(self.hangs, agents, context.recorder.note, patience_s)
         self.saver.on_row = self.report_check.hear_row
         self._recorder = context.recorder
+        self._recorder.expect_hosts(len(agents.hosts))
         self._is_script = context.job.is_script
         self._pieces_moved = 0
 

@@ -9,6 +9,7 @@ import msgspec
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e18)]
 
 
 def _name_in_log(class_name: str) -> str:
@@ -131,6 +132,41 @@ class Straggler(Event, frozen=True):
 class Stacks(Event, frozen=True):
     text: str
     ranks: list[dict[str, Any]] = []
+
+
+class HostUsage(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Of one host, or with no name, of all."""
+
+    cpus_busy: Amount
+    cpus: Amount
+    memory: Count
+    memory_limit: Count
+    host: str = ""
+    interface: str = ""
+    sent: Amount = 0.0  # bytes a second
+    received: Amount = 0.0
+    gpus: Count = 0
+    gpus_busy: Amount | None = None
+    gpu_memory: Count = 0
+    gpu_memory_limit: Count = 0
+
+    @property
+    def cpu_share(self) -> float:
+        return self.cpus_busy / self.cpus if self.cpus else 0.0
+
+    @property
+    def memory_share(self) -> float:
+        return self.memory / self.memory_limit if self.memory_limit else 0.0
+
+    @property
+    def gpu_memory_share(self) -> float:
+        return self.gpu_memory / self.gpu_memory_limit if self.gpu_memory_limit else 0.0
+
+
+class Usage(Event, frozen=True):
+    count: Count
+    all: HostUsage
+    hosts: tuple[HostUsage, ...]
 
 
 _KNOWN = {_name_in_log(kind.__name__): kind for kind in Event.__subclasses__()}

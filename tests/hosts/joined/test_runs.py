@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 
 import pytest
 import yaml
@@ -244,7 +245,9 @@ def test_the_kubernetes_example_forms_one_run_with_only_the_workers_libraries(la
     (container,) = pod["containers"]
     words = [word.replace("=/runs", "=/mnt/runs") for word in container["args"]]
     for name in ("trainwire", *LIBRARIES):
-        (tmp_path / name).symlink_to(importlib.import_module(name).__path__[0])
+        module = importlib.import_module(name)
+        (place,) = getattr(module, "__path__", [module.__file__])
+        (tmp_path / os.path.basename(place)).symlink_to(place)
     pods = []
     for index, host in enumerate(networks.lan(lab, job["spec"]["completions"])):
         host.etc("hosts", f"{lab.hosts[0].address} {job['metadata']['name']}-0.{pod['subdomain']}")

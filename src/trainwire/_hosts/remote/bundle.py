@@ -12,7 +12,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 # By module: what an agent and its workers import.
-LIBRARIES = {"msgspec": "msgspec>=0.19", "psutil": "psutil>=5.9.4", "cloudpickle": "cloudpickle>=3.0"}
+LIBRARIES = {
+    "msgspec": "msgspec>=0.19",
+    "psutil": "psutil>=5.9.4",
+    "cloudpickle": "cloudpickle>=3.0",
+    "pynvml": "nvidia-ml-py",
+}
+_COMPILED = {"msgspec", "psutil"}
 
 
 @functools.cache
@@ -29,9 +35,11 @@ def packed_package() -> bytes:
 
 
 def packed_libraries(names: Iterable[str], abi: str) -> bytes:
-    """Empty for a host with another Python or processor, since two of them are compiled."""
-    is_alike = abi == sysconfig.get_config_var("EXT_SUFFIX")
-    return _zipped(LIBRARIES.keys() & set(names)) if is_alike else b""
+    """Empty for a host that lacks a compiled one, and has another Python or processor."""
+    wanted = LIBRARIES.keys() & set(names)
+    if wanted & _COMPILED and abi != sysconfig.get_config_var("EXT_SUFFIX"):
+        return b""
+    return _zipped(wanted)
 
 
 def _zipped(packages: Iterable[str]) -> bytes:
@@ -46,6 +54,9 @@ def _zipped(packages: Iterable[str]) -> bytes:
 def _files(package: str) -> Iterator[tuple[str, Path]]:
     spec = importlib.util.find_spec(package)
     assert spec and spec.origin
+    if not spec.submodule_search_locations:
+        yield Path(spec.origin).name, Path(spec.origin)
+        return
     folder = Path(spec.origin).parent
     for path in sorted(folder.rglob("*")):
         if path.is_file() and not {"__pycache__", "tests"} & set(path.relative_to(folder).parts):

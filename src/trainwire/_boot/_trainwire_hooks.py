@@ -6,9 +6,11 @@ the modules here, that file may import only the standard library and its framewo
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 # The address that was chosen for this host.
@@ -23,20 +25,24 @@ def pin_frameworks() -> None:
     files = {name: os.path.join(root, name, "_on_import.py") for name in os.listdir(root)}
     files["torch.distributed"] = os.path.join(_HERE, "_trainwire_torch.py")
     for name, file in files.items():
-        if not os.path.isfile(file):
-            continue
-        if sys.modules.get(name):
-            _pin(sys.modules[name], file)
-        else:
-            sys.meta_path.insert(0, _ImportWatch(name, file))
+        if os.path.isfile(file):
+            when_imported(name, functools.partial(_pin, file=file))
+
+
+def when_imported(name: str, then: Callable[[Any], None]) -> None:
+    """Calls `then` with the module: now if it is imported already, or else right after it has run."""
+    if sys.modules.get(name):
+        then(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _ImportWatch(name, then))
 
 
 class _ImportWatch:
     """It stays until the module is run: libraries look a framework up without importing it, to see if it is there."""
 
-    def __init__(self, name: str, file: str) -> None:
+    def __init__(self, name: str, then: Callable[[Any], None]) -> None:
         self._name = name
-        self._file = file
+        self._then = then
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name != self._name or self not in sys.meta_path:
@@ -47,12 +53,12 @@ class _ImportWatch:
             return spec
         execute = spec.loader.exec_module
 
-        def execute_and_pin(module: Any) -> None:
+        def execute_and_tell(module: Any) -> None:
             execute(module)
             if module.__name__ == name:  # a zip file's modules share one loader
-                _pin(module, self._file)
+                self._then(module)
 
-        spec.loader.exec_module = execute_and_pin
+        spec.loader.exec_module = execute_and_tell
         return spec
 
 

@@ -236,3 +236,8 @@ def count_groups() -> int:
         return len(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map)
     except (KeyError, AttributeError):
         return 0
+
+
+def uses_gpu() -> bool:
+    """It never starts CUDA, and is safe while PyTorch is half imported."""
+    return bool(getattr(sys.modules.get("torch.cuda"), "_initialized", False))

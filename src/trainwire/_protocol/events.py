@@ -46,6 +46,23 @@ class Frame(msgspec.Struct, frozen=True, array_like=True):
     is_users: bool
 
 
+class TimeUse(msgspec.Struct, frozen=True):
+    """How a worker's main thread spent the time since its last heartbeat."""
+
+    seconds: float
+    steps: int = 0  # of an optimizer
+    awake: dict[str, int] = {}  # samples, by activity
+    asleep: dict[str, int] = {}
+    lines: dict[str, int] = {}  # samples, by activity and the user's line
+    running_s: float = 0.0
+    queued_s: float = 0.0  # ready to run, with no CPU free
+    cpu_s: float = 0.0  # of all its threads and child processes
+    busy_threads: int = 1
+    cpus: str = "0"  # those that it may use, as a mask in hexadecimal
+    machine: str = ""  # equal for hosts that share a kernel
+    on_gpu: bool = False
+
+
 class Heartbeat(_Record, frozen=True):
     """Where the worker's main thread is. It comes once a second from any worker that can run Python."""
 
@@ -54,9 +71,17 @@ class Heartbeat(_Record, frozen=True):
     waits_in: str = ""  # the call in which it waits for peers
     still_s: float = 0.0  # how long it has not moved
     blocked_s: float = 0.0  # how long nothing but one of the job's own workers could have woken it
-    samples: int = 0  # looks since the last heartbeat
-    samples_waiting: int = 0
     bytes_stored: int = 0
+    time_use: TimeUse | None = None
+
+
+def heartbeat_from(fields: dict[str, Any]) -> Heartbeat:
+    """From the sampler's plain data. Raises ValueError if that has another form."""
+    in_order = [fields.get(name, default) for name, default in _HEARTBEAT_DEFAULTS.items()]
+    return msgspec.convert(["Heartbeat", *in_order], Heartbeat)
+
+
+_HEARTBEAT_DEFAULTS = msgspec.structs.asdict(Heartbeat())
 
 
 class Terminated(_Record, frozen=True):

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainwire._boot._trainwire_stacks import short_name
 from trainwire._config import check_choice, refuse_if
 from trainwire._errors import PreemptionInfo
 from trainwire._protocol.events import Annotated, Fetch, ListCheckpoints
@@ -25,7 +26,6 @@ from trainwire._storage.paths import Place, local_filesystem
 from trainwire._worker.ray_link import default_to_device
 from trainwire._worker.session import current_session
 from trainwire._worker.specs import WorkerSpec
-from trainwire._worker.stacks import short_name
 
 
 @dataclass(frozen=True)

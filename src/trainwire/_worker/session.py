@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from trainwire._worker.half_converted import outside_worker
-from trainwire._worker.heartbeat import HeartbeatSampler
+from trainwire._worker.heartbeat import HeartbeatSender
 from trainwire._worker.link import Link
 from trainwire._worker.preemption import PreemptionNotice
 from trainwire._worker.reporter import Reporter
@@ -21,7 +21,7 @@ class Session:
         self.preemption = PreemptionNotice(link)
         self.reporter = Reporter(spec, framework, link, self.preemption)
         self.shards: dict[str, Any] = {}
-        self._heartbeat = HeartbeatSampler(spec, framework, link)
+        self._heartbeat = HeartbeatSender(spec, link)
 
     def activate(self) -> int:
         """Returns the id of the listening thread."""

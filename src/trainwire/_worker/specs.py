@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 from trainwire._net.pin import OFF_PROXY, Pin
@@ -125,16 +124,6 @@ class Framework:
         """Whether the error is what a worker sees when another has died."""
         return False
 
-    # These three are called from a thread beside the user's code, and must be quick.
-
     def count_collectives(self) -> int | None:
-        """How many this worker has begun."""
+        """How many this worker has begun. Each report asks, so it must be quick."""
         return None
-
-    def waits_in(self, frame: FrameType) -> str:
-        """The call that waits for peers, if the innermost `frame` is part of one."""
-        return ""
-
-    def talks_only_within_job(self) -> bool:
-        """Whether it is certain that only the job's own workers can end such a wait."""
-        return False

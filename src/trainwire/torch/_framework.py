@@ -6,7 +6,6 @@ import os
 import re
 import sys
 from dataclasses import dataclass
-from types import FrameType
 
 from trainwire._boot._trainwire_hooks import pin_frameworks
 from trainwire._boot._trainwire_torch import count_collectives, count_groups
@@ -22,14 +21,6 @@ _PEER_ERRORS = re.compile(
     r"|ncclRemoteError|remote process exited|NCCL communicator was aborted"
     r"|Timed out waiting \d+ms for (send|recv)|Connection timed out|No route to host"
 )
-_COLLECTIVE = re.compile(r"all_|barrier|broadcast|reduce|gather|scatter|send|recv|monitored_barrier")
-_PEER_WAITS = {
-    "_engine_run_backward": "backward",
-    "_sync_module_states": "DDP",
-    "_distributed_broadcast_coalesced": "DDP",
-    "_verify_param_shape_across_processes": "DDP",
-    "_sync_params_and_buffers": "DDP",
-}
 
 
 @dataclass(frozen=True)
@@ -63,15 +54,6 @@ class Torch(Framework):
     def count_collectives(self) -> int | None:
         count: int | None = count_collectives()
         return count
-
-    def waits_in(self, frame: FrameType) -> str:
-        code = frame.f_code
-        if code.co_filename.endswith("torch/distributed/distributed_c10d.py"):
-            return code.co_name if _COLLECTIVE.match(code.co_name) else ""
-        return _PEER_WAITS.get(code.co_name, "") if "/torch/" in code.co_filename and count_groups() else ""
-
-    def talks_only_within_job(self) -> bool:
-        return count_groups() == 1  # another group may reach outside it, as to an inference server
 
 
 @dataclass(frozen=True)

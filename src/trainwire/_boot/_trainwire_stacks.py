@@ -1,0 +1,63 @@
+"""Python stacks, cut down to the user's frames and the edges of each library call."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sysconfig
+from collections.abc import Sequence
+from types import FrameType
+from typing import NamedTuple
+
+OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_MAX_FRAMES = 24
+
+
+class StackFrame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    is_users: bool
+
+
+def stack_from(frame: FrameType | None) -> list[StackFrame]:
+    """Innermost last."""
+    frames = []
+    while frame:
+        frames.append(stack_frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return trimmed(frames[::-1])
+
+
+def stack_frame(file: str, line: int, function: str) -> StackFrame:
+    return StackFrame(_printable(file), line, function, is_users(file))
+
+
+@functools.lru_cache(maxsize=4096)
+def short_name(file: str) -> str:
+    return os.path.basename(_printable(file))
+
+
+@functools.lru_cache(maxsize=4096)
+def _printable(file: str) -> str:
+    return file.encode(errors="replace").decode()
+
+
+@functools.lru_cache(maxsize=4096)
+def is_users(file: str) -> bool:
+    installed = file.startswith((OUR_FOLDER, "<frozen", sysconfig.get_path("stdlib"))) or "-packages/" in file
+    return not installed
+
+
+def trimmed(frames: Sequence[StackFrame]) -> list[StackFrame]:
+    start = next((index for index, frame in enumerate(frames) if frame.function == "run_worker"), -1) + 1
+    frames = [frame for frame in frames[start:] if not frame.file.startswith("<frozen")]
+    while frames and frames[0].file.startswith(OUR_FOLDER):
+        frames = frames[1:]
+    last = len(frames) - 1
+    kept = [
+        frame
+        for index, frame in enumerate(frames)
+        if frame.is_users or index == 0 or index >= last - 2 or frames[index - 1].is_users
+    ]
+    return kept[-_MAX_FRAMES:]

@@ -178,11 +178,15 @@ def _add_speeds(cluster: Cluster, report: Report) -> Report:
 
 
 def _time(cluster: Cluster, report: Report, due: Sequence[Link]) -> Report:
+    return _with_links(report, time_links(cluster, due))
+
+
+def time_links(cluster: Cluster, due: Sequence[Link]) -> list[Link]:
     timed: list[Link] = []
     for links in plan.in_rounds(due):
         replies = ask(cluster, {link.source: messages.TimeLink(link) for link in links}, messages.Measured)
         timed += [link for reply in replies for link in reply.links]
-    return _with_links(report, timed)
+    return timed
 
 
 def _timed(report: Report) -> list[Link]:

@@ -1,0 +1,1 @@
+"""Where a job's time goes, and what would make it faster."""

@@ -1,0 +1,168 @@
+"""Each thing that can slow a job down, with the share of the time that it costs."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from trainwire._boot._trainwire_activity import CHECKPOINT, COMPUTE, DATA
+from trainwire._diagnosis.slow.cpus import pools_by_rank
+from trainwire._diagnosis.slow.split import Observed, Split
+from trainwire._net.explain.words import count, listing, ranks
+from trainwire._net.timing import TimedLink
+from trainwire._protocol.events import TimeUse
+
+Kind = Literal["fine", "link", "network", "data", "compute", "threads", "checkpoints"]
+
+_FULL = 0.6
+_MISMEASURED = 1.25
+_STARVED = 0.2  # of the time, ready to run with no CPU free
+_FEWER_STEPS = 0.67
+_ENOUGH_STEPS = 8
+
+
+@dataclass(frozen=True)
+class Cause:
+    kind: Kind
+    loss: float
+    text: str
+    fix: str
+    ranks: tuple[int, ...] = ()  # where some ranks hold up the rest
+    is_avoidable: bool = True  # False for what the user has plainly chosen, which is never said unasked
+
+
+def _is_full(link: TimedLink | None, network_share: float) -> bool:
+    """Whether the bytes that moved explain the time spent waiting for the network."""
+    if not (link and link.mbit_in_use):
+        return False
+    return _FULL * network_share <= link.mbit_in_use / link.mbit <= _MISMEASURED
+
+
+class Causes:
+    def __init__(self, observed: Observed, splits: Sequence[Split]) -> None:
+        self._hosts = observed.hosts
+        self._uses = observed.uses
+        self._link = observed.link
+        self._splits = splits
+        self._pools = pools_by_rank(observed.uses)
+
+    def main(self) -> Cause:
+        found = (self._threads(), self._checkpoints(), self._data(), self._slow_ranks(), self._busy_host())
+        own = max(filter(None, (*found, self._fewer_steps())), key=lambda cause: cause.loss)
+        network = self._network()
+        # Where CPUs are short, a collective is slow too, and that is no fault of the network.
+        is_side_effect = network.kind == "network" and own.loss >= _STARVED and own.kind in ("threads", "compute")
+        return own if is_side_effect or own.loss >= network.loss else network
+
+    def _network(self) -> Cause:
+        share, link = self._splits[0].network, self._link
+        if link and _is_full(link, share):
+            text = f"The link between {link.source} and {link.target} is full."
+            return Cause("link", share, text, "Larger batches, or gradient accumulation, send less for each sample.")
+        pool = max(self._pools, key=lambda pool: pool.workers - pool.cpus)
+        if pool.workers > pool.cpus and pool.is_filled_by_job:
+            text = f"The CPUs are oversubscribed: {pool.workers:.0f} workers share {count(pool.cpus, 'CPU')}."
+            return Cause("threads", share, text, "Fewer workers would do as much.", is_avoidable=False)
+        text = "The ranks spend much of each step in collectives, though no link is known to be full."
+        fix = "Give each step more work, with larger batches, or make fewer collectives, such as those for logging."
+        return Cause("network", share, text, fix, is_avoidable=len(set(self._hosts)) > 1)
+
+    def _threads(self) -> Cause | None:
+        rank = max(range(len(self._pools)), key=lambda rank: self._pools[rank].threads - self._pools[rank].cpus)
+        pool, use = self._pools[rank], self._uses[rank]
+        has_surplus = pool.cpus and pool.threads >= 1.5 * max(pool.cpus, pool.workers)
+        if not (has_surplus and (pool.is_filled_by_job or _queued(use) >= _STARVED)):
+            return None
+        split, each = self._splits[rank], max(int(pool.cpus / pool.workers), 1)
+        loss = max((split.compute + split.data) * (1 - pool.cpus / pool.threads), _queued(use))
+        threads = f"{pool.threads:.0f} threads compete for {count(pool.cpus, 'CPU')}"
+        fix = f"Set OMP_NUM_THREADS={each}, and remove any torch.set_num_threads() that asks for more."
+        return Cause("threads", loss, f"The CPUs are oversubscribed: on {self._hosts[rank]}, {threads}.", fix)
+
+    def _checkpoints(self) -> Cause:
+        rank = max(range(len(self._splits)), key=lambda rank: self._splits[rank].checkpoint)
+        share = self._splits[rank].checkpoint
+        text = f"Checkpoints block the step: {self._who([rank])} spends {share:.0%} of its time saving"
+        fix = "Save less often, or in the background, as trainwire.torch.Progress and async_save() do."
+        return Cause("checkpoints", share, f"{text}{self._where(rank, CHECKPOINT)}.", fix)
+
+    def _data(self) -> Cause:
+        shares = [split.data for split in self._splits]
+        slow, excess = _stand_out(shares)
+        worst, fix = slow[0], "Give the DataLoader more workers (num_workers), or keep the data on a faster disk."
+        waits = f"for data {shares[worst]:.0%} of the time{self._where(worst, DATA)}"
+        if excess < shares[worst] / 2:
+            return Cause("data", shares[worst], f"The data loader is too slow: the job waits {waits}.", fix)
+        text = f"{self._slower(slow)}, because of data: rank {worst} waits {waits}."
+        return Cause("data", shares[worst], text, fix, tuple(slow))
+
+    def _slow_ranks(self) -> Cause | None:
+        shares = [split.compute for split in self._splits]
+        slow, excess = _stand_out(shares)
+        worst = slow[0]
+        # A rank that computes less only because it loads or saves more says nothing of this one.
+        loss = min(excess, max(split.peers for split in self._splits) - self._splits[worst].peers)
+        if loss <= 0:
+            return None
+        text = f"{self._slower(slow)}, because of compute: rank {worst} "
+        if self._has_neighbour(worst):
+            return self._neighbour(worst, loss, text, tuple(slow))
+        text += f"computes {shares[worst]:.0%} of the time{self._where(worst, COMPUTE)}, "
+        text += f"and others {shares[worst] - excess:.0%}."
+        return Cause("compute", loss, text, "Share the work out evenly, or see if that host is slower.", tuple(slow))
+
+    def _busy_host(self) -> Cause | None:
+        starved = [rank for rank in range(len(self._uses)) if self._has_neighbour(rank)]
+        if not starved:
+            return None
+        worst = max(starved, key=lambda rank: _queued(self._uses[rank]))
+        loss = _queued(self._uses[worst])
+        if len(starved) == len(self._uses):
+            return self._neighbour(worst, loss, f"The CPUs are oversubscribed: {self._who([worst])} ", ())
+        text = f"{self._slower(starved)}, because of compute: rank {worst} "
+        return self._neighbour(worst, loss, text, (worst, *sorted(set(starved) - {worst})))
+
+    def _fewer_steps(self) -> Cause | None:
+        """For ranks that do not wait for each other."""
+        rates = {rank: use.steps / use.seconds for rank, use in enumerate(self._uses) if use.steps}
+        if len(rates) < 2 or max(use.steps for use in self._uses) < _ENOUGH_STEPS:
+            return None
+        worst = min(rates, key=rates.__getitem__)
+        ratio = rates[worst] / statistics.median(rate for rank, rate in rates.items() if rank != worst)
+        if ratio > _FEWER_STEPS or self._splits[worst].peers + self._splits[worst].network >= _STARVED:
+            return None
+        text = f"{self._slower([worst])}: it makes {ratio:.0%} as many steps."
+        return Cause("compute", 1 - ratio, text, "See if that host is slower, or has more to do.", (worst,))
+
+    def _has_neighbour(self, rank: int) -> bool:
+        pool, use = self._pools[rank], self._uses[rank]
+        return _queued(use) >= _STARVED and use.queued_s >= use.running_s / 2 and not pool.is_filled_by_job
+
+    def _neighbour(self, rank: int, loss: float, subject: str, slow: tuple[int, ...]) -> Cause:
+        text = f"{subject}waits for a CPU {_queued(self._uses[rank]):.0%} of the time."
+        fix = f"Other processes, or a container's CPU limit, take that time. Look with top on {self._hosts[rank]}."
+        return Cause("compute", loss, text, fix, slow)
+
+    def _who(self, group: Sequence[int]) -> str:
+        return f"{ranks(group)} on {listing(list(dict.fromkeys(self._hosts[rank] for rank in sorted(group))))}"
+
+    def _slower(self, group: Sequence[int]) -> str:
+        return f"R{self._who(group)[1:]} {'is' if len(group) == 1 else 'are'} steadily slower than the rest"
+
+    def _where(self, rank: int, activity: str) -> str:
+        prefix = f"{activity} "
+        lines = {line: samples for line, samples in self._uses[rank].lines.items() if line.startswith(prefix)}
+        return f", mostly at {max(lines, key=lines.__getitem__).removeprefix(prefix)}" if lines else ""
+
+
+def _queued(use: TimeUse) -> float:
+    return min(use.queued_s / use.seconds, 1.0)
+
+
+def _stand_out(shares: Sequence[float]) -> tuple[list[int], float]:
+    """The ranks with much more than usual, the worst first, and its excess. Half of all may be slow, as one host's."""
+    ordered = sorted(range(len(shares)), key=shares.__getitem__, reverse=True)
+    usual, most = shares[ordered[3 * len(shares) // 4]], shares[ordered[0]]
+    return [rank for rank in ordered if shares[rank] >= (usual + most) / 2], most - usual

@@ -1,0 +1,139 @@
+"""In a worker of the user's own launcher: tells this host's watcher what the sampler sees, as lines of JSON.
+
+Whatever goes wrong here ends the watching, and never the worker.
+"""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import contextlib
+import json
+import os
+import socket
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from typing import Any
+
+from ._trainwire_hooks import when_imported
+
+WATCHER_VARIABLE = "TRAINWIRE_WATCHER"  # the name of its socket
+# Set by a worker, so that the processes which it starts do not pass for workers too.
+_CLAIM_VARIABLE = "TRAINWIRE_WATCHED"
+_BY_VARIABLES, _BY_GROUP = "variables", "group"
+_SEND_S = 2.0
+_MAX_TRACEBACK = 20_000
+
+_worker: _Worker | None = None
+
+
+def watch_workers() -> None:
+    """A process is a worker once it has imported a framework and has a rank, or once it makes a process group."""
+    if WATCHER_VARIABLE in os.environ and os.environ.get(_CLAIM_VARIABLE) != _BY_GROUP:
+        when_imported("torch.distributed", _watch_torch)
+        for name in ("tensorflow", "jax"):
+            when_imported(name, _watch_other)
+
+
+def _watch_other(_module: Any) -> None:
+    if _CLAIM_VARIABLE not in os.environ and "torch" not in sys.modules:
+        _claim(None, None, _BY_VARIABLES)
+
+
+def _watch_torch(dist: Any) -> None:
+    def update(group: Any) -> None:
+        real(group)
+        if group is not None:
+            _claim(group.rank(), group.size(), _BY_GROUP)
+
+    with contextlib.suppress(AttributeError):
+        real = dist.distributed_c10d._update_default_pg
+        dist.distributed_c10d._update_default_pg = update
+    if _CLAIM_VARIABLE not in os.environ and "LOCAL_RANK" in os.environ:
+        with contextlib.suppress(KeyError, ValueError):
+            _claim(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), _BY_VARIABLES)
+
+
+def _claim(rank: int | None, size: int | None, how: str) -> None:
+    global _worker
+    is_in_child = os.environ.get(_CLAIM_VARIABLE) == _BY_GROUP and not _worker
+    if WATCHER_VARIABLE not in os.environ or is_in_child or threading.current_thread() is not threading.main_thread():
+        return
+    os.environ[_CLAIM_VARIABLE] = how
+    with contextlib.suppress(OSError):
+        _worker = _worker or _Worker(size != 1)
+        _worker.introduce(rank, size)
+
+
+class _Worker:
+    def __init__(self, has_peers: bool) -> None:
+        from ._trainwire_sampler import Sampler
+        from ._trainwire_stacks import allow_dumps
+
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.settimeout(_SEND_S)
+        try:
+            self._socket.connect(f"\0{os.environ[WATCHER_VARIABLE]}")
+        except OSError:
+            self._socket.close()
+            raise
+        # Python closes its sockets on the way out. This copy tells the watcher when the process is really gone.
+        self._lasting_fd = os.dup(self._socket.fileno())
+        with tempfile.TemporaryFile() as file:
+            self._dump_fd = os.dup(file.fileno())
+        allow_dumps(self._dump_fd)
+        self._is_open = True
+        self._place: object = ()
+        self._sending = threading.RLock()
+        self._sampling = threading.Lock()
+        self._sampler = Sampler(has_peers)
+        atexit.register(self._say_goodbye)
+        os.register_at_fork(after_in_child=self._let_go)
+        _thread.start_new_thread(self._keep_sampling, ())
+
+    def introduce(self, rank: int | None, size: int | None) -> None:
+        if (rank, size) != self._place:
+            self._place = (rank, size)
+            self._send("hello", {"rank": rank, "size": size, "dump_fd": self._dump_fd})
+
+    def _keep_sampling(self) -> None:
+        self._send("thread", {"id": threading.get_native_id()})
+        while self._is_open:
+            time.sleep(max(self._sampler.due - time.monotonic(), 0.01))
+            with self._sampling:
+                if self._is_open and (fields := self._sampler.sample(time.monotonic())):
+                    self._send("heartbeat", fields)
+
+    def _say_goodbye(self) -> None:
+        error = getattr(sys, "last_value", None)  # set for an exception that nothing caught
+        if isinstance(error, BaseException):
+            lines = traceback.format_exception(type(error), error, error.__traceback__)
+            self._send("raised", {"summary": lines[-1].strip()[:1000], "traceback": "".join(lines)[-_MAX_TRACEBACK:]})
+        else:
+            self._send("returned", {})
+        if self._is_open:
+            # A sample holds the worker's frames, whose tensors must not be freed while Python shuts down.
+            self._is_open = False
+            self._sampling.acquire(timeout=_SEND_S)
+
+    def _send(self, kind: str, fields: dict[str, Any]) -> None:
+        if not self._is_open:
+            return
+        line = json.dumps([kind, fields]).encode() + b"\n"
+        with self._sending:
+            try:
+                self._socket.sendall(line, socket.MSG_NOSIGNAL)
+            except OSError:
+                self._is_open = False
+                with contextlib.suppress(OSError):
+                    self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _let_go(self) -> None:
+        global _worker
+        if _worker is self:
+            _worker, self._is_open = None, False
+            self._socket.close()
+            os.close(self._lasting_fd)

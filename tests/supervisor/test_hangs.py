@@ -3,7 +3,6 @@ import inspect
 import os
 import signal
 import time
-from collections import Counter
 
 import pytest
 
@@ -11,8 +10,6 @@ import trainwire
 from tests.loops import attempt, rank
 from tests.support import events_of
 from trainwire import FailureConfig, WorkerGroupError
-from trainwire._protocol.events import Heartbeat
-from trainwire._supervisor.health.pace import Pace
 
 HOST = os.uname().nodename
 
@@ -79,23 +76,6 @@ def test_a_pause_is_only_warned_of_but_a_job_that_cannot_go_on_ends(fit, tmp_pat
     with pytest.raises(WorkerGroupError, match=f"^The job cannot go on.*{HANGS['returns']}"):
         fit(train, 3, run={"failure_config": FailureConfig(hang_warning_s=3)})
     assert HANGS["sleeps"] in events_of(tmp_path / "run", "stall")[0]["text"]
-
-
-def test_the_rank_that_the_others_wait_for_is_named_once_it_is_steady():
-    def window(waiting):
-        for second in range(12):
-            for one, samples in enumerate(waiting):
-                pace.hear_heartbeat(one, Heartbeat(collectives=second, samples=4, samples_waiting=samples))
-        return (slow := pace.end_window(Counter())) and slow.rank
-
-    pace = Pace()
-    assert [window(waiting) for waiting in ([3, 0, 3], [2, 2, 2], [3, 0, 3], [3, 0, 3], [3, 0, 3])] == [
-        None,
-        None,
-        None,
-        1,
-        None,
-    ]
 
 
 @pytest.mark.slow

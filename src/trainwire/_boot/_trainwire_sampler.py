@@ -42,7 +42,8 @@ class Sampler:
         self._asleep: Counter[str] = Counter()
         self._lines: Counter[str] = Counter()
         self._steps: dict[int, int] = {}  # by optimizer
-        when_imported("torch", self._count_steps)
+        # PyTorch itself may be half imported now.
+        when_imported("torch.optim", lambda _: when_imported("torch.compiler", self._count_steps))
 
     def sample(self, now: float, own_wait: str = "", own_bytes: int = 0) -> dict[str, Any] | None:
         """Call it when `due`. Once a second, it returns the fields of a `Heartbeat`.
@@ -70,14 +71,14 @@ class Sampler:
         self._sent_at = now
         return fields
 
-    def _count_steps(self, torch: Any) -> None:
+    def _count_steps(self, compiler: Any) -> None:
         def count(optimizer: object, *_: object) -> None:
             # In a compiled step, a changing number would have PyTorch compile it again and again.
             if not is_compiling():
                 self._steps[id(optimizer)] = self._steps.get(id(optimizer), 0) + 1
 
         with contextlib.suppress(AttributeError, KeyError):  # then a report counts as a step
-            is_compiling = torch.compiler.is_compiling
+            is_compiling = compiler.is_compiling
             sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(count)
 
     def _note_movement(self, frame: FrameType, collectives: int | None, now: float) -> None:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import faulthandler
 import functools
 import os
+import signal
 import sysconfig
 from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
 OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+# Not SIGUSR1 or SIGUSR2, which Slurm and Lightning use.
+DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGURG + 3) - 3
 _MAX_FRAMES = 24
 
 
@@ -27,6 +31,11 @@ def stack_from(frame: FrameType | None) -> list[StackFrame]:
         frames.append(stack_frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
         frame = frame.f_back
     return trimmed(frames[::-1])
+
+
+def allow_dumps(fd: int) -> None:
+    """The handler is in C, so it runs even while another thread holds the GIL."""
+    faulthandler.register(DUMP_SIGNAL, fd, all_threads=True)
 
 
 def stack_frame(file: str, line: int, function: str) -> StackFrame:

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import glob
 import os
+import re
 import socket
 import sys
 import threading
@@ -23,6 +24,12 @@ GLOO_VARIABLE = "TRAINWIRE_GLOO_PIN"
 # What to say if the first group has not formed in time, on a network that works one way only.
 DOUBT_VARIABLE = "TRAINWIRE_DOUBT"
 ONE_WAY_DEADLINE_S = 10.0
+# What a worker sees when another has died.
+PEER_ERRORS = re.compile(
+    r"Connection (closed|reset) by peer|Broken pipe|Read error|Connection was likely closed"
+    r"|ncclRemoteError|remote process exited|NCCL communicator was aborted"
+    r"|Timed out waiting \d+ms for (send|recv)|Connection timed out|No route to host"
+)
 
 _NAMELESS_IP = "127.116.119.1"  # on loopback, and in no hosts file
 _OWN_NAME_S = 0.1

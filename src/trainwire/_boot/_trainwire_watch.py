@@ -32,7 +32,7 @@ _worker: _Worker | None = None
 
 def watch_workers() -> None:
     """A process is a worker once it has imported a framework and has a rank, or once it makes a process group."""
-    if WATCHER_VARIABLE in os.environ and os.environ.get(_CLAIM_VARIABLE) != _BY_GROUP:
+    if os.environ.get(_CLAIM_VARIABLE) != _BY_GROUP:
         when_imported("torch.distributed", _watch_torch)
         for name in ("tensorflow", "jax"):
             when_imported(name, _watch_other)
@@ -65,7 +65,7 @@ def _claim(rank: int | None, size: int | None, how: str) -> None:
     os.environ[_CLAIM_VARIABLE] = how
     with contextlib.suppress(OSError):
         _worker = _worker or _Worker(size != 1)
-        _worker.introduce(rank, size)
+        _worker.introduce(rank, size, has_group=how == _BY_GROUP)
 
 
 class _Worker:
@@ -94,10 +94,10 @@ class _Worker:
         os.register_at_fork(after_in_child=self._let_go)
         _thread.start_new_thread(self._keep_sampling, ())
 
-    def introduce(self, rank: int | None, size: int | None) -> None:
+    def introduce(self, rank: int | None, size: int | None, has_group: bool) -> None:
         if (rank, size) != self._place:
             self._place = (rank, size)
-            self._send("hello", {"rank": rank, "size": size, "dump_fd": self._dump_fd})
+            self._send("hello", {"rank": rank, "size": size, "has_group": has_group, "dump_fd": self._dump_fd})
 
     def _keep_sampling(self) -> None:
         self._send("thread", {"id": threading.get_native_id()})

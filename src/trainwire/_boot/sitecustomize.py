@@ -3,13 +3,21 @@
 import importlib
 import os
 import sys
+import types
+
+_PACKAGE = "_trainwire_boot"
 
 
 def _start() -> None:
-    importlib.import_module("_trainwire_hooks").pin_frameworks()
+    # As a package under a name of its own, since this Python may have another trainwire, or none.
+    here = os.path.dirname(os.path.abspath(__file__))
+    package = sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
+    package.__path__ = [here]
+    importlib.import_module(f"{_PACKAGE}._trainwire_hooks").pin_frameworks()
+    if "TRAINWIRE_WATCHER" in os.environ:
+        importlib.import_module(f"{_PACKAGE}._trainwire_watch").watch_workers()
 
     # Step aside, and let the sitecustomize that this one hides have its turn.
-    here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     ours = sys.modules.pop(__name__)
     try:

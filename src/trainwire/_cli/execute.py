@@ -6,9 +6,19 @@ accelerate or deepspeed command, or from the variables of Slurm, MPI, PBS, LSF, 
 from __future__ import annotations
 
 import argparse
+import functools
+import sys
 
-from trainwire._cli.common import add_host_options, add_network_options, command_words, flags_of, network_config, notify
-from trainwire._config import RENDEZVOUS_TIMEOUT_S
+from trainwire._cli.common import (
+    add_host_options,
+    add_network_options,
+    command_words,
+    flags_of,
+    network_config,
+    notify,
+    seconds,
+)
+from trainwire._config import RENDEZVOUS_TIMEOUT_S, FailureConfig, RunConfig
 
 NAME = "exec"
 HELP = "keep your own launcher, and have trainwire choose its network"
@@ -18,6 +28,18 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- COMMAND [ARGUMENT ...]"
     add_host_options(parser, RENDEZVOUS_TIMEOUT_S)
     add_network_options(parser)
+    watching = parser.add_argument_group("watching")
+    watching.add_argument("--name", help="a name for the run (default: made from the time)")
+    watching.add_argument(
+        "--storage-path", metavar="DIR", help="where the first host keeps the run (default: ~/trainwire_results)"
+    )
+    watching.add_argument(
+        "--hang-timeout",
+        type=seconds,
+        metavar="SECONDS",
+        help="kill the workers after this long without progress (default: only say why)",
+    )
+    watching.add_argument("--no-watch", action="store_true", help="give no verdicts, and keep no run directory")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.set_defaults(run=run)
 
@@ -25,16 +47,30 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from trainwire._rendezvous.hold import Wishes
     from trainwire._rendezvous.pinning import exec_command
+    from trainwire._watch.start import start_watcher
 
     if not (command := command_words(arguments.command)):
         raise ValueError("give a command, as in: trainwire exec -- torchrun ... train.py")
+    if arguments.no_watch and arguments.hang_timeout:
+        raise ValueError("--hang-timeout needs the watcher, which --no-watch turns off")
+    limits = FailureConfig(hang_timeout_s=arguments.hang_timeout)
+    config = RunConfig(arguments.name, arguments.storage_path, failure_config=limits)
+    is_watched = sys.platform == "linux" and not arguments.no_watch
     try:
         exec_command(
             command,
             flags_of(arguments),
             Wishes(arguments.backend, network_config(arguments), arguments.timeout),
             notify,
+            functools.partial(start_watcher, config, notify) if is_watched else None,
+            _watch_options(arguments),
         )
     except OSError as error:
         notify(str(error))
         return 127 if isinstance(error, FileNotFoundError) else 126
+
+
+def _watch_options(arguments: argparse.Namespace) -> list[str]:
+    given = {"name": arguments.name, "storage-path": arguments.storage_path, "hang-timeout": arguments.hang_timeout}
+    options = [f"--{name}={value}" for name, value in given.items() if value]
+    return ["--no-watch"] if arguments.no_watch else options

@@ -6,6 +6,7 @@ import secrets
 
 from trainwire._net import messages, plan
 from trainwire._net.choose import Choice
+from trainwire._net.explain.words import Names, listing
 from trainwire._net.report import Link, Report
 from trainwire._net.survey import Cluster, ask
 
@@ -31,3 +32,7 @@ def broken_links(cluster: Cluster, report: Report, choice: Choice) -> list[Link]
     cluster.exchange(dict.fromkeys(hosts, messages.StopListening()))
     working = {(link.source, link.target, link.ip) for reply in replies for link in reply.links if link.ok}
     return [link for link in used if (link.source, link.target, link.ip) not in working]
+
+
+def describe_broken(links: list[Link], names: Names) -> str:
+    return listing([f"{names[link.source]} no longer reaches {names[link.target]} at {link.ip}" for link in links])

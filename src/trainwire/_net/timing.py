@@ -53,7 +53,9 @@ def _ends(link: Link) -> frozenset[str]:
 def _time(cluster: Cluster, report: Report, due: list[Link]) -> list[Link]:
     seed, ips = secrets.randbits(16), {link.target: (link.ip,) for link in due}
     listen = {
-        host: messages.Listen(host, ips.get(host, ()), plan.ports_to_probe(report.hosts[host], report.backend, seed)[:1])
+        host: messages.Listen(
+            host, ips.get(host, ()), plan.ports_to_probe(report.hosts[host], report.backend, seed)[:1]
+        )
         for host in range(len(report.hosts))
     }
     listening = ask(cluster, listen, messages.Listening)

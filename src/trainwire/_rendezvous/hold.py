@@ -22,6 +22,7 @@ from trainwire._net.report import Backend, Record, Report
 from trainwire._net.settings import PORTS_VARIABLE, forwarded_variables, own_settings
 from trainwire._net.survey import survey
 from trainwire._rendezvous.calling import listen_for_calls
+from trainwire._rendezvous.kept import KeptOpen
 from trainwire._rendezvous.leader import Leader, lead_rendezvous
 from trainwire._rendezvous.member import attend
 
@@ -51,7 +52,9 @@ def launch_environ(network: NetworkConfig) -> dict[str, str]:
     return {**os.environ, **({PORTS_VARIABLE: f"{ports[0]}-{ports[1]}"} if ports else {})}
 
 
-def hold_rendezvous(job: LaunchedJob, wishes: Wishes, purpose: str, lead: Lead, notify: Notify) -> bytes:
+def hold_rendezvous(
+    job: LaunchedJob, wishes: Wishes, purpose: str, lead: Lead, notify: Notify, kept: KeptOpen | None = None
+) -> bytes:
     """`lead` runs on rank 0, and gets each rank's purpose. Returns this rank's share of its answers."""
     forwarded_variables(os.environ)  # refuses a malformed setting before any host is kept waiting
     given = wishes.network._settings()
@@ -63,7 +66,7 @@ def hold_rendezvous(job: LaunchedJob, wishes: Wishes, purpose: str, lead: Lead, 
     terms, listener = _lead_if_due(terms, notify) if terms.rank == ANY_RANK else (terms, None)
     if terms.rank:
         with contextlib.suppress(LeaderIsHereError):
-            return attend(terms, notify, may_be_leader=has_range and terms.rank == ANY_RANK)
+            return attend(terms, notify, may_be_leader=has_range and terms.rank == ANY_RANK, kept=kept)
         terms = replace(terms, rank=0)
 
     with lead_rendezvous(terms, notify, listener) as leader:

@@ -19,6 +19,7 @@ from trainwire._net.survey import REPLY_DEADLINE_S, Contact
 from trainwire._rendezvous.admission import Admission, Member, tell
 from trainwire._rendezvous.calling import listen_for_calls
 from trainwire._rendezvous.channel import Aborted, Conclusion, Frame, HostError, Welcome, probe_secret
+from trainwire._rendezvous.kept import KeptOpen
 
 
 @contextlib.contextmanager
@@ -67,6 +68,10 @@ class Leader:
             return await asyncio.gather(*asks)
 
         return dict(zip(requests, self._loop.run(ask_all()), strict=True))
+
+    def keep_open(self, kept: KeptOpen) -> None:
+        kept.sockets = [self._members[ranks[0]].channel.sock.dup() for ranks in self.ranks_of_host[1:]]
+        kept.secret = self._prober.secret
 
     def conclude(self, payloads: Sequence[bytes]) -> bytes:
         """Sends each rank its payload, and returns rank 0's."""

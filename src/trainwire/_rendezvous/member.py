@@ -31,11 +31,12 @@ from trainwire._rendezvous.channel import (
     Welcome,
     probe_secret,
 )
+from trainwire._rendezvous.kept import KeptOpen
 
 _SILENCE_S = 3 * REPLY_DEADLINE_S
 
 
-def attend(terms: Terms, notify: Notify, may_be_leader: bool = False) -> bytes:
+def attend(terms: Terms, notify: Notify, may_be_leader: bool = False, kept: KeptOpen | None = None) -> bytes:
     """Takes part until the leader concludes, and returns its payload. Raises RendezvousError.
 
     `may_be_leader`: behind NAT, a host learns that the rendezvous is its own only from who calls it.
@@ -43,7 +44,7 @@ def attend(terms: Terms, notify: Notify, may_be_leader: bool = False) -> bytes:
     with contextlib.closing(BackgroundLoop()) as loop:
         channel = loop.run(_find_leader(terms, notify, may_be_leader))
         try:
-            return _take_part(terms, loop, channel, notify)
+            return _take_part(terms, loop, channel, notify, kept)
         except OSError as error:
             raise failure(
                 codes.HOST_MISSING,
@@ -121,7 +122,7 @@ async def _dial_leader(terms: Terms, notify: Notify) -> Channel:
         await asyncio.sleep(min(0.01 + waited / 20, 0.5))
 
 
-def _take_part(terms: Terms, loop: BackgroundLoop, channel: Channel, notify: Notify) -> bytes:
+def _take_part(terms: Terms, loop: BackgroundLoop, channel: Channel, notify: Notify, kept: KeptOpen | None) -> bytes:
     loop.run(channel.send(introduce(terms, channel.peer_ip)))
     with contextlib.ExitStack() as cleanup:
         prober = None
@@ -134,7 +135,10 @@ def _take_part(terms: Terms, loop: BackgroundLoop, channel: Channel, notify: Not
             if isinstance(frame, Waiting):
                 notify(printable(frame.text))
             elif isinstance(frame, Welcome):
-                prober = cleanup.enter_context(contextlib.closing(Prober(probe_secret(terms.secret, frame.seed))))
+                secret = probe_secret(terms.secret, frame.seed)
+                prober = cleanup.enter_context(contextlib.closing(Prober(secret)))
+                if kept:
+                    kept.sockets, kept.secret = [channel.sock.dup()], secret
             elif isinstance(frame, messages.Request) and prober:
                 loop.run(channel.send(_handle(terms, prober, frame)))
             else:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import secrets
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Annotated
 
 import msgspec
 
@@ -26,7 +28,9 @@ from trainwire._net.probe.sockets import route_source
 from trainwire._net.report import Record, Report, parse_ip
 from trainwire._net.settings import read_settings
 from trainwire._net.survey import ask
+from trainwire._net.timing import slowest_link
 from trainwire._rendezvous.hold import TRAIN, Wishes, hold_rendezvous, tensorflow_ports
+from trainwire._rendezvous.kept import KeptOpen
 from trainwire._rendezvous.leader import Leader
 
 # TF_CONFIG for more would not fit the 128 KiB that Linux allows one variable.
@@ -42,10 +46,12 @@ class Outcome(Record, frozen=True):
     lines: tuple[str, ...] = ()
     error: str = ""  # with a placing: what to say if the job then fails to start
     code: str = ""
+    watcher: Annotated[str, msgspec.Meta(pattern=r"^[\w-]{0,64}$")] = ""  # the name of its socket on this host
+    starts_watcher: bool = False
 
 
-def meet(job: LaunchedJob, wishes: Wishes, notify: Notify) -> Outcome:
-    """Raises NetworkError, with the same text on every host."""
+def meet(job: LaunchedJob, wishes: Wishes, notify: Notify, kept: KeptOpen | None = None) -> Outcome:
+    """Raises NetworkError, with the same text on every host. To have the job watched, give `kept` to be filled in."""
     if job.notice:
         notify(job.notice)
     if job.alone:
@@ -54,10 +60,16 @@ def meet(job: LaunchedJob, wishes: Wishes, notify: Notify) -> Outcome:
     def lead(leader: Leader, report: Report, purposes: Sequence[str]) -> list[bytes]:
         if len(leader.joins) == 1 < job.terms.size:  # loopback would shut out the hosts that join later
             return [msgspec.msgpack.encode(_unmeasured(job.terms, wishes, 0, "no other host has come yet"))]
-        return [msgspec.msgpack.encode(outcome) for outcome in _outcomes(leader, job, judge(report))]
+        verdict = judge(report)
+        outcomes = _outcomes(leader, job, verdict)
+        if kept and verdict.choice:
+            leader.keep_open(kept)
+            kept.verdict, kept.link = verdict, slowest_link(leader, report, verdict.choice, {})
+            outcomes = _with_watchers(leader, outcomes)
+        return [msgspec.msgpack.encode(outcome) for outcome in outcomes]
 
     try:
-        outcome = msgspec.msgpack.decode(hold_rendezvous(job, wishes, TRAIN, lead, notify), type=Outcome)
+        outcome = msgspec.msgpack.decode(hold_rendezvous(job, wishes, TRAIN, lead, notify, kept), type=Outcome)
     except AlreadyRunningError:
         outcome = _unmeasured(job.terms, wishes, 1, "the job is running already")
     except RendezvousError as error:
@@ -67,6 +79,16 @@ def meet(job: LaunchedJob, wishes: Wishes, notify: Notify) -> Outcome:
     for line in outcome.lines:
         notify(line)
     return outcome
+
+
+def _with_watchers(leader: Leader, outcomes: Sequence[Outcome]) -> list[Outcome]:
+    token = secrets.token_hex(8)
+    return [
+        msgspec.structs.replace(
+            outcome, watcher=f"trainwire-{token}-{host}", starts_watcher=rank == leader.ranks_of_host[host][0]
+        )
+        for rank, (outcome, host) in enumerate(zip(outcomes, leader.host_of_rank, strict=True))
+    ]
 
 
 def _unmeasured(terms: Terms, wishes: Wishes, rank: int, because: str) -> Outcome:

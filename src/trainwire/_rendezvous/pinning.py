@@ -6,12 +6,13 @@ import os
 import shutil
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from msgspec.structs import replace
 
 from trainwire._boot._trainwire_hooks import pin_frameworks
+from trainwire._boot._trainwire_watch import WATCHER_VARIABLE
 from trainwire._launchers.deepspeed import through_exec
 from trainwire._launchers.discover import discover
 from trainwire._launchers.job import LaunchedJob, UnmeasurableError
@@ -22,6 +23,7 @@ from trainwire._net.pin import OFF_PROXY
 from trainwire._net.settings import forwarded_variables
 from trainwire._ports import obey_rules
 from trainwire._rendezvous.hold import Wishes, launch_environ
+from trainwire._rendezvous.kept import KeptOpen
 from trainwire._rendezvous.outcome import Outcome, meet
 from trainwire._worker.inheritance import DONE_VARIABLE, inherited_variables
 
@@ -31,12 +33,14 @@ def exec_command(
     flags: Flags,
     wishes: Wishes,
     notify: Notify,
+    start_watcher: Callable[[KeptOpen], None] | None = None,
+    watch_options: Sequence[str] = (),
 ) -> NoReturn:
     """Becomes the command. Raises FileNotFoundError before any host is kept waiting for one that is not there."""
     if not shutil.which(command[0]):
         raise FileNotFoundError(f"{command[0]}: command not found, or not executable")
     try:
-        if flags.nnodes is None and (words := _for_each_worker(command, flags, wishes, notify)):
+        if flags.nnodes is None and (words := _for_each_worker(command, flags, wishes, notify, watch_options)):
             _become(words, {})
         job = discover(flags, command, launch_environ(wishes.network))
     except UnmeasurableError as error:
@@ -48,9 +52,16 @@ def exec_command(
             "mpirun. Pass --nnodes, --node-rank and --master-addr. If the script sets TF_CONFIG or RANK itself, "
             "call trainwire.connect() in it after that, and leave trainwire exec out."
         )
-    outcome = meet(job, wishes, notify)
+    kept = KeptOpen()
+    outcome = meet(job, wishes, notify, kept if start_watcher else None)
     assert outcome.placing
-    _become(job.command(outcome.placing) if job.command else command, _variables(job, outcome))
+    variables = _variables(job, outcome)
+    if start_watcher and outcome.watcher:
+        variables[WATCHER_VARIABLE] = kept.watcher = outcome.watcher
+        kept.place = (outcome.placing.rank, outcome.placing.size)
+        if outcome.starts_watcher:
+            start_watcher(kept)
+    _become(job.command(outcome.placing) if job.command else command, variables)
 
 
 def _become(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
@@ -61,7 +72,9 @@ def _become(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
     os.execvpe(command[0], list(command), {**os.environ, **variables})
 
 
-def _for_each_worker(command: Sequence[str], flags: Flags, wishes: Wishes, notify: Notify) -> list[str] | None:
+def _for_each_worker(
+    command: Sequence[str], flags: Flags, wishes: Wishes, notify: Notify, more: Sequence[str]
+) -> list[str] | None:
     """deepspeed may start the other hosts itself, so its workers meet in place of this process."""
     given = wishes.network._settings()
     values = {
@@ -77,7 +90,7 @@ def _for_each_worker(command: Sequence[str], flags: Flags, wishes: Wishes, notif
     options = [f"--{name}={value}" for name, value in values.items() if value]
     # Not Gloo's and NCCL's variables: deepspeed decides which of those reach the other hosts.
     ours = {name: value for name, value in forwarded_variables(os.environ).items() if name.startswith("TRAINWIRE")}
-    words = through_exec(command, options, ours)
+    words = through_exec(command, [*options, *more], ours)
     if words and os.environ.get(SECRET_VARIABLE) and "--no_ssh" not in words:
         notify(f"deepspeed does not pass {SECRET_VARIABLE} on to other hosts; set it in each host's own login")
     return words

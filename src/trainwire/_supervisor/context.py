@@ -11,6 +11,7 @@ from trainwire._config import RunConfig
 from trainwire._errors import ControllerError
 from trainwire._hosts.provider import HostProvider
 from trainwire._hosts.select import EngineChoice
+from trainwire._net.timing import Speeds
 from trainwire._storage.checkpoint import Checkpoint
 from trainwire._storage.run_directory import RunDirectory
 from trainwire._supervisor.callbacks import TrainRunContext
@@ -42,6 +43,8 @@ class RunContext:
     public: TrainRunContext  # what callbacks are given
     run: RunDirectory
     recorder: Recorder
+    link_speeds: Speeds = field(default_factory=dict)
+    slow_causes_told: set[str] = field(default_factory=set)
 
     @property
     def config(self) -> RunConfig:

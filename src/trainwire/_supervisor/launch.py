@@ -23,6 +23,7 @@ from trainwire._net.report import endpoint
 from trainwire._net.saved import to_json
 from trainwire._net.settings import PORTS_VARIABLE
 from trainwire._net.survey import survey
+from trainwire._net.timing import TimedLink, slowest_link
 from trainwire._protocol import requests
 from trainwire._storage.index import Entry
 from trainwire._storage.run_directory import LOG_FILE, NETWORK_FILE
@@ -41,6 +42,7 @@ class Launch:
     def __init__(self, context: RunContext, agents: Agents, transfer: FileTransfer, attempt: int) -> None:
         self.staging = context.run.staging / f"attempt{attempt}"
         self.verdict: Verdict | None = None
+        self.slowest_link: TimedLink | None = None
         self._may_send_directly = False
         self._carries_files = True
         self._is_over_ssh = False
@@ -82,6 +84,7 @@ class Launch:
         self._notify(f"{workers} on {hosts}, {describe_choice(verdict.report, verdict.choice)}")
         for warning in verdict.warnings():
             self._notify(warning)
+        self.slowest_link = slowest_link(self._agents, verdict.report, verdict.choice, self._context.link_speeds)
         return Measured(verdict.error() if verdict.choice.one_way else None)
 
     def measure(self) -> Verdict:

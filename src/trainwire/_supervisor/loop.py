@@ -201,6 +201,7 @@ class Supervisor:
 
         workers = self.workers
         workers.agents.cancel()
+        workers.speed.finish(self.state.now)
         for index, host in enumerate(workers.agents.hosts):
             self._await(host.agent.call(EndWorkers()), functools.partial(finish, index))
         self._launching.submit(workers.launch.close)

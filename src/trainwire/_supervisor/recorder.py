@@ -56,13 +56,13 @@ class Recorder:
         self.note("notice", text=text)
 
     def note(self, event: str, /, **fields: Any) -> None:
-        """Its `text` is said on the terminal too, but for the full stacks."""
+        """Its `text` is said on the terminal too, but for the full stacks and the running figures."""
         with self.lock:
             if event == "attempt_started":
                 self._last_lines.clear()
             elif event in ("failure", "run_ended"):
                 self._usage.flush()
-            if "text" in fields and event != "stacks":
+            if "text" in fields and event not in ("stacks", "steps"):
                 self._console.notify(fields["text"])
             self._log.append(event, None, **fields)
         self._due.set()

@@ -15,6 +15,7 @@ from trainwire._supervisor.checkpoints.saver import CheckpointSaver
 from trainwire._supervisor.checkpoints.transfer import FileTransfer
 from trainwire._supervisor.context import RunContext
 from trainwire._supervisor.health.reports import ReportCheck
+from trainwire._supervisor.health.speed import SpeedWatch
 from trainwire._supervisor.health.supervised import supervised_detector
 from trainwire._supervisor.launch import Launch
 from trainwire._supervisor.lifecycle import messages as m
@@ -37,6 +38,8 @@ class Workers:
         self.saver = CheckpointSaver(context, agents, self._transfer, self.launch.staging, wake)
         self.requests = WorkerRequests(agents, self._transfer, context.run.checkpoints, wake)
         self.hangs = supervised_detector(context, agents, spawn, post)
+        hosts = [agents.names[host] for host in agents.host_of_rank]
+        self.speed = SpeedWatch(hosts, context.recorder.note, context.slow_causes_told)
         patience_s = context.config.failure_config.hang_warning_s
         self.report_check = ReportCheck(self.hangs, agents, context.recorder.note, patience_s)
         self.saver.on_row = self.report_check.hear_row
@@ -52,6 +55,7 @@ class Workers:
                 if type(event) is events.Reported and rank is not None:  # by far the most frequent
                     self._recorder.record_report(rank, event)
                     self.hangs.hear_report(rank)
+                    self.speed.hear_report(rank)
                     self.saver.add(rank, event)
                 elif not (is_stopping and isinstance(event, events.Raised | events.Exited)):
                     yield from self._hear(rank, self.agents.names[host], event)
@@ -89,10 +93,14 @@ class Workers:
         self._recorder.record(rank, host, event)
         if isinstance(event, events.Raised | events.Exited):
             yield m.WorkerEnded(self.failure(rank, host, event))
+        if isinstance(event, events.Usage):
+            self.speed.hear_usage(host, event, self.hangs.now)
         if rank is None:
             return
         self.hangs.hear(rank, event)
         match event:
+            case events.Heartbeat():
+                self.speed.hear_heartbeat(rank, event, self.hangs.now)
             case events.Asked(number, events.Share() as share):
                 self.saver.receive(rank, number, share)
             case events.Asked(number, events.AgreeOnPreemption() as question):
@@ -103,6 +111,7 @@ class Workers:
                 yield m.Terminated(rank, time.time())
             case events.Loaded():
                 self.pids[rank] = event.pid
+                self.speed.link = self.launch.slowest_link
                 yield m.Reached("loaded", rank)
             case events.Connected():
                 yield m.Reached("connected", rank)

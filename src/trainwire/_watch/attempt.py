@@ -9,7 +9,7 @@ from trainwire._net.explain.words import ranks
 from trainwire._protocol import events
 from trainwire._supervisor.health.hangs import HangDetector
 from trainwire._supervisor.health.speed import SpeedWatch
-from trainwire._supervisor.lifecycle.failures import CLEAN_EXIT, Failure
+from trainwire._supervisor.lifecycle.failures import CLEAN_EXIT, Failure, Fault, to_fault
 
 _SETTLE_S = 2.0  # for the other ranks' last words after a failure
 _PATIENCE_S = 120.0
@@ -80,7 +80,7 @@ class Attempt:
             if not self.failures:
                 self._failed_at = now
             if all(failure.rank != rank for failure in self.failures):
-                self.failures.append(Failure(rank, host, event, (), None))
+                self.failures.append(Failure(rank, host, event))
 
     def tick(self, now: float) -> None:
         if self.failures and now >= self._failed_at + _SETTLE_S:
@@ -97,11 +97,12 @@ class Attempt:
             self.speed.finish(now)
         self._log_failure()
 
+    def log_fault(self, fault: Fault) -> None:
+        self.summary = fault.summary
+        self._note("failure", kind=fault.kind, summary=self.summary, rank=fault.rank, host=fault.host)
+
     def _log_failure(self) -> None:
-        if self.summary or not self.failures:
-            return
-        cause = next((failure for failure in self.failures if not failure.is_consequence), self.failures[0])
-        self.summary = cause.headline
-        self._note("failure", kind=cause.kind, summary=self.summary, rank=cause.rank, host=cause.host)
-        if self.hangs:
-            self.hangs.explain_crash()
+        if self.failures and not self.summary:
+            self.log_fault(to_fault(self.failures))
+            if self.hangs:
+                self.hangs.explain_crash()

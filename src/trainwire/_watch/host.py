@@ -15,6 +15,8 @@ from typing import Any
 import psutil
 
 from trainwire._agent.usage import UsageSampler
+from trainwire._boot._trainwire_torch import PEER_ERRORS
+from trainwire._launchers.job import MAX_MEMBERS
 from trainwire._net.messages import Request
 from trainwire._net.probe.prober import Prober
 from trainwire._protocol import events
@@ -92,7 +94,9 @@ class HostWatcher:
                 if worker.process.is_stopped:
                     findings[pid] = Finding(is_stopped=True, frames=())
                 elif worker.thread_id:
-                    findings[pid] = Finding(False, dump_stack(worker.thread_id, Path(f"/proc/{pid}/fd/{worker.dump_fd}")))
+                    findings[pid] = Finding(
+                        False, dump_stack(worker.thread_id, Path(f"/proc/{pid}/fd/{worker.dump_fd}"))
+                    )
         return findings
 
     async def _hear_worker(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -117,8 +121,8 @@ class HostWatcher:
         elif kind == "hello":
             worker.dump_fd = int(fields["dump_fd"])
             rank, size = self._place if fields["rank"] is None else (fields["rank"], fields["size"])
-            if 0 <= rank < size <= messages.MAX_MEMBERS:
-                self._leader.send(messages.Joined(pid, rank, size))
+            if 0 <= rank < size <= MAX_MEMBERS:
+                self._leader.send(messages.Joined(pid, rank, size, bool(fields["has_group"])))
         elif kind == "thread":
             worker.thread_id = int(fields["id"])
         elif kind == "returned":
@@ -127,7 +131,7 @@ class HostWatcher:
         elif kind == "raised":
             worker.has_said_goodbye = True
             summary, text = valid_text(fields["summary"]), valid_text(fields["traceback"])
-            self._leader.send(Heard(pid, events.Raised(summary, text, None, is_peers_error(summary))))
+            self._leader.send(Heard(pid, events.Raised(summary, text, None, bool(PEER_ERRORS.search(summary)))))
 
     async def _tell_of_end(self, pid: int, worker: _Worker) -> None:
         try:

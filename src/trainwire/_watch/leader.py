@@ -1,21 +1,17 @@
-"""The first host's watcher: it hears every host, keeps the run directory, and gives the verdicts."""
+"""The first host's watcher: it hears every host, and gives the verdicts."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import os
-import socket
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from trainwire._background import AwakeClock
 from trainwire._config import FailureConfig
-from trainwire._net.explain.words import printable, ranks
+from trainwire._net.explain.words import ranks
 from trainwire._net.timing import TimedLink
 from trainwire._protocol import events
-from trainwire._storage.run_directory import STACKS_REQUEST_FILE, RunDirectory
 from trainwire._supervisor.health.hangs import Controls, Findings, HangDetector
 from trainwire._supervisor.health.speed import SpeedWatch
 from trainwire._supervisor.lifecycle.failures import Fault
@@ -23,6 +19,7 @@ from trainwire._view.usage_log import UsageLog
 from trainwire._watch import messages
 from trainwire._watch.attempt import Attempt, Seat
 from trainwire._watch.hosts import Hosts
+from trainwire._watch.record import RunRecord
 
 _TICK_S = 0.25
 _LAST_WORDS_S = 3.0  # for the other hosts, once this one's command has ended
@@ -30,31 +27,22 @@ _RECHECK_S = 10.0
 
 
 class Leader:
-    def __init__(
-        self,
-        hosts: Hosts,
-        link: TimedLink | None,
-        run: RunDirectory,
-        config: FailureConfig,
-        notify: Callable[[str], None],
-    ) -> None:
+    def __init__(self, hosts: Hosts, link: TimedLink | None, record: RunRecord, config: FailureConfig) -> None:
         self._hosts = hosts
         self._link = link
-        self._run = run
+        self._record = record
+        self._note = record.note
         self._config = config
-        self._notify = notify
         self._clock = AwakeClock()
         self._usage = UsageLog(self._note, len(hosts.connections))
         self._attempt: Attempt | None = None
         self._attempts = 0
         self._told: set[str] = set()
         self._codes: dict[int, int | None] = {}  # of each host's command
-        self._status = ""  # as last logged
         self._recheck_at = 0.0
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
-        self._start_run(0)
         hearing = [asyncio.ensure_future(self._hear_host(host)) for host in range(len(self._hosts.connections))]
         try:
             while not (await asyncio.wait(hearing[:1], timeout=_TICK_S))[0]:
@@ -62,22 +50,6 @@ class Leader:
             await asyncio.wait(hearing, timeout=_LAST_WORDS_S)
         finally:
             self._end_run()
-
-    def _note(self, event: str, /, **fields: Any) -> None:
-        self._run.log.append(event, None, **fields)
-        with contextlib.suppress(OSError):  # the verdicts still reach the terminal
-            self._run.log.flush()
-        if "text" in fields and event not in ("stacks", "steps"):
-            self._notify(printable(fields["text"]))
-
-    def _save(self, name: str, data: bytes) -> None:
-        with contextlib.suppress(OSError):
-            (self._run.path / name).write_bytes(data)
-
-    def _start_run(self, workers: int) -> None:
-        self._status, self._attempts = "running", 0
-        who = {"pid": os.getpid(), "host": socket.gethostname()}
-        self._note("run_started", name=self._run.name, engine="exec", workers=workers, **who)
 
     def _end_run(self) -> None:
         attempt, code = self._attempt, self._codes.get(0)
@@ -88,17 +60,13 @@ class Leader:
             error = error or f"The command on {self._hosts.names[failed[0]]} ended with code {self._codes[failed[0]]}."
         has_finished = code == 0 or (attempt and attempt.has_finished)
         status = "failed" if error else "finished" if has_finished else "ended"
-        if status != self._status:
-            self._status = status
-            self._usage.flush()
-            self._note("run_ended", status=status, **({"error": error} if error else {}))
+        self._usage.flush()
+        self._record.end(status, error)
 
     def _tick(self) -> None:
         if attempt := self._attempt:
-            with contextlib.suppress(OSError):
-                if attempt.hangs:
-                    (self._run.path / STACKS_REQUEST_FILE).unlink()
-                    attempt.hangs.wants_stacks = True
+            if attempt.hangs and self._record.take_stacks_request():
+                attempt.hangs.wants_stacks = True
             attempt.tick(self._clock.now())
 
     async def _hear_host(self, host: int) -> None:
@@ -117,7 +85,7 @@ class Leader:
                 if attempt and attempt.speed:
                     attempt.speed.hear_usage(self._hosts.names[host], usage, now)
             case messages.Heard() if attempt and (host, frame.pid) in attempt.rank_of:
-                attempt.hear(attempt.rank_of[host, frame.pid], frame.event, now)  # type: ignore[arg-type]
+                attempt.hear(attempt.rank_of[host, frame.pid], frame.event, now)
                 if attempt.has_finished:  # Slurm and containers kill us as soon as the command ends
                     self._end_run()
             case messages.Unwatched() if attempt and (host, frame.pid) in attempt.rank_of:
@@ -125,18 +93,20 @@ class Leader:
                     attempt.stop_watching(ranks([rank]))
             case messages.CommandEnded():
                 self._codes[host] = frame.code
-            case messages.Examined() | messages.Reply():
+            case _:
                 self._hosts.hear_answer(host, frame)
 
     def _admit(self, joined: messages.Joined, seat: Seat) -> None:
         attempt, now = self._attempt, self._clock.now()
+        if attempt and attempt.size != joined.size and not (joined.has_group or attempt.ended):
+            return  # on another host, the real workers have begun already
         if not attempt or attempt.size != joined.size or joined.rank in attempt.ended:
-            if self._status != "running":  # a script runs one job after another
-                self._start_run(joined.size)
+            if self._record.status != "running":  # a command may run one job after another
+                self._record.start(joined.size)
+                self._attempts = 0
             elif attempt:
                 attempt.close(now)
-            # Processes that only started the real workers were no attempt.
-            self._attempts += bool(attempt and attempt.summary)
+                self._attempts += bool(attempt.summary)  # not for processes that only started the real workers
             attempt = self._attempt = Attempt(joined.size, self._note, now)
             self._note("attempt_started", attempt=self._attempts, workers=joined.size)
         attempt.seat(joined.rank, seat)
@@ -168,13 +138,14 @@ class Leader:
 
         def fail(fault: Fault) -> None:
             if not attempt.summary:
-                attempt.summary = str(fault.error).partition("\n")[0]
-                self._note("failure", kind=fault.kind, summary=attempt.summary, rank=fault.rank, host=fault.host)
-                self._notify(printable(f"{fault.error}\nThe workers are being killed."))
+                attempt.log_fault(fault)
+                self._record.say(f"{fault.error}\nThe workers are being killed.")
                 for connection in self._hosts.connections:
                     connection.send(messages.KillWorkers())
 
-        return Controls(self._note, self._save, lambda *args: self._spawn(examine(*args)), check_links_if_due, fail)
+        return Controls(
+            self._note, self._record.save, lambda *args: self._spawn(examine(*args)), check_links_if_due, fail
+        )
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.ensure_future(work))

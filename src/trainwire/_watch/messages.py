@@ -24,6 +24,7 @@ class Joined(Message, frozen=True):
     pid: int
     rank: Rank
     size: Rank
+    has_group: bool  # if not, it may only start the real workers
 
 
 class Heard(Message, frozen=True):

@@ -19,6 +19,8 @@ from typing import Any
 
 import cloudpickle
 
+from trainwire._boot._trainwire_stacks import allow_dumps
+from trainwire._boot._trainwire_watch import WATCHER_VARIABLE
 from trainwire._debug import start_debug_log_if_asked
 from trainwire._ports import obey_rules
 from trainwire._protocol.events import Connected, Loaded, Raised, Returned
@@ -30,7 +32,6 @@ from trainwire._worker.script import call_excepthook
 from trainwire._worker.session import Session
 from trainwire._worker.slurm import number_as_task
 from trainwire._worker.specs import Framework, WorkerSpec
-from trainwire._worker.stacks import allow_dumps
 
 _log = logging.getLogger(__name__)
 
@@ -64,10 +65,11 @@ def run_worker(scratch: Path, serial: int, messages_fd: int, orders_fd: int, sto
     spec: WorkerSpec = pickle.loads(spec_file(scratch, serial).read_bytes())
     job: Job = pickle.loads(job_file(scratch).read_bytes())
     os.environ.update(spec.variables())
+    os.environ.pop(WATCHER_VARIABLE, None)  # under `exec`, one verdict is enough
     number_as_task(spec)
     start_debug_log_if_asked()
     obey_rules()
-    allow_dumps(stack_file(scratch, serial))
+    allow_dumps(os.open(stack_file(scratch, serial), os.O_WRONLY | os.O_CREAT | os.O_APPEND))
     session, pid = Session(spec, job.framework, Link(messages_fd, orders_fd)), os.getpid()
     # An agent may have it ignored or, on Ray, blocked.
     signal.signal(signal.SIGINT, signal.default_int_handler)

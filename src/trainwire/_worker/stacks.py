@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import faulthandler
 import os
 import re
-import signal
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainwire._boot._trainwire_stacks import stack_frame, trimmed
+from trainwire._boot._trainwire_stacks import DUMP_SIGNAL, stack_frame, trimmed
 from trainwire._protocol.events import Frame
 
-# Not SIGUSR1 or SIGUSR2, which Slurm and Lightning use.
-_DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGURG + 3) - 3
 _DUMP_S = 0.5
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
@@ -27,15 +23,10 @@ class Finding:
     frames: tuple[Frame, ...]
 
 
-def allow_dumps(file: Path) -> None:
-    """In a worker. The handler is in C, so it runs even while another thread holds the GIL."""
-    faulthandler.register(_DUMP_SIGNAL, os.open(file, os.O_WRONLY | os.O_CREAT | os.O_APPEND), all_threads=True)
-
-
 def dump_stack(thread_id: int, file: Path) -> tuple[Frame, ...]:
-    """In the agent: the worker's main thread. Signalling our own thread leaves the user's system calls alone."""
+    """From outside: the worker's main thread. Signalling our own thread leaves the user's system calls alone."""
     seen = file.stat().st_size
-    os.kill(thread_id, _DUMP_SIGNAL)
+    os.kill(thread_id, DUMP_SIGNAL)
     deadline, text = time.monotonic() + _DUMP_S, ""
     while not text.endswith("in <module>\n") and time.monotonic() < deadline:
         time.sleep(0.01)

@@ -3,24 +3,17 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from dataclasses import dataclass
 
 from trainwire._boot._trainwire_hooks import pin_frameworks
-from trainwire._boot._trainwire_torch import count_collectives, count_groups
+from trainwire._boot._trainwire_torch import PEER_ERRORS, count_collectives, count_groups
 from trainwire._net.report import Backend
 from trainwire._worker.specs import START_TIMEOUT_S, Framework, WorkerSpec
 from trainwire.torch._store_process import start_store
 
 PRELOAD = "trainwire.torch._preload"
 PRELOAD_WITHOUT_DYNAMO = f"{PRELOAD}:preload_without_dynamo"
-
-_PEER_ERRORS = re.compile(
-    r"Connection (closed|reset) by peer|Broken pipe|Read error|Connection was likely closed"
-    r"|ncclRemoteError|remote process exited|NCCL communicator was aborted"
-    r"|Timed out waiting \d+ms for (send|recv)|Connection timed out|No route to host"
-)
 
 
 @dataclass(frozen=True)
@@ -49,7 +42,7 @@ class Torch(Framework):
         leave()
 
     def blames_peer(self, error: BaseException) -> bool:
-        return isinstance(error, RuntimeError) and _PEER_ERRORS.search(str(error)) is not None
+        return isinstance(error, RuntimeError) and PEER_ERRORS.search(str(error)) is not None
 
     def count_collectives(self) -> int | None:
         count: int | None = count_collectives()

@@ -61,7 +61,9 @@ class SlowVerdict:
         return {
             "step_s": step_s and round(step_s, 6),
             "split": _rounded(mean(self.splits)),
-            "ranks": [{"rank": rank, "host": self.observed.hosts[rank], **_rounded(self.splits[rank])} for rank in listed],
+            "ranks": [
+                {"rank": rank, "host": self.observed.hosts[rank], **_rounded(self.splits[rank])} for rank in listed
+            ],
             "cause": self.cause.kind,
             "one_host_speed": one_host and round(one_host, 2),
             "text": self.text(),
@@ -71,7 +73,7 @@ class SlowVerdict:
         shares = sorted(mean(self.splits)._asdict().items(), key=lambda item: item[1], reverse=True)
         parts = [f"{share:.0%} {self._words_for(name)}" for name, share in shares if share >= 0.01]
         step_s = self.observed.step_s
-        start = f"A step takes {_duration(step_s)}:" if step_s else "The job spends its time so:"
+        start = f"A step takes {_duration(step_s)}:" if step_s else "The job's time is"
         return f"{start} {', '.join(parts)}."
 
     def _words_for(self, name: str) -> str:

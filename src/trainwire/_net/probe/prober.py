@@ -25,7 +25,7 @@ class Prober:
     """Answers a survey's requests. It listens only between `Listen` and `StopListening` or `close`."""
 
     def __init__(self, secret: bytes, environ: Mapping[str, str] = os.environ) -> None:
-        self._secret = secret
+        self.secret = secret
         self._environ = environ
         self._host = Host("", ())
         self._session: _Session | None = None
@@ -38,7 +38,7 @@ class Prober:
                 return messages.Described(self._host)
             case messages.Listen():
                 self.close()
-                self._session = _Session(self._host, request.index, self._secret)
+                self._session = _Session(self._host, request.index, self.secret)
                 return self._session.loop.run(self._session.listen(request.ips, request.ports))
             case messages.DialAll() if self._session:
                 links = self._session.loop.run(self._session.dialer.dial_all(request.dials, request.patient))

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from trainwire._errors import WorkerGroupError
 from trainwire._net.explain.render import describe_choice
 from trainwire._net.explain.verdict import Verdict
-from trainwire._net.explain.words import listing
-from trainwire._net.recheck import broken_links
+from trainwire._net.recheck import broken_links, describe_broken
 from trainwire._supervisor.agents import Agents
 from trainwire._supervisor.lifecycle.messages import LinksChecked
 from trainwire._supervisor.tunnels import check_tunnels
@@ -27,7 +26,7 @@ def check_links(agents: Agents, in_use: Verdict | None, measure: Callable[[], Ve
         return LinksChecked()
     if verdict.choice is None or verdict.choice.one_way:
         return LinksChecked(verdict.error())
-    what = listing([f"{names[link.source]} no longer reaches {names[link.target]} at {link.ip}" for link in broken])
+    what = describe_broken(broken, names)
     return LinksChecked(
         WorkerGroupError(f"The network failed: {what}."), describe_choice(verdict.report, verdict.choice)
     )

@@ -35,7 +35,7 @@ def slowest_link(cluster: Cluster, report: Report, choice: Choice, known: Speeds
         for pick in picks
         for link in pick.links
         if link.ok and (link.source + 1) % len(picks) == link.target and link.source_ip
-    ][: 1 if len(picks) == 2 else None]
+    ][-1 if len(picks) == 2 else 0 :]  # a link is timed in both directions
     timed_already = {reach.path(link): link.mbit for link in report.links if link.mbit}
     known.update({_ends(link): mbit for link in ring if (mbit := timed_already.get(reach.path(link)))})
     if due := [link for link in ring if _ends(link) not in known]:

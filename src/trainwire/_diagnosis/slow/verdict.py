@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from trainwire._net.explain.words import speed
 MUCH = 0.3  # of the time
 _WORTH_SAYING = 0.15
 _MAX_LISTED = 64
+_WITHIN_HOST_MBIT = 8000.0  # about what Gloo moves over loopback
 _FINE = Cause("fine", 0.0, "Little time is lost.", "", is_avoidable=False)
 _ON_GPUS = "On GPUs the waits are inferred, from the other ranks and from the bytes that moved."
 _WORDS = {
@@ -33,18 +35,25 @@ class SlowVerdict:
     @property
     def one_host_speed(self) -> float | None:
         """In samples a second, of the first host's workers alone, against this job's. Each keeps its batch size."""
-        hosts, uses = self.observed.hosts, self.observed.uses
+        hosts, link = self.observed.hosts, self.observed.link
         if len(set(hosts)) == 1:
             return None
         first = [rank for rank, host in enumerate(hosts) if host == hosts[0]]
-        busy = []
-        for rank in first:
-            split, use = self.splits[rank], uses[rank]
-            own = split.compute + split.data + split.checkpoint
-            # Alone, its workers would still add up their gradients, which takes CPU time but no link.
-            exchange = 0.0 if use.on_gpu or len(first) == 1 else (use.cpu_s - use.running_s) / use.seconds
-            busy.append(own + min(max(exchange, 0), split.network) if use.busy_threads == 1 else own)
-        return len(first) / len(hosts) / max(*busy, 0.001)
+        busy = statistics.fmean(self._busy_alone(rank, len(first)) for rank in first)
+        # Its workers would still add up their gradients, which on CPUs takes time for each byte.
+        if len(first) > 1 and link and link.mbit_in_use and not self.observed.uses[0].on_gpu:
+            busy += min(link.mbit_in_use / _WITHIN_HOST_MBIT, self.splits[0].network)
+        return len(first) / len(hosts) / max(busy, 0.001)
+
+    def _busy_alone(self, rank: int, workers: int) -> float:
+        """The share of the present step that the rank's own work would take, with no other host on its machine."""
+        split, use = self.splits[rank], self.observed.uses[rank]
+        own = split.compute + split.data + split.checkpoint
+        if use.on_gpu or not use.running_s:
+            return own
+        running, awake = use.running_s / use.seconds, (use.running_s + use.queued_s) / use.seconds
+        crowding = max(workers / max(int(use.cpus, 16).bit_count(), 1), 1)
+        return max(own - awake, 0) + running * crowding
 
     def text(self) -> str:
         lines = [self._headline(), f"{self.cause.text} {self.cause.fix}".strip(), self._comparison()]

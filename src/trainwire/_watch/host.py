@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import json
 import os
+import signal
 import socket
 import struct
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from trainwire._agent.memory import OomWatch
 from trainwire._agent.usage import UsageSampler
 from trainwire._boot._trainwire_torch import PEER_ERRORS
 from trainwire._launchers.job import MAX_MEMBERS
@@ -27,7 +29,7 @@ from trainwire._watch.messages import MAX_BYTES, Connection, Heard
 from trainwire._worker.stacks import Finding, dump_stack
 
 _CREDENTIALS = struct.Struct("iII")  # process, user and group
-_POLL_S = 0.25
+_POLL_S = 0.5
 _DYING_S = 10.0
 _SENDING_S = 2.0
 _ABRUPT = events.Raised("It ended abruptly, as when killed by a signal.", "", None, False)
@@ -50,6 +52,7 @@ class HostWatcher:
         self._may_kill = may_kill
         self._workers: dict[int, _Worker] = {}
         self._left = asyncio.Event()
+        self._oom = OomWatch()
 
     async def run(self, listener: socket.socket, command: ForeignProcess) -> None:
         """Until the command and every worker have ended, or the first host's watcher has."""
@@ -72,6 +75,7 @@ class HostWatcher:
     async def _measure(self) -> None:
         sampler = UsageSampler(os.environ.get("CUDA_VISIBLE_DEVICES"))
         while True:
+            self._oom.sample()
             if usage := sampler.poll():
                 self._leader.send(Heard(0, usage))
             await asyncio.sleep(_POLL_S)
@@ -140,6 +144,6 @@ class HostWatcher:
             self._leader.send(messages.Unwatched(pid))
             return
         if code is not None:
-            self._leader.send(Heard(pid, events.Exited(code, out_of_memory=False)))
+            self._leader.send(Heard(pid, events.Exited(code, code == -signal.SIGKILL and self._oom.killed_lately())))
         elif not worker.has_said_goodbye:
             self._leader.send(Heard(pid, _ABRUPT))

@@ -21,7 +21,7 @@ from trainwire._watch.attempt import Attempt, Seat
 from trainwire._watch.hosts import Hosts
 from trainwire._watch.record import RunRecord
 
-_TICK_S = 0.25
+_TICK_S = 0.5
 _LAST_WORDS_S = 3.0  # for the other hosts, once this one's command has ended
 _RECHECK_S = 10.0
 

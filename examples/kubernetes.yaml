@@ -1,5 +1,5 @@
 # Trains on two pods with one GPU each. It needs no operator, only Kubernetes 1.24 or later.
-# It passes Kubernetes' schemas, but has not been run on a real cluster. docs/joined.md explains it.
+# It passes Kubernetes' schemas, but has not been run on a real cluster. docs/kubernetes.md explains it.
 #
 #   openssl rand -hex 32 | kubectl create secret generic train --from-file=secret=/dev/stdin
 #   kubectl apply -f examples/kubernetes.yaml

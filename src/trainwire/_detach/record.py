@@ -1,4 +1,4 @@
-"""What a client remembers of a run whose supervisor it has left on another host. docs/ssh.md has the format."""
+"""What a client remembers of a run whose supervisor it has left on another host. docs/formats.md describes it."""
 
 from __future__ import annotations
 

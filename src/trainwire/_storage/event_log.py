@@ -1,4 +1,4 @@
-"""The run's record: one JSON object a line, only ever appended to. docs/runs.md has the format."""
+"""The run's record: one JSON object a line, only ever appended to. docs/formats.md has the format."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What `--json` prints. docs/watching.md has the format: add fields, and never change one."""
+"""What `--json` prints. docs/formats.md has the format: add fields, and never change one."""
 
 from __future__ import annotations
 

@@ -1,0 +1,37 @@
+"""The tutorial's job: a digit classifier, written for torchrun."""
+
+import os
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+dist.init_process_group("gloo")
+print(f"I am process {os.getpid()}")
+torch.manual_seed(0)
+# --slow gives you four minutes to kill a worker. After the restart, the job runs at full speed.
+is_slow = "--slow" in sys.argv and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+
+digits = load_digits()
+images, labels = torch.tensor(digits.data / 16, dtype=torch.float32), torch.tensor(digits.target)
+data = TensorDataset(images, labels)
+loader = DataLoader(data, batch_size=32, sampler=DistributedSampler(data))
+model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)))
+optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+
+for epoch in range(4):
+    loader.sampler.set_epoch(epoch)
+    for x, y in loader:
+        loss = nn.functional.cross_entropy(model(x), y)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if is_slow:
+            time.sleep(2)
+    if dist.get_rank() == 0:
+        print(f"epoch {epoch}: loss {loss.item():.6f}")
+dist.destroy_process_group()

@@ -1,8 +1,9 @@
 import pytest
 
 from tests.net.clusters import address
+from trainwire._boot._trainwire_nccl import read_conf
 from trainwire._net.report import Settings
-from trainwire._net.settings import nccl_allows, read_nccl_conf, read_settings
+from trainwire._net.settings import nccl_allows, read_settings
 
 
 @pytest.mark.parametrize(
@@ -31,7 +32,7 @@ def test_nccl_interface_syntax(setting, allowed):
 )
 def test_nccl_conf_as_people_save_it(tmp_path, content):
     (tmp_path / "conf").write_bytes(content)
-    assert read_nccl_conf(tmp_path / "conf") == {"NCCL_SOCKET_IFNAME": "=eth1"}
+    assert read_conf(tmp_path / "conf") == {"NCCL_SOCKET_IFNAME": "=eth1"}
 
 
 def test_the_environment_overrides_nccl_conf(tmp_path):

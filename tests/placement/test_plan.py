@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from trainwire import ScalingConfig
 from trainwire._config import STRATEGIES
+from trainwire._net.survey import Contact
 from trainwire._placement.explain import describe, explain_shortfall, note_idle_hosts
 from trainwire._placement.model import Node, Request
 from trainwire._placement.plan import plan
@@ -104,3 +105,24 @@ def test_a_plan_is_found_exactly_when_brute_force_finds_one(cpus, selectors, str
     ]
     found = plan(asked, nodes)
     assert Counter(found.workers) in valid if found else not valid and explain_shortfall(asked, nodes)
+
+
+@pytest.mark.parametrize(
+    ("excluded", "left"),
+    [
+        ("gpu1", ["gpu10"]),
+        ("GPU1.lab.example", ["gpu10"]),
+        ("gpu1.other.example, 10.0.0", ["gpu1.lab.example", "gpu10"]),
+        (["10.0.0.10"], ["gpu1.lab.example"]),
+        ("me@alias[2-3]", ["gpu1.lab.example"]),
+        ("alias2:22", ["gpu1.lab.example", "gpu10"]),
+    ],
+)
+def test_a_host_is_excluded_by_any_of_its_names(excluded, left):
+    room = {"CPU": 1}
+    nodes = [
+        Node("one", "gpu1.lab.example", room, room, contact=Contact("10.0.0.1")),
+        Node("root@alias2:2222", "gpu10", room, room, contact=Contact("10.0.0.10")),
+    ]
+    found = plan(Request.of(ScalingConfig(num_workers=(1, 2), exclude_hosts=excluded)), nodes)
+    assert [node.name for node in nodes if node.id in found.workers] == left

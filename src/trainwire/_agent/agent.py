@@ -40,7 +40,7 @@ class HostAgent:
         self, secret: bytes, environ: dict[str, str], has_working_dir: bool, send_events: Callable[[Heard], None]
     ) -> None:
         """`has_working_dir`: a Ray runtime_env has put the user's files here already."""
-        self._prober = Prober(secret, environ)
+        self._prober = Prober(secret, environ, may_check=True)
         self._environ = environ
         self._has_working_dir = has_working_dir
         self._send_events = send_events
@@ -164,6 +164,7 @@ class HostAgent:
         shares_stdin = spec.is_script and spec.sources is None  # on the driver's own host, as under torchrun
         self._gpus = env.get("CUDA_VISIBLE_DEVICES")
         self._pool = WorkerPool(self._scratch, spec.preload, path, cwd, env, shares_stdin)
+        self._prober.fork_check = self._pool.fork_check
 
     def _reserve_ports(self, count: int, within: PortRange | None) -> list[int]:
         self._reserved = sockets.reserve_ports(count, within)

@@ -25,6 +25,7 @@ from trainwire._worker.process import run_worker
 REQUEST = struct.Struct("!i")  # a worker's serial number, sent with its descriptors
 NOTICE = struct.Struct("!iii")  # a kind, a serial number, and a process id or an exit code
 FORKED, EXITED = 1, 2
+CHECK = -1  # in place of a serial number, for the process of the check before training
 
 # The path is set before any import, so that a file in the working directory shadows nothing by accident.
 _BOOT = "import sys; sys.path[:] = sys.argv[4:]; from trainwire._agent.fork_server import main; main()"
@@ -72,6 +73,10 @@ def main() -> None:
     if forked is None:
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)
+    if forked[0] == CHECK:
+        from trainwire._net.check.process import serve
+
+        serve(forked[1][0], in_background=False)
     serial, (stdout, stderr, messages, lifeline, orders, *store) = forked
     _die_with(lifeline)
     for fd, standard in ((stdout, 1), (stderr, 2)):

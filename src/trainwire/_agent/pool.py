@@ -102,6 +102,11 @@ class WorkerPool:
         for fd in theirs:
             os.close(fd)
 
+    def fork_check(self, connection: int) -> None:
+        """For the check before training, which so needs no import of its own."""
+        with contextlib.suppress(ConnectionError):
+            socket.send_fds(self._control, [fork_server.REQUEST.pack(fork_server.CHECK)], [connection])
+
     def wait(self, seconds: float) -> None:
         """Until `poll` has something to do. Only this call may overlap with the others."""
         with contextlib.suppress(ValueError, OSError):  # the pool has been stopped

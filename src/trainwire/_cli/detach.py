@@ -20,7 +20,7 @@ from trainwire._config import RunConfig, ScalingConfig
 if TYPE_CHECKING:
     from trainwire._detach.record import DetachedRecord
 
-_FOR_THE_CLIENT = ("--hosts", "--hostfile", "--python", "--requirements", "--env", "--engine")
+_FOR_THE_CLIENT = ("--hosts", "--hostfile", "--python", "--requirements", "--env", "--engine", "--exclude")
 
 
 def detach(arguments: argparse.Namespace, scaling: ScalingConfig, config: RunConfig) -> int:

@@ -21,6 +21,7 @@ from trainwire._cli.common import (
 )
 from trainwire._cli.hosts import add_ssh_options, host_settings
 from trainwire._cli.page_file import check_page_path, write_page
+from trainwire._cli.scaling import add_exclude_option
 from trainwire._config import ENGINES, NetworkConfig, RunConfig
 
 if TYPE_CHECKING:
@@ -42,6 +43,12 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the findings as a web page")
     parser.add_argument("-v", "--verbose", action="store_true", help="show every address and link")
+    parser.add_argument(
+        "--collectives",
+        action="store_true",
+        help="also run a matrix product on every device and a real all-reduce, and name a host that fails or is slow",
+    )
+    add_exclude_option(parser)
     add_ssh_options(parser)
     add_host_options(parser, timeout_s=60)
     add_network_options(parser)
@@ -70,12 +77,16 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(
             "the network options, such as --use and --backend, shape a measurement, so they cannot go with --from"
         )
+    if arguments.saved and (arguments.collectives or arguments.exclude):
+        raise ValueError("--collectives and --exclude shape a measurement, so they cannot go with --from")
     network._check_tunnel(not (on_hosts or arguments.address), "--address, --nnodes or a launcher's command")
     forwarded_variables(os.environ)
     check_page_path(arguments.html)
 
     style = "json" if arguments.json else "verbose" if arguments.verbose else "plain"
-    doctor = Doctor(style + WITH_PAGE * bool(arguments.html), arguments.backend, network, notify)
+    if arguments.html:
+        style += WITH_PAGE
+    doctor = Doctor(style, arguments.backend, network, notify, arguments.collectives, arguments.exclude)
     if arguments.saved:
         answer = doctor.explain(load(arguments.saved))
     elif arguments.address:

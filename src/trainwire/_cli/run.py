@@ -57,6 +57,11 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long to wait for a silent host or network that nothing can replace (default: %(default)g)",
     )
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="first test every device and the all-reduce between the hosts, and set aside a host that fails or is slow",
+    )
     add_scaling_options(parser, can_wait=True)
     add_ssh_options(parser)
     add_torchrun_options(parser)
@@ -91,6 +96,7 @@ def run(arguments: argparse.Namespace) -> int:
             outage_timeout_s=arguments.outage_timeout,
         ),
         network=network_config(arguments),
+        check_hosts=arguments.check,
         **host_settings(arguments),
     )
     if arguments.detach:

@@ -45,6 +45,7 @@ def add_scaling_options(parser: argparse.ArgumentParser, can_wait: bool = False)
         metavar="N",
         help="put exactly this many workers on each host",
     )
+    add_exclude_option(group)
     group.add_argument("--exclude-head", action="store_true", help="keep workers off Ray's head node")
     group.add_argument("--accelerator-type", metavar="TYPE", help="use only Ray nodes with this GPU, such as A100")
     group.add_argument(
@@ -70,6 +71,12 @@ def add_scaling_options(parser: argparse.ArgumentParser, can_wait: bool = False)
         )
 
 
+def add_exclude_option(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--exclude", action="append", metavar="HOSTS", help="leave these hosts out, as in gpu3 or gpu[3-4],10.0.0.9"
+    )
+
+
 def scaling_config(arguments: argparse.Namespace) -> ScalingConfig:
     try:
         resources = {name: float(text) for name, text in arguments.resource}
@@ -84,6 +91,7 @@ def scaling_config(arguments: argparse.Namespace) -> ScalingConfig:
         accelerator_type=arguments.accelerator_type,
         label_selector=dict(arguments.label) or None,
         exclude_head=arguments.exclude_head,
+        exclude_hosts=arguments.exclude,
         workers_per_host=arguments.workers_per_host,
         placement_timeout_s=getattr(arguments, "placement_timeout", None),
     )

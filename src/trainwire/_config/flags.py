@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 _FLAGS = {
     "exclude_head": "--exclude-head",
+    "exclude_hosts": "--exclude",
     "hang_timeout_s": "--hang-timeout",
     "hosts": "--hosts",
     "label_selector": "--label",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -72,6 +72,24 @@ def read_hostfile(path: str) -> list[str]:
             lines.append(line)
     parse_hosts(lines, f"The host file {path}")
     return lines
+
+
+def parse_excluded(given: str | Sequence[str] | None, origin: str) -> frozenset[str]:
+    if not given:
+        return frozenset()
+    return frozenset(str(replace(host, user="")).lower() for host in parse_hosts(given, origin))
+
+
+def matching(excluded: Set[str], *names: str) -> set[str]:
+    """Those entries that mean the host with these names. Either side may leave out the domain."""
+    known = {name.rpartition("@")[2].lower() for name in names if name}
+    known |= {found["six"] or found["name"] for found in map(_HOST.fullmatch, known) if found}  # without a port
+    short = set(map(_without_domain, known))
+    return {entry for entry in excluded if entry in known or entry in short or _without_domain(entry) in known}
+
+
+def _without_domain(name: str) -> str:
+    return name if re.fullmatch(r"[\d.]+|.*:.*", name) else name.partition(".")[0]
 
 
 def _expand(word: str, origin: str) -> Iterator[str]:

@@ -97,6 +97,8 @@ class RunConfig:
             `ray.init()` would find, else the Slurm allocation, else local processes.
         network: Limits on the interfaces and ports that the job uses.
         hosts: The hosts to log in to over SSH, as in `"gpu1,gpu2"` or `"gpu[1-8]"`.
+        check_hosts: Tests every device and the all-reduce between the hosts before PyTorch workers start there. A host
+            that fails or is slow is set aside, if the job can go on without it.
     """
 
     name: str | None = None
@@ -110,6 +112,7 @@ class RunConfig:
     engine: Literal["local", "ray", "slurm", "ssh"] | None = None
     network: NetworkConfig | None = None
     hosts: str | Sequence[str] | None = None
+    check_hosts: bool = False
 
     def __post_init__(self) -> None:
         """Fills in what was left None, as Ray's does."""
@@ -138,5 +141,6 @@ class RunConfig:
         if self.engine is not None:
             check_choice("RunConfig(engine={!r})", self.engine, ENGINES)
         check_type("RunConfig(network)", self.network, NetworkConfig)
+        check_type("RunConfig(check_hosts)", self.check_hosts, bool)
         if self.hosts is not None:
             parse_hosts(self.hosts, spell("hosts", owner="RunConfig"))

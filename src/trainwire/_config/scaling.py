@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import numbers
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from trainwire._config.checks import check_choice, check_count, check_seconds, check_type, refuse_if
 from trainwire._config.flags import spell
+from trainwire._config.hosts import parse_excluded
 
 STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 MAX_WORKERS = 100_000
@@ -42,6 +43,7 @@ class ScalingConfig:
         workers_per_host: Puts exactly this many workers on each host that is used.
         placement_timeout_s: How long to wait for room. Unless it is set, a run waits 600 s where room may come, and
             fails at once where the cluster is too small and shows no sign of growing.
+        exclude_hosts: Hosts that get no workers, by name or address, as in `"gpu3"` or `"gpu[3-4],10.0.0.9"`.
     """
 
     num_workers: int | tuple[int, int] = 1
@@ -57,6 +59,7 @@ class ScalingConfig:
     exclude_head: bool = False
     workers_per_host: int | None = None
     placement_timeout_s: float | None = None
+    exclude_hosts: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         refuse_if(self.use_tpu or self.topology, "ScalingConfig(use_tpu, topology)", "it does not run on TPUs.")
@@ -68,6 +71,7 @@ class ScalingConfig:
         check_type("ScalingConfig(accelerator_type)", self.accelerator_type, str)
         self._check_resources()
         self._check_selectors()
+        parse_excluded(self.exclude_hosts, spell("exclude_hosts", owner="ScalingConfig"))
         if self.workers_per_host is not None:
             self._check_workers_per_host()
         if self.elastic_resize_monitor_interval_s != 0:

@@ -58,9 +58,11 @@ class SlurmProvider(RemoteProvider):
             yield
 
     def open(self, scaling: ScalingConfig, left_open: Collection[str] = ()) -> ScalingConfig:
+        self._leave_out(scaling, {node: [node] for node in self._slots})
         if "workers" in left_open and not scaling.workers_per_host:
-            scaling = self._allocation.fill_in(scaling, left_open)
-            self._shares = Shares(self._allocation.workers_by_node(scaling.num_gpus_per_worker))
+            usable = replace(self._allocation, shares={node: self._allocation.shares[node] for node in self._slots})
+            scaling = usable.fill_in(scaling, left_open)
+            self._shares = Shares(usable.workers_by_node(scaling.num_gpus_per_worker))
             left_open = ()
         try:
             scaling = super().open(scaling, left_open)

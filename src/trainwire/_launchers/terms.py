@@ -39,6 +39,7 @@ class Terms:
     seats: tuple[Seat, ...] = ()
     how_to_start: str = "Run the same command on every host, each with its own rank."
     suspicion: str = ""  # what looks wrong here, to be said if the others do not turn up
+    may_check: bool = False  # whether the leader may use this host's devices for the check
     secret: bytes = field(default_factory=lambda: os.environb.get(SECRET_VARIABLE.encode(), b""), repr=False)
 
     @property

@@ -2,7 +2,47 @@
 
 from __future__ import annotations
 
-from trainwire._net.report import Checkup, Firewall, Host, Link, PortRange, Record, Settings
+from trainwire._net.report import (
+    Backend,
+    Checkup,
+    DeviceResult,
+    Firewall,
+    Host,
+    Link,
+    PortRange,
+    Record,
+    Settings,
+    parse_ip,
+)
+
+_PIN_VARIABLES = {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY", "grpc_proxy"}
+
+
+class Confinement(Record, frozen=True):
+    """Where a host that has a range of ports listens, and how it reaches its peers."""
+
+    ips: tuple[str, ...]
+    ports: PortRange
+    detours: tuple[tuple[str, int, int, str], ...] = ()  # a peer's own address, its ports, and what to dial instead
+    has_lookalikes: bool = False  # some of the job's hosts hold the same address
+
+
+class Pin(Record, frozen=True):
+    ips: tuple[str, ...]  # one for each of Gloo's meshes
+    variables: dict[str, str]
+    confinement: Confinement | None = None
+    tunnelled: tuple[str, ...] = ()  # the peers' addresses, if they are reached through tunnels
+
+    def __post_init__(self) -> None:
+        # It may come from a rendezvous that has no secret, and it goes into a command's environment.
+        if foreign := self.variables.keys() - _PIN_VARIABLES or self.variables.get("grpc_proxy"):
+            raise ValueError(f"a pin may not set {foreign}")
+        for ip in (*self.ips, *self.tunnelled):
+            parse_ip(ip)
+
+    @property
+    def ports(self) -> PortRange | None:
+        return self.confinement.ports if self.confinement else None
 
 
 class Message(Record, frozen=True, tag=True):
@@ -64,6 +104,7 @@ class FirewallRead(Message, frozen=True):
 
 class CheckUp(Message, frozen=True):
     peer_names: tuple[str, ...]
+    pin: Pin | None = None  # under which to ask NCCL for its address
 
 
 class CheckedUp(Message, frozen=True):
@@ -80,8 +121,57 @@ class FoundPorts(Message, frozen=True):
 
 
 class StopListening(Message, frozen=True):
+    """It ends a check too."""
+
+
+class StartCheck(Message, frozen=True):
+    backend: Backend
+    gpus: tuple[int, ...]  # indices into the visible ones; without any, NCCL takes all, and Gloo the CPU
+    pin: Pin
+
+
+class JoinGroup(Message, frozen=True):
+    round: int
+    store_ip: str
+    store_port: int
+    first_rank: int  # of this host's devices
+    size: int
+
+    def __post_init__(self) -> None:
+        parse_ip(self.store_ip)
+
+
+class PollCheck(Message, frozen=True):
     pass
 
 
-Request = Describe | Listen | DialAll | TimeLink | ReadFirewall | CheckUp | FindPorts | StopListening
-Reply = Described | Listening | Measured | FirewallRead | CheckedUp | FoundPorts
+class LeaveGroup(Message, frozen=True):
+    pass
+
+
+class RankProgress(Record, frozen=True):
+    device: DeviceResult | None = None  # set once its matrix product is right
+    bytes: int = 0
+    seconds: float = 0.0
+    network: str = ""  # as NCCL names it
+    error: str = ""
+    is_wrong: bool = False
+    blames_peer: bool = False
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self.bytes or self.error)
+
+
+class CheckProgress(Message, frozen=True):
+    devices: int = 0
+    port: int = 0  # where this host would serve the next group's store; 0 while it imports PyTorch
+    round: int = 0
+    ranks: tuple[RankProgress, ...] = ()
+    error: str = ""
+    lacks_torch: bool = False
+
+
+CheckRequest = StartCheck | JoinGroup | PollCheck | LeaveGroup
+Request = Describe | Listen | DialAll | TimeLink | ReadFirewall | CheckUp | FindPorts | StopListening | CheckRequest
+Reply = Described | Listening | Measured | FirewallRead | CheckedUp | FoundPorts | CheckProgress

@@ -5,42 +5,18 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from trainwire._net.candidates import is_exposed, needs_of
 from trainwire._net.choose import Choice, Mesh
+from trainwire._net.messages import Confinement as Confinement
+from trainwire._net.messages import Pin as Pin
 from trainwire._net.nat import lookalikes, outside_address, port_shares
-from trainwire._net.report import Address, Backend, Host, PortRange, Record, Report, parse_ip
+from trainwire._net.report import Address, Backend, Host, Report
 from trainwire._net.settings import NCCL_FAMILIES
 
 # An empty grpc_proxy keeps gRPC off the proxy, and leaves it in place for downloads.
 OFF_PROXY = {"grpc_proxy": ""}
-_VARIABLES = {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY", *OFF_PROXY}
-
-
-class Confinement(Record, frozen=True):
-    """Where a host that has a range of ports listens, and how it reaches its peers."""
-
-    ips: tuple[str, ...]
-    ports: PortRange
-    detours: tuple[tuple[str, int, int, str], ...] = ()  # a peer's own address, its ports, and what to dial instead
-    has_lookalikes: bool = False  # some of the job's hosts hold the same address
-
-
-class Pin(Record, frozen=True):
-    ips: tuple[str, ...]  # one for each of Gloo's meshes
-    variables: dict[str, str]
-    confinement: Confinement | None = None
-    tunnelled: tuple[str, ...] = ()  # the peers' addresses, if they are reached through tunnels
-
-    def __post_init__(self) -> None:
-        # It may come from a rendezvous that has no secret, and it goes into a command's environment.
-        if foreign := self.variables.keys() - _VARIABLES or self.variables.get("grpc_proxy"):
-            raise ValueError(f"a pin may not set {foreign}")
-        for ip in (*self.ips, *self.tunnelled):
-            parse_ip(ip)
-
-    @property
-    def ports(self) -> PortRange | None:
-        return self.confinement.ports if self.confinement else None
 
 
 def pin_for(report: Report, choice: Choice, host: int) -> Pin:
@@ -90,6 +66,15 @@ def exports_for(report: Report, choice: Choice, host: int) -> dict[str, str]:
     if report.backend != "nccl":
         variables |= _nccl_variables(choice.meshes[0], host)
     return {**variables, "MASTER_ADDR": choice.store.address.ip}
+
+
+def pin_with_nccl(report: Report, choice: Choice, host: int) -> Pin | None:
+    """With the variables for NCCL that the doctor prints. None where it prints none."""
+    variables = exports_for(report, choice, host)
+    variables.pop("MASTER_ADDR", None)
+    if report.tunnels or report.backend == "grpc" or report.nccl_failure:
+        return None
+    return replace(pin_for(report, choice, host), variables=variables)
 
 
 def tf_config(cluster: Mapping[str, Sequence[str]], task_type: str, index: int) -> str:

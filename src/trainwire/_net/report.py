@@ -200,6 +200,50 @@ class Tunnels(Record, frozen=True):
             raise ValueError("a tunnel must end on loopback")
 
 
+class DeviceResult(Record, frozen=True):
+    name: str
+    gflops: float  # of its matrix product
+
+
+class GroupResult(Record, frozen=True):
+    """An all-reduce among all devices of some hosts."""
+
+    hosts: tuple[int, ...]
+    ranks: int
+    round: int = 0
+    bytes: int = 0
+    seconds: float = 0.0
+    networks: tuple[str, ...] = ()  # by host, as NCCL names them
+    error: str = ""
+    is_wrong: bool = False
+
+    @property
+    def bus_gbytes(self) -> float:
+        """In GB/s, as nccl-tests defines it: the speed of each rank's link, whatever the number of ranks."""
+        if self.error or self.seconds <= 0 or self.ranks < 1:
+            return 0.0
+        return self.bytes / self.seconds * 2 * (self.ranks - 1) / self.ranks / 1e9
+
+
+class BadHost(Record, frozen=True):
+    host: int
+    kind: Literal["failed", "wrong", "slow"]
+    error: str = ""
+    bus_gbytes: float = 0.0
+    usual_gbytes: float = 0.0
+
+
+class Collectives(Record, frozen=True):
+    """The results of the check."""
+
+    devices: dict[int, tuple[DeviceResult, ...]] = {}  # by host
+    together: tuple[GroupResult, ...] = ()  # all hosts at first, and in the end those that are sound
+    pairs: tuple[GroupResult, ...] = ()
+    bad: tuple[BadHost, ...] = ()
+    seconds: float = 0.0
+    skipped: str = ""  # why it could not be made
+
+
 class Report(Record, frozen=True):
     backend: Backend
     hosts: tuple[Host, ...]
@@ -212,3 +256,4 @@ class Report(Record, frozen=True):
     tunnels: Tunnels | None = None  # they work, and the job takes them in place of `links`
     tunnel_failure: Finding | None = None  # why tunnels cannot be had, where the user allowed them
     tunnel_setting: str = ""  # how this user would allow tunnels, where they might help
+    collectives: Collectives | None = None

@@ -24,7 +24,7 @@ def to_json(verdict: Verdict) -> str:
     document = {
         "kind": _KIND,
         "format": FORMAT,
-        "can_train": choice is not None,
+        "can_train": verdict.can_train,
         "findings": verdict.diagnosis.findings,
         "warnings": verdict.advice,
         "choice": [
@@ -98,6 +98,10 @@ def _check(report: Report) -> None:
         or any(end not in hosts for link in report.tunnels.links for end in (link.source, link.target))
     ):
         raise ValueError("its tunnels do not match its hosts")
+    if done := report.collectives:
+        grouped = (host for result in (*done.together, *done.pairs) for host in result.hosts)
+        if any(host not in hosts for host in (*done.devices, *grouped, *(bad.host for bad in done.bad))):
+            raise ValueError("its check names a host that it does not list")
     held = [{address.ip for address in host.addresses} for host in report.hosts]
     for link in report.links:
         if any(end not in hosts for end in (link.source, link.target, link.answered_by or 0)):

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import fnmatch
 import ipaddress
-import json
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 from msgspec.structs import replace
 
+from trainwire._boot._trainwire_nccl import conf_files, read_conf
 from trainwire._net.report import NO_SETTINGS, Address, PortRange, Settings, parse_ip
 
 USE_VARIABLE = "TRAINWIRE_NET_USE"
@@ -22,8 +21,6 @@ NCCL_FAMILIES = {4: "AF_INET", 6: "AF_INET6"}
 
 _OUR_VARIABLES = (USE_VARIABLE, AVOID_VARIABLE, PORTS_VARIABLE, OUTSIDE_VARIABLE)
 _VARIABLES = (*_OUR_VARIABLES, "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY")
-_CONF_LINE = re.compile(r"\s*(?:export\s+)?(NCCL_\w+)\s*=([^#]*)")
-_CONF_LIMIT = 1 << 20
 
 
 def split_list(text: str) -> tuple[str, ...]:
@@ -95,11 +92,10 @@ def forwarded_variables(environ: Mapping[str, str]) -> dict[str, str]:
 def read_settings(environ: Mapping[str, str], given: Settings = NO_SETTINGS) -> Settings:
     nccl = {name: environ.get(name, "") for name in ("NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY")}
     nccl_file = ""
-    personal = environ.get("NCCL_CONF_FILE") or Path(environ.get("HOME", "/"), ".nccl.conf")
-    for path in (Path(personal), Path("/etc/nccl.conf")):
-        for name, value in read_nccl_conf(path).items():
+    for path in conf_files(environ):
+        for name, value in read_conf(path).items():
             if nccl.get(name) == "":
-                nccl[name], nccl_file = value, str(path)
+                nccl[name], nccl_file = value, path
     return replace(
         own_settings(environ, given),
         gloo_ifname=environ.get("GLOO_SOCKET_IFNAME", "").strip(),
@@ -107,20 +103,6 @@ def read_settings(environ: Mapping[str, str], given: Settings = NO_SETTINGS) -> 
         nccl_family=nccl["NCCL_SOCKET_FAMILY"].strip(),
         nccl_file=nccl_file,
     )
-
-
-def read_nccl_conf(path: Path) -> dict[str, str]:
-    """As in NCCL, an unreadable file is an empty one, and a name's first value stands."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(_CONF_LIMIT)
-    except OSError:
-        return {}
-    values: dict[str, str] = {}
-    for line in data.decode(json.detect_encoding(data), errors="replace").splitlines():
-        if match := _CONF_LINE.match(line):
-            values.setdefault(match[1], match[2].strip().strip("\"'"))
-    return values
 
 
 def matches_rules(address: Address, rules: tuple[str, ...]) -> bool:

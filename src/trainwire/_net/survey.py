@@ -13,10 +13,11 @@ from typing import Protocol, TypeVar
 from msgspec.structs import replace
 
 from trainwire._net import messages, nat, plan
-from trainwire._net.choose import NEAR_TIE, choose
+from trainwire._net.choose import NEAR_TIE, Choice, choose
 from trainwire._net.explain.confinement import port_in_use
 from trainwire._net.explain.diagnose import diagnose
 from trainwire._net.explain.ranges import library_missing, no_free_port, too_few_to_share
+from trainwire._net.pin import pin_with_nccl
 from trainwire._net.report import NO_SETTINGS, Backend, Finding, Host, Link, Outcome, Report, Settings
 from trainwire._net.settings import forwarded_variables
 
@@ -74,9 +75,13 @@ def survey(
     return replace(report, seconds=round(time.monotonic() - started, 3))
 
 
-def add_checkups(cluster: Cluster, report: Report) -> Report:
+def add_checkups(cluster: Cluster, report: Report, choice: Choice | None) -> Report:
     names = tuple(host.name for host in report.hosts[:_MAX_NAMES])
-    replies = ask(cluster, dict.fromkeys(range(len(report.hosts)), messages.CheckUp(names)), messages.CheckedUp)
+    requests = {
+        host: messages.CheckUp(names, pin_with_nccl(report, choice, host) if choice else None)
+        for host in range(len(report.hosts))
+    }
+    replies = ask(cluster, requests, messages.CheckedUp)
     return replace(report, checkups=tuple(reply.checkup for reply in replies))
 
 

@@ -69,7 +69,11 @@ def _arithmetic(request: Request, everywhere: Sequence[Node], free: str) -> str:
         if not any(request.admits(node, selector) for node in everywhere):
             return _nothing_admitted(request, dict(selector), everywhere)
     nodes = [node for node in everywhere if any(request.admits(node, kind) for kind in set(request.selectors))]
-    limits = {"exclude_head": request.exclude_head, "label_selector": any(request.selectors)}
+    limits = {
+        "exclude_head": request.exclude_head,
+        "exclude_hosts": bool(request.excluded),
+        "label_selector": any(request.selectors),
+    }
     rules = [spell(name) for name, is_on in limits.items() if is_on]
     cluster = "the cluster" if len(nodes) == len(everywhere) else f"within {' and '.join(rules)}, the cluster"
     for name in each:
@@ -103,6 +107,8 @@ def _arithmetic(request: Request, everywhere: Sequence[Node], free: str) -> str:
 def _nothing_admitted(request: Request, selector: dict[str, str], nodes: Sequence[Node]) -> str:
     if not nodes:
         return "The cluster has no host that can take workers."
+    if not (nodes := [node for node in nodes if not request.excludes(node)]):
+        return f"{spell('exclude_hosts')} leaves no host."
     if request.exclude_head and all(node.is_head for node in nodes):
         return f"{spell('exclude_head')} leaves no host: there is only the head."
     values = {key: sorted({node.labels[key] for node in nodes if key in node.labels}) for key in selector}
@@ -126,6 +132,7 @@ def _ways_out(request: Request, nodes: Sequence[Node]) -> Iterator[str]:
         f"{loose.strategy} fits.": loose,
         f"It fits without {spell('workers_per_host')}.": replace(request, per_host=None),
         f"It fits without {spell('exclude_head')}.": replace(request, exclude_head=False),
+        f"It fits without {spell('exclude_hosts')}.": replace(request, excluded=frozenset()),
         f"It fits without {spell('label_selector')}.": replace(request, selectors=((),)),
         "It fits without trainer_resources.": replace(request, aside={}),
     }

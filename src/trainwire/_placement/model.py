@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from trainwire._config import ScalingConfig, resources_of
+from trainwire._config.hosts import matching, parse_excluded
 from trainwire._net.survey import Contact
 
 Resources = Mapping[str, float]
@@ -26,6 +27,10 @@ class Node:
     is_head: bool = False
     contact: Contact = field(default_factory=Contact)
 
+    @property
+    def aliases(self) -> tuple[str, ...]:
+        return self.id, self.name, self.contact.known_as
+
 
 @dataclass(frozen=True)
 class Cluster:
@@ -43,6 +48,7 @@ class Request:
     per_host: int | None = None
     exclude_head: bool = False
     aside: Resources = field(default_factory=dict)  # reserved once, for no worker
+    excluded: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, scaling: ScalingConfig) -> Request:
@@ -58,12 +64,16 @@ class Request:
             scaling.workers_per_host,
             scaling.exclude_head,
             aside,
+            parse_excluded(scaling.exclude_hosts, "exclude_hosts"),
         )
 
+    def excludes(self, node: Node) -> bool:
+        return bool(self.excluded and matching(self.excluded, *node.aliases))
+
     def admits(self, node: Node, selector: Selector) -> bool:
-        return not (self.exclude_head and node.is_head) and all(
-            _meets(node.labels.get(key), condition) for key, condition in selector
-        )
+        if (self.exclude_head and node.is_head) or self.excludes(node):
+            return False
+        return all(_meets(node.labels.get(key), condition) for key, condition in selector)
 
 
 @dataclass(frozen=True)

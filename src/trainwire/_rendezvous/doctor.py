@@ -15,11 +15,14 @@ from trainwire._hosts.provider import Needs
 from trainwire._hosts.select import EngineChoice, make_provider
 from trainwire._launchers.job import LaunchedJob
 from trainwire._launchers.terms import AlreadyRunningError, Notify, RendezvousError, Terms
+from trainwire._net.check.rounds import add_collectives
+from trainwire._net.choose import choose
 from trainwire._net.explain.examination import render_examination
 from trainwire._net.explain.verdict import judge
 from trainwire._net.report import Backend, Record, Report
 from trainwire._net.saved import to_json
-from trainwire._net.survey import add_checkups, survey
+from trainwire._net.survey import Cluster, add_checkups, survey
+from trainwire._placement.model import Request
 from trainwire._rendezvous.hold import Wishes, hold_rendezvous
 from trainwire._rendezvous.leader import Leader
 
@@ -38,6 +41,8 @@ class Doctor:
     backend: Backend | None
     network: NetworkConfig
     notify: Notify
+    runs_collectives: bool = False
+    exclude_hosts: Sequence[str] | None = None
 
     def examine_ray(self, address: str | None) -> Answer:
         from trainwire._hosts.ray.connection import connect_to_ray, require_ray
@@ -53,27 +58,32 @@ class Doctor:
 
         provider = make_provider(choice, Needs(secrets.token_bytes(32), runtime_env), self.notify)
         with contextlib.closing(provider), contextlib.ExitStack() as clients:
-            provider.open(ScalingConfig(), left_open=["workers"])
-            hosts = [PlacedHost(node, AgentClient(provider.start_agent(node.id))) for node in provider.look().nodes]
+            request = Request.of(provider.open(ScalingConfig(exclude_hosts=self.exclude_hosts), left_open=["workers"]))
+            if not (nodes := [node for node in provider.look().nodes if not request.excludes(node)]):
+                raise ValueError("there is no host to examine")
+            hosts = [PlacedHost(node, AgentClient(provider.start_agent(node.id))) for node in nodes]
             for host in hosts:
                 clients.callback(host.agent.close)
             agents = Agents(hosts, say_if_late=self.notify)
             report = survey(agents, self.backend, self.network._settings(choice.name == "ssh"))
             if choice.name == "ssh":
                 report = consider_tunnels(agents, report, self.network)
-            return self.explain(add_checkups(agents, report))
+            return self.explain(self._complete(agents, report))
 
     def examine_hosts(self, job: LaunchedJob | None, timeout_s: float) -> Answer:
         """Rank 0 words each host's answer in that host's style, so that a large report need not travel."""
+        if self.exclude_hosts:
+            raise ValueError("--exclude is for hosts over SSH, Ray or Slurm. Here, only hosts that run this take part.")
         job = job or LaunchedJob("this host", Terms(1, 0, ("localhost",), 0), lambda placing: {})
 
         def lead(leader: Leader, report: Report, styles: Sequence[str]) -> list[bytes]:
-            report = add_checkups(leader, report)
+            report = self._complete(leader, report)
             answers = {style: msgspec.msgpack.encode(_answer(report, style)) for style in set(styles)}
             return [answers[style] for style in styles]
 
+        wishes = Wishes(self.backend, self.network, timeout_s, self.runs_collectives)
         try:
-            payload = hold_rendezvous(job, Wishes(self.backend, self.network, timeout_s), self.style, lead, self.notify)
+            payload = hold_rendezvous(job, wishes, self.style, lead, self.notify)
         except AlreadyRunningError:
             raise ValueError(f"a job is running at {job.terms.place}; give the doctor another port") from None
         except RendezvousError as error:
@@ -83,6 +93,13 @@ class Doctor:
     def explain(self, report: Report) -> Answer:
         return _answer(report, self.style)
 
+    def _complete(self, cluster: Cluster, report: Report) -> Report:
+        choice = choose(report)
+        report = add_checkups(cluster, report, choice)
+        if self.runs_collectives and choice:
+            return add_collectives(cluster, report, choice, self.notify)
+        return report
+
 
 def _answer(report: Report, style: str) -> Answer:
     verdict, page = judge(report), ""
@@ -91,4 +108,4 @@ def _answer(report: Report, style: str) -> Answer:
 
         style, page = style.removesuffix(WITH_PAGE), network_page(verdict)
     text = to_json(verdict) if style == "json" else render_examination(verdict, verbose=style == "verbose")
-    return Answer(text, verdict.choice is not None, page)
+    return Answer(text, verdict.can_train, page)

@@ -37,6 +37,7 @@ class Wishes:
     backend: Backend | None
     network: NetworkConfig
     timeout_s: float
+    runs_collectives: bool = False
 
 
 class _Note(Record, frozen=True):
@@ -44,6 +45,7 @@ class _Note(Record, frozen=True):
     backend: Backend | None = None
     seats: tuple[tuple[str, str, int], ...] = ()
     has_range: bool = False
+    runs_collectives: bool = False
 
 
 def launch_environ(network: NetworkConfig) -> dict[str, str]:
@@ -60,9 +62,10 @@ def hold_rendezvous(
     given = wishes.network._settings()
     has_range = own_settings(os.environ, given).ports is not None
     seats = tuple((seat.label, seat.host, seat.port) for seat in job.terms.seats)
-    note = msgspec.msgpack.encode(_Note(purpose, wishes.backend, seats, has_range))
+    note = msgspec.msgpack.encode(_Note(purpose, wishes.backend, seats, has_range, wishes.runs_collectives))
     advice = job.terms.how_to_start + _SAME_RANGE * has_range
     terms = replace(job.terms, note=note, timeout_s=wishes.timeout_s, given=given, how_to_start=advice)
+    terms = replace(terms, may_check=wishes.runs_collectives)
     terms, listener = _lead_if_due(terms, notify) if terms.rank == ANY_RANK else (terms, None)
     if terms.rank:
         with contextlib.suppress(LeaderIsHereError):
@@ -115,6 +118,13 @@ def _checked_notes(leader: Leader) -> list[_Note]:
                 codes.HOSTS_DISAGREE,
                 f"{join.name} and {leader.joins[0].name} run different commands",
                 "One runs the doctor and the other a job, only one has TF_CONFIG, or their backends differ.",
+                "Run the same command on every host.",
+            )
+        if note.runs_collectives != first.runs_collectives:
+            raise failure(
+                codes.HOSTS_DISAGREE,
+                f"only one of {join.name} and {leader.joins[0].name} was given --collectives",
+                "A host lends its devices to the check only if its own command asks for that.",
                 "Run the same command on every host.",
             )
     check_lists_agree([note.seats for note in notes], [join.name for join in leader.joins])

@@ -26,7 +26,7 @@ from trainwire._rendezvous.kept import KeptOpen
 def lead_rendezvous(terms: Terms, notify: Notify, listener: socket.socket | None = None) -> Iterator[Leader]:
     """Yields once all members are in. A RendezvousError, from here or from the block, reaches them all."""
     seed, admission = os.urandom(32), Admission(terms, notify)
-    prober = Prober(probe_secret(terms.secret, seed))
+    prober = Prober(probe_secret(terms.secret, seed), may_check=terms.may_check)
     with contextlib.closing(BackgroundLoop()) as loop, contextlib.closing(prober):
         try:
             if terms.size > 1:

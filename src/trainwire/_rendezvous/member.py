@@ -136,7 +136,7 @@ def _take_part(terms: Terms, loop: BackgroundLoop, channel: Channel, notify: Not
                 notify(printable(frame.text))
             elif isinstance(frame, Welcome):
                 secret = probe_secret(terms.secret, frame.seed)
-                prober = cleanup.enter_context(contextlib.closing(Prober(secret)))
+                prober = cleanup.enter_context(contextlib.closing(Prober(secret, may_check=terms.may_check)))
                 if kept:
                     kept.sockets, kept.secret = [channel.sock.dup()], secret
             elif isinstance(frame, messages.Request) and prober:

@@ -28,10 +28,11 @@ from trainwire._protocol import requests
 from trainwire._storage.index import Entry
 from trainwire._storage.run_directory import LOG_FILE, NETWORK_FILE
 from trainwire._supervisor.agents import Agents
+from trainwire._supervisor.check import check_hosts
 from trainwire._supervisor.checkpoints.transfer import FileTransfer
 from trainwire._supervisor.context import RunContext
 from trainwire._supervisor.datasets import Shards
-from trainwire._supervisor.lifecycle.messages import Measured, Reached
+from trainwire._supervisor.lifecycle.messages import Checked, Measured, Reached
 from trainwire._supervisor.tunnels import consider_tunnels
 from trainwire._worker.specs import HostSpec, WorkerSpec
 
@@ -91,9 +92,17 @@ class Launch:
         is_guess = self._job.is_script and not getattr(self._job.framework, "group_backend", None)
         report = survey(self._agents, self._backend, self._network._settings(self._is_over_ssh), is_guess=is_guess)
         verdict = judge(consider_tunnels(self._agents, report, self._network) if self._is_over_ssh else report)
-        with self._context.using_run_directory():
-            (self._context.run.path / NETWORK_FILE).write_text(to_json(verdict), encoding="utf-8")
+        self._save(verdict)
         return verdict
+
+    def check(self) -> Checked:
+        if not self.verdict or not self._job.framework.can_be_checked:
+            self._notify("warning: not checked: the check is for PyTorch jobs")
+            return Checked()
+        gpus = [range(len(visible)) for visible, _ in self._devices]
+        verdict, outcome = check_hosts(self._agents, self.verdict, gpus, self._notify)
+        self._save(verdict)
+        return outcome
 
     def start(self) -> Reached:
         verdict, hosts = self.verdict, range(len(self._agents.hosts))
@@ -122,6 +131,10 @@ class Launch:
         if shards := self._shards:
             self._shards = None
             shards.close()
+
+    def _save(self, verdict: Verdict) -> None:
+        with self._context.using_run_directory():
+            (self._context.run.path / NETWORK_FILE).write_text(to_json(verdict), encoding="utf-8")
 
     def _prepare_hosts(self, provider: HostProvider) -> None:
         sources = None if provider.shares_interpreter else collect_sources(self._job.script_folder)

@@ -52,6 +52,8 @@ class Supervisor:
             scaling.elastic_resize_monitor_interval_s if scaling.elasticity_enabled else None,
             context.job.is_script,
             context.inputs.may_restart,
+            context.config.check_hosts,
+            ("workers" in context.inputs.left_open or context.inputs.has_no_size) and not context.inputs.provided,
             spell("outage_timeout_s"),
             spell("hang_timeout_s"),
         )
@@ -157,6 +159,13 @@ class Supervisor:
                 self._spawn(functools.partial(self._ping, action.host, self.workers.agents, spare_check), self.feed)
             case m.Drop():
                 self._placing.submit(functools.partial(self._placer.drop, self.workers.agents.hosts[action.host].node))
+            case m.FindRoomWithout():
+                find = functools.partial(self._placer.has_room_without, action.nodes, takes_any=False)
+                self._await(self._placing.submit(find), lambda is_enough: self.feed(m.RoomFound(is_enough)))
+            case m.SetAside():
+                self._placing.submit(functools.partial(self._placer.set_aside, action.suspects, action.workers))
+            case m.TakeBack():
+                self._placing.submit(functools.partial(self._placer.take_back, action.node))
             case m.CallBack():
                 call_hook(self._context.public, "after_exception", worker_exceptions=action.worker_exceptions)
             case m.Run("place"):
@@ -168,6 +177,8 @@ class Supervisor:
             case m.Run("measure"):
                 prepare = functools.partial(self.workers.launch.prepare, self._provider)
                 self._await(self._launching.submit(prepare), self.feed)
+            case m.Run("check_hosts"):
+                self._await(self._launching.submit(self.workers.launch.check), self.feed)
             case m.Run("start"):
                 for note in self._placer.notes:
                     self._recorder.notify(note)
@@ -213,10 +224,10 @@ class Supervisor:
 
     def _await(self, task: futures.Future[Any], then: Callable[[Any], None]) -> None:
         """`then` gets the result in the loop, unless the attempt is over by then."""
-        attempt = self.state.counts.attempt
+        placement = self.state.counts.placement
 
         def finish() -> None:
-            if self.state.counts.attempt != attempt:
+            if self.state.counts.placement != placement:
                 return
             if not (error := task.exception()):
                 then(task.result())

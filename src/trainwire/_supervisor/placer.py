@@ -12,6 +12,7 @@ from dataclasses import replace
 from trainwire._background import Notify, in_background
 from trainwire._config import ScalingConfig
 from trainwire._config.flags import spell
+from trainwire._config.hosts import matching
 from trainwire._errors import ControllerError
 from trainwire._hosts.provider import Gpus, HostProvider
 from trainwire._net.explain.words import listing
@@ -20,6 +21,7 @@ from trainwire._placement.model import Cluster, Node, Plan, Request, Resources
 from trainwire._placement.plan import if_idle, plan
 from trainwire._protocol.client import AgentClient
 from trainwire._supervisor.agents import PlacedHost
+from trainwire._supervisor.lifecycle.state import Suspect
 
 DEFAULT_TIMEOUT_S = 600.0
 # Nothing says whether more hosts will be started by hand. So watch this long, and longer once one has joined.
@@ -30,6 +32,7 @@ _NOTICE_EVERY_S = 30.0
 _RESERVE_S = 2.0
 _PING_S = 1.0
 _SHUN_S = 600.0
+_TAKE_BACK_AFTER_S = 5.0  # a host whose agent has died is back sooner
 
 
 class Placer:
@@ -43,6 +46,7 @@ class Placer:
         self.free_cpus = 0.0
         self.newcomers: list[Node] = []
         self._shunned: dict[str, float] = {}
+        self._aside: dict[str, Suspect] = {}
         self._provider = provider
         self._scaling = scaling
         self._request = Request.of(scaling)
@@ -67,10 +71,14 @@ class Placer:
                     return self._hosts(cluster.nodes)
                 patience = min(2 * patience, _NOTICE_EVERY_S)
                 wait.go_on(cluster, True, "Ray shows room, but a host has not granted it.")
+            elif wait.seconds >= _TAKE_BACK_AFTER_S and self._take_back_needed():
+                continue
             else:
                 could_fit = plan(self._request, if_idle(cluster.nodes)) is not None
                 silent = listing([node.name for node, _ in self._suspects.values()])
                 shortfall = explain_shortfall(self._request, cluster.nodes)
+                if self._aside:
+                    shortfall += f" Set aside: {listing([suspect.name for suspect in self._aside.values()])}."
                 wait.go_on(cluster, could_fit, shortfall + f" No answer from {silent}." * bool(silent))
                 if cluster.has_autoscaler:
                     self._ask_for_more(cluster.nodes)
@@ -88,8 +96,9 @@ class Placer:
         found = plan(self._request, self._look().nodes, self._plan.workers)
         return found is not None and found.size > self._plan.size
 
-    def has_room_without(self, quiet: Set[str]) -> bool:
-        nodes = [node for node in self._look().nodes if node.id not in quiet]
+    def has_room_without(self, quiet: Set[str], takes_any: bool = True) -> bool:
+        """`takes_any`: hosts that were set aside count, if they work at all."""
+        nodes = [node for node in self._look(takes_any).nodes if node.id not in quiet]
         while found := plan(self._request, nodes, self._plan.workers):
             if self._all_answer([node for node in nodes if node.id in found.workers and node.id not in self._held]):
                 return True
@@ -107,13 +116,31 @@ class Placer:
             self._shunned[node.id] = time.monotonic() + _SHUN_S
             self._release(node.id)
 
-    def _look(self) -> Cluster:
+    def set_aside(self, suspects: Sequence[Suspect], workers: int) -> None:
+        """From the next placement on, which releases them."""
+        self._aside |= {suspect.node: suspect for suspect in suspects}
+        if workers:
+            self._request = replace(self._request, least=min(self._request.least, workers), most=workers)
+
+    def take_back(self, node: str) -> None:
+        self._aside.pop(node, None)
+
+    def _take_back_needed(self) -> bool:
+        """A host that is slow or unreliable is better than none."""
+        if not self._aside or not (found := plan(self._request, self._look(takes_any=True).nodes, self._plan.workers)):
+            return False
+        for node in found.workers.keys() & self._aside.keys():
+            self._notify(f"warning: using {self._aside.pop(node).name} again, since the job does not fit without it")
+        return True
+
+    def _look(self, takes_any: bool = False) -> Cluster:
         """What this run holds counts as free."""
         cluster = self._provider.look()
         self._suspects = {node.id: self._suspects[node.id] for node in cluster.nodes if node.id in self._suspects}
         futures.wait([ping for _, ping in self._suspects.values()], 0.05)
         self._clear_suspects()
         left_out = {*self._suspects, *(node for node, until in self._shunned.items() if time.monotonic() < until)}
+        left_out |= {node for node, suspect in self._aside.items() if not (takes_any and suspect.is_usable)}
         nodes = [self._with_own(node) for node in cluster.nodes if node.id not in left_out]
         return replace(cluster, nodes=tuple(nodes))
 
@@ -165,20 +192,26 @@ class Placer:
             if node in found.workers:
                 self._agents[node] = self._provider.connect(node, self._wake)
         self.newcomers = [node for node in nodes if node.id in found.workers and node.id not in self._plan.workers]
+        if not self._plan.size and (unknown := self._unknown_exclusions(nodes)):
+            self._notify(f"warning: {spell('exclude_hosts')} names {listing(unknown)}, but there is no such host")
         self._plan = found
         self.notes = list(filter(None, [describe(found, nodes), note_idle_hosts(self._request, found, nodes)]))
         taken = sum(bundle.get("CPU", 0) for bundles in wanted.values() for bundle in bundles)
         self.free_cpus = sum(node.free.get("CPU", 0) for node in nodes) - taken
         return True
 
+    def _unknown_exclusions(self, nodes: Sequence[Node]) -> list[str]:
+        unknown = self._request.excluded - self._provider.left_out
+        return sorted(unknown.difference(*(matching(unknown, *node.aliases) for node in nodes if unknown)))
+
     def _ask_for_more(self, nodes: Sequence[Node]) -> None:
         """Only for the workers that have no seat, on hosts other than those that this run holds."""
         request = self._request
         held = [node.id for node in nodes if node.id in self._held and node.id in self._plan.workers]
         lacking = request.least - sum(self._plan.workers[node] for node in held)
-        heads = [node.id for node in nodes if node.is_head and request.exclude_head]
+        barred = [node.id for node in nodes if not request.admits(node, ())]
         self._provider.ask_for_more(
-            replace(request, least=max(lacking, request.per_host or 1)), [*held, *heads, *self._suspects]
+            replace(request, least=max(lacking, request.per_host or 1)), [*held, *barred, *self._suspects, *self._aside]
         )
 
     def _hosts(self, nodes: Sequence[Node]) -> list[PlacedHost]:
@@ -207,8 +240,12 @@ class _Wait:
         self._notice_at = _FIRST_NOTICE_S
         self._seen: set[str] = set()
 
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
     def go_on(self, cluster: Cluster, could_fit: bool, shortfall: str) -> None:
-        waited, present = time.monotonic() - self._started, {node.id for node in cluster.nodes}
+        waited, present = self.seconds, {node.id for node in cluster.nodes}
         if self._seen and present - self._seen:
             self._hopeful_until = waited + _AFTER_JOIN_S
         self._seen |= present

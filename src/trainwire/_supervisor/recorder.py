@@ -82,7 +82,8 @@ class Recorder:
                 self._console.show(_speaker(rank, host), event)
                 if not event.transient:
                     log.append("output", rank=rank, host=host, stream=event.stream, text=event.text)
-                    self._last_lines[_speaker(rank, host)].append(event.text)
+                    if not event.text.startswith("frame #"):  # PyTorch's C++ stack would push its error out
+                        self._last_lines[_speaker(rank, host)].append(event.text)
             case events.Usage():
                 self._usage.hear(host, event)
             case events.Annotated():

@@ -19,7 +19,7 @@ from trainwire._supervisor.health.speed import SpeedWatch
 from trainwire._supervisor.health.supervised import supervised_detector
 from trainwire._supervisor.launch import Launch
 from trainwire._supervisor.lifecycle import messages as m
-from trainwire._supervisor.lifecycle.failures import CLEAN_EXIT, Failure, Fault
+from trainwire._supervisor.lifecycle.failures import CLEAN_EXIT, Failure, Fault, known_error
 from trainwire._supervisor.lifecycle.state import Phase, State
 from trainwire._supervisor.worker_requests import WorkerRequests
 
@@ -85,7 +85,8 @@ class Workers:
         # Many exceptions pickle but do not load, such as those whose __init__ takes other arguments.
         with contextlib.suppress(Exception):
             exception = pickle.loads(event.exception) if isinstance(event, events.Raised) and event.exception else None
-        return Failure(rank, host, event, self._recorder.last_lines(rank, host), exception)
+        lines = self._recorder.last_lines(rank, host)
+        return Failure(rank, host, event, lines, exception, known_error(event, lines))
 
     def _hear(self, rank: int | None, host: str, event: events.Event) -> Iterator[object]:
         if self._is_script and event == CLEAN_EXIT and rank in self.saver.aligner.made:

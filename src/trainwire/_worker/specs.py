@@ -97,6 +97,7 @@ class Framework:
 
     preload = ""
     has_store = False
+    can_be_checked = False  # the check before training runs on its back end
     writes_tf_config = False
 
     def backend(self, use_gpu: bool, shares_gpu: bool) -> Backend | None:

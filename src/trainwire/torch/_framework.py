@@ -22,6 +22,7 @@ class Torch(Framework):
     timeout_s: float = START_TIMEOUT_S
     preload: str = PRELOAD
     has_store = True
+    can_be_checked = True
 
     def needed_module(self) -> str:
         return "torch"

@@ -22,21 +22,26 @@ def open_store(spec: WorkerSpec, store_fd: int | None, timeout_s: float, is_scri
     if "TORCH_NCCL_BLOCKING_WAIT" not in os.environ:
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     pin_frameworks()
+    _store = connect_store(spec.store_ip, spec.store_port, store_fd, timeout_s)
+    if is_script or not spec.store_is_first:
+        # No rendezvous then starts a server, not even tcp:// on another port. Ray Train's users do not expect that.
+        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+    return _store
+
+
+def connect_store(ip: str, port: int, store_fd: int | None, timeout_s: float) -> dist.Store:
+    """With a listening socket, this process serves it too."""
     # Before 2.8, the libuv server cannot take over a socket.
     serving: dict[str, Any] = {"master_listen_fd": store_fd, "use_libuv": torch.__version__ >= "2.8.0"}
-    _store = dist.TCPStore(
-        spec.store_ip,
-        spec.store_port,
+    return dist.TCPStore(
+        ip,
+        port,
         is_master=store_fd is not None,
         timeout=timedelta(seconds=timeout_s),
         wait_for_workers=False,
         multi_tenant=True,  # so that env:// on rank 0 shares this server instead of binding its port
         **(serving if store_fd is not None else {}),
     )
-    if is_script or not spec.store_is_first:
-        # No rendezvous then starts a server, not even tcp:// on another port. Ray Train's users do not expect that.
-        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-    return _store
 
 
 def join(spec: WorkerSpec, store_fd: int | None, backend: str, timeout_s: float) -> None:

@@ -15,7 +15,7 @@ from trainwire._supervisor.agents import QUIET_S
 from trainwire._supervisor.lifecycle import attempts, outages, table
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.failures import Failure, Fault
-from trainwire._supervisor.lifecycle.state import Layout, Limits, Phase, State, Storage
+from trainwire._supervisor.lifecycle.state import Layout, Limits, Phase, State, Storage, Suspect
 
 FAULTS = {
     "kill": 4,
@@ -49,6 +49,8 @@ class Host:
         self.name = name
         self.down_until = self.quiet_until = self.quiet_since = 0.0
         self.has_agent = True
+        self.defect = ""  # "slow" or "broken", which the check finds
+        self.crashes_left = 0  # it kills a worker that starts there
 
 
 class Simulation:
@@ -64,11 +66,18 @@ class Simulation:
             hang_timeout_s=chance.choice([None, 40.0]),
             resize_interval_s=chance.choice([None, None, 2.0]),
             is_script=chance.random() < 0.3,
+            checks_hosts=chance.random() < 0.25,
+            takes_all_hosts=chance.random() < 0.2,
         )
         if limits:
-            self.limits = replace(self.limits, hang_timeout_s=None, resize_interval_s=None, is_script=False, **limits)
+            plain = dict.fromkeys(["is_script", "checks_hosts", "takes_all_hosts"], False)
+            self.limits = replace(self.limits, **{"hang_timeout_s": None, "resize_interval_s": None, **plain, **limits})
         spares = chance.randint(0, 2) if spares is None else spares
         self.pool = [Host(f"node{number}") for number in range(self.size + spares)]
+        for host in self.pool[:4] if not limits else ():
+            host.defect = chance.choice(["", "", "", "slow", "broken"])
+            host.crashes_left = chance.choice([0] * 15 + [3])
+        self.aside, self.faulted_on, self.crashes_of_rank_0 = {}, [], 0
         self.has_second_network, self.asks_for_notices = chance.random() < 0.5, chance.random() < 0.5
         self.state, self.now, self.queue, self.order = State(self.limits), 0.0, [], itertools.count()
         self.hosts, self.attempt, self.is_running = [], -1, False
@@ -102,7 +111,7 @@ class Simulation:
         for event in (m.Tick(Storage()), m.Signalled(signal.SIGINT, 0), m.Failed(None)):
             assert table.step(self.state, event, self.now)[1] == [], "it acted after its end"
         restarts = self.failures[: self.attempt]
-        counted = [kind for kind in restarts if kind not in ("preempted", "free")]
+        counted = [kind for kind in restarts if kind not in ("preempted", "free", "bad-host")]
         for spent, limit in (
             (len(counted), self.limits.max_failures),
             (restarts.count("preempted"), self.limits.max_preemption_failures),
@@ -114,7 +123,7 @@ class Simulation:
             limit = self.limits.max_preemption_failures if fault.kind == "preempted" else self.limits.max_failures
             assert limit != -1, f"it gave up after {fault.kind} with restarts to spare"
         if fault and isinstance(fault.error, NetworkError) and fault.kind == "fatal":
-            assert self.attempt == 0, "a network fault on a later attempt was not retried"
+            assert self.attempt == restarts.count("bad-host"), "a network fault on a later attempt was not retried"
 
     # The loop's part
 
@@ -185,6 +194,21 @@ class Simulation:
         self.unheard.discard(action.host)
         host.quiet_until = host.down_until  # a new agent is not frozen
 
+    def on_findroomwithout(self, action):
+        self.later(0.3, self.feed, m.RoomFound(bool(self.choose_hosts(without={*action.nodes, *self.aside}))))
+
+    def on_setaside(self, action):
+        for suspect in action.suspects:
+            is_defective = any(host.defect for host in self.hosts if host.name == suspect.node)
+            has_proof = is_defective if self.before is Phase.MEASURING else self.faulted_on[-2:] == [suspect.name] * 2
+            assert has_proof, f"it set {suspect.name} aside without proof"
+            assert any(suspect.name in text and suspect.reason in text for text in self.said), "it did not say why"
+            self.aside[suspect.node] = suspect
+        self.size = action.workers // self.each or self.size
+
+    def on_takeback(self, action):
+        self.aside.pop(action.node, None)
+
     def may_replace(self):
         return self.limits.max_failures != 0 or self.limits.resize_interval_s is not None
 
@@ -206,8 +230,13 @@ class Simulation:
                 self.is_warned = self.asks_for_notices
                 self.from_rank(0.1, rank, m.Counted(rank, 0, AgreeOnPreemption(5 * self.asks_for_notices)))
 
-    def choose_hosts(self):
+    def choose_hosts(self, without=None):
+        """Like the placer, it falls back on hosts that were set aside, if they work at all."""
+        if without is None:
+            broken = {node for node, suspect in self.aside.items() if not suspect.is_usable}
+            return self.choose_hosts(self.aside) or self.choose_hosts(broken)
         free = [host for host in self.pool if self.now >= host.down_until and host.name not in self.draining]
+        free = [host for host in free if host.name not in without]
         least = self.size if self.limits.resize_interval_s is None else max(1, self.size - 1)
         return free[: self.size] if len(free) >= least else []
 
@@ -246,7 +275,16 @@ class Simulation:
 
         self.later(0.5, finish, hosts=self.everyone, storage=True)
 
+    def check_hosts(self):
+        bad = [host for host in self.hosts if host.defect]
+        suspects = tuple(Suspect(host.name, host.name, f"is {host.defect}", host.defect == "slow") for host in bad)
+        is_unexplained = self.now < self.broken_until and len(self.hosts) > 1
+        self.later(2, self.feed, m.Checked(suspects, "Cannot train", is_unexplained), hosts=self.everyone)
+
     def start(self):
+        is_broken = self.limits.checks_hosts and any(host.defect == "broken" for host in self.hosts)
+        assert not is_broken, "it trains on a host that failed the check"
+
         def fork():
             self.is_running, self.is_hung = self.state.phase is Phase.STARTING, False
             self.feed(m.Reached("started"))
@@ -267,7 +305,13 @@ class Simulation:
     def train(self, stalled_s=0):
         if not self.is_running:
             return
-        if self.is_stalled():
+        if crashing := [index for index, host in enumerate(self.hosts[:4]) if host.crashes_left]:
+            self.hosts[crashing[0]].crashes_left -= 1
+            self.crash(crashing[0] * self.each, Exited(-signal.SIGBUS, False))
+        elif self.crashes_of_rank_0:
+            self.crashes_of_rank_0 -= 1
+            self.crash(0, OWN_ERROR)
+        elif self.is_stalled():
             self.feed(m.Stalled())
             if not self.state.is_in_outage:
                 self.said_at = self.now  # the hang detector warns
@@ -319,7 +363,9 @@ class Simulation:
         is_elastic_loss = fault and fault.kind == "host-lost" and self.limits.resize_interval_s is not None
         failed_to_grow = state.counts.is_growing and len(state.connected) < state.size
         is_free = not fault or fault.kind == "resize" or is_elastic_loss or failed_to_grow
-        self.failures.append("free" if is_free else fault.kind)
+        self.failures.append("free" if is_free and not (fault and fault.kind == "bad-host") else fault.kind)
+        if fault and fault.kind not in ("preempted", "resize", "bad-host") and not failed_to_grow:
+            self.faulted_on.append(fault.host)
         self.is_running = False
         for host in self.everyone:
             self.later(0.1, cleared, host, hosts=[host])

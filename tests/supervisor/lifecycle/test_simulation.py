@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from tests.supervisor.lifecycle.simulation import Simulation, simulate
-from trainwire._supervisor.lifecycle import attempts, outages
+from trainwire._supervisor.lifecycle import attempts, bad_hosts, blame, outages
 from trainwire._supervisor.lifecycle.state import Counts, State
 from trainwire._supervisor.lifecycle.table import TABLE
 
@@ -23,11 +23,13 @@ def test_ten_thousand_fault_schedules_keep_every_promise_and_take_every_move_of_
     [
         (attempts.finish_stopping, "if state.storage.is_committing:", "if False:", "checkpoint was lost"),
         (attempts.finish_stopping, "if len(state.gone) < len(state.layout.names):", "if False:", "events were lost"),
-        (State.may_restart, "cost <= limit", "cost <= limit + 1", "passed its failure budget"),
+        (State.may_restart, "cost <= limit", "cost <= limit + (limit > 0)", "passed its failure budget"),
         (outages.pinged, "(event.has_spare or is_over_anyway)", "True", "up without proof"),
         (attempts._stop_for_network, '"network" if state.counts.attempt else ', "", "was not retried"),
         (attempts.end, "state.phase, state.fault = Phase.ENDED, fault", "pass", r"ended \d+ times"),
         (attempts.remind, "if what := awaited(state):", "if what := '':", "waits silently"),
+        (blame.note_fault, " and node == record.last_at_fault", "", "aside without proof"),
+        (bad_hosts.room_after_check, "if not suspect.is_usable)", "if False)", "host that failed the check"),
     ],
     ids=lambda value: value.__name__ if callable(value) else "",
 )

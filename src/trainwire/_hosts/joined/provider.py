@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from trainwire._agent.server import AgentServer
 from trainwire._config import ScalingConfig
+from trainwire._config.flags import spell
 from trainwire._hosts.gpus import gpus_for
 from trainwire._hosts.joined.agent import JoinedAgent, OwnSetup
 from trainwire._hosts.joined.leader import Leader
@@ -50,9 +51,13 @@ class JoinedProvider(HostProvider):
         group, own, present = self._leader.group, self._leader.own, self._hellos()
         hellos = {node: present.get(node, own) for node in map(str, range(group.size))}
         self._shares = Shares({node: hello.slots for node, hello in hellos.items()})
+        for node in filter(Request.of(scaling).excludes, self.look().nodes):
+            del hellos[node.id]
+        if not hellos:
+            raise ValueError(f"{spell('exclude_hosts')} leaves no host.")
         scaling = self._shares.share_out(scaling, left_open, {node: hello.facts for node, hello in hellos.items()})
         if "workers" in left_open and 0 < group.enough < group.size:
-            least = max(1, scaling.max_workers // group.size) * group.enough
+            least = max(1, scaling.max_workers // len(hellos)) * group.enough
             scaling = dataclasses.replace(scaling, num_workers=(min(least, scaling.max_workers), scaling.max_workers))
         return scaling
 

@@ -11,6 +11,8 @@ from concurrent import futures
 
 from trainwire._background import Notify, in_background
 from trainwire._config import ScalingConfig
+from trainwire._config.flags import spell
+from trainwire._config.hosts import matching
 from trainwire._errors import ControllerError
 from trainwire._hosts.gpus import gpus_for
 from trainwire._hosts.provider import Gpus, HostProvider, Needs
@@ -60,9 +62,11 @@ class RemoteProvider(HostProvider):
         yield
 
     def open(self, scaling: ScalingConfig, left_open: Collection[str] = ()) -> ScalingConfig:
+        self._leave_out(scaling, {host: [host] for host in self._slots})
         for host in self._slots:
             self._log_in(host)
         futures.wait(self._logins.values())  # each step of a login has a deadline, and says so when it is slow
+        self._leave_out(scaling, {node.id: node.aliases for node in self._nodes()})  # by names that only a login shows
         failed = {host: str(error) for host, login in self._logins.items() if (error := login.exception())}
         facts = {host: self._logins[host].result().facts for host in self._slots if host not in failed}
         if failed and (not facts or "workers" in left_open):
@@ -121,6 +125,18 @@ class RemoteProvider(HostProvider):
     def is_fresh(self, host: str) -> bool:
         """Whether a login has only just shown that the host is up."""
         return host not in self._in_use and bool(self._session(host)) and time.monotonic() - self._began_at[host] < 10
+
+    def _leave_out(self, scaling: ScalingConfig, aliases: Mapping[str, Sequence[str]]) -> None:
+        excluded = Request.of(scaling).excluded
+        for host, names in aliases.items():
+            if entries := matching(excluded, *names):
+                self.left_out |= entries
+                del self._slots[host]
+                self._shares.leave_out(host)
+                if self._logins.pop(host, None):
+                    self._sessions.pop(host).close()
+        if not self._slots:
+            raise ValueError(f"{spell('exclude_hosts')} leaves no host.")
 
     def _log_in(self, host: str) -> None:
         def connect() -> Session:

@@ -20,6 +20,9 @@ class Shares:
         self._slots = dict(slots)
         self._cpus_each = 0.0
 
+    def leave_out(self, host: str) -> None:
+        self._slots.pop(host, None)
+
     def node(self, host: str, facts: HostFacts) -> Node:
         total = {"CPU": facts.cpus, "memory": facts.memory, "GPU": len(facts.gpus)}
         # As on one machine, CPUs may be oversubscribed. They only carry the limit on the number of workers.

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from trainwire._net.choose import Choice
 from trainwire._net.explain import codes
+from trainwire._net.explain.collectives import check_findings
 from trainwire._net.explain.public import public_address_findings
 from trainwire._net.explain.words import Names
 from trainwire._net.report import Finding, Fix, Report
@@ -20,6 +21,7 @@ _MIN_SHM_BYTES = 1 << 30
 def advise(report: Report, choice: Choice | None) -> list[Finding]:
     names = Names(report.hosts)
     return [
+        *check_findings(report),
         *_nccl_failure(report),
         *(public_address_findings(report, choice) if choice else ()),
         *_rdma_down(report, names),

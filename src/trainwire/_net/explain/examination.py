@@ -6,6 +6,7 @@ import shlex
 
 from trainwire._net.choose import Choice
 from trainwire._net.explain.causes import observation
+from trainwire._net.explain.collectives import render_collectives
 from trainwire._net.explain.render import describe_choice, render_matrix, section, table
 from trainwire._net.explain.unconfigured import predict
 from trainwire._net.explain.verdict import Verdict
@@ -25,10 +26,14 @@ def render_examination(verdict: Verdict, verbose: bool) -> str:
         lead = "May train" if choice.one_way else "Can train"
         if report.nccl_failure:
             lead += " with Gloo only"
+        if not verdict.can_train:
+            lead = "Cannot train, since the check failed"
         blocks = [f"{lead}: {count(len(report.hosts), 'host')}, {describe_choice(report, choice)}."]
         if len(report.hosts) > 1 and not choice.one_way:
             blocks.append(render_matrix(report, choice.meshes[-1].picks))
         blocks.append(_chosen(report, choice, shown))
+    if report.collectives:
+        blocks.append(render_collectives(report, verbose))
     blocks += verdict.warnings()
     if predictions := predict(report, choice):
         blocks.append("Without trainwire\n" + table([[name, text] for name, text in predictions.items()]))

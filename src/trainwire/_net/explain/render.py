@@ -78,8 +78,8 @@ def render_diagnosis(report: Report, diagnosis: Diagnosis, lead: str) -> str:
     return printable("\n\n".join(blocks))
 
 
-def render_warning(report: Report, finding: Finding) -> str:
-    lines = [f"Warning: {finding.headline}. ({finding.code})", *section("", [finding.cause])]
+def render_warning(report: Report, finding: Finding, lead: str = "Warning") -> str:
+    lines = [f"{lead}: {finding.headline}. ({finding.code})", *section("", [finding.cause])]
     return printable("\n".join([*lines, *_render_fixes(report, finding)]))
 
 

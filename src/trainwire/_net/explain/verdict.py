@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from trainwire._errors import NetworkError
 from trainwire._net.choose import Choice, choose
 from trainwire._net.explain.advice import advise
+from trainwire._net.explain.collectives import has_failed
 from trainwire._net.explain.diagnose import Diagnosis, diagnose
 from trainwire._net.explain.render import render_diagnosis, render_warning
 from trainwire._net.report import Finding, Report
@@ -18,6 +19,10 @@ class Verdict:
     choice: Choice | None
     diagnosis: Diagnosis
     advice: tuple[Finding, ...]
+
+    @property
+    def can_train(self) -> bool:
+        return self.choice is not None and not has_failed(self.report.collectives)
 
     def error(self) -> NetworkError:
         return NetworkError(

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import itertools
 import os
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from trainwire._net import messages
 from trainwire._net.inventory import describe_host
@@ -17,6 +19,9 @@ from trainwire._net.probe.dialer import Dialer
 from trainwire._net.report import Host, PortRange
 from trainwire._net.settings import read_settings
 
+if TYPE_CHECKING:
+    from trainwire._net.check.process import CheckProcess
+
 _CONNECTION_S = 30.0
 _NEARBY_PORTS = 64
 
@@ -24,7 +29,11 @@ _NEARBY_PORTS = 64
 class Prober:
     """Answers a survey's requests. It listens only between `Listen` and `StopListening` or `close`."""
 
-    def __init__(self, secret: bytes, environ: Mapping[str, str] = os.environ) -> None:
+    def __init__(self, secret: bytes, environ: Mapping[str, str] = os.environ, may_check: bool = False) -> None:
+        """`may_check`: whether its leader may have it run the check, which takes the host's devices."""
+        self.fork_check: Callable[[int], None] | None = None  # a quicker start than a new Python's
+        self._may_check = may_check
+        self._check: CheckProcess | None = None
         self.secret = secret
         self._environ = environ
         self._host = Host("", ())
@@ -60,9 +69,20 @@ class Prober:
                 from trainwire._net.checkup import check_up
 
                 return messages.CheckedUp(check_up(request.peer_names))
-        raise ConnectionError(f"{type(request).__name__} came before Listen")
+            case messages.StartCheck() if self._may_check:
+                from trainwire._net.check.process import CheckProcess, start_python
+
+                self.close()
+                self._check = CheckProcess(self.fork_check or functools.partial(start_python, self._environ))
+                return self._check.handle(request)
+            case messages.JoinGroup() | messages.PollCheck() | messages.LeaveGroup() if self._check:
+                return self._check.handle(request)
+        raise ConnectionError(f"{type(request).__name__} came out of turn")
 
     def close(self) -> None:
+        if self._check:
+            self._check.close()
+            self._check = None
         if self._session:
             self._session.loop.close()
             self._session = None

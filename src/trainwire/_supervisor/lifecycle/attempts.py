@@ -12,6 +12,7 @@ from trainwire._errors import ControllerError, PreemptionError, WorkerGroupError
 from trainwire._net.explain.words import count, listing, ranks
 from trainwire._protocol.events import Exited, Interrupt, Order, Raised, Release, Terminate
 from trainwire._supervisor.lifecycle import messages as m
+from trainwire._supervisor.lifecycle.blame import note_fault
 from trainwire._supervisor.lifecycle.failures import CLEAN_EXIT, Fault, root_cause, to_fault
 from trainwire._supervisor.lifecycle.messages import Actions, Log, Run, Tell, say
 from trainwire._supervisor.lifecycle.state import Counts, Phase, State
@@ -49,6 +50,9 @@ def measured(state: State, event: m.Measured) -> Actions:
     if state.back_at > state.since:  # an outage has spoilt the measurement
         enter(state, Phase.MEASURING)
         yield Run("measure")
+    elif event.may_work and state.limits.checks_hosts and not state.counts.hosts.checked >= {*state.layout.nodes}:
+        state.is_checking = True
+        yield Run("check_hosts")
     elif event.may_work:
         enter(state, Phase.STARTING)
         yield Run("start")
@@ -193,9 +197,10 @@ def stop(state: State, fault: Fault | None) -> Actions:
             state.fault = fault
     else:
         state.fault = fault = fault and _in_light_of_notice(state, fault)
+        state.suspects = ()
         enter(state, Phase.STOPPING)
         yield Run("clear_hosts")
-        if fault and fault.kind not in ("resize", "fatal"):
+        if fault and fault.kind not in ("resize", "bad-host", "fatal"):
             detail = str(fault.error).partition("\n")[2].strip()
             where = {"rank": fault.rank, "host": fault.host}
             yield Log("failure", {"kind": fault.kind, **where, "summary": fault.summary, "detail": detail})
@@ -221,23 +226,30 @@ def finish_stopping(state: State, event: m.Tick) -> Actions:
         yield m.CallBack(exceptions)
     # An elastic run that was doing well must not end for having tried new hosts.
     cannot_grow = state.counts.is_growing and len(state.connected) < state.size and bool(state.layout.newcomers)
-    if fault and fault.kind != "fatal" and state.may_restart(kind := "resize" if cannot_grow else fault.kind):
+    if fault and fault.kind == "bad-host" and state.may_restart(fault.kind):
+        hosts = replace(state.counts.hosts, replacements=state.counts.hosts.replacements + 1)
+        state.counts = replace(state.counts, hosts=hosts, workers=state.size)
+        enter(state, Phase.BACKING_OFF)
+    elif fault and fault.kind != "fatal" and state.may_restart(kind := "resize" if cannot_grow else fault.kind):
         failures, preemptions = state.cost_of(kind)
         in_a_row = 0 if state.storage.stored else state.counts.without_checkpoint + 1
         number, is_growing = state.counts.attempt + 1, fault.kind == "resize"
-        state.counts = Counts(number, failures, preemptions, in_a_row, state.size, is_growing, state.counts.failed_at)
+        failed_at, hosts = state.counts.failed_at, state.counts.hosts
+        state.counts = Counts(number, failures, preemptions, in_a_row, state.size, is_growing, failed_at, hosts)
         yield say(str(fault.error))
         yield say(_restart_line(state))
         if cannot_grow:
             yield say(f"leaving {listing(state.layout.newcomers)} out for now")
             yield Run("shun_newcomers")
+        else:
+            yield from note_fault(state, fault)
         enter(state, Phase.BACKING_OFF)
     else:
         yield from end(state, fault)
 
 
 def back_off(state: State, event: m.Tick) -> Actions:
-    if state.waited >= delay_s(state.counts):
+    if state.waited >= delay_s(state.counts) and not state.suspects:
         fresh = State(state.limits, state.counts, now=state.now)
         for name in State.__struct_fields__:
             setattr(state, name, getattr(fresh, name))
@@ -291,6 +303,8 @@ def awaited(state: State) -> str:
     if state.storage.stuck_s >= REMIND_S / 3:
         return f"the run directory, which has not answered for {state.storage.stuck_s:.0f} s"
     match state.phase:
+        case Phase.MEASURING if state.is_checking:
+            return "the check of the hosts"
         case Phase.MEASURING:
             return f"{_names(state, list(state.outages)) or 'the hosts'} to start and measure the network"
         case Phase.STARTING if not state.has_started:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import signal
+import textwrap
 from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
 from trainwire._errors import WorkerGroupError
+from trainwire._net.explain.gpu_errors import KnownError, recognise
 from trainwire._net.explain.words import ranks
 from trainwire._protocol.events import Exited, Raised
 
@@ -17,7 +19,7 @@ CLEAN_EXIT = Exited(0, False)
 _MEMORY_ADVICE = "Lower the batch size or the number of workers on that host, or give it more memory."
 
 
-Kind = Literal["raised", "killed", "host-lost", "network", "hang", "preempted", "resize", "fatal"]
+Kind = Literal["raised", "killed", "host-lost", "network", "hang", "preempted", "resize", "bad-host", "fatal"]
 
 
 class Fault(Struct, frozen=True):
@@ -27,6 +29,8 @@ class Fault(Struct, frozen=True):
     error: BaseException
     rank: int | None = None
     host: str | None = None
+    is_widespread: bool = False  # ranks on other hosts failed by themselves too
+    is_hardware: bool = False
 
     @property
     def summary(self) -> str:
@@ -39,11 +43,21 @@ class Failure(Struct, frozen=True):
     event: Raised | Exited
     last_lines: tuple[str, ...] = ()
     exception: BaseException | None = None
+    known: KnownError | None = None  # see `known_error`
 
     @property
     def is_echo(self) -> bool:
         """Whether another worker's death would explain it. NCCL's watchdog aborts when a peer goes."""
+        if self.known:
+            return self.known.origin == "anywhere"
         return self.event.blames_peer if isinstance(self.event, Raised) else self.event.code == -signal.SIGABRT
+
+
+def known_error(event: Raised | Exited, last_lines: Sequence[str]) -> KnownError | None:
+    """Output counts only for an abort, as of NCCL's watchdog: a script may print an error that it has dealt with."""
+    if isinstance(event, Raised):
+        return recognise(event.summary)
+    return recognise("\n".join(last_lines)) if event.code == -signal.SIGABRT else None
 
 
 def root_cause(failures: Sequence[Failure]) -> Failure:
@@ -55,15 +69,32 @@ def to_fault(failures: Sequence[Failure]) -> Fault:
     root = root_cause(failures)
     ordered = [root, *(failure for failure in failures if failure is not root)]
     blocks = [f"{_headline(root)}\n\n{_evidence(root)}".strip()]
+    if root.known:
+        blocks.append(_advice(root.known))
     others: dict[str, list[int]] = {}
     for failure in ordered[1:]:
         if failure.rank is not None:
-            what = "lost the connection to a peer" if failure.is_echo else _what_happened(failure)
+            what = _echo_words(failure) if failure.is_echo else _what_happened(failure)
             others.setdefault(what, []).append(failure.rank)
     blocks += [f"Afterwards, {ranks(numbers)} {what}" for what, numbers in list(others.items())[:3]]
     causes = {one.rank: one.exception or RuntimeError(_headline(one)) for one in ordered if one.rank is not None}
     error = WorkerGroupError("\n\n".join(blocks), causes)
-    return Fault("raised" if isinstance(root.event, Raised) else "killed", error, root.rank, root.host)
+    is_widespread = root.is_echo or any(one.host != root.host and not one.is_echo for one in failures)
+    is_hardware = root.known is not None and root.known.origin == "host"
+    kind: Kind = "raised" if isinstance(root.event, Raised) else "killed"
+    return Fault(kind, error, root.rank, root.host, is_widespread, is_hardware)
+
+
+def _advice(known: KnownError) -> str:
+    parts = {"Cause": f"{known.cause} ({known.code})", "Fix": known.fix}
+    return "\n".join(
+        textwrap.fill(text, 100, initial_indent=title.ljust(9), subsequent_indent=" " * 9, break_on_hyphens=False)
+        for title, text in parts.items()
+    )
+
+
+def _echo_words(failure: Failure) -> str:
+    return failure.known.what if failure.known else "lost the connection to a peer"
 
 
 def _headline(failure: Failure) -> str:
@@ -78,6 +109,8 @@ def _what_happened(failure: Failure) -> str:
         return f"ran out of memory: {first_line}" if _names_memory(first_line) else f"raised {first_line}"
     if event.out_of_memory:
         return "ran out of memory, and the kernel killed it."
+    if failure.known:
+        return f"{failure.known.what}, and aborted."
     if event.code >= 0:
         return f"exited with code {event.code}."
     with contextlib.suppress(ValueError):

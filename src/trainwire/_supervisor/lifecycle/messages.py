@@ -10,7 +10,7 @@ from msgspec import Struct
 from trainwire._errors import NetworkError, TrainingFailedError
 from trainwire._protocol.events import AgreeOnPreemption, Order
 from trainwire._supervisor.lifecycle.failures import Failure, Fault
-from trainwire._supervisor.lifecycle.state import Layout, Storage
+from trainwire._supervisor.lifecycle.state import Layout, Storage, Suspect
 
 
 class Tick(Struct):
@@ -33,6 +33,16 @@ class Placed(Struct):
 class Measured(Struct):
     error: NetworkError | None = None
     may_work: bool = True
+
+
+class Checked(Struct):
+    suspects: tuple[Suspect, ...] = ()
+    text: str = ""
+    is_unexplained: bool = False  # it failed even without the suspects
+
+
+class RoomFound(Struct):
+    is_enough: bool
 
 
 class Reached(Struct):
@@ -112,12 +122,35 @@ class LinksChecked(Struct):
 class Run(Struct):
     """Starts work in the background, whose outcome comes back as an event."""
 
-    task: Literal["place", "measure", "start", "look", "look_for_room", "check_links", "clear_hosts", "shun_newcomers"]
+    task: Literal[
+        "place",
+        "measure",
+        "check_hosts",
+        "start",
+        "look",
+        "look_for_room",
+        "check_links",
+        "clear_hosts",
+        "shun_newcomers",
+    ]
 
 
 class Ping(Struct):
     host: int
     wants_spare: bool
+
+
+class FindRoomWithout(Struct):
+    nodes: frozenset[str]
+
+
+class SetAside(Struct):
+    suspects: tuple[Suspect, ...]
+    workers: int = 0  # the job's size from now on, if that changes
+
+
+class TakeBack(Struct):
+    node: str
 
 
 class Drop(Struct):
@@ -144,7 +177,7 @@ class End(Struct):
     fault: Fault | None
 
 
-Action = Run | Ping | Drop | Tell | Log | CallBack | End
+Action = Run | Ping | FindRoomWithout | SetAside | TakeBack | Drop | Tell | Log | CallBack | End
 Actions = Iterator[Action]
 
 

@@ -34,6 +34,8 @@ class Limits(Struct, frozen=True):
     resize_interval_s: float | None  # None: the run is not elastic
     is_script: bool
     may_restart: bool = True
+    checks_hosts: bool = False
+    takes_all_hosts: bool = False  # the user gave no size, so the hosts decide it
     outage_setting: str = "outage_timeout_s"  # as this user would write it
     hang_setting: str = "hang_timeout_s"
 
@@ -84,6 +86,26 @@ class Notice(Struct, frozen=True):
     safe_at: float | None = None
 
 
+class Suspect(Struct, frozen=True):
+    """A host that the job would be better off without."""
+
+    node: str
+    name: str
+    reason: str  # the rest of a sentence that begins with its name
+    is_usable: bool  # it is better than no host
+    symptom: str = ""
+
+
+class HostRecord(Struct, frozen=True):
+    """What the run has learnt about its hosts, by node."""
+
+    checked: frozenset[str] = frozenset()
+    replacements: int = 0  # placements that the check undid; they are no attempts, since no worker started
+    last_at_fault: str = ""
+    on_trial: Suspect | None = None  # set aside after the last fault, and cleared if the same one follows
+    jobs_own: frozenset[str] = frozenset()  # the symptoms of faults that have followed the job to another host
+
+
 class Counts(Struct, frozen=True):
     """What outlasts an attempt."""
 
@@ -94,6 +116,11 @@ class Counts(Struct, frozen=True):
     workers: int = 0  # of the attempt before
     is_growing: bool = False
     failed_at: float | None = None  # until the job has made a step again
+    hosts: HostRecord = HostRecord()
+
+    @property
+    def placement(self) -> int:
+        return self.attempt + self.hosts.replacements
 
 
 class State(Struct):
@@ -112,6 +139,9 @@ class State(Struct):
     fault: Fault | None = None  # what ends this attempt
 
     doubt: NetworkError | None = None  # what to say if the workers do not connect
+    is_checking: bool = False
+    check_text: str = ""  # what to say if the job cannot go on
+    suspects: tuple[Suspect, ...] = ()  # until it is known whether the job fits without them
     has_started: bool = False
     loaded: frozenset[int] = frozenset()
     connected: frozenset[int] = frozenset()
@@ -155,7 +185,8 @@ class State(Struct):
 
     def cost_of(self, kind: Kind) -> tuple[int, int]:
         """The failures and pre-emptions so far, with one more fault of this kind."""
-        is_free = kind in ("resize", "preempted") or (kind == "host-lost" and self.limits.resize_interval_s is not None)
+        is_free = kind in ("resize", "preempted", "bad-host")
+        is_free |= kind == "host-lost" and self.limits.resize_interval_s is not None
         return self.counts.failures + (not is_free), self.counts.preemptions + (kind == "preempted")
 
     def may_restart(self, kind: Kind) -> bool:

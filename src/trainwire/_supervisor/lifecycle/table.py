@@ -9,7 +9,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from trainwire._supervisor.lifecycle import attempts, outages, preemption
+from trainwire._supervisor.lifecycle import attempts, bad_hosts, outages, preemption
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.state import Phase, State
 
@@ -28,6 +28,10 @@ TABLE: tuple[tuple[tuple[Phase, ...], type, Handler, tuple[Phase, ...]], ...] = 
     ((TRAINING, PREEMPTING), m.Reached, attempts.reached, (EXITING,)),
     ((SETTLING, EXITING), m.Reached, attempts.reached, ()),
     ((STARTING,), m.Tick, attempts.check_start, (STOPPING,)),
+    # Bad hosts
+    ((MEASURING,), m.Checked, bad_hosts.checked, (STARTING, STOPPING)),
+    ((MEASURING,), m.RoomFound, bad_hosts.room_after_check, (STARTING, STOPPING)),
+    ((BACKING_OFF,), m.RoomFound, bad_hosts.room_after_faults, ()),
     # Workers that end
     ((MEASURING, *RUNNING), m.WorkerEnded, attempts.worker_ended, (SETTLING,)),
     ((SETTLING, EXITING), m.WorkerEnded, attempts.worker_ended, ()),

@@ -55,6 +55,8 @@ def describe_network(verdict: Verdict) -> Network:
     report, choice, names = verdict.report, verdict.choice, Names(verdict.report.hosts)
     if choice:
         state, lead = ("interrupted", "May train") if choice.one_way else ("finished", "Can train")
+        if not verdict.can_train:
+            state, lead = "failed", "Cannot train, since the check failed"
         headline = f"{lead}: {count(len(report.hosts), 'host')}, {describe_choice(report, choice)}."
     else:
         state, headline = "failed", f"Cannot train: {verdict.diagnosis.findings[0].headline}."

@@ -1,0 +1,104 @@
+"""Reads NCCL's settings and its log. Whatever a user or an administrator has set for the log stays as it is."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import socket
+import stat
+import tempfile
+from collections.abc import Mapping
+from typing import IO
+
+_CONF_LINE = re.compile(r"\s*(?:export\s+)?(NCCL_\w+)\s*=([^#]*)")
+_CONF_LIMIT = 1 << 20
+_READ_LIMIT = 1 << 20
+_NETWORK = re.compile(r"NCCL INFO Using network (.+)")
+# Why NCCL passed over a faster network, the most telling first.
+_REASONS = (
+    r"NCCL WARN (NET/.+)",
+    r"NCCL INFO (Failed to open libibverbs.*)",
+    r"NCCL INFO (NET/IB ?: No device found.*)",
+)
+# Only the log of a group's start, which is a few dozen lines.
+_OUR_SETTINGS = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT"}
+
+
+def conf_files(environ: Mapping[str, str]) -> tuple[str, str]:
+    """The first one wins."""
+    return environ.get("NCCL_CONF_FILE") or os.path.join(environ.get("HOME", "/"), ".nccl.conf"), "/etc/nccl.conf"
+
+
+def read_conf(path: str | os.PathLike[str]) -> dict[str, str]:
+    """As in NCCL, an unreadable file is an empty one, and a name's first value stands."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_CONF_LIMIT)
+    except OSError:
+        return {}
+    values: dict[str, str] = {}
+    for line in data.decode(json.detect_encoding(data), errors="replace").splitlines():
+        if match := _CONF_LINE.match(line):
+            values.setdefault(match[1], match[2].strip().strip("\"'"))
+    return values
+
+
+def users_settings(environ: Mapping[str, str]) -> dict[str, str]:
+    personal, system = map(read_conf, conf_files(environ))
+    return {**system, **personal, **{name: value for name, value in environ.items() if name.startswith("NCCL_")}}
+
+
+class Log:
+    def __init__(self, path: str = "", own_file: IO[bytes] | None = None) -> None:
+        self.text = ""
+        self.own_file = own_file
+        self._path = path
+
+    def read(self) -> Log:
+        with contextlib.suppress(OSError):
+            if stat.S_ISREG(os.stat(self._path).st_mode):  # reading a pipe would take the lines from its reader
+                with open(self._path, errors="replace") as file:
+                    self.text = file.read(_READ_LIMIT)
+        return self
+
+    @property
+    def network(self) -> str:
+        """As NCCL names it: Socket, IB, or a plug-in's name. Empty until it has chosen."""
+        return network_in(self.text)
+
+    @property
+    def reason(self) -> str:
+        found = (re.search(pattern, self.text) for pattern in _REASONS)
+        return next((match[1].strip() for match in found if match), "")
+
+
+def network_in(text: str) -> str:
+    match = _NETWORK.search(text)
+    return match[1].strip() if match else ""
+
+
+def open_log(environ: Mapping[str, str]) -> Log | None:
+    """Call it before NCCL's first use. None: the user's settings put no such lines into a file."""
+    given = users_settings(environ)
+    if not any(name.startswith("NCCL_DEBUG") for name in given):
+        # It has no name, so a process that is killed leaves nothing behind.
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+        if not os.access(path, os.W_OK):  # NCCL would write to the terminal instead
+            return None
+        for name, value in {**_OUR_SETTINGS, "NCCL_DEBUG_FILE": path}.items():
+            os.putenv(name, value)  # not through os.environ, where the script would take them for the user's
+        return Log(path, file)
+    if given.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE") and given.get("NCCL_DEBUG_FILE"):
+        fields = {"%h": socket.gethostname().partition(".")[0], "%p": str(os.getpid()), "%%": "%"}
+        return Log(re.sub("%[hp%]", lambda match: fields[match[0]], given["NCCL_DEBUG_FILE"]))
+    return None
+
+
+def withdraw_settings(environ: Mapping[str, str]) -> None:
+    """NCCL has read them, and the programs that this process starts must not inherit them."""
+    for name in (*_OUR_SETTINGS, "NCCL_DEBUG_FILE"):
+        if name not in environ:
+            os.unsetenv(name)

@@ -13,6 +13,7 @@ from trainwire._ray_names.startup import shutdown as shutdown
 
 if _typing.TYPE_CHECKING:
     from trainwire._config import CheckpointConfig, FailureConfig, NetworkConfig, RunConfig, ScalingConfig
+    from trainwire._config.validation import ValidationConfig, ValidationFn, ValidationTaskConfig
     from trainwire._connect import connect
     from trainwire._errors import (
         ControllerError,
@@ -46,7 +47,11 @@ if _typing.TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
+TRAIN_DATASET_KEY = "train"
+"""The usual name of the training data in a trainer's `datasets`."""
+
 __all__ = [
+    "TRAIN_DATASET_KEY",
     "Checkpoint",
     "CheckpointConfig",
     "CheckpointConsistencyMode",
@@ -67,6 +72,9 @@ __all__ = [
     "TrainRunContext",
     "TrainingFailedError",
     "UserCallback",
+    "ValidationConfig",
+    "ValidationFn",
+    "ValidationTaskConfig",
     "WorkerGroup",
     "WorkerGroupError",
     "annotate",
@@ -83,6 +91,7 @@ __all__ = [
 _HOMES = (
     "_errors",
     "_config",
+    "_config.validation",
     "_connect",
     "_storage.checkpoint",
     "_worker.context",

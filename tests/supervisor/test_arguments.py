@@ -38,7 +38,7 @@ from trainwire.torch import TorchConfig, TorchTrainer
         (lambda: CheckpointConfig(0), "num_to_keep=0"),
         (lambda: RunConfig(callbacks=[print]), "not an instance of a UserCallback"),
         (lambda: TorchTrainer(lambda: 0, datasets={"train": [1]}), r"datasets\['train'\] must be a ray.data.Dataset"),
-        (lambda: TorchTrainer(lambda: 0, validation_config=object()), "validation_config is not supported"),
+        (lambda: TorchTrainer(lambda: 0, validation_config=object()), "validation_config must be a ValidationConfig"),
         (
             lambda: TorchTrainer(lambda: 0, run_config=RunConfig(worker_runtime_env={"pip": []})).fit(),
             "only Ray.*'pip'",

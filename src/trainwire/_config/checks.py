@@ -56,12 +56,16 @@ def refuse_if(is_set: object, argument: str, reason: str) -> None:
         raise ValueError(f"{argument} is not supported by trainwire: {reason}")
 
 
+def is_rays(value: Any, class_name: str) -> bool:
+    return any(base.__module__.startswith("ray.") and base.__name__ == class_name for base in type(value).__mro__)
+
+
 def own_config(argument: str, value: Any, kind: type[C]) -> C:
     """A checked copy of `value`, which may be None, one of ours, or Ray's class of the same name."""
     if value is None:
         return kind()
     fields = {field.name for field in dataclasses.fields(kind) if field.init}  # type: ignore[arg-type]
-    if not any(base.__module__.startswith("ray.") and base.__name__ == kind.__name__ for base in type(value).__mro__):
+    if not is_rays(value, kind.__name__):
         check_type(argument, value, kind)
         return kind(**{name: getattr(value, name) for name in fields})
     refuse_if(not type(value).__module__.startswith("ray."), f"{argument}={type(value).__name__}", "it is a subclass.")

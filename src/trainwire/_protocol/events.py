@@ -33,6 +33,7 @@ class Reported(_Record, frozen=True, gc=False):
     collectives: int | None = None
     site: tuple[str, int] = ("", 0)
     after_notice: bool = False  # the loop had seen a pre-emption
+    validation: str = ""  # the checkpoint's task, as JSON
 
 
 class Annotated(_Record, frozen=True):
@@ -133,6 +134,7 @@ class Share(_Record, frozen=True):
     folder: bytes = b""
     stock: tuple[int, int] = (0, 0)
     storage_error: str = ""
+    in_place: str = ""  # the name of the checkpoint, if the user's code has stored it
 
 
 class Meet(_Record, frozen=True):

@@ -20,8 +20,6 @@ _INSTEAD = {
     "RayReportCallback": "Use trainwire.train.tensorflow.keras.ReportCheckpointCallback.",
     "SyncConfig": "Leave it out: checkpoints go to RunConfig(storage_path=...), which only the driver must reach.",
     "TFTrainer tf": "Use trainwire.train.tensorflow.TensorflowTrainer.",
-    "TRAIN_DATASET_KEY": 'Write "train".',
-    "ValidationConfig ValidationFn ValidationTaskConfig": "Validate in the training function.",
     "accelerate": "Use torch.autocast and torch.amp.GradScaler.",
     "backward": "Call loss.backward().",
     "prepare_optimizer": "Use the optimizer as it is.",

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainwire._config import check_type
+from trainwire._config.checks import check_type, is_rays
 from trainwire._storage import remote
 from trainwire._storage.paths import Place, local_filesystem, locate, write_atomically
 
@@ -89,7 +89,7 @@ class Checkpoint:
 
 def own_checkpoint(argument: str, value: Any) -> Checkpoint:
     """Takes Ray's class too."""
-    if any(base.__module__.startswith("ray.") and base.__name__ == "Checkpoint" for base in type(value).__mro__):
+    if is_rays(value, "Checkpoint"):
         return Checkpoint(value.path, value.filesystem)
     check_type(argument, value, Checkpoint)
     checked: Checkpoint = value
@@ -100,30 +100,46 @@ def checkpoint_at(place: Place) -> Checkpoint:
     return Checkpoint(place.path, place.filesystem)
 
 
+def is_local(checkpoint: Checkpoint) -> bool:
+    return not checkpoint._place.filesystem
+
+
 def local_folder(checkpoint: Checkpoint) -> Path | None:
     """None for one in remote storage."""
-    return None if checkpoint._place.filesystem else checkpoint._folder()
+    return checkpoint._folder() if is_local(checkpoint) else None
 
 
 class CheckpointUploadMode(enum.Enum):
-    """Whether `report()` returns once the files are stored, or stores them in the background."""
+    """How `report()` stores a checkpoint's files.
+
+    `SYNC` returns once they are stored, and `ASYNC` stores them in the background. With `NO_UPLOAD`, you have put
+    them into a folder of the run directory yourself.
+    """
 
     ASYNC = "ASYNC"
     SYNC = "SYNC"
-    NO_UPLOAD = "NO_UPLOAD"  # refused
+    NO_UPLOAD = "NO_UPLOAD"
+
+    def default_delete_local_checkpoint_after_upload(self) -> bool:
+        """Whether `report()` deletes the local folder in this mode, unless it is told otherwise."""
+        return self is CheckpointUploadMode.ASYNC
 
 
 class CheckpointConsistencyMode(enum.Enum):
-    """The two mean the same, since there are no validation tasks."""
+    """Whether `get_all_reported_checkpoints()` waits until they are stored, or until they are validated too."""
 
     COMMITTED = "COMMITTED"
     VALIDATED = "VALIDATED"
 
 
 class ReportedCheckpointStatus(enum.Enum):
-    """How far a reported checkpoint has come."""
+    """How far a reported checkpoint has come. One that needs no validation stays `COMMITTED`."""
 
     COMMITTED = "COMMITTED"
+    PENDING_VALIDATION = "PENDING_VALIDATION"
+    VALIDATED = "VALIDATED"
+    VALIDATION_TIMEOUT = "VALIDATION_TIMEOUT"
+    VALIDATION_FAILED = "VALIDATION_FAILED"
 
 
 @dataclass

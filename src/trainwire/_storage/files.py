@@ -18,7 +18,8 @@ import msgspec
 CHUNK_BYTES = 1 << 20
 _WRITE_BACK_BYTES = 32 * CHUNK_BYTES
 
-Manifest = dict[str, tuple[int, int]]  # by percent-encoded path: size and CRC-32
+# By percent-encoded path: size and CRC-32. A file that the user stored has a negative serial number for the latter.
+Manifest = dict[str, tuple[int, int]]
 
 
 class Piece(msgspec.Struct, frozen=True):
@@ -143,7 +144,7 @@ def find_damage(folder: Path, manifest: Manifest) -> str:
             return f"{quoted} is missing"
         if path.stat().st_size != size:
             return f"{quoted} has {path.stat().st_size:,} bytes, not {size:,}"
-        if checksum_of(path) != checksum:
+        if checksum >= 0 and checksum_of(path) != checksum:
             return f"{quoted} has been altered"
     return ""
 

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from trainwire._config import CheckpointConfig
+from trainwire._storage.checkpoint import ReportedCheckpointStatus
 from trainwire._storage.files import Manifest
 from trainwire._storage.metrics import from_json_safe, numbers_in, to_json_safe
 
@@ -22,6 +23,8 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     files: Manifest = {}
     staged: str = ""  # where the files lie instead, if a crash came before their move to `name`
     folder: str = ""  # in remote storage, which cannot rename, where the files of a name that was reused lie
+    validation: str = ""  # the task that it waits for, as JSON
+    status: ReportedCheckpointStatus = ReportedCheckpointStatus.COMMITTED
 
     def __post_init__(self) -> None:
         if not self.name or any(
@@ -73,6 +76,9 @@ def index_from_log(events: Iterable[dict[str, Any]]) -> Index:
         if event["event"] == "checkpoint":
             entries[event["name"]] = Entry(event["name"], event["metrics"])
             numbered += 1
+        if event["event"] == "checkpoint_validated" and (entry := entries.get(event["name"])):
+            status = ReportedCheckpointStatus(event["status"])
+            entries[entry.name] = Entry(entry.name, entry.metrics | event["metrics"], status=status)
     return Index(FORMAT, numbered, list(entries.values()))
 
 
@@ -89,10 +95,10 @@ def by_score(entries: Sequence[Entry], config: CheckpointConfig) -> list[Entry]:
 
 
 def to_keep(entries: Sequence[Entry], config: CheckpointConfig) -> list[Entry]:
-    """In their order. The latest always stays, because a restart needs it."""
+    """In their order. The latest always stays, because a restart needs it, and so do those yet to be validated."""
     score = config.checkpoint_score_attribute
     is_unscored = score and not any(score in numbers_in(entry.metrics) for entry in entries)
     if config.num_to_keep is None or is_unscored:  # a misspelt name must not cost the best one
         return list(entries)
     names = {entry.name for entry in (*by_score(entries, config)[-config.num_to_keep :], entries[-1])}
-    return [entry for entry in entries if entry.name in names]
+    return [entry for entry in entries if entry.name in names or entry.validation]

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from trainwire._config import check_folder_name
 from trainwire._storage import remote
 from trainwire._storage.cache import CACHE_FOLDER
 from trainwire._storage.checkpoints import Checkpoints, read_index
@@ -40,6 +41,14 @@ _ARGUMENT = "RunConfig(storage_path, name)"
 
 def new_run_name() -> str:
     return f"run-{time.strftime('%Y-%m-%d_%H-%M-%S')}-{secrets.token_hex(2)}"
+
+
+def check_checkpoint_name(argument: str, name: str) -> None:
+    check_folder_name(argument, name)
+    if name.split("/")[0] in OWN_FILES:
+        raise ValueError(f"{argument.format(name)}: the run keeps a file of its own under that name.")
+    if name != os.path.normpath(name):
+        raise ValueError(f"{argument.format(name)}: write it as {os.path.normpath(name)!r}.")
 
 
 class RunDirectory:

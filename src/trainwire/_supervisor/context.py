@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainwire._config import RunConfig
+from trainwire._config.validation import ValidationConfig
 from trainwire._errors import ControllerError
 from trainwire._hosts.provider import HostProvider
 from trainwire._hosts.select import EngineChoice
@@ -34,6 +35,7 @@ class Inputs:
     provided: tuple[EngineChoice, HostProvider] | None = None  # hosts that have come together already
     has_no_size: bool = False  # a trainer without a ScalingConfig, which takes a whole Slurm allocation
     may_restart: bool = True  # not a WorkerGroup, whose workers hold state
+    validation: ValidationConfig | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class RunContext:
     public: TrainRunContext  # what callbacks are given
     run: RunDirectory
     recorder: Recorder
+    engine: str
     link_speeds: Speeds = field(default_factory=dict)
     slow_causes_told: set[str] = field(default_factory=set)
 

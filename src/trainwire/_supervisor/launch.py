@@ -257,6 +257,7 @@ class Launch:
                 resume_from=resume_from.get(host, ""),
                 shards=shards.packed_for(rank),
                 metadata=self._context.inputs.metadata,
+                run_id=self._context.public.run_id,
             )
             for rank, (host, local_rank, gpus) in enumerate(seats)
         ]

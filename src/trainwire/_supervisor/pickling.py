@@ -54,6 +54,13 @@ def pack_function(function: Callable[..., Any], config: Mapping[str, Any] | None
         ) from None
 
 
+def check_picklable(argument: str, value: Any) -> None:
+    try:
+        pack(value)
+    except Exception as error:
+        raise TypeError(f"{argument} cannot be pickled, so it cannot be sent to another process: {error}.") from None
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         ray = sys.modules.get("ray")

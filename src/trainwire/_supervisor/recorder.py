@@ -102,7 +102,7 @@ class Recorder:
         self.note("checkpoint", name=entry.name, report=report, metrics=entry.metrics, bytes=size)
         for old in removed:
             self.note("checkpoint_removed", name=old.name, reason="retention")
-        if self._score and self._score not in numbers_in(entry.metrics):
+        if self._score and not entry.validation and self._score not in numbers_in(entry.metrics):
             known = listing([repr(name) for name in numbers_in(entry.metrics)]) or "none"
             self.notify(
                 f"warning: {entry.name} has no number under {self._score!r} (checkpoint_score_attribute); it has "

@@ -27,6 +27,7 @@ from trainwire._net.settings import forwarded_variables
 from trainwire._storage.result import Result, result_of
 from trainwire._storage.run_directory import RunDirectory
 from trainwire._supervisor.callbacks import TrainRunContext, around_run
+from trainwire._supervisor.checkpoints.validator import Validator
 from trainwire._supervisor.context import Inputs, RunContext
 from trainwire._supervisor.loop import Supervisor
 from trainwire._supervisor.recorder import Recorder
@@ -54,7 +55,13 @@ def run_job(
             open_run(job, scaling, config, inputs or Inputs(), signals) as opened,
         ):
             context, supervisor = opened
-            supervisor.run_until()
+            if context.inputs.validation:
+                with contextlib.closing(Validator(context, context.inputs.validation)) as validator:
+                    supervisor.run_until()
+                    supervisor.close()  # a validation may need what the workers have held
+                    validator.finish(signals)
+            else:
+                supervisor.run_until()
             return _result(context, signals)
     except TrainingFailedError as error:
         raise error.with_traceback(None) from error.__cause__  # our frames would only bury the worker's
@@ -89,7 +96,7 @@ def open_run(
         config = replace(config, name=run.name, storage_path=config.storage_path or run.storage.path)
         public = TrainRunContext(secrets.token_hex(16), config, scaling, inputs.train_loop_config, str(run.path))
         recorder = Recorder(run, console, config.checkpoint_config.checkpoint_score_attribute)
-        context = RunContext(job, inputs, public, run, recorder)
+        context = RunContext(job, inputs, public, run, recorder, choice.name)
         held.enter_context(_noting_end(context, signals))
         size = count(scaling.max_workers, "worker")
         size = f"{scaling.min_workers} to {size}" if scaling.elasticity_enabled else size

@@ -66,7 +66,8 @@ class WorkerRequests:
 
     def _list(self, entries: list[Entry]) -> tuple[bool, list[Any]]:
         store = self._checkpoints.store
-        return store.place.filesystem is None, [(one.name, store.place_of(one).path, one.metrics) for one in entries]
+        listed = [(one.name, store.place_of(one).path, one.metrics, one.status) for one in entries]
+        return store.place.filesystem is None, listed
 
     def _outcome_of_barrier(self) -> bytes | RuntimeError:
         callers = defaultdict(list)

@@ -9,12 +9,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from trainwire._config import RunConfig, ScalingConfig, check_type, own_config, refuse_if
+from trainwire._config import RunConfig, ScalingConfig, check_type, own_config
+from trainwire._config.validation import ValidationConfig, own_validation_config
 from trainwire._storage.checkpoint import Checkpoint, local_folder, own_checkpoint
 from trainwire._storage.result import Result, holds_run, open_store
 from trainwire._supervisor.context import Inputs
 from trainwire._supervisor.datasets import DataConfig, check_datasets
-from trainwire._supervisor.pickling import pack_function, takes_config
+from trainwire._supervisor.pickling import check_picklable, pack_function, takes_config
 from trainwire._supervisor.run import run_job
 from trainwire._trainers import saved_trainer
 from trainwire._trainers.platform import platform_group
@@ -27,7 +28,9 @@ _Self = TypeVar("_Self", bound="Trainer")
 class Trainer:
     """As it stands, it runs plain workers, with no framework."""
 
-    _has_no_size = False  # for a trainer that an earlier release pickled
+    # For a trainer that an earlier release pickled
+    _has_no_size = False
+    validation_config: ValidationConfig | None = None
 
     def __init__(
         self,
@@ -38,12 +41,11 @@ class Trainer:
         run_config: RunConfig | None = None,
         datasets: Mapping[str, Any] | None = None,
         dataset_config: DataConfig | None = None,
-        validation_config: None = None,
+        validation_config: ValidationConfig | None = None,
         metadata: dict[str, Any] | None = None,
         resume_from_checkpoint: Checkpoint | None = None,
     ) -> None:
         takes_config(train_loop_per_worker)
-        refuse_if(validation_config, "validation_config", "validate in the training function.")
         check_datasets(datasets, dataset_config)
         check_type("metadata", metadata, dict)
         try:
@@ -57,6 +59,7 @@ class Trainer:
         self.run_config = own_config("run_config", run_config, RunConfig)
         self.datasets = dict(datasets or {})
         self.data_config = dataset_config or DataConfig()
+        self.validation_config = own_validation_config(validation_config)
         self.metadata = metadata or {}
         self.resume_from_checkpoint = resume_from_checkpoint and own_checkpoint(
             "resume_from_checkpoint", resume_from_checkpoint
@@ -69,13 +72,16 @@ class Trainer:
         config = own_config("run_config", self.run_config, RunConfig)
         if self.resume_from_checkpoint:
             local_folder(self.resume_from_checkpoint)  # refuses one that is not there
+        check_picklable("validation_config", self.validation_config)
         job = Job(self._framework(), pack_function(self.train_loop_per_worker, self.train_loop_config))
         arguments = {"scaling_config": scaling, "run_config": config, "metadata": self.metadata, **self._configs()}
         saved = saved_trainer.files_for(arguments, list(self.datasets), job.function)
         inputs = Inputs(
             self.train_loop_config, self.datasets, self.data_config, self.metadata, self.resume_from_checkpoint, saved
         )
-        inputs = replace(inputs, has_no_size=self._has_no_size and scaling == ScalingConfig())
+        inputs = replace(
+            inputs, has_no_size=self._has_no_size and scaling == ScalingConfig(), validation=self.validation_config
+        )
         if (group := platform_group(config, scaling)) and group.size > 1:
             from trainwire._trainers.joined.command import HostCommand
             from trainwire._trainers.joined.run import run_joined

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import pickle
 import sys
+import time
 from collections.abc import Callable, Mapping
 from concurrent import futures
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ from typing import Any
 
 from trainwire._boot._trainwire_stacks import short_name
 from trainwire._config import check_choice, refuse_if
+from trainwire._config.validation import ValidationTaskConfig, encode_task
 from trainwire._errors import PreemptionInfo
 from trainwire._protocol.events import Annotated, Fetch, ListCheckpoints
 from trainwire._storage.checkpoint import (
@@ -20,12 +23,16 @@ from trainwire._storage.checkpoint import (
     CheckpointConsistencyMode,
     CheckpointUploadMode,
     ReportedCheckpoint,
+    ReportedCheckpointStatus,
     own_checkpoint,
 )
 from trainwire._storage.paths import Place, local_filesystem
 from trainwire._worker.ray_link import default_to_device
 from trainwire._worker.session import current_session
 from trainwire._worker.specs import WorkerSpec
+from trainwire._worker.uploader import Upload
+
+_VALIDATION_POLL_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -99,29 +106,45 @@ def report(
     checkpoint_dir_name: str | None = None,
     checkpoint_upload_mode: CheckpointUploadMode = CheckpointUploadMode.SYNC,
     delete_local_checkpoint_after_upload: bool | None = None,
-    checkpoint_upload_fn: Callable[..., Any] | None = None,
-    validation: Any = False,
+    checkpoint_upload_fn: Callable[[Checkpoint, str], Checkpoint] | None = None,
+    validation: bool | ValidationTaskConfig = False,
 ) -> None:
     """Records metrics, and stores the checkpoint's files. It waits for no other worker.
 
     Every worker should call it equally often: the files that ranks give in their nth call form one checkpoint.
-    With `ASYNC`, leave the folder alone afterwards. It is deleted once stored, unless you say otherwise.
+
+    Args:
+        metrics: Numbers, tensors, text and the like, by name.
+        checkpoint: This worker's files.
+        checkpoint_dir_name: The checkpoint's name in the run directory. By default, checkpoints are numbered.
+        checkpoint_upload_mode: With `ASYNC`, leave the folder alone afterwards. With `NO_UPLOAD`, `checkpoint` is a
+            folder that you have made in the run directory.
+        delete_local_checkpoint_after_upload: By default, only `ASYNC` deletes the folder once it is stored.
+        checkpoint_upload_fn: Stores the files in your own way. It takes `checkpoint` and a name that is the same on
+            all ranks, and returns the `Checkpoint` that it has made in the run directory.
+        validation: Whether the trainer's `validation_config` is to score this checkpoint, or with which settings.
     """
     session, caller = current_session("report"), sys._getframe(1)
     site = (short_name(caller.f_code.co_filename), caller.f_lineno)
-    if checkpoint is None and not validation:
+    if checkpoint is None:
+        if validation:
+            raise ValueError("report(validation) needs a checkpoint. Leave it out on the ranks that give none.")
         session.reporter.report(metrics, site)
         return
-    refuse_if(validation, "report(validation)", "validate in the training function.")
-    refuse_if(checkpoint_upload_fn, "report(checkpoint_upload_fn)", "it stores and verifies the files itself.")
-    mode = getattr(checkpoint_upload_mode, "value", checkpoint_upload_mode)
-    refuse_if(
-        mode == "NO_UPLOAD", "report(checkpoint_upload_mode=NO_UPLOAD)", "it stores and verifies the files itself."
+    given = getattr(checkpoint_upload_mode, "value", checkpoint_upload_mode)
+    check_choice("report(checkpoint_upload_mode={!r})", given, CheckpointUploadMode.__members__)
+    mode, delete = CheckpointUploadMode(given), delete_local_checkpoint_after_upload
+    if delete is None:
+        delete = mode.default_delete_local_checkpoint_after_upload()
+    upload = Upload(
+        own_checkpoint("report(checkpoint)", checkpoint), delete, checkpoint_dir_name, encode_task(validation)
     )
-    check_choice("report(checkpoint_upload_mode={!r})", mode, ("SYNC", "ASYNC"))
-    delete = mode == "ASYNC" if delete_local_checkpoint_after_upload is None else delete_local_checkpoint_after_upload
-    checkpoint = own_checkpoint("report(checkpoint)", checkpoint)
-    session.reporter.report_checkpoint(metrics, site, checkpoint, checkpoint_dir_name, mode == "ASYNC", delete)
+    upload_function = _leave_in_place if mode is CheckpointUploadMode.NO_UPLOAD else checkpoint_upload_fn
+    session.reporter.report_checkpoint(metrics, site, upload, mode is CheckpointUploadMode.ASYNC, upload_function)
+
+
+def _leave_in_place(checkpoint: Checkpoint, name: str) -> Checkpoint:
+    return checkpoint
 
 
 def get_checkpoint() -> Checkpoint | None:
@@ -138,7 +161,14 @@ def get_all_reported_checkpoints(
     """The kept checkpoints, oldest first. It waits, up to `timeout_s`, for those that this worker has reported."""
     mode = getattr(consistency_mode, "value", consistency_mode)
     check_choice("get_all_reported_checkpoints(consistency_mode={!r})", mode, ("COMMITTED", "VALIDATED"))
-    return _list_checkpoints("get_all_reported_checkpoints", timeout_s)
+    caller, deadline = "get_all_reported_checkpoints", time.monotonic() + (math.inf if timeout_s is None else timeout_s)
+    listed = _list_checkpoints(caller, timeout_s)
+    if mode == "VALIDATED" and current_session(caller).reporter.has_validations:
+        pending = ReportedCheckpointStatus.PENDING_VALIDATION
+        while any(one.status is pending for one in listed) and time.monotonic() < deadline:
+            time.sleep(_VALIDATION_POLL_S)
+            listed = _list_checkpoints(caller, 0)
+    return listed
 
 
 def get_dataset_shard(dataset_name: str | None = None, state_dict: dict[str, Any] | None = None) -> Any:
@@ -200,6 +230,8 @@ def _list_checkpoints(caller: str, seconds: float | None) -> list[ReportedCheckp
     is_local, listed = session.link.ask(ListCheckpoints(0)) if listed is None else listed
     is_visible, remote_storage = is_local and session.spec.staging, b"" if is_local else session.spec.storage
     return [
-        ReportedCheckpoint(Checkpoint(path) if is_visible else _DriversCheckpoint(path, name, remote_storage), metrics)
-        for name, path, metrics in listed
+        ReportedCheckpoint(
+            Checkpoint(path) if is_visible else _DriversCheckpoint(path, name, remote_storage), metrics, status
+        )
+        for name, path, metrics, status in listed
     ]

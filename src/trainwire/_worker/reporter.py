@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import os
+import functools
 import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from trainwire._config import check_folder_name, check_type
+from trainwire._config import check_type
 from trainwire._protocol.events import Reported
-from trainwire._storage.checkpoint import Checkpoint, local_folder
+from trainwire._storage.checkpoint import local_folder
 from trainwire._storage.metrics import to_plain
-from trainwire._storage.run_directory import OWN_FILES
+from trainwire._storage.run_directory import check_checkpoint_name
 from trainwire._worker.link import Link
+from trainwire._worker.own_uploads import UploadFunction, default_name, upload_with
 from trainwire._worker.preemption import PreemptionNotice
 from trainwire._worker.specs import Framework, WorkerSpec
 from trainwire._worker.uploader import Upload, Uploader
@@ -40,6 +41,7 @@ class Reporter:
 
     def __init__(self, spec: WorkerSpec, framework: Framework, link: Link, preemption: PreemptionNotice) -> None:
         self.gave_checkpoint = False
+        self.has_validations = False
         self.uploader = Uploader(spec, link)
         self._spec = spec
         self._framework = framework
@@ -55,39 +57,46 @@ class Reporter:
             self._send(last := entry)
         return last.report.index + 1
 
-    def report(
-        self, metrics: Mapping[str, Any], site: tuple[str, int], name: str | None = None, upload: Upload | None = None
-    ) -> None:
+    def report(self, metrics: Mapping[str, Any], site: tuple[str, int], upload: Upload | None = None) -> None:
         if type(metrics) is not dict and not isinstance(metrics, Mapping):
             raise TypeError(f"report(metrics) must be a dict, not {type(metrics).__name__}.")
         if self._background:
             self._finish([earlier for earlier in list(self._background) if earlier.done.is_set])
         plain, collectives = to_plain(metrics), self._framework.count_collectives()
+        name, task = (upload.name, upload.validation) if upload else (None, "")
         last, own = self._sent, None
         while last is not own:
             index, was_seen = last.report.index + 1, self._preemption.was_seen
-            own = _Entry(Reported(index, time.time(), plain, bool(upload), name, collectives, site, was_seen), upload)
+            report = Reported(index, time.time(), plain, bool(upload), name, collectives, site, was_seen, task)
+            own = _Entry(report, upload)
             self._send(last := last.following.setdefault(None, own))
 
     def report_checkpoint(
         self,
         metrics: Mapping[str, Any],
         site: tuple[str, int],
-        checkpoint: Checkpoint,
-        name: str | None,
+        upload: Upload,
         in_background: bool,
-        delete: bool,
+        upload_function: UploadFunction | None,
     ) -> None:
-        _check_name(name)
+        check_type("report(checkpoint_dir_name)", upload.name, str)
+        if upload.name is not None:
+            check_checkpoint_name("report(checkpoint_dir_name={!r})", upload.name)
         self._link.check_process()
         self._preemption.put_off_sigterm()
-        if folder := local_folder(checkpoint):
-            self._check_folder(folder.resolve(), delete)
+        if not upload_function and (folder := local_folder(upload.checkpoint)):
+            self._check_folder(folder.resolve(), upload.delete)
         self.await_uploads(leave=MAX_UPLOADS - 1 if in_background else 0)
-        upload = Upload(checkpoint, delete)
+        if upload_function:
+            name = upload.name or default_name(self._spec, self.flush())
+            upload.store_in_place = functools.partial(upload_with, upload_function, upload.checkpoint, name)
+            if not in_background:  # in the caller's thread, since it may use the GPU or a collective
+                stored = upload.store_in_place()
+                upload.store_in_place = lambda: stored
+        self.has_validations |= bool(upload.validation)
         self.gave_checkpoint = True
         try:
-            self.report(metrics, site, name, upload)
+            self.report(metrics, site, upload)
             if in_background:
                 self._background[upload] = None
             else:
@@ -121,13 +130,3 @@ class Reporter:
             )
         if delete and self._spec.staging and folder.is_relative_to(Path(self._spec.run_path).resolve()):
             raise ValueError(f"report(checkpoint): {folder} lies in the run directory, so it must not be deleted.")
-
-
-def _check_name(name: str | None) -> None:
-    check_type("report(checkpoint_dir_name)", name, str)
-    if name is not None:
-        check_folder_name("report(checkpoint_dir_name={!r})", name)
-        if name.split("/")[0] in OWN_FILES:
-            raise ValueError(f"report(checkpoint_dir_name={name!r}): the run keeps a file of its own under that name.")
-        if name != os.path.normpath(name):
-            raise ValueError(f"report(checkpoint_dir_name={name!r}): write it as {os.path.normpath(name)!r}.")

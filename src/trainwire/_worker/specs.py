@@ -61,6 +61,7 @@ class WorkerSpec:
     resume_from: str
     shards: dict[str, bytes]  # pickled, by dataset
     metadata: dict[str, Any]
+    run_id: str = ""  # of this call of fit(); empty where hosts have joined without a secret
 
     def variables(self) -> dict[str, str]:
         """torchrun's variables, TensorFlow's, and the pin. Call it in the worker."""

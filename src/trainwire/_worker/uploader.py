@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 import queue
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from trainwire._protocol.events import Share
-from trainwire._storage.checkpoint import Checkpoint, local_folder
+from trainwire._storage.checkpoint import Checkpoint, is_local
 from trainwire._storage.checkpoints import share_folder
 from trainwire._storage.files import FolderWriter, folder_totals, read_pieces
 from trainwire._worker.link import Link
+from trainwire._worker.own_uploads import name_in_run
 from trainwire._worker.specs import WorkerSpec
 from trainwire._worker.threads import Latch, start_thread
 
@@ -21,6 +23,9 @@ from trainwire._worker.threads import Latch, start_thread
 class Upload:
     checkpoint: Checkpoint
     delete: bool
+    name: str | None = None
+    validation: str = ""
+    store_in_place: Callable[[], Checkpoint] | None = None  # the user's own way
     is_abandoned: bool = False  # an exception ended the call, so the user's code may be deleting the files
     error: Exception | None = None
     done: Latch = field(default_factory=Latch)
@@ -57,6 +62,18 @@ class Uploader:
                 upload.done.set()
 
     def _store(self, upload: Upload, index: int) -> None:
+        if upload.store_in_place:
+            stored = upload.store_in_place()
+            self._link.ask(Share(index, {}, in_place=name_in_run(stored, self._spec)))
+            source, target = (Path(one.path).resolve() for one in (upload.checkpoint, stored))
+            if source.is_relative_to(target) or target.is_relative_to(source):  # there is no other copy
+                return
+        else:
+            self._send_files(upload, index)
+        if upload.delete and is_local(upload.checkpoint):
+            shutil.rmtree(upload.checkpoint.path, ignore_errors=True)
+
+    def _send_files(self, upload: Upload, index: int) -> None:
         with upload.checkpoint.as_directory() as folder:
             if self._spec.staging:
                 share = self._copy(Path(folder), index)
@@ -65,8 +82,6 @@ class Uploader:
             if upload.is_abandoned:
                 raise InterruptedError("report() was interrupted")
             self._link.ask(share)
-        if upload.delete and local_folder(upload.checkpoint):
-            shutil.rmtree(upload.checkpoint.path, ignore_errors=True)
 
     def _copy(self, folder: Path, index: int) -> Share:
         writer = FolderWriter(share_folder(Path(self._spec.staging), index, self._spec.rank), durable=True)

@@ -7,8 +7,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from trainwire import CheckpointUploadMode
-from trainwire._config import check_choice, check_count, refuse_if
+from trainwire import CheckpointUploadMode, ValidationTaskConfig
+from trainwire._config import check_choice, check_count
 from trainwire.lightning._library import pl
 from trainwire.torch._saved_folder import report_saved
 
@@ -21,10 +21,10 @@ class RayTrainReportCallback(pl.Callback):
     def __init__(
         self,
         checkpoint_upload_mode: CheckpointUploadMode | None = None,
-        validation: bool = False,
+        validation: bool | ValidationTaskConfig = False,
         checkpoint_frequency: int = 1,
     ) -> None:
-        refuse_if(validation, "RayTrainReportCallback(validation)", "use Lightning's own validation loop.")
+        self.validation = validation
         self.checkpoint_upload_mode = checkpoint_upload_mode or CheckpointUploadMode.SYNC
         mode = getattr(self.checkpoint_upload_mode, "value", self.checkpoint_upload_mode)
         check_choice("RayTrainReportCallback(checkpoint_upload_mode={!r})", mode, ("SYNC", "ASYNC"))
@@ -41,6 +41,8 @@ class RayTrainReportCallback(pl.Callback):
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # other users share the temporary folder
             trainer.save_checkpoint(folder / self.CHECKPOINT_NAME, weights_only=False)
-            report_saved(metrics, folder, checkpoint_upload_mode=self.checkpoint_upload_mode)
+            report_saved(
+                metrics, folder, checkpoint_upload_mode=self.checkpoint_upload_mode, validation=self.validation
+            )
         finally:
             shutil.rmtree(folder, ignore_errors=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainwire._config import RunConfig, ScalingConfig, own_config
+from trainwire._config.validation import ValidationConfig
 from trainwire._storage.checkpoint import Checkpoint
 from trainwire._supervisor.datasets import DataConfig
 from trainwire._trainers.trainer import Trainer
@@ -36,7 +37,7 @@ class TensorflowTrainer(Trainer):
         run_config: RunConfig | None = None,
         datasets: Mapping[str, Any] | None = None,
         dataset_config: DataConfig | None = None,
-        validation_config: None = None,
+        validation_config: ValidationConfig | None = None,
         metadata: dict[str, Any] | None = None,
         resume_from_checkpoint: Checkpoint | None = None,
     ) -> None:

@@ -19,6 +19,7 @@ from trainwire._errors import PreemptionInfo
 from trainwire._hosts.joined.messages import Count
 from trainwire._net.pin import Pin
 from trainwire._net.report import parse_ip
+from trainwire._storage.checkpoint import ReportedCheckpointStatus
 
 NEEDS_SECRET = "needs TRAINWIRE_SECRET on every host"
 Port = Annotated[int, Meta(ge=0, le=0xFFFF)]
@@ -76,7 +77,7 @@ class PlainAnswer(Struct, frozen=True, forbid_unknown_fields=True):
 
     error: str = ""
     data: bytes = b""  # see `unpickled`
-    checkpoints: list[tuple[str, dict[str, Any]]] = []  # with their metrics
+    checkpoints: list[tuple[str, dict[str, Any], ReportedCheckpointStatus]] = []  # with their metrics
     agreement: tuple[int, PreemptionInfo] | None = None
 
 

@@ -123,7 +123,7 @@ class PlainAgent(JoinedAgent):
                 return repickled(answer.data)
             if question is events.ListCheckpoints:
                 own = self._checkpoints()
-                return True, [(name, str(own[name]), metrics) for name, metrics in answer.checkpoints if name in own]
+                return True, [(name, str(own[name]), *rest) for name, *rest in answer.checkpoints if name in own]
         except (msgspec.DecodeError, ValueError, OSError) as error:
             return RuntimeError(f"Host 0's answer cannot be used: {error}")
         return answer.agreement if question is events.AgreeOnPreemption else None

@@ -91,7 +91,7 @@ class PlainClient(AgentClient):
                 return events.Share(question.report)
             case events.Share():
                 paths = [Path(name_of(name)) for name in question.manifest or ()]
-                if any(path.is_absolute() or ".." in path.parts for path in paths):
+                if question.in_place or any(path.is_absolute() or ".." in path.parts for path in paths):
                     raise ValueError("a file lies outside its checkpoint")
             case events.Meet():
                 return events.Meet(question.call, repickled(question.data))
@@ -134,7 +134,7 @@ def _plain_answer(question: type | None, value: Any) -> PlainAnswer:
     if question is events.Meet:
         return PlainAnswer(data=unpickled(value))
     if question is events.ListCheckpoints:
-        return PlainAnswer(checkpoints=[(name, metrics) for name, _, metrics in value[1]])
+        return PlainAnswer(checkpoints=[(name, metrics, status) for name, _, metrics, status in value[1]])
     if question is events.AgreeOnPreemption:
         return PlainAnswer(agreement=value)
     return PlainAnswer()

@@ -21,12 +21,17 @@ class Row:
     index: int
     reports: dict[int, Reported] = field(default_factory=dict)
     shares: dict[int, Manifest | None] = field(default_factory=dict)  # None: on its way
+    in_place: dict[int, str] = field(default_factory=dict)  # by rank: the name under which the user has stored it
     name: str | None = None
     is_spoiled: bool = False
 
     @property
     def metrics(self) -> dict[str, Any]:
         return self.reports[min(self.reports)].metrics
+
+    @property
+    def validation(self) -> str:
+        return next(filter(None, (self.reports[rank].validation for rank in sorted(self.reports))), "")
 
 
 class ReportAligner:
@@ -58,11 +63,13 @@ class ReportAligner:
                     f"{row.name!r} and {report.checkpoint_name!r}."
                 )
 
-    def receive(self, rank: int, index: int, manifest: Manifest | None) -> None:
+    def receive(self, rank: int, index: int, manifest: Manifest | None, in_place: str = "") -> None:
         """None: that share is lost, and the checkpoint with it."""
         if row := self.checkpoints.get(index):
             row.shares[rank] = manifest or {}
             row.is_spoiled |= manifest is None
+            if in_place:
+                row.in_place[rank] = in_place
 
     def finish(self, rank: int) -> None:
         """A rank that has returned will add to no checkpoint."""

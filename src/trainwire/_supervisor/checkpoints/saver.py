@@ -88,6 +88,8 @@ class CheckpointSaver:
         )
 
     def add(self, rank: int, report: Reported) -> None:
+        if report.validation and not self._context.inputs.validation:
+            raise ControllerError("report(validation) needs a trainer that has a validation_config.")
         try:
             self.aligner.add(rank, report)
         except ValueError as error:
@@ -102,7 +104,7 @@ class CheckpointSaver:
             self._pulls[upload] = in_background(self._transfer.pull, host, share.folder, share.stock, target)
             self._pulls[upload].add_done_callback(self._wake)
         else:
-            self.aligner.receive(rank, share.report, share.manifest)
+            self.aligner.receive(rank, share.report, share.manifest, share.in_place)
             self._arrived.append(upload)
 
     def tick(self, is_hurried: bool) -> None:
@@ -172,10 +174,13 @@ class CheckpointSaver:
                 f"the other ranks' files are in {folder.rename(run.path / f'incomplete-{secrets.token_hex(4)}')}"
             )
             return None
-        order = sorted(row.shares, reverse=True)  # so that the lowest rank wins a clash
-        shares = {share_folder(self._staging, row.index, rank): row.shares[rank] or {} for rank in order}
-        keep = context.config.checkpoint_config
-        entry, removed = run.checkpoints.commit(shares, row.name, row.metrics, keep, context.inputs.metadata)
+        details = (row.metrics, context.config.checkpoint_config, context.inputs.metadata, row.validation)
+        if row.in_place:
+            entry, removed = run.checkpoints.adopt(_name_in_place(row), *details)
+        else:
+            order = sorted(row.shares, reverse=True)  # so that the lowest rank wins a clash
+            shares = {share_folder(self._staging, row.index, rank): row.shares[rank] or {} for rank in order}
+            entry, removed = run.checkpoints.commit(shares, row.name, *details)
         context.recorder.checkpoint_stored(entry, row.index, manifest_totals(entry.files)[1], removed)
         with contextlib.suppress(OSError):  # the checkpoint is safe, and the log goes again with the next
             run.publish()
@@ -190,3 +195,12 @@ class CheckpointSaver:
     def _cannot_store(self, place: object, error: BaseException) -> ControllerError:
         cause = getattr(error, "strerror", None) or error
         return ControllerError(f"Cannot store a checkpoint in {place}: {cause}. Earlier checkpoints are intact.", error)
+
+
+def _name_in_place(row: Row) -> str:
+    name, *others = sorted(set(row.in_place.values()))
+    if others:
+        raise ValueError(f"ranks have stored it in two folders, {name!r} and {others[0]!r}, and must name one")
+    if sent := row.shares.keys() - row.in_place.keys():
+        raise ValueError(f"{ranks(sent)} gave files to upload, while the others used NO_UPLOAD or checkpoint_upload_fn")
+    return name

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import trainwire
-from tests.conformance.test_signatures import DIFFERENCES
+from tests.conformance.test_signatures import listed
 from tests.support import write
 
 WITHOUT_RAY = """
@@ -42,6 +42,8 @@ def python(program, **options):
         ("util.sgd.torch", ".sgd.torch"),
         ("util.sgd.torch.training_operator", ".sgd.torch"),
         # Their libraries take long to import. Tests that train with them use these paths too.
+        pytest.param("train.xgboost", ".xgboost", marks=pytest.mark.slow),
+        pytest.param("train.lightgbm", ".lightgbm", marks=pytest.mark.slow),
         pytest.param("train.lightning", ".lightning", marks=pytest.mark.slow),
         pytest.param("train.huggingface.transformers", ".huggingface.transformers", marks=pytest.mark.slow),
         pytest.param("train.tensorflow.keras", ".tensorflow.keras", marks=pytest.mark.slow),
@@ -74,7 +76,7 @@ def test_ray_core_and_rays_other_libraries_stay_rays_own():
     assert trainwire.exceptions.RayError is ray.exceptions.RayError
 
 
-@pytest.mark.parametrize("name", [n for n in DIFFERENCES["absent"].split() if re.fullmatch(r"([a-z]+\.)?\w+", n)])
+@pytest.mark.parametrize("name", [n for n in listed("absent") if re.fullmatch(r"(torch\.)?\w+", n)])
 def test_each_name_of_ray_trains_that_is_lacking_has_advice_of_its_own(name):
     package, _, leaf = f"trainwire.train.{name}".rpartition(".")
     with pytest.raises(ImportError, match=rf"There is no {package}\.{leaf}\. (?!dir)[A-Z]") as imported:
@@ -87,7 +89,7 @@ def test_each_name_of_ray_trains_that_is_lacking_has_advice_of_its_own(name):
 @pytest.mark.parametrize(
     ("statement", "advice"),
     [
-        ("from trainwire.train.xgboost import XGBoostTrainer", "keep importing it"),
+        ("from trainwire.train.horovod import HorovodTrainer", "keep importing it"),
         ("from trainwire.air.integrations.mlflow import setup_mlflow", "trainwire.callbacks.MLflowCallback"),
         ("from trainwire.train.huggingface import TransformersTrainer", "TorchTrainer"),
         ("from trainwire.util.sgd import TFTrainer", "TensorflowTrainer"),

@@ -2,7 +2,7 @@ import functools
 
 import trainwire
 from tests.conftest import fitter
-from trainwire.tensorflow import TensorflowTrainer
+from trainwire.tensorflow import TensorflowCheckpoint, TensorflowTrainer
 from trainwire.tensorflow._keras_version import keras_use
 
 
@@ -48,6 +48,7 @@ def test_a_subclass_of_the_callback_keeps_its_hooks_and_every_rank_gets_the_chec
         model.fit(tf.data.Dataset.from_tensors(([[0.0]], [[5.0]])).repeat(3), callbacks=[Counting()], verbose=0)
         assert not ReportCheckpointCallback()._implements_train_batch_hooks(), "it would slow each step"
         with trainwire.get_checkpoint().as_directory() as folder:
-            tf.keras.models.load_model(f"{folder}/model.keras")
+            again = TensorflowCheckpoint.from_model(TensorflowCheckpoint(folder).get_model()).get_model()
+        assert again.get_weights()[0] == model.get_weights()[0]
 
     assert fitter(TensorflowTrainer, tmp_path)(train).metrics == {"batches": 3}

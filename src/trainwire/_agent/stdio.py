@@ -21,7 +21,7 @@ from trainwire._protocol.channel import AgentLostError
 from trainwire._protocol.login import AgentSettings, HostFacts
 from trainwire._worker.slurm import stop_handing_down_ignored_signals
 
-_DISTRIBUTIONS = ("torch", "tensorflow", "jax")
+_DISTRIBUTIONS = ("torch", "tensorflow", "jax", "xgboost", "lightgbm")
 
 
 def main(shipped: Sequence[str]) -> None:

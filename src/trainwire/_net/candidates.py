@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from trainwire._net.report import Address, Backend, Host, parse_ip
+from trainwire._net.report import TAKES_ADDRESSES, Address, Backend, Host, parse_ip
 from trainwire._net.settings import gloo_interfaces, lists_nccl_interfaces, matches_rules, nccl_allows
 
 MAX_CANDIDATES = 16
@@ -23,7 +23,7 @@ class Need:
 
 
 def needs_of(hosts: Sequence[Host], backend: Backend) -> list[Need]:
-    """Gloo's meshes, one for each entry of GLOO_SOCKET_IFNAME; then NCCL's, on a GPU job. Or TensorFlow's."""
+    """Gloo's meshes, one for each entry of GLOO_SOCKET_IFNAME; then NCCL's, on a GPU job. Or the only one."""
     plausible = plausible_addresses(hosts)
 
     def need(user: Backend, permits: Callable[[Host, Address], bool], may_spread: bool = False) -> Need:
@@ -41,8 +41,8 @@ def needs_of(hosts: Sequence[Host], backend: Backend) -> list[Need]:
 
         return need("gloo", permits, may_spread=not any(host.settings.gloo_ifname for host in hosts))
 
-    if backend == "grpc":
-        return [need("grpc", lambda host, address: True)]
+    if backend in TAKES_ADDRESSES:
+        return [need(backend, lambda host, address: backend != "tcp4" or address.family == 4)]
     meshes = max(len(gloo_interfaces(host.settings)) for host in hosts) or 1
     needs = [gloo_mesh(position) for position in range(meshes)]
     if backend == "nccl":

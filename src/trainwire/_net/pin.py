@@ -12,7 +12,7 @@ from trainwire._net.choose import Choice, Mesh
 from trainwire._net.messages import Confinement as Confinement
 from trainwire._net.messages import Pin as Pin
 from trainwire._net.nat import lookalikes, outside_address, port_shares
-from trainwire._net.report import Address, Backend, Host, Report
+from trainwire._net.report import TAKES_ADDRESSES, Address, Backend, Host, Report
 from trainwire._net.settings import NCCL_FAMILIES
 
 # An empty grpc_proxy keeps gRPC off the proxy, and leaves it in place for downloads.
@@ -26,11 +26,11 @@ def pin_for(report: Report, choice: Choice, host: int) -> Pin:
         return Pin((own,), variables, tunnelled=tuple(ip for ip in report.tunnels.ips if ip != own))
     gloo = [picks[host].address for mesh in choice.meshes if mesh.backend == "gloo" for picks in mesh.networks]
     confinement = _confinement(report, choice, host)
-    if report.backend == "grpc":
+    if report.backend in TAKES_ADDRESSES:
         address = choice.meshes[0].picks[host].address
-        # TensorFlow may hand its collectives to NCCL.
+        # TensorFlow and XGBoost may hand their collectives to NCCL.
         nccl = _nccl_beside(report.hosts[host], address) if report.hosts[host].has_gpu else {}
-        return Pin((address.ip,), OFF_PROXY | nccl, confinement)
+        return Pin((address.ip,), OFF_PROXY | nccl if report.backend == "grpc" else nccl, confinement)
     # Gloo's variable serves child processes, and a PyTorch whose private API has moved.
     variables = {"GLOO_SOCKET_IFNAME": ",".join(address.interface for address in gloo)}
     for mesh in choice.meshes:
@@ -72,7 +72,7 @@ def pin_with_nccl(report: Report, choice: Choice, host: int) -> Pin | None:
     """With the variables for NCCL that the doctor prints. None where it prints none."""
     variables = exports_for(report, choice, host)
     variables.pop("MASTER_ADDR", None)
-    if report.tunnels or report.backend == "grpc" or report.nccl_failure:
+    if report.tunnels or report.backend in TAKES_ADDRESSES or report.nccl_failure:
         return None
     return replace(pin_for(report, choice, host), variables=variables)
 

@@ -11,7 +11,8 @@ import msgspec
 
 FORMAT = 1
 
-Backend = Literal["gloo", "nccl", "grpc"]  # grpc: TensorFlow
+Backend = Literal["gloo", "nccl", "grpc", "tcp", "tcp4"]  # grpc: TensorFlow; tcp: XGBoost; tcp4, IPv4 only: LightGBM
+TAKES_ADDRESSES = ("grpc", "tcp", "tcp4")  # these are told numeric addresses, and choose no interface
 IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 IPNetwork = ipaddress.IPv4Network | ipaddress.IPv6Network
 PortRange = tuple[int, int]  # both ends included

@@ -137,8 +137,11 @@ class Share(_Record, frozen=True):
     in_place: str = ""  # the name of the checkpoint, if the user's code has stored it
 
 
+GATHER = "connect"
+
+
 class Meet(_Record, frozen=True):
-    """Answered, with rank 0's data, once all ranks have asked."""
+    """Answered once all ranks have asked: with rank 0's data or, if the call is GATHER, with a list of everyone's."""
 
     call: str
     data: bytes
@@ -152,6 +155,15 @@ class Fetch(_Record, frozen=True):
     name: str
 
 
+class NextBatches(_Record, frozen=True):
+    """Of this rank's share of a dataset."""
+
+    dataset: str
+    pass_number: int  # a higher one starts again
+    method: Literal["iter_batches", "iter_rows"]
+    options: bytes  # pickled
+
+
 class AgreeOnPreemption(_Record, frozen=True):
     calls: int  # of get_preemption_info(), so far
     is_handling: bool = False  # the user's own handler has been given the driver's SIGTERM
@@ -163,7 +175,7 @@ class NextCall(_Record, frozen=True):
     last: Returned | Raised | None
 
 
-Question = Share | Meet | ListCheckpoints | Fetch | AgreeOnPreemption | NextCall
+Question = Share | Meet | ListCheckpoints | Fetch | NextBatches | AgreeOnPreemption | NextCall
 
 
 class Asked(_Record, frozen=True):

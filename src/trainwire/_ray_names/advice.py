@@ -10,7 +10,7 @@ _INSTEAD = {
     "AccelerateTrainer HuggingFaceTrainer LightningConfigBuilder LightningTrainer TransformersTrainer": (
         "Use trainwire.train.torch.TorchTrainer, and make the library's own trainer in the training function."
     ),
-    "LightningCheckpoint TensorflowCheckpoint TorchCheckpoint TransformersCheckpoint": (
+    "LightningCheckpoint TransformersCheckpoint": (
         "Save the model into a folder, and use Checkpoint.from_directory(folder)."
     ),
     "DatasetCheckpointConfig": "Keep your place in the data in your own checkpoint.",
@@ -25,9 +25,11 @@ _INSTEAD = {
     "prepare_optimizer": "Use the optimizer as it is.",
     "session": "Use trainwire.train.report and trainwire.train.get_context, or trainwire.air.session.",
     "mlflow": "Use trainwire.callbacks.MLflowCallback, or call MLflow in the training function.",
-    "comet wandb": "Call the tracker in the training function on rank 0, or from a UserCallback.",
+    "wandb": "Use trainwire.callbacks.WandbCallback, or call wandb.init in the training function on rank 0.",
+    "comet": "Call the tracker in the training function on rank 0, or from a UserCallback.",
+    "xla": "TPUs are not supported.",
     "examples": "Copy what you need from Ray's example into your script.",
-    "horovod lightgbm xgboost": "That trainer is Ray's alone: keep importing it, and its configs, from ray.train.",
+    "horovod": "That trainer is Ray's alone: keep importing it, and its configs, from ray.train.",
 }
 _BY_NAME = {name: advice for names, advice in _INSTEAD.items() for name in names.split()}
 _RAYS_PACKAGES = ("trainwire.train.", "trainwire.air.", "trainwire.util.")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from trainwire._config import check_type, refuse_if
 from trainwire._supervisor.pickling import pack
+from trainwire._supervisor.shard_streams import ShardStream
 from trainwire._worker.ray_link import load_shard
+from trainwire._worker.streamed_shard import StreamedShard
 
 NO_CPU_LEFT = (
     "warning: no CPU is left for Ray Data, so only a dataset that is already materialised can be read; "
@@ -82,12 +84,21 @@ def check_datasets(datasets: Mapping[str, Any] | None, config: Any) -> None:
 class Shards:
     """One attempt's iterators. They live for as long as this does."""
 
-    def __init__(self, datasets: Mapping[str, Any], config: DataConfig, node_ids: Sequence[str]) -> None:
+    def __init__(self, datasets: Mapping[str, Any], config: DataConfig, node_ids: list[str], is_on_ray: bool) -> None:
         made = {name: dataset() if callable(dataset) else dataset for name, dataset in datasets.items()}
-        self._by_rank = config.configure(made, len(node_ids), None, list(node_ids)) if made else [{}] * len(node_ids)
+        size, hints = len(node_ids), node_ids if is_on_ray else None
+        self._by_rank = config.configure(made, size, None, hints) if made else [{}] * size
+        self.streams = {
+            (rank, name): ShardStream(iterator)
+            for rank, iterators in enumerate(() if is_on_ray else self._by_rank)
+            for name, iterator in iterators.items()
+        }
 
     def packed_for(self, rank: int) -> dict[str, bytes]:
-        return {name: pack(_Shard(iterator)) for name, iterator in self._by_rank[rank].items()}
+        return {
+            name: pack(StreamedShard(name) if self.streams else _Shard(iterator))
+            for name, iterator in self._by_rank[rank].items()
+        }
 
     def close(self) -> None:
         """A split's coordinator would otherwise go on reading, and hold CPUs, until the driver exits."""

@@ -47,7 +47,7 @@ class Launch:
         self._may_send_directly = False
         self._carries_files = True
         self._is_over_ssh = False
-        self._shards: Shards | None = None
+        self.shards: Shards | None = None
         self._distant: list[int] = []  # the hosts that do not see the run directory
         self._context = context
         self._job = context.job
@@ -74,7 +74,7 @@ class Launch:
         self._context.recorder.note("phase", name="measure")
         if self._shares_gpu and self._backend == "gloo" and not self._job.is_script:
             self._notify("workers share a GPU, which NCCL does not allow, so they use Gloo")
-        elif self._shares_gpu and self._backend != "grpc":
+        elif self._shares_gpu and self._backend not in ("grpc", "tcp4"):
             self._notify(
                 "warning: workers share a GPU, which NCCL does not allow, so use Gloo or give each worker a whole GPU"
             )
@@ -128,8 +128,8 @@ class Launch:
         return Reached("started")
 
     def close(self) -> None:
-        if shards := self._shards:
-            self._shards = None
+        if shards := self.shards:
+            self.shards = None
             shards.close()
 
     def _save(self, verdict: Verdict) -> None:
@@ -165,11 +165,13 @@ class Launch:
 
     def _share_out_datasets(self) -> Shards:
         inputs, nodes = self._context.inputs, [self._agents.hosts[host].node.id for host in self._agents.host_of_rank]
+        if inputs.datasets and not self._carries_files:
+            raise ControllerError("datasets: sending them to the other hosts needs TRAINWIRE_SECRET on every host.")
         try:
-            self._shards = Shards(inputs.datasets, inputs.data_config, nodes)
+            self.shards = Shards(inputs.datasets, inputs.data_config, nodes, self._context.engine == "ray")
         except Exception as error:
             raise ControllerError(f"datasets: cannot share them out: {error!r}", error) from error
-        return self._shards
+        return self.shards
 
     def _hand_out_checkpoint(self) -> dict[int, str]:
         """By host: where the checkpoint to resume from lies."""

@@ -182,7 +182,7 @@ class Supervisor:
             case m.Run("start"):
                 for note in self._placer.notes:
                     self._recorder.notify(note)
-                if self._context.inputs.datasets and self._placer.free_cpus < 1:
+                if self._context.inputs.datasets and self._context.engine == "ray" and self._placer.free_cpus < 1:
                     self._recorder.notify(NO_CPU_LEFT)
                 self._await(self._launching.submit(self.workers.launch.start), self.feed)
             case m.Run("check_links"):

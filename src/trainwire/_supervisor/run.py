@@ -76,8 +76,6 @@ def open_run(
     start_debug_log_if_asked()
     choice, provider = inputs.provided or (select_engine(config.engine, config.hosts), None)
     check_engine(choice, scaling, config)
-    if inputs.datasets and choice.name != "ray":
-        raise ValueError("datasets: Ray Data needs the Ray engine. Call ray.init(), or set RunConfig(engine='ray').")
     forwarded_variables(os.environ)  # refuses a malformed setting before anything starts
     with contextlib.ExitStack() as held:
         console = held.enter_context(contextlib.closing(Console()))
@@ -103,6 +101,8 @@ def open_run(
         who = {"pid": os.getpid(), "host": socket.gethostname()}
         recorder.note("run_started", name=run.name, engine=choice.name, workers=scaling.max_workers, **who)
         recorder.notify(f"{choice}, {size}, run directory {run.place}" if is_kept else f"{choice}, {size}")
+        if inputs.datasets and choice.name not in ("ray", "local"):
+            recorder.notify("the datasets are read on this machine, which sends each worker its batches")
         held.enter_context(around_run(public))
         with context.using_run_directory():
             for name, data in inputs.saved_files.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -10,12 +11,13 @@ from typing import Any
 
 from trainwire._background import in_background
 from trainwire._net.explain.words import ranks
-from trainwire._protocol.events import Fetch, ListCheckpoints, Meet, NextCall
+from trainwire._protocol.events import GATHER, Fetch, ListCheckpoints, Meet, NextBatches, NextCall
 from trainwire._protocol.requests import RemoveFolder
 from trainwire._storage.checkpoints import Checkpoints
 from trainwire._storage.index import Entry
 from trainwire._supervisor.agents import Agents
 from trainwire._supervisor.checkpoints.transfer import FileTransfer
+from trainwire._supervisor.datasets import Shards
 
 
 class WorkerRequests:
@@ -43,6 +45,9 @@ class WorkerRequests:
                 self._answer_later(rank, number, self._copy(self._agents.host_of_rank[rank], question.name))
             case NextCall():
                 self.idle[rank] = (number, question)
+
+    def read_shard(self, rank: int, number: int, question: NextBatches, shards: Shards) -> None:
+        self._answer_later(rank, number, in_background(shards.streams[rank, question.dataset].read, question))
 
     def finish(self, rank: int) -> None:
         self._returned.add(rank)
@@ -78,6 +83,8 @@ class WorkerRequests:
         if len(callers) > 1:
             calls = " while ".join(f"{ranks(group)} called {call}()" for call, group in callers.items())
             return RuntimeError(f"The workers are out of step: {calls}.")
+        if GATHER in callers:
+            return pickle.dumps([pickle.loads(self._at_barrier[rank][1].data) for rank in sorted(self._at_barrier)])
         return self._at_barrier[0][1].data
 
     def _copy(self, host: int, name: str) -> Future[str]:

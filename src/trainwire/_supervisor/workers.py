@@ -106,6 +106,8 @@ class Workers:
                 self.saver.receive(rank, number, share)
             case events.Asked(number, events.AgreeOnPreemption() as question):
                 yield m.Counted(rank, number, question)
+            case events.Asked(number, events.NextBatches() as question) if self.launch.shards:
+                self.requests.read_shard(rank, number, question, self.launch.shards)
             case events.Asked(number, question):
                 self.requests.ask(rank, number, question)
             case events.Terminated():

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 from trainwire._config import RunConfig, ScalingConfig, check_type, own_config
 from trainwire._config.validation import ValidationConfig, own_validation_config
@@ -23,6 +23,17 @@ from trainwire._worker.process import Job
 from trainwire._worker.specs import Framework
 
 _Self = TypeVar("_Self", bound="Trainer")
+
+
+class TrainerArguments(TypedDict, total=False):
+    train_loop_config: Mapping[str, Any] | None
+    scaling_config: ScalingConfig | None
+    run_config: RunConfig | None
+    datasets: Mapping[str, Any] | None
+    dataset_config: DataConfig | None
+    validation_config: ValidationConfig | None
+    metadata: dict[str, Any] | None
+    resume_from_checkpoint: Checkpoint | None
 
 
 class Trainer:

@@ -11,7 +11,9 @@ from typing import Any
 
 # Today's Ray Train raises the first. Its first version, and `ray.air.session`, only warn with the second.
 _OUTSIDE_RAY_TRAIN = r"`(\w+)` (cannot be used outside of a Ray Train training|is meant to only be called inside)"
-_RAYS_PACKAGES = re.compile(r"ray\.train(\.v2)?\.(torch|lightning|huggingface\.transformers|tensorflow\.keras)\b")
+_RAYS_PACKAGES = re.compile(
+    r"ray\.train(\.v2)?\.(torch|xgboost|lightgbm|lightning|huggingface\.transformers|tensorflow\.keras)\b"
+)
 
 
 def call_training_function(function: Callable[[], Any]) -> Any:

@@ -63,6 +63,11 @@ class WorkerSpec:
     metadata: dict[str, Any]
     run_id: str = ""  # of this call of fit(); empty where hosts have joined without a secret
 
+    def hide_other_gpus(self) -> None:
+        """Call it in the worker, before CUDA starts."""
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[index] for index in self.gpus)
+
     def variables(self) -> dict[str, str]:
         """torchrun's variables, TensorFlow's, and the pin. Call it in the worker."""
         numbers = {

@@ -2,5 +2,6 @@
 
 from trainwire.callbacks._mlflow import MLflowCallback
 from trainwire.callbacks._tensorboard import TensorBoardCallback
+from trainwire.callbacks._wandb import WandbCallback
 
-__all__ = ["MLflowCallback", "TensorBoardCallback"]
+__all__ = ["MLflowCallback", "TensorBoardCallback", "WandbCallback"]

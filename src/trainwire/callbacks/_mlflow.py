@@ -10,7 +10,7 @@ from trainwire._config import check_type
 from trainwire._storage.metrics import flatten
 from trainwire._supervisor.callbacks import TrainRunContext
 from trainwire.callbacks._sender import Point, Sink
-from trainwire.callbacks._tracker import TrackerCallback
+from trainwire.callbacks._tracker import TrackerCallback, shown_run_path
 
 # MLflow's limits
 _MAX_NAME = 250
@@ -50,7 +50,7 @@ class _TrackedRun:
         from mlflow.entities import Param
 
         self._client = MlflowClient(uri)
-        tags = {"trainwire.path": _run_path(context), **tags}
+        tags = {"trainwire.path": shown_run_path(context), **tags}
         run = self._client.create_run(self._experiment_id(experiment), tags=tags, run_name=context.run_config.name)
         self._id = run.info.run_id
         config = context.train_loop_config if isinstance(context.train_loop_config, Mapping) else {}
@@ -81,17 +81,6 @@ class _TrackedRun:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another run of a sweep was quicker
                 raise
             return str(self._client.get_experiment_by_name(name).experiment_id)
-
-
-def _run_path(context: TrainRunContext) -> str:
-    """A storage URI may hold a secret key, before its `@` or in its query, and all who see the tracker read this."""
-    storage = os.fspath(context.run_config.storage_path or "")
-    scheme, separator, rest = storage.partition("://")
-    if separator:
-        storage = f"{scheme}://{rest.partition('?')[0].rpartition('@')[2]}"
-    elif not context.run_config.storage_filesystem:
-        return context.local_path
-    return f"{storage.rstrip('/')}/{context.run_config.name}"
 
 
 def _legal(name: str) -> str:

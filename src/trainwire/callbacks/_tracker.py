@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import importlib.util
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,17 @@ class TrackerCallback(UserCallback, abc.ABC):
         self._steps.pop(run_context.run_id, None)
         if sender := self._senders.pop(run_context.run_id, None):
             sender.close(error)
+
+
+def shown_run_path(context: TrainRunContext) -> str:
+    """A storage URI may hold a secret key, before its `@` or in its query, and all who see the tracker read this."""
+    storage = os.fspath(context.run_config.storage_path or "")
+    scheme, separator, rest = storage.partition("://")
+    if separator:
+        storage = f"{scheme}://{rest.partition('?')[0].rpartition('@')[2]}"
+    elif not context.run_config.storage_filesystem:
+        return context.local_path
+    return f"{storage.rstrip('/')}/{context.run_config.name}"
 
 
 def _earlier_reports(run_context: TrainRunContext) -> int:

@@ -37,8 +37,7 @@ class Tensorflow(Framework):
         if self.keras_use:
             prefer_legacy_keras()
         if spec.gpus or not self.is_script:  # the strategy takes every GPU that it sees
-            visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[index] for index in spec.gpus)
+            spec.hide_other_gpus()
         if spec.shares_gpu:
             os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 

@@ -12,6 +12,7 @@ import tensorflow as tf
 from trainwire._config import check_choice
 from trainwire._storage.checkpoint import Checkpoint
 from trainwire._worker.context import get_context, report
+from trainwire.tensorflow._checkpoint import KERAS_FILE
 
 __all__ = ["ReportCheckpointCallback"]
 
@@ -67,7 +68,7 @@ class ReportCheckpointCallback(tf.keras.callbacks.Callback):  # type: ignore[mis
             return
         with tempfile.TemporaryDirectory() as folder:
             # Every worker must save, since reading some variables is a collective. One copy is enough to keep.
-            self.model.save(file := os.path.join(folder, "model.keras"))
+            self.model.save(file := os.path.join(folder, KERAS_FILE))
             if get_context().get_world_rank() != 0:
                 os.remove(file)
             report(metrics, Checkpoint(folder))  # even an empty one, so that get_checkpoint() follows on every rank

@@ -95,6 +95,8 @@ class PlainClient(AgentClient):
                     raise ValueError("a file lies outside its checkpoint")
             case events.Meet():
                 return events.Meet(question.call, repickled(question.data))
+            case events.NextBatches():
+                raise ValueError(f"reading a dataset {NEEDS_SECRET}")
             case events.NextCall():
                 raise ValueError("only a WorkerGroup takes calls")
         return question

@@ -30,7 +30,7 @@ _SET_UP_S = 120.0
 _INSTALL_S = 3700.0
 _MENTION_EVERY_S = 15.0
 _TERMINATE_S = 1.0
-_FRAMEWORKS = ("torch", "tensorflow", "jax")
+_FRAMEWORKS = ("torch", "tensorflow", "jax", "xgboost", "lightgbm")
 # The shell reads all of this before it starts Python, and nothing more is sent until Python has answered.
 _SCRIPT = """{{ for python in {pythons}; do
 if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 6))' </dev/null >/dev/null 2>&1; then

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 
 from trainwire import get_context
+from trainwire._worker.streamed_shard import Batches
 
 
 def prepare_trainer(trainer: Trainer) -> Trainer:
@@ -49,7 +50,7 @@ class _Batches(IterableDataset[Any]):
 
 
 def _is_ray_data(data: object) -> bool:
-    return isinstance(data, Iterable) and type(data).__module__.startswith("ray.data.")
+    return isinstance(data, Batches) or (isinstance(data, Iterable) and type(data).__module__.startswith("ray.data."))
 
 
 def _loader(batches: Iterable[Any]) -> DataLoader[Any]:

@@ -1,7 +1,11 @@
-"""Compiles the library behind TRAINWIRE_PORTS. Where that cannot be done, trainwire is built without it."""
+"""Puts the library behind TRAINWIRE_PORTS into the wheel.
+
+A plain build compiles it for this machine, or goes without it. With PORTABLE_WHEEL=1, Zig compiles it for each
+processor in MACHINES and an old glibc, and the one wheel installs anywhere.
+"""
 
 import os
-import shlex
+import runpy
 import subprocess
 import sys
 import sysconfig
@@ -11,33 +15,40 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-LIBRARY = "trainwire/_ports/libtrainwire-ports.so.1"
+MACHINES = ("x86_64", "aarch64")
+GLIBC = "2.17"
 SOURCE = Path(__file__).parent / "src"
-_OPTIONS = ("-std=gnu11", "-O2", "-Wall", "-shared", "-fPIC", "-fvisibility=hidden")
-
-
-def compile_library(target: Path) -> None:
-    compiler, extra = (shlex.split(os.environ.get(name, "")) for name in ("CC", "CFLAGS"))
-    sources = sorted((SOURCE / LIBRARY).parent.glob("*.c"))
-    subprocess.run([*(compiler or ["cc"]), *_OPTIONS, *extra, "-o", target, *sources, "-ldl"], check=True)
+_IS_PORTABLE = bool(os.environ.get("PORTABLE_WHEEL"))
+_BUILD = runpy.run_path(str(SOURCE / "trainwire/_ports/build.py"))
+compile_library, library_for = _BUILD["compile_library"], _BUILD["library_for"]
 
 
 class LibraryHook(BuildHookInterface):
+    def dependencies(self) -> list[str]:
+        return ["ziglang"] if _IS_PORTABLE else []
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        if sys.platform != "linux":
-            return
         self._scratch = tempfile.TemporaryDirectory()  # lasts until the wheel is written
-        target = SOURCE / LIBRARY if version == "editable" else Path(self._scratch.name, "library")
-        try:
-            compile_library(target)
-        except (OSError, subprocess.CalledProcessError) as error:
-            self.app.display_warning(f"TRAINWIRE_PORTS will not work, since its C library did not compile: {error}")
-            return
-        if version != "editable":
-            platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-            build_data.update(pure_python=False, tag=f"py3-none-{platform}")
-            build_data["force_include"][str(target)] = LIBRARY
+        if _IS_PORTABLE:
+            for machine in MACHINES:
+                zig = [sys.executable, "-m", "ziglang", "cc", "-s", "-target", f"{machine}-linux-gnu.{GLIBC}"]
+                self._include(library_for("linux", machine), zig, build_data)
+        elif sys.platform == "linux":
+            try:
+                if version == "editable":
+                    compile_library(library_for())
+                else:
+                    self._include(library_for(), [], build_data)
+                    platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+                    build_data.update(pure_python=False, tag=f"py3-none-{platform}")
+            except (OSError, subprocess.SubprocessError) as error:
+                self.app.display_warning(f"TRAINWIRE_PORTS will not work, since its C library did not compile: {error}")
+
+    def _include(self, library: Path, compiler: list[str], build_data: dict[str, Any]) -> None:
+        built = Path(self._scratch.name, library.parent.name)
+        compile_library(built, compiler)
+        build_data["force_include"][str(built)] = str(library.relative_to(SOURCE))
 
 
 if __name__ == "__main__":
-    compile_library(SOURCE / LIBRARY)
+    compile_library(library_for())

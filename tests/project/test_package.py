@@ -1,10 +1,15 @@
 import importlib
 import os
+import re
 import subprocess
 import sys
 import zipfile
 
+import pytest
+
 import trainwire
+from tests.lab import networks
+from tests.lab.ssh import start_sshd
 from tests.support import ROOT, write
 
 ALONE = ("--nnodes=1", "--node-rank=0", "--master-addr=localhost")
@@ -17,6 +22,25 @@ def make(offset):
 print(trainwire.__file__, trainwire.torch.TorchTrainer(make(2), train_loop_config={"start": 40}).fit().return_value)
 assert "torch" not in sys.modules
 """
+# The nearest that Linux comes to it. psutil is imported first, since it has another module for each system.
+ON_MACOS = """
+import fcntl, os, select, selectors, signal, socket, sys, sysconfig, psutil
+linux_only = {
+    os: "sched_getaffinity sched_setaffinity memfd_create pidfd_open pipe2 posix_fadvise posix_fallocate eventfd",
+    fcntl: "F_SETSIG F_SETPIPE_SZ F_GETPIPE_SZ",
+    select: "epoll POLLRDHUP",
+    signal: "sigtimedwait sigwaitinfo SIGRTMIN SIGRTMAX",
+    socket: "SO_PEERCRED SO_BINDTODEVICE SOCK_CLOEXEC TCP_KEEPIDLE TCP_USER_TIMEOUT TCP_INFO",
+}
+for module, names in linux_only.items():
+    for name in names.split():
+        vars(module).pop(name, None)
+sysconfig.get_config_vars()["EXT_SUFFIX"] = ".cpython-darwin.so"
+sys.platform = "darwin"
+from trainwire._cli.main import main
+sys.exit(main())
+"""
+BIND = "import socket; print('port', socket.create_server(('127.0.0.1', 0)).getsockname()[1])"
 
 
 def python(*arguments, **options):
@@ -44,13 +68,28 @@ def unpack_wheel(folder, **env):
 
 def test_the_wheel_carries_the_library_for_a_range_of_ports_to_any_folder(tmp_path):
     env = unpack_wheel(tmp_path / "with space") | {"TRAINWIRE_PORTS": "20000-20999"}
-    bind = "import socket; print(socket.create_server(('127.0.0.1', 0)).getsockname()[1])"
-    result = python("-m", "trainwire", "exec", *ALONE, "--", sys.executable, "-c", bind, env=env)
-    assert int(result.stdout) in range(20000, 21000), result.stderr
+    result = python("-m", "trainwire", "exec", *ALONE, "--", sys.executable, "-c", BIND, env=env)
+    assert int(result.stdout.split()[1]) in range(20000, 21000), result.stderr
 
 
-def test_without_a_compiler_the_build_succeeds_and_only_a_range_of_ports_is_refused(tmp_path):
-    env = unpack_wheel(tmp_path, CC="no-such-compiler")
+@pytest.fixture(scope="module")
+def without_compiler(tmp_path_factory):
+    return unpack_wheel(tmp_path_factory.mktemp("pure"), CC="no-such-compiler")
+
+
+def test_a_client_on_macos_drives_linux_hosts_which_compile_the_library_themselves(without_compiler, lab):
+    laptop, _ = networks.lan(lab)
+    hosts = start_sshd(lab)
+    write(laptop.path("/mnt/project/train.py"), BIND)
+    run = ["run", "--hosts", hosts, "--ports", "20000-20099", "train.py"]
+    finished = laptop.run(["env", "-C", "/mnt/project", "python", "-c", ON_MACOS, *run], **without_compiler)
+    assert (finished.code, len(re.findall(r"\] port 200\d\d$", finished.output, re.MULTILINE))) == (0, 2), (
+        finished.output
+    )
+
+
+def test_without_a_compiler_the_build_succeeds_and_only_a_range_of_ports_is_refused(without_compiler):
+    env = without_compiler
     assert python("-m", "trainwire", "exec", *ALONE, "--", sys.executable, "-V", env=env).returncode == 0
     refused = python("-m", "trainwire", "exec", "--ports=20000-20999", *ALONE, "--", sys.executable, "-V", env=env)
     assert refused.returncode == 1

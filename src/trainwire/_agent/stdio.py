@@ -17,6 +17,7 @@ import psutil
 
 from trainwire._agent.resources import usable_cpus, visible_gpus
 from trainwire._agent.server import AgentServer
+from trainwire._ports.build import fit_to_this_host
 from trainwire._protocol.channel import AgentLostError
 from trainwire._protocol.login import AgentSettings, HostFacts
 from trainwire._worker.slurm import stop_handing_down_ignored_signals
@@ -29,6 +30,7 @@ def main(shipped: Sequence[str]) -> None:
     stop_handing_down_ignored_signals()
     outgoing = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that a stray print cannot garble the stream
+    fit_to_this_host()
     outgoing.write(msgspec.json.encode({"facts": describe_host(shipped)}) + b"\n")
     outgoing.flush()
     if not (line := _read_line()):

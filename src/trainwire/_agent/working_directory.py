@@ -32,10 +32,14 @@ _SKIPPED_IF_HOLDING = (("pyvenv.cfg",), ("conda-meta",), ("CACHEDIR.TAG",), ("ev
 
 @dataclass(frozen=True)
 class Listing:
-    root: Path
+    folder: str  # not a Path, which Python 3.13 pickles under a name that earlier ones lack
     entries: dict[str, tuple[int, int]]  # size and checksum; it stops one past MAX_FILES
     taken_at: float
     key: str = ""  # set where hosts keep their copy from run to run; large files then have checksums too
+
+    @property
+    def root(self) -> Path:
+        return Path(self.folder)
 
     def is_here(self) -> bool:
         # On shared storage, a log may have grown since the driver looked.
@@ -95,7 +99,7 @@ def list_working_directory(is_kept: bool = False) -> Listing:
         str(path.relative_to(root)): _fingerprint(path, size <= most) for path, size in zip(paths, sizes, strict=True)
     }
     key = hashlib.sha256(os.fsencode(f"{socket.gethostname()}:{root}")).hexdigest()[:12]
-    return Listing(root, entries, taken_at, key if is_kept else "")
+    return Listing(str(root), entries, taken_at, key if is_kept else "")
 
 
 def _fingerprint(path: Path, with_checksum: bool) -> tuple[int, int]:

@@ -11,10 +11,11 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
-from pathlib import Path
 from types import ModuleType
 
-LIBRARY = Path(__file__).with_name("libtrainwire-ports.so.1")
+from trainwire._ports.build import library_for
+
+LIBRARY = library_for()
 RULES_VARIABLE = "TRAINWIRE_PORT_RULES"
 
 _WILDCARDS = ("0.0.0.0", "::")

@@ -14,7 +14,7 @@ from trainwire._net.check.pairing import Pairs
 from trainwire._net.choose import Choice
 from trainwire._net.explain.words import Names, count
 from trainwire._net.pin import pin_for
-from trainwire._net.report import BadHost, Collectives, DeviceResult, GroupResult, Report
+from trainwire._net.report import TAKES_ADDRESSES, BadHost, Collectives, DeviceResult, GroupResult, Report
 from trainwire._net.survey import Cluster, ask
 
 NO_TORCH = "the check needs PyTorch"
@@ -31,7 +31,7 @@ def add_collectives(
     cluster: Cluster, report: Report, choice: Choice, notify: Notify, gpus: Sequence[Sequence[int]] = ()
 ) -> Report:
     """`gpus`: by host, those to check. Without any, NCCL takes all that a host has, and Gloo its CPU."""
-    if report.backend == "grpc":
+    if report.backend in TAKES_ADDRESSES:
         return replace(report, collectives=Collectives(skipped=NO_TORCH))
     if choice.one_way:
         why = "some hosts connect in one direction only, so a pair of sound ones could fail"

@@ -27,6 +27,8 @@ def pin_frameworks() -> None:
     for name, file in files.items():
         if os.path.isfile(file):
             when_imported(name, functools.partial(_pin, file=file))
+    if os.environ.keys() & {"TRAINWIRE_FAST_DDP", "TRAINWIRE_COMPRESS", "TRAINWIRE_SYNC_EVERY"}:
+        when_imported("torch.nn.parallel.distributed", lambda module: ddp_installer().install(module))
 
 
 def when_imported(name: str, then: Callable[[Any], None]) -> None:
@@ -67,3 +69,13 @@ def _pin(module: Any, file: str) -> None:
     pinner = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(pinner)
     pinner.pin(module)
+
+
+def ddp_installer() -> Any:
+    """Its package has one name in a process, however this module was imported."""
+    if "_trainwire_ddp" not in sys.modules:
+        file = os.path.join(_HERE, "_trainwire_ddp", "__init__.py")
+        spec: Any = importlib.util.spec_from_file_location("_trainwire_ddp", file)
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
+    return importlib.import_module("_trainwire_ddp.install")

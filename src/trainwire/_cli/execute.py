@@ -18,6 +18,7 @@ from trainwire._cli.common import (
     notify,
     seconds,
 )
+from trainwire._cli.faster import add_gradient_options, apply_gradient_options
 from trainwire._config import RENDEZVOUS_TIMEOUT_S, FailureConfig, RunConfig
 
 NAME = "exec"
@@ -28,6 +29,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] -- COMMAND [ARGUMENT ...]"
     add_host_options(parser, RENDEZVOUS_TIMEOUT_S)
     add_network_options(parser)
+    add_gradient_options(parser, is_on_by_default=False)
     watching = parser.add_argument_group("watching")
     watching.add_argument("--name", help="a name for the run (default: made from the time)")
     watching.add_argument(
@@ -56,6 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     limits = FailureConfig(hang_timeout_s=arguments.hang_timeout)
     config = RunConfig(arguments.name, arguments.storage_path, failure_config=limits)
     is_watched = sys.platform == "linux" and not arguments.no_watch
+    apply_gradient_options(arguments)
     try:
         exec_command(
             command,

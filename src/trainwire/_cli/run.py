@@ -10,6 +10,7 @@ import os
 
 from trainwire._cli.common import add_network_options, add_tunnel_option, command_words, network_config, notify, seconds
 from trainwire._cli.detach import detach
+from trainwire._cli.faster import add_gradient_options, apply_gradient_options
 from trainwire._cli.hosts import add_ssh_options, host_settings
 from trainwire._cli.scaling import add_scaling_options, left_open, scaling_config
 from trainwire._cli.torchrun_flags import add_torchrun_options
@@ -67,6 +68,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add_torchrun_options(parser)
     add_network_options(parser)
     add_tunnel_option(parser)
+    add_gradient_options(parser, is_on_by_default=True)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.set_defaults(run=run)
 
@@ -86,6 +88,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("give a script, as in: trainwire run --workers 2 train.py")
     if arguments.verbosity:
         os.environ[VERBOSITY_VARIABLE] = arguments.verbosity
+    apply_gradient_options(arguments)
     scaling = scaling_config(arguments)
     config = RunConfig(
         arguments.name,

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
+from trainwire._boot._trainwire_ddp.settings import variables_for_workers
 from trainwire._boot._trainwire_hooks import pin_frameworks
 from trainwire._boot._trainwire_watch import WATCHER_VARIABLE
 from trainwire._launchers.deepspeed import through_exec
@@ -90,7 +91,7 @@ def _for_each_worker(
     options = [f"--{name}={value}" for name, value in values.items() if value]
     # Not Gloo's and NCCL's variables: deepspeed decides which of those reach the other hosts.
     ours = {name: value for name, value in forwarded_variables(os.environ).items() if name.startswith("TRAINWIRE")}
-    words = through_exec(command, [*options, *more], ours)
+    words = through_exec(command, [*options, *more], ours | variables_for_workers(os.environ))
     if words and os.environ.get(SECRET_VARIABLE) and "--no_ssh" not in words:
         notify(f"deepspeed does not pass {SECRET_VARIABLE} on to other hosts; set it in each host's own login")
     return words

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainwire._agent.sources import collect_sources
+from trainwire._boot._trainwire_ddp.settings import variables_for_workers
 from trainwire._config import NetworkConfig
 from trainwire._errors import ControllerError
 from trainwire._hosts.gpus import number_devices
@@ -147,6 +148,7 @@ class Launch:
         for index, (host, (visible, _)) in enumerate(zip(self._agents.hosts, self._devices, strict=True)):
             # A Ray node's GPUs belong to those who reserved them.
             variables = {"CUDA_VISIBLE_DEVICES": ",".join(visible)} if visible or provider.is_shared else {}
+            variables |= variables_for_workers(os.environ)
             usual_threads = self._job.framework.default_threads(len(host.gpus_by_worker))
             spec = HostSpec(
                 self._job.framework.preload,

@@ -16,6 +16,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainwire._background import T, in_background
+from trainwire._boot._trainwire_ddp.settings import variables_for_workers
 from trainwire._config import RunConfig, ScalingConfig
 from trainwire._debug import start_debug_log_if_asked
 from trainwire._errors import ControllerError, TrainingFailedError
@@ -77,6 +78,7 @@ def open_run(
     choice, provider = inputs.provided or (select_engine(config.engine, config.hosts), None)
     check_engine(choice, scaling, config)
     forwarded_variables(os.environ)  # refuses a malformed setting before anything starts
+    variables_for_workers(os.environ)
     with contextlib.ExitStack() as held:
         console = held.enter_context(contextlib.closing(Console()))
         provider = provider or make_provider(choice, needs_of(job, scaling, config), console.notify)

@@ -6,6 +6,7 @@ import os
 import sys
 from dataclasses import dataclass
 
+from trainwire._boot._trainwire_ddp.settings import FAST_VARIABLE
 from trainwire._boot._trainwire_hooks import pin_frameworks
 from trainwire._boot._trainwire_torch import PEER_ERRORS, count_collectives, count_groups
 from trainwire._net.report import Backend
@@ -67,6 +68,7 @@ class TorchScript(Torch):
     def prepare(self, spec: WorkerSpec, store_fd: int | None) -> None:
         os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+        os.environ.setdefault(FAST_VARIABLE, "1")
         pin_frameworks()
         if store_fd is not None:
             start_store(spec, store_fd, self.timeout_s, on_demand=not self.uses_torch)

@@ -7,7 +7,10 @@ import os
 import random
 from typing import TYPE_CHECKING, Any
 
+from trainwire._boot._trainwire_ddp.settings import COMPRESSIONS, Settings, as_variables
+from trainwire._boot._trainwire_hooks import ddp_installer
 from trainwire._config import check_choice
+from trainwire._config.checks import check_count
 from trainwire._worker.context import current_spec
 
 if TYPE_CHECKING:
@@ -33,13 +36,36 @@ def prepare_model(
     move_to_device: bool | torch.device = True,
     parallel_strategy: str | None = "ddp",
     parallel_strategy_kwargs: dict[str, Any] | None = None,
+    *,
+    compress: str | None = None,
+    sync_every: int | None = None,
 ) -> torch.nn.Module:
-    """Moves the model to this worker's device and, with more than one worker, wraps it in DDP or FSDP."""
+    """Moves the model to this worker's device and, with more than one worker, wraps it in DDP or FSDP.
+
+    On Gloo, DDP then adds gradients in shared memory within a host, and sends one copy between hosts.
+    `TRAINWIRE_FAST_DDP=0` turns that off.
+
+    Args:
+        model: The model to wrap.
+        move_to_device: Whether to move the model to this worker's device, or the device to move it to.
+        parallel_strategy: `"ddp"`, `"fsdp"`, or `None` to leave the model unwrapped.
+        parallel_strategy_kwargs: Further arguments for DDP or FSDP.
+        compress: `"fp16"` or `"powersgd"` compresses DDP's gradients between hosts, for a slow link. It changes
+            the results.
+        sync_every: Each host trains alone for this many steps, and an outer optimizer then brings the hosts
+            together. It is for a slow link, changes the results, and cannot be combined with `compress`.
+    """
     import torch
 
     spec = current_spec("prepare_model")
     if parallel_strategy:
         check_choice("prepare_model(parallel_strategy={!r})", parallel_strategy, ("ddp", "fsdp"))
+    if compress is not None:
+        check_choice("prepare_model(compress={!r})", compress, COMPRESSIONS)
+    if sync_every is not None:
+        check_count("prepare_model(sync_every={!r})", sync_every, 1)
+    if Settings(compress=compress or "none", sync_every=sync_every or 1).flag and parallel_strategy != "ddp":
+        raise ValueError("prepare_model: compress and sync_every need parallel_strategy='ddp'.")
     device = move_to_device if isinstance(move_to_device, torch.device) else get_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -51,7 +77,8 @@ def prepare_model(
     options = parallel_strategy_kwargs or {}
     if parallel_strategy == "ddp":
         on_gpu = {"device_ids": [device], "output_device": device} if device.type == "cuda" else {}
-        return torch.nn.parallel.DistributedDataParallel(model, **{**on_gpu, **options})
+        with ddp_installer().on_by_default(as_variables(None, compress, sync_every)):
+            return torch.nn.parallel.DistributedDataParallel(model, **{**on_gpu, **options})
     if device.type != "cuda":
         raise RuntimeError("prepare_model(parallel_strategy='fsdp') needs GPUs: set ScalingConfig(use_gpu=True).")
     from torch.distributed.fsdp import FullyShardedDataParallel

@@ -1,0 +1,63 @@
+"""What the user asked for, and the variables that carry it to the workers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+FAST_VARIABLE = "TRAINWIRE_FAST_DDP"
+COMPRESS_VARIABLE = "TRAINWIRE_COMPRESS"
+SYNC_VARIABLE = "TRAINWIRE_SYNC_EVERY"
+VARIABLES = (FAST_VARIABLE, COMPRESS_VARIABLE, SYNC_VARIABLE)
+COMPRESSIONS = ("none", "fp16", "powersgd")
+
+_SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+@dataclass(frozen=True)
+class Settings:
+    shares_memory: bool = False
+    compress: str = "none"
+    sync_every: int = 1
+
+    def __post_init__(self) -> None:
+        if self.compress != "none" and self.sync_every > 1:
+            raise ValueError("--compress and --sync-every cannot be combined: choose one.")
+
+    @property
+    def flag(self) -> str:
+        """The setting that changes the arithmetic, as it is typed, or nothing."""
+        if self.sync_every > 1:
+            return f"--sync-every {self.sync_every}"
+        return "" if self.compress == "none" else f"--compress {self.compress}"
+
+    @property
+    def is_on(self) -> bool:
+        return self.shares_memory or bool(self.flag)
+
+
+def from_environment(environ: Mapping[str, str], is_on_by_default: bool = False) -> Settings:
+    fast, compress, every = (environ.get(name, "").strip().lower() for name in VARIABLES)
+    if fast and fast not in _SWITCH:
+        raise ValueError(f"{FAST_VARIABLE} is {fast!r}, but must be 0 or 1.")
+    if compress and compress not in COMPRESSIONS:
+        raise ValueError(f"{COMPRESS_VARIABLE} is {compress!r}, but must be one of {', '.join(COMPRESSIONS)}.")
+    if every and not (every.isdecimal() and int(every) >= 1):
+        raise ValueError(f"{SYNC_VARIABLE} is {every!r}, but must be a whole number of steps, from 1.")
+    asked = Settings(False, compress or "none", int(every or 1))
+    shares_memory = _SWITCH[fast] if fast else is_on_by_default or bool(asked.flag)
+    return Settings(shares_memory, asked.compress, asked.sync_every)
+
+
+def variables_for_workers(environ: Mapping[str, str]) -> dict[str, str]:
+    from_environment(environ)  # refuses a malformed one
+    return {name: environ[name] for name in VARIABLES if environ.get(name)}
+
+
+def as_variables(is_fast: bool | None, compress: str | None, sync_every: int | None) -> dict[str, str]:
+    """For what was given in a command or a call. Either way to send fewer bytes replaces the environment's."""
+    variables = {} if is_fast is None else {FAST_VARIABLE: str(int(is_fast))}
+    if compress is not None or sync_every is not None:
+        variables[COMPRESS_VARIABLE] = "none" if compress is None else str(compress)
+        variables[SYNC_VARIABLE] = "1" if sync_every is None else str(sync_every)
+    return variables

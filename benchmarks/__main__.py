@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import cluster, one_machine, port_range, recovery, tunnel, two_networks
+from benchmarks import cluster, faster, one_machine, port_range, recovery, tunnel, two_networks
 
 ROWS = {
     "steps": cluster.steps,
@@ -12,6 +12,10 @@ ROWS = {
     "run": one_machine.run,
     "local-trainer": one_machine.local_trainer,
     "reports": one_machine.reports,
+    "ddp-one-host": faster.one_host,
+    "ddp-two-hosts": faster.two_hosts,
+    "ddp-time-to-accuracy": faster.time_to_accuracy,
+    "ddp-final-accuracy": faster.final_accuracy,
     "worker-death": recovery.worker_death,
     "host-and-link": recovery.host_and_link,
     "checkpoint": recovery.checkpoint,

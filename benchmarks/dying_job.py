@@ -1,4 +1,7 @@
-"""dying_job.py DEATHS [PACKAGE]: a DDP job whose rank 1 kills itself after each second checkpoint, so many times."""
+"""dying_job.py [PACKAGE]: a DDP job that stores two checkpoints, and sleeps until the file `die` or `end` appears.
+
+At `die`, rank 1 kills itself. After the restart, it adds the time to its first step to the file `gaps`.
+"""
 
 import importlib
 import os
@@ -7,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-deaths, package = int(sys.argv[1]), sys.argv[2:] and sys.argv[2]
+package = sys.argv[1:] and sys.argv[1]
 shared = Path.cwd()
 
 
@@ -35,11 +38,15 @@ def train() -> None:
             if api:
                 api.report({}, api.Checkpoint.from_directory(folder) if dist.get_rank() == 0 else None)
         dist.barrier()
-    gaps = (shared / "gaps").read_text().count("GAP") if (shared / "gaps").exists() else 0
-    if dist.get_rank() == 1 and gaps < deaths:
+    if dist.get_rank() == 1:
         time.sleep(0.5)
-        (shared / "died").write_text(str(time.time()))
-        os.kill(os.getpid(), 9)
+        (shared / "ready").touch()
+        while not (shared / "end").exists():
+            if (shared / "die").exists():
+                (shared / "die").unlink()
+                (shared / "died").write_text(str(time.time()))
+                os.kill(os.getpid(), 9)
+            time.sleep(0.05)
     dist.barrier()
 
 

@@ -1,8 +1,10 @@
 """Runs rivals in turns, and prints medians, spread and ratios."""
 
+import itertools
+import math
 import re
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tests.lab.hosts import Started
@@ -14,19 +16,36 @@ ONE_THREAD = {"OMP_NUM_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1"}
 
 
 def compare(title: str, ways: Mapping[str, Callable[[], Figures]], repeats: int) -> None:
-    """The first way is trainwire's. The order alternates, so that neither side always follows the other."""
+    """The first way is trainwire's."""
     samples: dict[str, dict[str, list[float]]] = {}
-    for turn in range(repeats):
-        for way in list(ways)[:: -1 if turn % 2 else 1]:
-            for measure, value in ways[way]().items():
-                values = value if isinstance(value, Sequence) else [value]
-                samples.setdefault(measure, {}).setdefault(way, []).extend(values)
+    for way in in_turns(ways, repeats):
+        for measure, value in ways[way]().items():
+            values = value if isinstance(value, Sequence) else [value]
+            samples.setdefault(measure, {}).setdefault(way, []).extend(values)
     print(title)
     for measure, by_way in samples.items():
-        ours = statistics.median(next(iter(by_way.values())))
+        ours = next(iter(by_way.values()))
         print(f"  {measure}")
         for index, (way, runs) in enumerate(by_way.items()):
-            print_row(way, runs, f"trainwire is {ours / statistics.median(runs):.3g} of it" if index else "")
+            print_row(way, runs, f"trainwire is {paired_ratio(ours, runs)} of it" if index else "")
+
+
+def in_turns(ways: Iterable[str], repeats: int) -> Iterator[str]:
+    """The order alternates, so that neither side always follows the other."""
+    for turn in range(repeats):
+        yield from list(ways)[:: -1 if turn % 2 else 1]
+
+
+def paired_ratio(runs: Sequence[float], baseline: Sequence[float]) -> str:
+    """The median of the turns' ratios, since the machine's own speed drifts, with its 95% interval by the sign test.
+
+    Fewer than six turns have no such interval, and give their range.
+    """
+    ratios = sorted(ours / theirs for ours, theirs in zip(runs, baseline, strict=True))
+    count = len(ratios)
+    tails = itertools.accumulate(math.comb(count, below) / 2**count for below in range(count))
+    outside = max(0, sum(tail <= 0.025 for tail in tails) - 1)
+    return f"{statistics.median(ratios):.3g} ({ratios[outside]:.3g}-{ratios[-1 - outside]:.3g})"
 
 
 def print_row(way: str, runs: Sequence[float], remark: str) -> None:

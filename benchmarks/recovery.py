@@ -43,8 +43,8 @@ BIG_CHECKPOINT = """
 
 
 def worker_death(repeats: int) -> None:
-    """A run of each rival suffers all the deaths, since Ray Train takes half a minute to start."""
-    job = f"{HERE / 'dying_job.py'} {repeats}"
+    """One run of each rival suffers all its deaths, since Ray Train takes half a minute to start. They take turns."""
+    job = HERE / "dying_job.py"
     commands = {
         "trainwire": f"python {job} trainwire",
         "Ray Train": f"python {job} ray.train",
@@ -52,16 +52,30 @@ def worker_death(repeats: int) -> None:
         "torchrun, on one host": "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 "
         f"torchrun --standalone --nproc-per-node 2 --max-restarts 99 {job}",
     }
-    with Lab() as lab:
+    with Lab() as lab, tempfile.TemporaryDirectory() as shared:
         networks.lan(lab)
-        lab.start_ray()
+        lab.start_ray(cpus=2)  # room for both trainers
+        folders = {name: Path(shared, str(number)) for number, name in enumerate(commands)}
+        jobs = {}
 
-        def gaps(command: str) -> Figures:
-            with tempfile.TemporaryDirectory() as shared:
-                output_of(lab.hosts[0].start(f"cd {shared}; {command}", **ONE_THREAD))
-                return {GAP: figures_in(Path(shared, "gaps").read_text(), "GAP")}
+        def await_sleep(name: str) -> None:
+            eventually(lambda: (folders[name] / "ready").exists() or jobs[name].process.poll() is not None, 300)
+            assert jobs[name].process.poll() is None, jobs[name].output
+            (folders[name] / "ready").unlink()
 
-        compare("A worker is killed", {name: functools.partial(gaps, line) for name, line in commands.items()}, 1)
+        def gap(name: str) -> Figures:
+            (folders[name] / "die").touch()
+            await_sleep(name)
+            return {GAP: figures_in((folders[name] / "gaps").read_text(), "GAP")[-1]}
+
+        for name, command in commands.items():
+            folders[name].mkdir()
+            jobs[name] = lab.hosts[0].start(f"cd {folders[name]}; {command}", **ONE_THREAD)
+            await_sleep(name)
+        compare("A worker is killed", {name: functools.partial(gap, name) for name in commands}, repeats)
+        for folder in folders.values():
+            (folder / "end").touch()
+        output_of(*jobs.values())
 
 
 def host_and_link(repeats: int) -> None:

@@ -1,11 +1,12 @@
-"""steps_job.py torch|tensorflow WIDTH LAYERS STEPS TURNS SIGNAL: times a stack of square layers, when told to."""
+"""steps_job.py torch|tensorflow WIDTH LAYERS STEPS SIGNAL: times a stack of square layers, when told to."""
 
-import os
 import sys
 import time
 from collections.abc import Callable
 
-framework, (width, layers, steps, turns), signal = sys.argv[1], map(int, sys.argv[2:6]), sys.argv[6]
+import turns
+
+framework, (width, layers, steps), signal = sys.argv[1], map(int, sys.argv[2:5]), sys.argv[5]
 WARM_UP = 3  # DDP rebuilds its buckets after the first step, and TensorFlow traces
 BUCKET_MB = 1
 
@@ -55,18 +56,13 @@ def seconds_for(count: int) -> float:
     return time.perf_counter() - started
 
 
-def await_signal(turn: int) -> None:
-    while not os.path.exists(f"{signal}.{turn}"):
-        time.sleep(0.05)
+def take_turn(_: str) -> list[float]:
+    seconds_for(1)  # brings the ranks into step
+    return [steps / seconds_for(steps)]
 
 
 step = torch_step() if framework == "torch" else tensorflow_step()
 seconds_for(WARM_UP)
-print("READY", flush=True)
-for turn in range(turns):
-    await_signal(turn)
-    seconds_for(1)  # brings the ranks into step
-    print(f"TURN {turn} {steps / seconds_for(steps)}\n", end="", flush=True)  # one write, so ranks do not mix
-await_signal(turns)  # an exit would take the CPUs from another job's last turn
+turns.serve(signal, take_turn)
 if framework == "torch":
     sys.modules["torch"].distributed.destroy_process_group()

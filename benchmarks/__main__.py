@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import cluster, faster, one_machine, port_range, recovery, tunnel, two_networks
+from benchmarks import cluster, faster, one_machine, port_range, recovery, spares, tunnel, two_networks
 
 ROWS = {
     "steps": cluster.steps,
@@ -18,6 +18,7 @@ ROWS = {
     "ddp-final-accuracy": faster.final_accuracy,
     "worker-death": recovery.worker_death,
     "host-and-link": recovery.host_and_link,
+    "spare": spares.main,
     "checkpoint": recovery.checkpoint,
     "two-networks": lambda repeats: two_networks.main([f"--repeats={repeats}"]),
     "tunnel": tunnel.compare_with_ssh,

@@ -112,17 +112,41 @@ def test_a_host_that_is_silent_is_waited_for_and_one_that_is_dead_gives_way_to_a
     run = Run(lab, provider(lab), "--max-restarts=1")
     run.await_checkpoint()
     host = run.hosts[run.worker()["host"]]
+    (spare,) = [other for other in lab.hosts[1:] if other is not host]
+    if provider is on_ray:  # an idle node there is not the run's own
+        assert not spare.pids("ray::[A]gentActor")
     host.firewall("drop")
     eventually(lambda: any("has been quiet" in event["text"] for event in run.events("notice")))
+    if provider is on_ray:
+        eventually(lambda: any("ready as a spare" in event["text"] for event in run.events("notice")))
     host.sh("nft delete table inet guard")
     run.await_checkpoint()
     assert run.events("failure") == []
+    if provider is on_ray:
+        eventually(lambda: not spare.pids("ray::[A]gentActor"))
+        query = "import ray; ray.init(); print([g['state'] for g in ray.util.placement_group_table().values()])"
+        states = lab.hosts[0].run(["python", "-c", query]).output
+        assert (states.count("CREATED"), states.count("REMOVED")) == (2, 1), states
 
     run.survive(run.hosts.pop(host.name).power_off, "host-lost")
     assert run.worker()["host"] != host.name
     run.order("finish")
     eventually(lambda: run.events("run_ended"))
     assert run.events("run_ended")[0]["status"] == "finished"
+    run.assert_nothing_is_left()
+
+
+@pytest.mark.parametrize("provider", [joined, *(pytest.param(one, marks=pytest.mark.slow) for one in PROVIDERS[2:4])])
+def test_a_spare_is_ready_beforehand_outlasts_a_restart_and_takes_over_from_a_host_that_crashes(lab, provider):
+    *_, spare = networks.lan(lab, 3)
+    run = Run(lab, provider(lab), "--max-restarts=2")
+    (server,) = eventually(lambda: spare.pids("fork_[s]erver"))
+    run.survive(lambda: run.signal(run.worker(), "KILL"), "killed")
+    run.hosts.pop(run.worker()["host"]).crash()
+    eventually(lambda: len(run.events("recovered")) == 2)
+    assert run.worker()["host"] == spare.name
+    assert spare.path(f"/proc/{run.worker()['pid']}/stat").read_text().split()[3] == str(server)
+    run.order("finish")
     run.assert_nothing_is_left()
 
 

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -119,6 +120,12 @@ class Host:
     def power_off(self):
         """No peer hears a goodbye."""
         self.sh("for link in $(ip -brief link | cut -d' ' -f1 | cut -d@ -f1); do ip link set $link down; done")
+        os.kill(self.pid, signal.SIGKILL)
+
+    def crash(self):
+        """Every process ends, but the kernel closes their connections, and refuses new ones."""
+        network = os.open(f"/proc/{self.pid}/ns/net", os.O_RDONLY)  # it would go with its last process
+        weakref.finalize(self, os.close, network)
         os.kill(self.pid, signal.SIGKILL)
 
     def pids(self, pattern):

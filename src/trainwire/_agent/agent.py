@@ -46,6 +46,7 @@ class HostAgent:
         self._send_events = send_events
         self._scratch: Path | None = None
         self._pool: WorkerPool | None = None
+        self._pool_settings: object = None
         self._using_pool = threading.RLock()
         self._gpus: str | None = None
         self._usage: UsageSampler | None = None  # while there are workers
@@ -141,9 +142,11 @@ class HostAgent:
 
     def _prepare(self, spec: HostSpec) -> tuple[bool, bytes]:
         """Has the framework imported, unless it is. Says if this host sees the run, and where it takes checkpoints."""
-        if not (self._pool and self._pool.is_alive):
+        settings = (spec.variables, spec.threads)  # a spare may get other workers than it was made ready for
+        if not (self._pool and self._pool.is_alive and settings == self._pool_settings):
             self.stop()
             self._start_pool(spec)
+            self._pool_settings = settings
         return os.access(spec.staging, os.W_OK), os.fsencode(f"{self._scratch}/{_INBOX}")
 
     def _start_pool(self, spec: HostSpec) -> None:

@@ -86,12 +86,12 @@ class SlurmProvider(RemoteProvider):
         return cluster
 
     def ping(self, node: Node) -> Literal["up", "silent", "refused"]:
-        """Slurm itself takes minutes to call a node down. A step outlives its slurmd, so a refusal says nothing."""
+        """Slurm itself takes minutes to call a node down. A step outlives its slurmd, so a refusal is no proof."""
         if self.is_fresh(node.id):
             return "up"
         try:
             socket.create_connection(self._slurmd_address(node.id), _PING_S).close()
-        except (ConnectionRefusedError, slurm.SlurmError, ValueError):
+        except (slurm.SlurmError, ValueError):
             return "up"
         except OSError:
             return "silent"

@@ -26,6 +26,7 @@ class AgentClient:
 
     def __init__(self, stream: Stream, wake: Callable[[], None] = lambda: None) -> None:
         self.packets = 0  # it rises for as long as the agent is heard
+        self.is_disconnected = False  # a connection has broken, and nothing has come over a new one
         self.loss = ""  # see AgentLostError
         self._wake = wake
         self._events: deque[msgspec.Raw] = deque()
@@ -40,6 +41,7 @@ class AgentClient:
 
         def downstream(connection: int) -> None:
             self._channel.write(connection, stream.read(connection))
+            self.is_disconnected = False
             self.packets += 1
 
         for move in (upstream, downstream):
@@ -73,6 +75,7 @@ class AgentClient:
                 move(connection)
             except ConnectionError:
                 self._connection = max(self._connection, connection + 1)
+                self.is_disconnected = True
                 time.sleep(_REDIAL_S)
             except Exception as error:
                 self.loss = self.loss or (str(error) if isinstance(error, AgentLostError) else f"was lost: {error!r}")

@@ -22,9 +22,9 @@ from trainwire._protocol import requests
 from trainwire._protocol.client import AgentClient
 from trainwire._protocol.events import Answer, Order
 from trainwire._supervisor.lifecycle import messages
+from trainwire._supervisor.lifecycle.outages import QUIET_S
 
 CALL_TIMEOUT_S = 900.0  # an agent's first call waits for Ray to build the runtime_env, which may install packages
-QUIET_S = 3.0
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ class Agents:
         self._orders: dict[int, list[tuple[int, Order]]] = defaultdict(list)
         self._heard: dict[int, tuple[int, float]] = {}  # how many packets had come, and when
         self._quiet: set[int] = set()
+        self._disconnected: set[int] = set()
 
     def exchange(self, asked: Mapping[int, probe.Request]) -> Mapping[int, probe.Reply]:
         return self.call_all({host: requests.Probe(request) for host, request in asked.items()}, probe.Reply)
@@ -103,12 +104,18 @@ class Agents:
             packets, at = self._heard.setdefault(index, (host.agent.packets, now))
             if host.agent.packets != packets:
                 self._heard[index] = (host.agent.packets, now)
-                if index in self._quiet:
-                    self._quiet.remove(index)
+                if index in self._quiet or index in self._disconnected:
+                    self._quiet.discard(index)
+                    self._disconnected.discard(index)
                     yield messages.HostBack(index)
-            elif now - at >= QUIET_S and index not in self._quiet:
+            elif index in self._quiet:
+                continue
+            elif now - at >= QUIET_S:
                 self._quiet.add(index)
                 yield messages.HostQuiet(index, now - at, is_starting=not packets)
+            elif packets and host.agent.is_disconnected and index not in self._disconnected:
+                self._disconnected.add(index)
+                yield messages.HostQuiet(index, now - at, is_starting=False, is_disconnected=True)
 
     def cancel(self) -> None:
         """No call that a task makes from now on reaches an agent."""

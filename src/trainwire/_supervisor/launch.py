@@ -69,7 +69,7 @@ class Launch:
                 shutil.rmtree(earlier, ignore_errors=True)
             self.staging.mkdir(exist_ok=True)
         self._is_over_ssh = isinstance(provider, SshProvider)
-        self._prepare_hosts(provider)
+        self.prepare_hosts(provider)
         if self._backend is None:
             return Measured()
         self._context.recorder.note("phase", name="measure")
@@ -137,7 +137,7 @@ class Launch:
         with self._context.using_run_directory():
             (self._context.run.path / NETWORK_FILE).write_text(to_json(verdict), encoding="utf-8")
 
-    def _prepare_hosts(self, provider: HostProvider) -> None:
+    def prepare_hosts(self, provider: HostProvider) -> None:
         sources = None if provider.shares_interpreter else collect_sources(self._job.script_folder)
         if sources and provider.sends_working_directory and (self._job.is_script or provider.keeps_working_directory):
             self._transfer.ship_working_directory(self._notify, provider.keeps_working_directory)

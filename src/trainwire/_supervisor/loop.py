@@ -28,6 +28,7 @@ from trainwire._supervisor.lifecycle.state import Layout, Limits, Phase, State, 
 from trainwire._supervisor.lifecycle.table import WITH_HOSTS, step
 from trainwire._supervisor.placer import Placer
 from trainwire._supervisor.slurm_end import JobEndWatch
+from trainwire._supervisor.spares import Spares
 from trainwire._supervisor.workers import Workers
 
 _TICK_S = 0.1
@@ -63,6 +64,7 @@ class Supervisor:
         self._recorder = context.recorder
         self._provider = provider
         self._placer = Placer(provider, scaling, context.recorder.notify, lambda: inbox.put(None))
+        self._spares = Spares(context, provider, self._placer)
         self._placing = InOrder()
         self._launching = InOrder()
         self._clock = AwakeClock()
@@ -97,7 +99,7 @@ class Supervisor:
         if self.state.layout.names:
             self.workers.agents.cancel()
             self.workers.launch.close()
-        futures.wait(filter(None, [self._placing.last]), _CLOSE_S)
+        futures.wait([self._placing.submit(self._spares.cancel)], _CLOSE_S)
         self._placer.close()
 
     def _fail(self, error: BaseException) -> None:
@@ -154,7 +156,7 @@ class Supervisor:
             case m.Ping():
                 if action.wants_spare and (not self._spare_check or self._spare_check.done()):
                     quiet = {self.state.layout.nodes[host] for host in self.state.outages}
-                    self._spare_check = self._placing.submit(functools.partial(self._placer.has_room_without, quiet))
+                    self._spare_check = self._placing.submit(functools.partial(self._spares.can_replace, quiet))
                 spare_check = self._spare_check if action.wants_spare else None
                 self._spawn(functools.partial(self._ping, action.host, self.workers.agents, spare_check), self.feed)
             case m.Drop():
@@ -168,7 +170,10 @@ class Supervisor:
                 self._placing.submit(functools.partial(self._placer.take_back, action.node))
             case m.CallBack():
                 call_hook(self._context.public, "after_exception", worker_exceptions=action.worker_exceptions)
+            case m.Run("stand_by"):
+                self._placing.submit(self._spares.stand_by)
             case m.Run("place"):
+                self._placing.submit(self._spares.cancel)
                 self._await(self._placing.submit(self._placer.place), self._begin_attempt)
             case m.Run("shun_newcomers"):
                 self._placing.submit(self._placer.shun_newcomers)

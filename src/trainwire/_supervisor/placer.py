@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import threading
 import time
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Container, Iterable, Sequence, Set
 from concurrent import futures
 from dataclasses import replace
 
@@ -55,6 +56,7 @@ class Placer:
         self._plan = Plan({})
         self._agents: dict[str, AgentClient] = {}
         self._held: dict[str, tuple[list[Resources], list[Gpus]]] = {}
+        self._spares: set[str] = set()  # held, and with an agent, but not in the plan
         self._suspects: dict[str, tuple[Node, futures.Future[str]]] = {}
         self._jitter = random.Random()  # not the user's generator
 
@@ -68,7 +70,7 @@ class Placer:
             if found := plan(self._request, cluster.nodes, self._plan.workers):
                 self._provider.ask_for_more(None, ())
                 if self._reserve(found, cluster.nodes, patience):
-                    return self._hosts(cluster.nodes)
+                    return self._hosts(found, cluster.nodes)
                 patience = min(2 * patience, _NOTICE_EVERY_S)
                 wait.go_on(cluster, True, "Ray shows room, but a host has not granted it.")
             elif wait.seconds >= _TAKE_BACK_AFTER_S and self._take_back_needed():
@@ -96,14 +98,28 @@ class Placer:
         found = plan(self._request, self._look().nodes, self._plan.workers)
         return found is not None and found.size > self._plan.size
 
+    @property
+    def largest_host(self) -> str:
+        """Of equals the last, since the first is often the driver's, which has no replacement."""
+        return max(reversed(list(self._plan.workers)), key=self._plan.workers.__getitem__)
+
     def has_room_without(self, quiet: Set[str], takes_any: bool = True) -> bool:
         """`takes_any`: hosts that were set aside count, if they work at all."""
-        nodes = [node for node in self._look(takes_any).nodes if node.id not in quiet]
-        while found := plan(self._request, nodes, self._plan.workers):
-            if self._all_answer([node for node in nodes if node.id in found.workers and node.id not in self._held]):
-                return True
-            nodes = [node for node in nodes if node.id not in self._suspects]
-        return False
+        return self._plan_without(quiet, self._look(takes_any).nodes) is not None
+
+    def hold_spares(self, without: Set[str]) -> list[PlacedHost] | None:
+        """The hosts that a placement without these would add, each with an agent. None if they cannot be had."""
+        for node in [node for node in self._spares if self._agents[node].loss or node in self._suspects]:
+            self._release(node)
+        nodes = self._look().nodes
+        if not (found := self._plan_without(without, nodes)):
+            return None
+        spares = self._unused(nodes, found.workers)
+        return self._hosts(found, spares) if self._hold(found, {node.id for node in spares}) else None
+
+    def release_spares(self) -> None:
+        for node in list(self._spares):
+            self._release(node)
 
     def close(self) -> None:
         for agent in self._agents.values():
@@ -172,6 +188,7 @@ class Placer:
                 self._suspect(node)
 
     def _release(self, node: str) -> None:
+        self._spares.discard(node)
         self._held.pop(node, None)
         if node in self._agents:
             self._agents.pop(node).close()
@@ -179,18 +196,16 @@ class Placer:
 
     def _reserve(self, found: Plan, nodes: Sequence[Node], seconds: float) -> bool:
         wanted = found.bundles(self._request)
-        if not self._all_answer([node for node in nodes if node.id in wanted and node.id not in self._held]):
+        if not self._all_answer(self._unused(nodes, wanted)):
             return False
         for node in [node for node, (bundles, _) in self._held.items() if wanted.get(node) != bundles]:
-            self._release(node)
-        missing = {node: bundles for node, bundles in wanted.items() if node not in self._held}
-        gpus = self._provider.acquire(missing, seconds + 0.02 * len(missing))
-        if gpus is None or self.cancelled.is_set():
+            if self._provider.is_shared or node not in self._spares:  # a spare that is ours alone keeps its agent
+                self._release(node)
+        if not self._acquire(found, wanted.keys(), seconds):
             return False
-        for node, bundles in missing.items():
-            self._held[node] = (bundles, gpus[node])
-            if node in found.workers:
-                self._agents[node] = self._provider.connect(node, self._wake)
+        for node in self._spares & found.workers.keys():
+            self._spares.remove(node)
+            self._agents[node].take_events()  # a fork server that has died meanwhile is started again
         self.newcomers = [node for node in nodes if node.id in found.workers and node.id not in self._plan.workers]
         if not self._plan.size and (unknown := self._unknown_exclusions(nodes)):
             self._notify(f"warning: {spell('exclude_hosts')} names {listing(unknown)}, but there is no such host")
@@ -204,6 +219,42 @@ class Placer:
         unknown = self._request.excluded - self._provider.left_out
         return sorted(unknown.difference(*(matching(unknown, *node.aliases) for node in nodes if unknown)))
 
+    def _plan_without(self, quiet: Set[str], nodes: Sequence[Node]) -> Plan | None:
+        """On hosts that answer."""
+        nodes = [node for node in nodes if node.id not in quiet]
+        while found := plan(self._request, nodes, self._plan.workers):
+            if self._all_answer(self._unused(nodes, found.workers)):
+                return found
+            nodes = [node for node in nodes if node.id not in self._suspects]
+        return None
+
+    def _unused(self, nodes: Sequence[Node], among: Container[str]) -> list[Node]:
+        """Those that no heartbeat vouches for."""
+        return [node for node in nodes if node.id in among and (node.id not in self._held or node.id in self._spares)]
+
+    def _hold(self, found: Plan, spares: Set[str]) -> bool:
+        with contextlib.suppress(ControllerError):  # a spare's fault must not end a run that may not need it
+            if self._acquire(found, spares - self._spares, _RESERVE_S):
+                self._spares |= spares
+                return True
+        for node in spares - self._spares:
+            self._release(node)
+        return False
+
+    def _acquire(self, found: Plan, nodes: Iterable[str], seconds: float) -> bool:
+        wanted = found.bundles(self._request)
+        missing = {
+            node: wanted[node] for node in nodes if node not in self._held or self._held[node][0] != wanted[node]
+        }
+        gpus = self._provider.acquire(missing, seconds + 0.02 * len(missing))
+        if gpus is None or self.cancelled.is_set():
+            return False
+        for node, bundles in missing.items():
+            self._held[node] = (bundles, gpus[node])
+            if node in found.workers and node not in self._agents:
+                self._agents[node] = self._provider.connect(node, self._wake)
+        return True
+
     def _ask_for_more(self, nodes: Sequence[Node]) -> None:
         """Only for the workers that have no seat, on hosts other than those that this run holds."""
         request = self._request
@@ -214,7 +265,7 @@ class Placer:
             replace(request, least=max(lacking, request.per_host or 1)), [*held, *barred, *self._suspects, *self._aside]
         )
 
-    def _hosts(self, nodes: Sequence[Node]) -> list[PlacedHost]:
+    def _hosts(self, found: Plan, nodes: Sequence[Node]) -> list[PlacedHost]:
         cpus = (self._scaling.resources_per_worker or {}).get("CPU")
         return [
             PlacedHost(
@@ -224,7 +275,7 @@ class Placer:
                 self._provider.threads_for(node, cpus, count),
             )
             for node in nodes
-            if (count := self._plan.workers.get(node.id))
+            if (count := found.workers.get(node.id))
         ]
 
 

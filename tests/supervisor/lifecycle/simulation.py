@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from trainwire import ControllerError, NetworkError, WorkerGroupError
 from trainwire._protocol.events import AgreeOnPreemption, Exited, Interrupt, Preempting, Raised, Release, Terminate
-from trainwire._supervisor.agents import QUIET_S
 from trainwire._supervisor.lifecycle import attempts, outages, table
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.failures import Failure, Fault
+from trainwire._supervisor.lifecycle.outages import QUIET_S
 from trainwire._supervisor.lifecycle.state import Layout, Limits, Phase, State, Storage, Suspect
 
 FAULTS = {
@@ -369,6 +369,9 @@ class Simulation:
         self.is_running = False
         for host in self.everyone:
             self.later(0.1, cleared, host, hosts=[host])
+
+    def stand_by(self):
+        assert self.may_replace(), "it kept a spare that it could never use"
 
     def shun_newcomers(self):
         self.pool = [host for host in self.pool if host.name not in self.state.layout.newcomers]

@@ -6,8 +6,9 @@ import pytest
 
 from tests.supervisor.lifecycle.simulation import Simulation, simulate
 from trainwire._supervisor.lifecycle import attempts, bad_hosts, blame, outages
-from trainwire._supervisor.lifecycle.state import Counts, State
-from trainwire._supervisor.lifecycle.table import TABLE
+from trainwire._supervisor.lifecycle import messages as m
+from trainwire._supervisor.lifecycle.state import Counts, Layout, Phase, State
+from trainwire._supervisor.lifecycle.table import TABLE, step
 
 SEEDS = range(10_000)
 
@@ -65,6 +66,18 @@ def test_an_outage_is_ridden_out_where_a_restart_gains_nothing(fault, spares, ma
 def test_a_spare_replaces_only_a_host_that_stays_down(fault, seconds, restarts):
     simulation = scripted(fault, seconds, spares=1, max_failures=1)
     assert (simulation.ends, simulation.attempt) == ([None], restarts)
+
+
+def test_a_closed_connection_is_proof_only_once_the_workers_connections_have_broken_too():
+    def after(seconds, phase):
+        state = State(Simulation(0, max_failures=1).limits, phase=phase, layout=Layout(("a", "b"), ("a", "b"), (0, 1)))
+        state, actions = step(state, m.HostQuiet(1, 0, is_starting=False, is_disconnected=True), 100)
+        assert actions == [m.Ping(1, wants_spare=False)]
+        return step(state, m.Pinged(1, is_up=False, has_spare=True), 100 + seconds)[0]
+
+    assert after(1, Phase.SETTLING).fault.kind == "host-lost"
+    assert after(0.3, Phase.SETTLING).fault is None
+    assert after(10, Phase.TRAINING).fault is None
 
 
 def test_a_host_that_never_answers_again_is_lost_at_the_users_limit():

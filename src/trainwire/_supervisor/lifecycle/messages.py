@@ -84,6 +84,7 @@ class HostQuiet(Struct):
     host: int
     seconds: float
     is_starting: bool
+    is_disconnected: bool = False  # the connection to its agent has closed, which is told at once
 
 
 class Pinged(Struct):
@@ -129,6 +130,7 @@ class Run(Struct):
         "start",
         "look",
         "look_for_room",
+        "stand_by",
         "check_links",
         "clear_hosts",
         "shun_newcomers",

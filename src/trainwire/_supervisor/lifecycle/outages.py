@@ -13,8 +13,9 @@ from trainwire._supervisor.lifecycle.failures import Fault
 from trainwire._supervisor.lifecycle.messages import Actions, say
 from trainwire._supervisor.lifecycle.state import Outage, Phase, State
 
-# Long enough for an outage of 10 s to be seen to end, and short enough for a spare to be training within 20 s.
-REPLACE_AFTER_S = 12.0
+QUIET_S = 3.0
+REPLACE_AFTER_S = 12.0  # long enough for an outage of 10 s to be seen to end
+REDIAL_S = 1.0  # an agent that lives has a new connection by then
 _MAX_NAMED = 5  # the reminders list the rest
 _PING_EVERY_S = 0.25
 _LONGEST_TCP_RETRY_S = 120.0
@@ -24,10 +25,12 @@ _SHARE_OF_TIME = 0.05  # on a large cluster, a check of the links takes seconds
 
 def host_quiet(state: State, event: m.HostQuiet) -> Actions:
     if event.host not in state.gone:
-        state.outages = {**state.outages, event.host: Outage(state.now - event.seconds, event.is_starting)}
-        if not event.is_starting and len(state.outages) <= _MAX_NAMED:
+        if event.host not in state.outages:
+            outage = Outage(state.now - event.seconds, event.is_starting, event.is_disconnected)
+            state.outages = {**state.outages, event.host: outage}
+            yield m.Ping(event.host, wants_spare=False)
+        if not (event.is_starting or event.is_disconnected) and len(state.outages) <= _MAX_NAMED:
             yield _warn_of_silence(state, event.host)
-        yield m.Ping(event.host, wants_spare=False)
 
 
 def pinged(state: State, event: m.Pinged) -> Actions:
@@ -41,7 +44,9 @@ def pinged(state: State, event: m.Pinged) -> Actions:
     state.outages = {**state.outages, event.host: replace(outage, is_down=not event.is_up, ping_at=state.now + pause_s)}
     silent_s = state.now - outage.since
     is_over_anyway = state.phase in (Phase.SETTLING, Phase.STOPPING)
-    if not event.is_up and silent_s >= REPLACE_AFTER_S and (event.has_spare or is_over_anyway):
+    if not event.is_up and outage.is_disconnected and silent_s >= REDIAL_S and is_over_anyway:
+        yield from _lose(state, event.host, "was lost: its connection has closed, and it does not answer.")
+    elif not event.is_up and silent_s >= REPLACE_AFTER_S and (event.has_spare or is_over_anyway):
         yield from _lose(state, event.host, f"was lost: it has not answered for {silent_s:.0f} s.")
 
 
@@ -52,7 +57,7 @@ def host_back(state: State, event: m.HostBack) -> Actions:
             state.back_at = state.now
         if outage.is_down or not outage.is_starting:
             _allow_for_tcp(state, outage.since)
-            if len(state.outages) < _MAX_NAMED:
+            if len(state.outages) < _MAX_NAMED and state.now - outage.since >= QUIET_S:
                 yield say(f"{state.layout.names[event.host]} answers again, after {state.now - outage.since:.0f} s")
 
 
@@ -76,11 +81,21 @@ def check_outages(state: State, event: m.Tick) -> Actions:
             )
         elif state.now >= outage.ping_at:
             state.outages = {**state.outages, host: replace(outage, ping_at=math.inf)}
-            can_replace = state.phase is not Phase.EXITING and state.may_restart("host-lost")
-            yield m.Ping(host, wants_spare=can_replace and silent_s >= REPLACE_AFTER_S - 1)
+            # Asking early lets a spare get ready while the host is waited for.
+            wants_spare = outage.is_down and state.phase is not Phase.EXITING and state.may_restart("host-lost")
+            if wants_spare:
+                state.is_standing_by = False
+            yield m.Ping(host, wants_spare)
     is_slow_to_start = state.phase is Phase.STARTING and state.has_started and state.waited >= REMIND_S
     if is_slow_to_start or (state.links_broken_at is not None and state.phase in (Phase.STARTING, Phase.TRAINING)):
         yield from stalled(state, m.Stalled())
+
+
+def stand_by(state: State, event: m.Tick) -> Actions:
+    is_calm = not any(outage.is_down for outage in state.outages.values())
+    if is_calm and not state.is_standing_by and state.may_restart("host-lost"):
+        state.is_standing_by = True
+        yield m.Run("stand_by")
 
 
 def stalled(state: State, event: m.Stalled) -> Actions:

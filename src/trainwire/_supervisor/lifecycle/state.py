@@ -67,6 +67,7 @@ class Storage(Struct, frozen=True):
 class Outage(Struct, frozen=True):
     since: float
     is_starting: bool  # its agent has never spoken, and may be installing packages
+    is_disconnected: bool = False  # it began with the connection to its agent being closed
     is_down: bool = False  # its kernel does not answer either
     ping_at: float = math.inf
 
@@ -156,6 +157,7 @@ class State(Struct):
 
     outages: Mapping[int, Outage] = {}
     gone: frozenset[int] = frozenset()  # hosts that are lost, or whose workers have been ended
+    is_standing_by: bool = False  # spares are as they should be while all hosts answer
     back_at: float = -math.inf  # when a host that was down last answered again
     retry_until: float = 0.0  # TCP may take until then to notice that an outage is over
     link_check_began: float | None = None

@@ -56,6 +56,7 @@ TABLE: tuple[tuple[tuple[Phase, ...], type, Handler, tuple[Phase, ...]], ...] = 
     (WITH_HOSTS, m.Pinged, outages.pinged, (STOPPING,)),
     (WITH_HOSTS, m.HostLost, outages.host_lost, (STOPPING,)),
     (WITH_HOSTS, m.Tick, outages.check_outages, (STOPPING,)),
+    ((TRAINING,), m.Tick, outages.stand_by, ()),
     ((STARTING, TRAINING), m.Stalled, outages.stalled, ()),
     ((*RUNNING, SETTLING), m.LinksChecked, outages.links_checked, (STOPPING,)),
     # The end of an attempt

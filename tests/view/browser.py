@@ -14,9 +14,12 @@ const look = ({contentDocument: page}) => ({
   overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
   height: page.body.scrollHeight,
   active: page.querySelectorAll("script, img, iframe, link, a, [src], [href], [onerror]").length,
-  plots: [...page.querySelectorAll(".plot")].map(plot => ({
+  plots: [...page.querySelectorAll(".plot.metric")].map(plot => ({
     name: plot.querySelector(".name").textContent, width: plot.querySelector(".line").getBBox().width
   })),
+  trends: [...page.querySelectorAll(".trend .line")].map(line => line.getBBox().width),
+  splits: [...page.querySelectorAll(".split")].map(bar => [...bar.children].map(i => i.offsetWidth / bar.offsetWidth)),
+  best: [...page.querySelectorAll("tr.best")].map(row => row.cells[0].innerText),
   incidents: [...page.querySelectorAll(".incident")].map(row => [...row.cells].map(cell => cell.innerText.trim())),
   broken: [...page.querySelectorAll("td.broken, path.broken")].map(cell => cell.textContent),
 });

@@ -1,5 +1,7 @@
 """Made-up runs, written through the real event log."""
 
+import contextlib
+import fcntl
 import json
 import math
 import random
@@ -10,7 +12,9 @@ from tests.net.clusters import measured, on_networks
 from trainwire._cli.main import main
 from trainwire._net.explain.verdict import judge
 from trainwire._net.saved import to_json
+from trainwire._protocol.events import Usage
 from trainwire._storage.event_log import EventLog
+from trainwire._view.usage_log import UsageLog
 
 START = 1_700_000_000.0
 
@@ -27,13 +31,15 @@ def document(capsys, *arguments):
 
 
 class MadeUpRun:
-    def __init__(self, folder, hosts=("node0", "node1"), each=1, follower=lambda log: None):
+    def __init__(self, folder, hosts=("node0", "node1"), each=1, follower=lambda log: None, engine="ray", **more):
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.hosts, self.each = folder, hosts, each
         self.log, self.now, self.attempts = EventLog(folder / "events.jsonl"), START, 0
         follower(self.log)
         self.ranks = range(len(hosts) * each)
-        self.add("run_started", name=folder.name, engine="ray", workers=len(self.ranks), pid=4242, host=hosts[0])
+        self.add(
+            "run_started", name=folder.name, engine=engine, workers=len(self.ranks), pid=4242, host=hosts[0], **more
+        )
 
     def add(self, event, after=0.0, **fields):
         self.now += after
@@ -60,6 +66,24 @@ class MadeUpRun:
                 self.add("report", rank=rank, report=self.reports, metrics=metrics(step))
             self.reports += 1
         return self
+
+    def measure(self, step_s=0.41):
+        split = {"compute": 0.24, "data": 0.05, "peers": 0.0, "network": 0.71, "checkpoint": 0.0}
+        ranks = [{"rank": rank, "host": self.hosts[rank // self.each], **split} for rank in self.ranks[:64]]
+        self.add("steps", step_s=step_s, split=split, ranks=ranks, cause="link", text="The link is full.")
+        usage = UsageLog(self.add, len(self.hosts))
+        for host in self.hosts:
+            traffic = {"eth0": (1e3, 1e3), "ib0": (117.5e6, 117.5e6)}
+            usage.hear(host, Usage(12.0, 64.0, 100 << 30, 512 << 30, traffic, 8, 0.62, 60 << 30, 80 << 30))
+        return self
+
+    @contextlib.contextmanager
+    def locked(self):
+        """As by a driver that is alive."""
+        self.log.flush()
+        with (self.folder / ".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield lock
 
     def kill(self, rank):
         host = self.hosts[rank // self.each]
@@ -94,7 +118,10 @@ def network_of(names, **rules):
 
 def eventful(folder, hosts, reports, each=1):
     """Has a failure, a spike and a NaN."""
-    run, chance = MadeUpRun(folder, [f"gpu-{number:03d}" for number in range(hosts)], each), random.Random(0)
+    run, chance = (
+        MadeUpRun(folder, [f"gpu-{number:03d}" for number in range(hosts)], each, score="step"),
+        random.Random(0),
+    )
 
     def metrics(step):
         loss = 2.3 * math.exp(-4 * step / reports) * chance.uniform(0.9, 1.1)
@@ -105,7 +132,7 @@ def eventful(folder, hosts, reports, each=1):
         run.start()
         if steps.start:
             run.add("recovered", seconds=6.5)
-        run.train(steps[:-1], metrics, ranks=[0]).train(steps[-1:], metrics)
+        run.measure(0.5).train(steps[:-1], metrics, ranks=[0]).train(steps[-1:], metrics).measure()
         run.add(
             "checkpoint", name=f"checkpoint_{run.attempts:06d}", report=0, metrics=metrics(steps[-1]), bytes=5 << 28
         )

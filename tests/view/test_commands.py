@@ -1,6 +1,5 @@
 """`status`, `logs` and `show`, on stored runs."""
 
-import fcntl
 import json
 import os
 import re
@@ -26,9 +25,7 @@ OLD = ROOT / "tests" / "data" / "run-format-1"
 def live(tmp_path):
     """A run whose lock is held, as by its driver."""
     run = MadeUpRun(tmp_path / "run").start().train(range(3))
-    run.log.flush()
-    with (run.folder / ".lock").open("a") as run.lock:
-        fcntl.flock(run.lock, fcntl.LOCK_EX)
+    with run.locked() as run.lock:
         yield run
     run.close()
 

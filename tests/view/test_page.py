@@ -26,11 +26,15 @@ def test_a_runs_page_fits_a_desk_and_a_phone(lab, capsys, tmp_path, hosts, repor
     last = f"{hosts - 1} on gpu-{hosts - 1:03d}"
     for seen in look_at(lab, [page], widths=(1280, 400)):
         assert (seen["overflow"], seen["active"], seen["broken"]) == (0, 0, [])
-        assert seen["height"] < 5000
+        assert seen["height"] < 7500
         assert [plot["name"] for plot in seen["plots"] if plot["width"] > 200] == ["loss", "val/accuracy", "step"]
         assert [row[1:] for row in seen["incidents"]] == [
             ["killed", f"rank {last}", f"Rank {last} was killed by SIGKILL.", "recovered in 6.5 s"]
         ]
+        assert seen["splits"] == [pytest.approx([0.24, 0.05, 0.71], abs=0.01)] * (1 + min(hosts, 64))
+        assert len(seen["trends"]) == 6 and min(seen["trends"]) > 150
+        assert seen["best"] == ["checkpoint_000002 best"]
+        assert "goodput" in seen["text"] and "100.0 GiB of 512.0 GiB" in seen["text"]
         for text in (f"{reports:,}", "1 NaN or infinite", f"Can train: {hosts} hosts, over ib0", "fine-tuning"):
             assert text in seen["text"]
 
@@ -40,6 +44,7 @@ def test_names_and_lines_stay_text_and_bare_or_old_runs_have_a_page(lab, capsys,
     run = MadeUpRun(tmp_path / "<b>run", names).start().train(range(2), lambda step: {MARKUP: step, "note": MARKUP})
     run.add("output", rank=None, host=MARKUP, stream="stdout", text=MARKUP + "\udc80" + "x" * 5000)
     run.add("checkpoint", name=MARKUP, metrics={MARKUP: 1}).add("phase", name=MARKUP).add("stall", text=MARKUP)
+    run.measure().add("stuck", text=f"{MARKUP}\n{MARKUP}").add("slow", text=MARKUP)
     (run.folder / "network.json").write_text(network_of(names, outcome=drop_if(lambda *_: True)))
     folders = [
         run.kill(0).end("failed", error=MARKUP),

@@ -71,6 +71,15 @@ class LogReader:
         self.damaged_lines = 0
         self._path = path
         self._offset = 0
+        self._header = b""
+
+    def is_replaced(self) -> bool:
+        """Whether the file is gone, or is another log than the one that was read. Each header has its own time."""
+        try:
+            with self._path.open("rb") as file:
+                return file.read(len(self._header)) != self._header
+        except OSError:
+            return True
 
     def read(self, skim: Collection[str] = ()) -> Iterator[dict[str, Any]]:
         """Raises ValueError for a file that is not our log, or is newer.
@@ -81,7 +90,7 @@ class LogReader:
         with self._path.open("rb") as file:
             if not self._offset and (header := file.readline(_MAX_HEADER_BYTES)):
                 record = self._check_header(header)
-                self._offset = len(header)
+                self._header, self._offset = header, len(header)
                 yield record
             tail = file.seek(0, os.SEEK_END) - _BLOCK_BYTES
             file.seek(self._offset)

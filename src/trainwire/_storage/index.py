@@ -84,14 +84,16 @@ def index_from_log(events: Iterable[dict[str, Any]]) -> Index:
 
 def by_score(entries: Sequence[Entry], config: CheckpointConfig) -> list[Entry]:
     """Worst first. Of equals, and of those without a score, the newer counts as better."""
+    metric, order = config.checkpoint_score_attribute, config.checkpoint_score_order
+    return sorted(entries, key=lambda entry: score_of(entry.metrics, metric, order))
 
-    def score_of(entry: Entry) -> float:
-        score = numbers_in(entry.metrics).get(config.checkpoint_score_attribute or "", math.nan)
-        if math.isnan(score):
-            return -math.inf
-        return float(score) if config.checkpoint_score_order == "max" else -float(score)
 
-    return sorted(entries, key=score_of)
+def score_of(metrics: dict[str, Any], metric: str | None, order: str) -> float:
+    """Higher is better."""
+    score = numbers_in(metrics).get(metric or "", math.nan)
+    if math.isnan(score):
+        return -math.inf
+    return float(score) if order == "max" else -float(score)
 
 
 def to_keep(entries: Sequence[Entry], config: CheckpointConfig) -> list[Entry]:

@@ -101,7 +101,9 @@ def open_run(
         size = count(scaling.max_workers, "worker")
         size = f"{scaling.min_workers} to {size}" if scaling.elasticity_enabled else size
         who = {"pid": os.getpid(), "host": socket.gethostname()}
-        recorder.note("run_started", name=run.name, engine=choice.name, workers=scaling.max_workers, **who)
+        keep = config.checkpoint_config
+        ranking = {"score": keep.checkpoint_score_attribute, "score_order": keep.checkpoint_score_order}
+        recorder.note("run_started", name=run.name, engine=choice.name, workers=scaling.max_workers, **who, **ranking)
         recorder.notify(f"{choice}, {size}, run directory {run.place}" if is_kept else f"{choice}, {size}")
         if inputs.datasets and choice.name not in ("ray", "local"):
             recorder.notify("the datasets are read on this machine, which sends each worker its batches")

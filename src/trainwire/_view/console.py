@@ -111,8 +111,7 @@ class Console:
             self._shown_at -= _REDRAW_EVERY_S
             self.refresh()
         if isinstance(event, events.RunEnded) and event.status == "finished":
-            summary = live.progress_line(self._run) if self._run.leader else words.duration(self._run.seconds)
-            self.notify(f"finished in {summary}")
+            self.notify(live.last_line(self._run))
 
 
 def _say(text: str) -> None:

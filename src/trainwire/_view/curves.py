@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
 
 from trainwire._storage.metrics import numbers_in
@@ -79,6 +79,33 @@ class Curve:
         self.buckets = merged
 
 
+class Trends:
+    """The latest run's step time and usage, against its seconds."""
+
+    def __init__(self, began: float = 0.0) -> None:
+        self.by_name: dict[str, Curve] = defaultdict(Curve)
+        self.seconds = 0
+        self._began = began
+
+    def apply(self, event: events.Event) -> None:
+        values: dict[str, float | None] = {}
+        if isinstance(event, events.Steps) and event.step_s:
+            values = {"Step time, ms": 1000 * event.step_s}
+        elif isinstance(event, events.Usage):
+            total = event.all
+            values = {
+                "CPUs busy, %": 100 * total.cpu_share,
+                "Memory of the fullest host, %": 100 * total.memory_share,
+                "Sent by all hosts, Mbit/s": total.sent * 8e-6,
+                "GPUs busy, %": None if total.gpus_busy is None else 100 * total.gpus_busy,
+                "Memory of the fullest GPU, %": 100 * total.gpu_memory_share if total.gpu_memory_limit else None,
+            }
+        for name, value in values.items():
+            if value is not None:
+                self.seconds = max(self.seconds, round(event.time - self._began))
+                self.by_name[name].add(self.seconds, round(value, 2))
+
+
 class Curves:
     """The lowest reporting rank's numbers, against its count of reports through every run in the log."""
 
@@ -88,8 +115,13 @@ class Curves:
         self.reports = 0
         self.restarts: deque[int] = deque(maxlen=KEPT)  # how many reports came before each
         self.has_more = False
+        self.trends = Trends()
 
     def apply(self, event: events.Event) -> None:
+        if isinstance(event, events.RunStarted):
+            self.trends = Trends(event.time)
+        elif not isinstance(event, events.Report):
+            self.trends.apply(event)
         if isinstance(event, events.Report):
             if self.rank is None or event.rank < self.rank:
                 self.by_name, self.rank, self.reports = {}, event.rank, 0

@@ -8,12 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from trainwire._storage.metrics import to_json_safe
+from trainwire._view import events
 from trainwire._view.curves import Curves
 from trainwire._view.history import History
 from trainwire._view.state import Attempt, RunState, Worker
 
 _FORMAT = 1
 _UNKNOWN = dict.fromkeys(("phase", "started", "seconds", "workers", "restarts"))
+_USAGE = (
+    *("host", "cpus_busy", "cpus", "memory", "memory_limit", "interface", "sent", "received"),
+    *("gpus", "gpus_busy", "gpu_memory", "gpu_memory_limit"),
+)
 
 
 def to_json(kind: str, fields: dict[str, Any]) -> str:
@@ -53,6 +58,11 @@ def in_full(history: History) -> dict[str, Any]:
             for incident in run.incidents
         ],
         "checkpoints": [_fields(saved, "name", "time", "bytes", "metrics") for saved in run.checkpoints.values()],
+        "best_checkpoint": run.best_checkpoint.name if run.best_checkpoint else None,
+        "goodput": None if run.goodput_share is None else {"share": run.goodput_share, "exact": run.goodput.is_exact},
+        "stuck": _fields(run.stuck, "time", "cause", "ranks", "place", "certain", "text") if run.stuck else None,
+        "steps": _steps(run.steps) if run.steps else None,
+        "hosts": [{"time": then, **_fields(usage, *_USAGE)} for then, usage in run.host_usage.values()],
         "warnings": [{"time": then, "text": text} for then, text in run.warnings],
         "earlier_runs": [_in_brief(other, history.folder) for other in list(history.runs)[:-1]],
         "damaged_lines": history.damaged_lines,
@@ -72,6 +82,11 @@ def _rank(worker: Worker) -> dict[str, Any]:
         "cause": worker.state if worker.has_failed else None,
         **_fields(worker, "reports", "last_report", "metrics"),
     }
+
+
+def _steps(steps: events.Steps) -> dict[str, Any]:
+    ranks = [{"rank": one.rank, "host": one.host, **one.shares} for one in steps.ranks]
+    return {**_fields(steps, "time", "step_s", "cause", "text"), "split": steps.split.shares, "ranks": ranks}
 
 
 def _attempt(attempt: Attempt) -> dict[str, Any]:

@@ -11,6 +11,14 @@ Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e18)]
 
+PARTS = {  # of a step
+    "compute": "computing",
+    "data": "waiting for data",
+    "peers": "waiting for a slower rank",
+    "network": "communicating",
+    "checkpoint": "saving checkpoints",
+}
+
 
 def _name_in_log(class_name: str) -> str:
     return re.sub(r"\B([A-Z])", r"_\1", class_name).lower()
@@ -30,6 +38,8 @@ class RunStarted(Event, frozen=True):
     engine: str = ""
     pid: int = 0
     host: str = ""
+    score: str | None = None  # the metric by which checkpoints are ranked
+    score_order: str = "max"
 
 
 class RunEnded(Event, frozen=True):
@@ -99,6 +109,11 @@ class Checkpoint(Event, frozen=True):
     bytes: Count | None = None
 
 
+class CheckpointValidated(Event, frozen=True):
+    name: str
+    metrics: dict[str, Any] = {}
+
+
 class CheckpointRemoved(Event, frozen=True):
     name: str
     reason: str = ""
@@ -119,6 +134,53 @@ class Resized(Event, frozen=True):
 
 class Recovered(Event, frozen=True):
     seconds: Seconds
+
+
+class Resumed(Event, frozen=True):
+    source: str = ""
+    seconds_lost: Seconds | None = None
+    text: str = ""
+
+
+class Stuck(Event, frozen=True):
+    text: str
+    cause: str = ""
+    ranks: tuple[int, ...] = ()
+    place: str | None = None
+    certain: bool = False
+
+
+class Unstuck(Event, frozen=True):
+    text: str = ""
+
+
+class Slow(Event, frozen=True):
+    text: str
+
+
+class Split(msgspec.Struct, frozen=True, kw_only=True):
+    compute: Amount = 0.0
+    data: Amount = 0.0
+    peers: Amount = 0.0
+    network: Amount = 0.0
+    checkpoint: Amount = 0.0
+
+    @property
+    def shares(self) -> dict[str, float]:
+        return {part: getattr(self, part) for part in PARTS}
+
+
+class RankSplit(Split, frozen=True):
+    rank: int
+    host: str = ""
+
+
+class Steps(Event, frozen=True):
+    split: Split
+    step_s: Seconds | None = None
+    ranks: tuple[RankSplit, ...] = ()
+    text: str = ""
+    cause: str = "fine"
 
 
 class Stall(Event, frozen=True):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -45,9 +46,9 @@ def name_of(log: Path, storage: Path) -> str:
     return str(log.parent.relative_to(storage))
 
 
-def recent_logs(storage: Path) -> list[Path]:
+def recent_logs(storage: Path, since: float = -math.inf) -> list[Path]:
     """The last written comes first."""
-    return [log for _, log in sorted(_logs_under(storage), reverse=True)]
+    return [log for written, log in sorted(_logs_under(storage), reverse=True) if written >= since]
 
 
 def _logs_under(storage: Path) -> Iterator[tuple[float, Path]]:

@@ -40,6 +40,10 @@ class History:
     def damaged_lines(self) -> int:
         return self._reader.damaged_lines + self._damaged_events
 
+    @property
+    def is_replaced(self) -> bool:
+        return self._reader.is_replaced()
+
     def catch_up(self, skim: Collection[str] = ()) -> History:
         deque(self.read(skim), maxlen=0)
         return self

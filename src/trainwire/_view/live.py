@@ -14,6 +14,8 @@ def panel(run: RunState, width: int, palette: Palette) -> list[str]:
     lines = [palette.state(run.state, state) + words.one_line(rest, width - len(state))]
     if run.leader and run.leader.metrics:
         lines.append(words.one_line(f"  {words.metrics(run.leader.metrics, 12)}", width))
+    if run.steps and not run.stuck:
+        lines.append(palette.faint(words.one_line(f"  {words.step(run.steps)}", width)))
     if saved := run.last_checkpoint:
         lines.append(palette.faint(words.one_line(f"  {words.checkpoint(saved)}, {words.ago(saved.time)}", width)))
     if run.incidents:
@@ -29,6 +31,12 @@ def progress_line(run: RunState) -> str:
     parts += [run.last_checkpoint.name] if run.last_checkpoint else []
     parts += [count(run.attempt.number, "restart")] if run.attempt.number else []
     return words.one_line(", ".join(filter(None, parts)))
+
+
+def last_line(run: RunState) -> str:
+    """Of a run that has finished. An upper bound on goodput says little unless there was a restart."""
+    line = f"finished in {progress_line(run) if run.leader else words.duration(run.seconds)}"
+    return f"{line}; goodput {words.goodput(run)}" if run.goodput.is_exact or run.attempt.number else line
 
 
 def detail(run: RunState, event: events.Event) -> str:
@@ -53,7 +61,7 @@ def alarm(event: events.Event) -> str:
     match event:
         case events.Failure():
             return event.summary
-        case events.Stall() | events.Straggler():
+        case events.Stall() | events.Straggler() | events.Slow() | events.Stuck() | events.Unstuck():
             return event.text
         case events.Notice() if event.is_warning:
             return event.text

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import signal
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
+from trainwire._storage.index import score_of
 from trainwire._view import events
+from trainwire._view.goodput import Goodput
 
 KEPT = 200  # of each thing that a long run has without end
 
@@ -82,10 +87,15 @@ class RunState:
         self.workers: dict[int, Worker] = {}  # of the latest attempt
         self.incidents: deque[Incident] = deque(maxlen=KEPT)
         self.last_failure: Incident | None = None
-        self.checkpoints: dict[str, events.Checkpoint] = {}  # those not removed, oldest first
+        self.checkpoints: dict[str, events.Checkpoint] = {}  # not removed, oldest first; the best is never dropped
         self.checkpoints_saved = 0
         self.warnings: deque[tuple[float, str]] = deque(maxlen=KEPT)
         self.leader: Worker | None = None  # the lowest rank that reports, whose metrics stand for the run
+        self.goodput = Goodput()
+        self.stuck: events.Stuck | None = None  # these four are of the latest attempt
+        self.steps: events.Steps | None = None
+        self.usage: events.Usage | None = None
+        self.host_usage: dict[str, tuple[float, events.HostUsage]] = {}  # with when it was logged
         self._pace: deque[events.Report] = deque(maxlen=50)
         self._has_phases = False
 
@@ -106,12 +116,30 @@ class RunState:
         return self.state in ("running", "unknown")
 
     @property
+    def is_only_watched(self) -> bool:
+        """Another launcher runs the job."""
+        return self.start.engine == "exec"
+
+    @property
+    def goodput_share(self) -> float | None:
+        """None under another launcher, whose start-up and restarts are not seen whole."""
+        if self.is_only_watched or not self.seconds:
+            return None
+        return self.goodput.seconds(self.last_event) / self.seconds
+
+    @property
     def seconds(self) -> float:
         return self.last_event - self.start.time
 
     @property
     def last_checkpoint(self) -> events.Checkpoint | None:
         return next(reversed(self.checkpoints.values()), None)
+
+    @property
+    def best_checkpoint(self) -> events.Checkpoint | None:
+        """As `Result` ranks them: of equals, the newer."""
+        best = max(reversed(self.checkpoints.values()), key=self._score, default=None)
+        return best if best and self._score(best) > -math.inf else None
 
     @property
     def reports_per_second(self) -> float | None:
@@ -130,7 +158,8 @@ class RunState:
                 if event.attempt != self.attempt.number:
                     self._open_attempt(START)
                 self.attempt.number, self.attempt.workers = event.attempt, event.workers
-                self.workers = {}
+                self.workers, self.host_usage = {}, {}
+                self.stuck = self.steps = self.usage = None
                 self._pace.clear()
             case events.WorkerPlaced():
                 self.workers[event.rank] = Worker(event.rank, event.host, event.addresses, event.device)
@@ -139,6 +168,7 @@ class RunState:
                 self._mark(event.rank, "running")
                 if not self._has_phases and self.phase == START:
                     self.attempt.phases.append(Span(TRAIN, self.last_event))
+                    self.goodput.train(self.last_event)
             case events.WorkerReturned():
                 self._mark(event.rank, "finished")
             case events.WorkerRaised():
@@ -147,9 +177,12 @@ class RunState:
                 self._mark(event.rank, _exit_words(event))
             case events.Checkpoint():
                 self._checkpoint(event)
+            case events.CheckpointValidated() if saved := self.checkpoints.get(event.name):
+                self.checkpoints[event.name] = replace(saved, metrics=saved.metrics | event.metrics)
             case events.CheckpointRemoved():
                 self.checkpoints.pop(event.name, None)
             case events.Failure():
+                self.goodput.stop(self.last_event)
                 if event.rank is not None:
                     self._mark(event.rank, event.kind)
                 self.last_failure = self._note(event.kind, event.summary, event.rank, event.host, event.detail or "")
@@ -159,7 +192,19 @@ class RunState:
                 self._note(RESIZED, f"The number of workers changed to {event.workers}.")
             case events.Recovered() if self.last_failure:
                 self.last_failure.recovery_seconds = event.seconds
-            case events.Stall() | events.Straggler():
+            case events.Resumed():
+                self.goodput.resume(event, self.last_event)
+            case events.Steps():
+                self.steps = event
+            case events.Usage():
+                self.usage = event
+                self.host_usage |= {usage.host: (event.time, usage) for usage in event.hosts}
+            case events.Stuck():
+                self.stuck = event
+                self.warnings.append((event.time, event.text))
+            case events.Unstuck():
+                self.stuck = None
+            case events.Stall() | events.Straggler() | events.Slow():
                 self.warnings.append((event.time, event.text))
             case events.Notice() if event.is_warning and all(event.text != text for _, text in self.warnings):
                 self.warnings.append((event.time, event.text))  # once, though each attempt repeats it
@@ -176,6 +221,8 @@ class RunState:
         if state in ("dead", "unknown"):
             self.advance(max((worker.last_report or 0 for worker in self.workers.values()), default=0))
         self.state, self.error = state, error
+        if state == "finished":
+            self.stuck = None
         if not self.may_be_live:
             self._stop_workers()
 
@@ -188,6 +235,8 @@ class RunState:
 
     def _enter_phase(self, name: str) -> None:
         self._has_phases = True
+        if name == TRAIN:
+            self.goodput.train(self.last_event)
         if self.phase == START:
             self.attempt.phases[-1].phase = name
         elif name == "place":
@@ -196,6 +245,7 @@ class RunState:
             self.attempt.phases.append(Span(name, self.last_event))
 
     def _open_attempt(self, phase: str) -> None:
+        self.goodput.stop(self.last_event)
         self.attempts.append(Attempt(self.attempt.number + 1, self.attempt.workers, [Span(phase, self.last_event)]))
         self._stop_workers()
 
@@ -207,10 +257,14 @@ class RunState:
 
     def _checkpoint(self, event: events.Checkpoint) -> None:
         self.checkpoints_saved += 1
+        self.goodput.checkpoint(self.last_event)
         self.checkpoints.pop(event.name, None)
         self.checkpoints[event.name] = event
         if len(self.checkpoints) > KEPT:
-            del self.checkpoints[next(iter(self.checkpoints))]
+            del self.checkpoints[min(itertools.islice(self.checkpoints.values(), 2), key=self._score).name]
+
+    def _score(self, saved: events.Checkpoint) -> float:
+        return score_of(saved.metrics, self.start.score, self.start.score_order)
 
     def _worker(self, rank: int) -> Worker:
         return self.workers.get(rank) or self.workers.setdefault(rank, Worker(rank))

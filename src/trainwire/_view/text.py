@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from trainwire._net.explain.render import table
 from trainwire._net.explain.words import count
-from trainwire._view import words
+from trainwire._view import usage_text, words
 from trainwire._view.colour import Palette
 from trainwire._view.curves import Curves
 from trainwire._view.history import History
@@ -19,21 +19,8 @@ _LATEST = 5
 
 def render_status(history: History, palette: Palette) -> str:
     run = history.latest
-    rows = [
-        [
-            str(rank),
-            worker.host,
-            ",".join(worker.addresses),
-            worker.device,
-            worker.state,
-            str(worker.reports),
-            "" if worker.last_report is None else words.ago(worker.last_report),
-            words.metrics(worker.metrics, 3),
-        ]
-        for rank, worker in sorted(run.workers.items())
-    ]
-    heading = ["rank", "host", "address", "device", "state", "reports", "last report", "metrics"]
-    return _join(_overview(history, palette), _table(heading, rows), words.inert(run.error.partition("\n")[0]))
+    error = words.inert(run.error.partition("\n")[0])
+    return _join(_overview(history, palette), _stuck(run), _ranks(run), *_usage(run), error)
 
 
 def render_summary(history: History, palette: Palette) -> str:
@@ -46,8 +33,13 @@ def render_summary(history: History, palette: Palette) -> str:
         f"{words.moment(other.start.time)}  {other.state} after {words.duration(other.seconds)}"
         for other in list(history.runs)[:-1]
     ]
-    lines = [_overview(history, palette), *_section("Start-up", start_ups), *_section("Earlier", earlier)]
-    return _join("\n".join(lines), _metrics(history.curves) if history.curves else "", words.inert(run.error))
+    lines = [
+        _overview(history, palette),
+        *_section("Start-up", [] if run.is_only_watched else start_ups),
+        *_section("Earlier", earlier),
+    ]
+    metrics = _metrics(history.curves) if history.curves else ""
+    return _join("\n".join(lines), _stuck(run), metrics, *_usage(run), words.inert(run.error))
 
 
 def render_list(runs: Sequence[tuple[str, RunState | str]]) -> str:
@@ -82,18 +74,52 @@ def _overview(history: History, palette: Palette) -> str:
         for incident in run.incidents
     ]
     warnings = [f"{words.moment(then)}  {text.strip()}".partition("\n")[0] for then, text in run.warnings]
+    progress = f"{words.progress(run)}  {words.metrics(run.leader.metrics) if run.leader else ''}"
+    goodput = f"{words.goodput(run)} of the time went to steps that counted"
     lines = [
         *_section("Directory", [str(history.folder)]),
         *_section("Started", [words.moment(run.start.time)]),
         *_section("Driver", [words.driver(run)]),
-        *_section("Progress", [f"{words.progress(run)}  {words.metrics(run.leader.metrics) if run.leader else ''}"]),
+        *_section("Progress", [] if run.is_only_watched else [progress]),
+        *_section("Speed", (run.steps.text or words.step(run.steps)).splitlines() if run.steps else [], most=None),
+        *_section("Goodput", [goodput] if run.goodput_share else []),
         *_section("Checkpoint", [f"{words.checkpoint(saved)}, {words.ago(saved.time)}"] if saved else []),
+        *_section("Best", [words.best_checkpoint(run)] if run.best_checkpoint else []),
         *_section("Restarts", [str(run.attempt.number)] if run.attempt.number else []),
         *_section("Failures" if run.last_failure else "Resizes", incidents),
         *_section("Warnings", warnings),
         *_section("Log", [f"{count(damaged, 'damaged line')} skipped"] if damaged else []),
     ]
     return "\n".join([headline, *lines])
+
+
+def _ranks(run: RunState) -> str:
+    workers = [worker for _, worker in sorted(run.workers.items())]
+    if run.is_only_watched:
+        rows = [[str(worker.rank), worker.host, str(worker.pid or ""), worker.state] for worker in workers]
+        return _table(["rank", "host", "process", "state"], rows)
+    rows = [
+        [
+            str(worker.rank),
+            worker.host,
+            ",".join(worker.addresses),
+            worker.device,
+            worker.state,
+            str(worker.reports),
+            "" if worker.last_report is None else words.ago(worker.last_report),
+            words.metrics(worker.metrics, 3),
+        ]
+        for worker in workers
+    ]
+    return _table(["rank", "host", "address", "device", "state", "reports", "last report", "metrics"], rows)
+
+
+def _stuck(run: RunState) -> str:
+    return words.inert(run.stuck.text) if run.stuck else ""
+
+
+def _usage(run: RunState) -> list[str]:
+    return [_table(heading, rows) for heading, *rows in (usage_text.split_table(run), usage_text.host_table(run))]
 
 
 def _metrics(curves: Curves) -> str:
@@ -104,8 +130,8 @@ def _metrics(curves: Curves) -> str:
     return _table([f"metric of rank {curves.rank}", "last", "lowest", "highest", "NaN or inf"], rows)
 
 
-def _section(title: str, lines: Sequence[str]) -> list[str]:
-    shown = [f"({len(lines) - _LATEST} before these)"] * (len(lines) > _LATEST) + list(lines[-_LATEST:])
+def _section(title: str, lines: Sequence[str], most: int | None = _LATEST) -> list[str]:
+    shown = [f"({len(lines) - most} before these)", *lines[-most:]] if most and len(lines) > most else lines
     return [
         (title if number == 0 else "").ljust(_MARGIN) + words.one_line(line).rstrip()
         for number, line in enumerate(shown)

@@ -39,6 +39,8 @@ def _line(history: History, event: events.Event) -> str:
             return "\n".join(f"[rank {event.rank}] {line}" for line in event.traceback.splitlines())
         case events.Notice() | events.Stall() | events.Straggler() | events.Resized() if event.text:
             return f"trainwire: {event.text}"
+        case events.Slow() | events.Stuck() | events.Unstuck() | events.Resumed() if event.text:
+            return f"trainwire: {event.text}"
         case events.RunStarted() if len(history.runs) > 1:
             return f"trainwire: run again at {words.moment(event.time)}"
         case events.RunEnded():

@@ -1,4 +1,4 @@
-"""Thins the hosts' samples out into `usage` entries, which stay under 50 MB a month however many hosts there are."""
+"""Thins the hosts' samples out into `usage` entries, which stay under 60 MB a month however many hosts there are."""
 
 from __future__ import annotations
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
 import time
 from collections.abc import Mapping
 from typing import Any
 
 from trainwire._net.explain.words import count
-from trainwire._storage.metrics import flatten
+from trainwire._storage.metrics import flatten, numbers_in
 from trainwire._view import events
 from trainwire._view.state import RECOVER, RESIZED, START, TRAIN, Incident, RunState
 
@@ -75,7 +76,25 @@ def metrics(values: Mapping[str, Any], most: int = 6) -> str:
     return "  ".join(pairs[:most] + ["..."] * (len(pairs) > most))
 
 
+def step_time(seconds: float) -> str:
+    return f"{1000 * seconds:.3g} ms" if seconds < 0.9995 else duration(seconds)
+
+
+def step(steps: events.Steps) -> str:
+    shares = sorted(steps.split.shares.items(), key=lambda item: item[1], reverse=True)
+    parts = ", ".join(f"{share:.0%} {events.PARTS[part]}" for part, share in shares if share >= 0.01)
+    return f"a step takes {step_time(steps.step_s)}: {parts}" if steps.step_s else parts
+
+
+def goodput(run: RunState) -> str:
+    if (share := run.goodput_share) is None:
+        return ""
+    return f"{share:.1%}" if run.goodput.is_exact else f"at most {math.ceil(round(100 * share, 6))}%"
+
+
 def activity(run: RunState) -> str:
+    if run.is_live and run.stuck and run.phase != RECOVER:
+        return "stuck" if run.stuck.certain else "no progress"
     return _ACTIVITIES.get(run.phase, run.phase) if run.is_live else run.state
 
 
@@ -99,11 +118,21 @@ def checkpoint(saved: events.Checkpoint) -> str:
     return saved.name + ("" if saved.bytes is None else f" ({size(saved.bytes)})")
 
 
+def best_checkpoint(run: RunState) -> str:
+    if not (best := run.best_checkpoint):
+        return ""
+    metric = run.start.score or ""
+    extreme = "highest" if run.start.score_order == "max" else "lowest"
+    return f"{best.name}, with the {extreme} {one_line(metric, _MAX_VALUE)}: {value(numbers_in(best.metrics)[metric])}"
+
+
 def recovery(run: RunState, incident: Incident) -> str:
     if incident.kind == RESIZED:
         return "restarted"
     if incident.recovery_seconds is not None:
         return f"recovered in {duration(incident.recovery_seconds)}"
+    if run.is_only_watched:
+        return "restarted by its launcher" if incident.attempt < run.attempt.number else "left to its launcher"
     if incident is not run.last_failure or (incident.attempt < run.attempt.number and run.phase == TRAIN):
         return "restarted"
     return "recovering" if run.is_live else "not recovered"
@@ -116,11 +145,13 @@ def culprit(incident: Incident) -> str:
 def driver(run: RunState) -> str:
     start = run.start
     who = f"process {start.pid}" + (f" on {start.host}" if start.host else "")
+    if run.state == "dead" and run.is_only_watched:
+        return f"{who}, which only watched the job, is gone. The job itself may have gone on."
     if run.state == "dead":
         return f"{who} is gone, and never recorded an end. It was killed, or its host went down."
     if run.state == "unknown":
         return f"{who}. This storage does not show its lock here, so ask on that host whether it lives."
-    return f"{who}, {start.engine} engine"
+    return f"{who}, only watching, for `trainwire exec`" if run.is_only_watched else f"{who}, {start.engine} engine"
 
 
 def speaker(output: events.Output) -> str:

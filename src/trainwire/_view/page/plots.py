@@ -4,24 +4,36 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from trainwire._view.curves import Bucket, Curve, Curves
+from trainwire._view.curves import Bucket, Curve
 
 # The drawing area, inside the template's view box.
 LEFT, RIGHT, TOP, BOTTOM = 52, 344, 10, 150
 _DOTS_UP_TO = 40
 _LOGARITHMIC_FROM = 1000  # times the lowest value
+_TIME_UNITS = ((86400, " d"), (3600, " h"), (60, " min"))
 
 Scale = Callable[[float], float]
 Ticks = list[tuple[float, str]]
 
 
 @dataclass(frozen=True)
+class Axis:
+    """What a curve's positions count: reports, or seconds."""
+
+    first: int
+    last: int
+    restarts: Sequence[float]
+    is_time: bool = False
+
+
+@dataclass(frozen=True)
 class Plot:
     name: str
     curve: Curve
+    axis: Axis
     line: str  # SVG paths
     band: str
     dots: list[tuple[float, float, Bucket]]
@@ -32,11 +44,12 @@ class Plot:
     is_logarithmic: bool
 
 
-def plot(name: str, curve: Curve, curves: Curves) -> Plot:
-    x = _linear(1, curves.reports, LEFT + 4, RIGHT - 4)
+def plot(name: str, curve: Curve, axis: Axis) -> Plot:
+    x = _linear(axis.first, axis.last, LEFT + 4, RIGHT - 4)
     # A counter that runs from 1 to a million is a straight line, and should look like one.
-    is_logarithmic = 0 < curve.low * _LOGARITHMIC_FROM <= curve.high and not _only_rises(curve)
-    y, y_ticks = (_logarithmic_axis if is_logarithmic else _linear_axis)(curve.low, curve.high)
+    is_logarithmic = 0 < curve.low * _LOGARITHMIC_FROM <= curve.high and not (axis.is_time or _only_rises(curve))
+    low = 0 if axis.is_time else curve.low  # or a steady use would look wild
+    y, y_ticks = (_logarithmic_axis if is_logarithmic else _linear_axis)(low, curve.high)
 
     def middle(bucket: Bucket) -> float:
         return x((bucket.first + bucket.last) / 2)
@@ -53,15 +66,24 @@ def plot(name: str, curve: Curve, curves: Curves) -> Plot:
     return Plot(
         name,
         curve,
+        axis,
         line=_path(lines),
         band=_path(bands) if any(bucket.count > 1 for bucket in curve.buckets) else "",
         dots=dots,
         gaps=[middle(bucket) for bucket in curve.buckets if bucket.non_finite],
-        restarts=[x(min(before + 0.5, curves.reports)) for before in curves.restarts],
-        x_ticks=[(x(at), _label(at, step)) for at, step in _round_numbers(1, curves.reports, least_step=1)],
+        restarts=[x(min(at, axis.last)) for at in axis.restarts],
+        x_ticks=[(x(at), label) for at, label in _positions(axis)],
         y_ticks=y_ticks,
         is_logarithmic=is_logarithmic,
     )
+
+
+def _positions(axis: Axis) -> Ticks:
+    size, unit = 1, ""
+    if axis.is_time:
+        size, unit = next((found for found in _TIME_UNITS if axis.last >= 3 * found[0]), (1, " s"))
+    numbers = _round_numbers(axis.first / size, axis.last / size, least_step=1)
+    return [(at * size, _label(at, step) + unit) for at, step in numbers]
 
 
 def _only_rises(curve: Curve) -> bool:

@@ -14,10 +14,10 @@ from trainwire._net.explain.words import count, ranks
 from trainwire._net.saved import load
 from trainwire._storage.metrics import flatten
 from trainwire._storage.run_directory import NETWORK_FILE
-from trainwire._view import words
+from trainwire._view import events, usage_text, words
 from trainwire._view.history import History
 from trainwire._view.page.network import describe_network
-from trainwire._view.page.plots import plot
+from trainwire._view.page.plots import Axis, plot
 from trainwire._view.page.timeline import timeline
 from trainwire._view.state import RunState, Worker
 
@@ -35,12 +35,18 @@ def run_page(history: History) -> str:
         except ValueError as error:
             no_network = str(error)
     latest = flatten(run.leader.metrics if run.leader else {})
+    by_report = Axis(1, curves.reports, [before + 0.5 for before in curves.restarts])
+    restarts = [attempt.phases[0].start - run.start.time for attempt in run.attempts if attempt.number]
+    by_time = Axis(0, max(curves.trends.seconds, round(run.seconds)), restarts, is_time=True)
     return _render(
         "run.html",
         history=history,
         run=run,
         curves=curves,
-        plots=[plot(name, curve, curves) for name, curve in curves.by_name.items()],
+        plots=[plot(name, curve, by_report) for name, curve in curves.by_name.items()],
+        usage_plots=[plot(name, curve, by_time) for name, curve in curves.trends.by_name.items()],
+        usage_text=usage_text,
+        parts=events.PARTS,
         other_values=[(name, item) for name, item in latest if name not in curves.by_name][:_MAX_OTHER_VALUES],
         timeline=timeline(run),
         hosts=_by_host(run),

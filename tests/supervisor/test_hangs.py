@@ -46,8 +46,9 @@ HANGS = {
     "holds the GIL": f"{OTHERS}; rank 2 on {HOST} holds the GIL at {line('holding')}",
     "is stopped": f"{OTHERS}; rank 2 on {HOST} is stopped by a signal or a debugger, last seen at {line('stopping')}",
     "returns": f"{OTHERS}; rank 2 on {HOST} has returned",
-    "skips a collective": f"{OTHERS}; rank 2 on {HOST} waits in barrier at {line('ending')}; so rank 2",
+    "skips a collective": f"{OTHERS}; rank 2 on {HOST} waits in barrier at {line('ending')}",
 }
+CAUSES = ["never-arrived", "never-arrived", "stopped", "never-arrived", "different-collective"]
 
 
 def test_each_kind_of_hang_is_named_with_its_rank_and_line_and_restarted_past_the_users_limit(fit):
@@ -61,8 +62,11 @@ def test_each_kind_of_hang_is_named_with_its_rank_and_line_and_restarted_past_th
     assert [(failure["kind"], failure["rank"]) for failure in failures] == [("hang", 2)] * len(HANGS)
     for failure, text in zip(failures, HANGS.values(), strict=True):
         assert text in failure["summary"]
+    noted = events_of(result.path, "stuck")
+    verdicts = [[one for one in noted if one["time"] <= failure["time"]][-1] for failure in failures]
+    assert [(verdict["cause"], verdict["ranks"]) for verdict in verdicts] == [(cause, [2]) for cause in CAUSES]
+    assert verdicts[0]["place"] == line("asleep")
     warnings = [event["text"] for event in events_of(result.path, "stall")]
-    assert HANGS["sleeps"] in warnings[0]
     assert any(text.startswith(f"rank 2 on {HOST} skipped a collective before the report()") for text in warnings)
     assert f"rank 2 on {HOST} skipped the report() that ranks 0-1 made at {line('reporting')}" in warnings[-1]
 
@@ -75,7 +79,9 @@ def test_a_pause_is_only_warned_of_but_a_job_that_cannot_go_on_ends(fit, tmp_pat
     monkeypatch.setattr("trainwire._supervisor.health.hangs._PROOF_S", 1)
     with pytest.raises(WorkerGroupError, match=f"^The job cannot go on.*{HANGS['returns']}"):
         fit(train, 3, run={"failure_config": FailureConfig(hang_warning_s=3)})
-    assert HANGS["sleeps"] in events_of(tmp_path / "run", "stall")[0]["text"]
+    pause, end = events_of(tmp_path / "run", "stuck")
+    assert (pause["place"], pause["certain"], end["certain"]) == (line("asleep"), False, True)
+    assert pause["time"] < events_of(tmp_path / "run", "unstuck")[0]["time"] < end["time"]
 
 
 @pytest.mark.slow
@@ -83,7 +89,7 @@ def test_a_pause_is_only_warned_of_but_a_job_that_cannot_go_on_ends(fit, tmp_pat
 def test_on_default_settings_each_hang_is_reported_within_a_minute(fit, tmp_path, fault):
     with pytest.raises(WorkerGroupError) as caught:
         fit(lambda: misbehave(fault), 3, run={"failure_config": FailureConfig(hang_timeout_s=60)})
-    assert HANGS[fault] in events_of(tmp_path / "run", "stall")[-1]["text"]
+    assert HANGS[fault] in events_of(tmp_path / "run", "stacks")[-1]["text"]
     assert ("cannot go on" in str(caught.value)) == (fault in ("returns", "skips a collective"))
 
 
@@ -97,7 +103,7 @@ def test_a_healthy_job_with_a_five_minute_pause_on_rank_0_finishes(fit):
         time.sleep(300 * (rank() == 0))
         dist.barrier()
 
-    assert len(events_of(fit(train).path, "stall")) in (2, 3)
+    assert len(events_of(fit(train).path, "stuck")) in (2, 3)
 
 
 @pytest.mark.slow

@@ -85,7 +85,8 @@ class CpuUse:
                 self._by_task[task] = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
         used = {task: total - before.get(task, 0) for task, total in self._by_task.items()} if before else {}
         least = max(_BUSY_SHARE * used.get(self._main, 0), 0.015)
-        self._helpers = [task for task in threads if task != self._main and used.get(task, 0) >= least]
+        own = f"/proc/self/task/{threading.get_native_id()}"  # it is running whenever it asks
+        self._helpers = [task for task in threads if task not in (self._main, own) and used.get(task, 0) >= least]
         self._children_cpus = sum(used.get(child, 0) for child in children) / max(now - self._scanned_at, 1)
         self._scanned_at = now
         self._scan_at = now + max(_SCAN_EVERY_S, (time.thread_time() - began) / _SCAN_BUDGET)

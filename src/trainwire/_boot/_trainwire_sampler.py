@@ -15,7 +15,7 @@ from ._trainwire_activity import BACKWARD, CHECKPOINT, COMPUTE, WAIT, activity_o
 from ._trainwire_cpu import CpuUse, read
 from ._trainwire_hooks import when_imported
 from ._trainwire_stacks import stack_from
-from ._trainwire_torch import count_collectives, count_groups, uses_gpu
+from ._trainwire_torch import count_all_collectives, count_groups, uses_gpu
 
 _HEARTBEAT_S = 1.0
 _SAMPLE_S = 0.15
@@ -55,7 +55,7 @@ class Sampler:
         self.due = now + _SAMPLE_S * (0.5 + self._phase)
         if not (frame := sys._current_frames().get(self._main)):
             return None
-        collectives = count_collectives()
+        collectives = count_all_collectives()
         self._note_movement(frame, collectives, now)
         wait = self._note_activity(frame, own_wait or waits_in(frame))
         if now - self._sent_at < _HEARTBEAT_S:

@@ -238,6 +238,17 @@ def count_collectives() -> Any:
         return None
 
 
+def count_all_collectives() -> int | None:
+    """The same over all groups, with the sums of our DDP hook."""
+    if count_collectives() is None:
+        return None
+    total: int = getattr(sys.modules.get("_trainwire_ddp"), "begun", 0)
+    for group in list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map):
+        with contextlib.suppress(RuntimeError):  # some back ends do not count
+            total += group._get_sequence_number_for_group()
+    return total
+
+
 def count_groups() -> int:
     try:
         return len(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map)

@@ -16,9 +16,12 @@ import tempfile
 import threading
 import time
 import traceback
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ._trainwire_hooks import when_imported
+
+if TYPE_CHECKING:
+    from ._trainwire_records import Recorder
 
 WATCHER_VARIABLE = "TRAINWIRE_WATCHER"  # the name of its socket
 # Set by a worker, so that the processes which it starts do not pass for workers too.
@@ -91,6 +94,9 @@ class _Worker:
         self._sampling = threading.Lock()
         self._sampler = Sampler(has_peers)
         atexit.register(self._say_goodbye)
+        self._recorder: Recorder | None = None
+        if has_peers:  # after the goodbye is registered, so that its last records go out before that
+            when_imported("torch.distributed", self._start_recording)
         os.register_at_fork(after_in_child=self._let_go)
         _thread.start_new_thread(self._keep_sampling, ())
 
@@ -99,6 +105,11 @@ class _Worker:
             self._place = (rank, size)
             self._send("hello", {"rank": rank, "size": size, "has_group": has_group, "dump_fd": self._dump_fd})
 
+    def _start_recording(self, _module: Any) -> None:
+        from ._trainwire_records import Recorder
+
+        self._recorder = Recorder(lambda fields: self._send("records", fields))
+
     def _keep_sampling(self) -> None:
         self._send("thread", {"id": threading.get_native_id()})
         while self._is_open:
@@ -106,6 +117,8 @@ class _Worker:
             with self._sampling:
                 if self._is_open and (fields := self._sampler.sample(time.monotonic())):
                     self._send("heartbeat", fields)
+                if self._is_open and self._recorder:
+                    self._recorder.poll(time.monotonic())
 
     def _say_goodbye(self) -> None:
         error = getattr(sys, "last_value", None)  # set for an exception that nothing caught

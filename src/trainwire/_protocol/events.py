@@ -6,6 +6,9 @@ from typing import Any, Literal
 
 import msgspec
 
+from trainwire._protocol.records import Frame as Frame
+from trainwire._protocol.records import Records
+
 Stream = Literal["stdout", "stderr"]
 
 
@@ -38,13 +41,6 @@ class Reported(_Record, frozen=True, gc=False):
 
 class Annotated(_Record, frozen=True):
     text: str
-
-
-class Frame(msgspec.Struct, frozen=True, array_like=True):
-    file: str
-    line: int
-    function: str
-    is_users: bool
 
 
 class TimeUse(msgspec.Struct, frozen=True):
@@ -83,6 +79,15 @@ def heartbeat_from(fields: dict[str, Any]) -> Heartbeat:
 
 
 _HEARTBEAT_DEFAULTS = msgspec.structs.asdict(Heartbeat())
+
+
+class Recorded(_Record, frozen=True):
+    records: Records
+
+
+def recorded_from(fields: dict[str, Any]) -> Recorded:
+    """From the recorder's plain data. Raises ValueError if that has another form."""
+    return Recorded(msgspec.convert(fields, Records))
 
 
 class Terminated(_Record, frozen=True):
@@ -205,7 +210,7 @@ class Release(_Record, frozen=True):
     """A worker that has finished may exit."""
 
 
-Message = Loaded | Connected | Reported | Annotated | Heartbeat | Terminated | Asked | Returned | Raised
+Message = Loaded | Connected | Reported | Annotated | Heartbeat | Recorded | Terminated | Asked | Returned | Raised
 Event = Message | Output | Exited | Usage
 Order = Answer | Preempting | Interrupt | Terminate | Release
 Heard = list[tuple[int | None, Event]]  # by rank; None is the fork server, or the host

@@ -84,6 +84,9 @@ class Agents:
                 raise CallError(f"{self.names[host]} failed: {error}")
         return {host: msgspec.msgpack.decode(call.result().value, type=returns) for host, call in calls.items()}
 
+    def is_quiet(self, host: int) -> bool:
+        return host in self._quiet
+
     def name_of_rank(self, rank: int) -> str:
         return self.names[self.host_of_rank[rank]]
 

@@ -223,6 +223,8 @@ class Supervisor:
         self._launching.submit(workers.launch.close)
         if self.state.storage.stored and not self.state.fault and self.state.returned:
             workers.report_check.check_counts()
+        if (fault := self.state.fault) and fault.kind in ("raised", "killed"):
+            workers.hangs.explain_crash(names_deaths=not self.state.may_restart(fault.kind))
 
     def _spawn(self, work: Callable[[], Any], then: Callable[[Any], None]) -> None:
         self._await(in_background(work), then)

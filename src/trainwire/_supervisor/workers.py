@@ -71,11 +71,11 @@ class Workers:
             moved, self._pieces_moved = self._pieces_moved, self._transfer.pieces_moved
             is_moving = self.saver.is_sending or self.saver.is_behind or moved != self._pieces_moved
             # These explain a lack of progress, and have deadlines of their own.
-            is_excused = is_moving or state.is_in_outage or len(state.connected) < state.size
+            is_excused = is_moving or len(state.connected) < state.size
             if self._recorder.wants_stacks:
                 self._recorder.wants_stacks, self.hangs.wants_stacks = False, True
-            may_fail = state.now >= state.retry_until
-            self.hangs.tick(state.now, idle=self.requests.idle.keys(), is_excused=is_excused, may_fail=may_fail)
+            is_in_outage = state.is_in_outage or state.now < state.retry_until
+            self.hangs.tick(state.now, idle=self.requests.idle.keys(), is_excused=is_excused, is_in_outage=is_in_outage)
             self.report_check.check_checkpoints(self.saver.aligner, state.now, is_excused)
             if state.counts.failed_at is not None and self.hangs.has_stepped:
                 yield m.Reached("stepped")

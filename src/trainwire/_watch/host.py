@@ -122,6 +122,8 @@ class HostWatcher:
     def _hear(self, pid: int, worker: _Worker, kind: str, fields: dict[str, Any]) -> None:
         if kind == "heartbeat":
             self._leader.send(Heard(pid, events.heartbeat_from(fields)))
+        elif kind == "records":
+            self._leader.send(Heard(pid, events.recorded_from(fields)))
         elif kind == "hello":
             worker.dump_fd = int(fields["dump_fd"])
             rank, size = self._place if fields["rank"] is None else (fields["rank"], fields["size"])

@@ -29,7 +29,7 @@ class Joined(Message, frozen=True):
 
 class Heard(Message, frozen=True):
     pid: int
-    event: events.Heartbeat | events.Returned | events.Raised | events.Exited | events.Usage
+    event: events.Heartbeat | events.Recorded | events.Returned | events.Raised | events.Exited | events.Usage
 
 
 class Unwatched(Message, frozen=True):

@@ -89,10 +89,12 @@ def run_worker(scratch: Path, serial: int, messages_fd: int, orders_fd: int, sto
     exit_code = 1
     try:
         outcome = Returned(_pickle_result(_train(job, session, store_fd), spec.rank))
+        session.heartbeat.finish(None)
     except BaseException as error:
         if os.getpid() != pid:  # a process that the user's code forked is on its way out
             raise
         outcome = Returned(None) if _is_clean_exit(error, job) else describe_error(error, job.framework)
+        session.heartbeat.finish(error if isinstance(outcome, Raised) else None)
         if isinstance(error, SystemExit):
             exit_code = error.code if isinstance(error.code, int) and error.code % 256 else 1
         elif job.is_script:

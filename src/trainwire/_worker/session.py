@@ -21,7 +21,7 @@ class Session:
         self.preemption = PreemptionNotice(link)
         self.reporter = Reporter(spec, framework, link, self.preemption)
         self.shards: dict[str, Any] = {}
-        self._heartbeat = HeartbeatSender(spec, link)
+        self.heartbeat = HeartbeatSender(spec, link)
 
     def activate(self) -> int:
         """Returns the id of the listening thread."""
@@ -31,7 +31,7 @@ class Session:
 
     def _tick(self) -> float:
         self.preemption.pass_on_sigterm()
-        return self._heartbeat.tick(self.reporter.uploader.bytes_stored)
+        return self.heartbeat.tick(self.reporter.uploader.bytes_stored)
 
 
 def current_session(caller: str) -> Session:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-import msgspec
-
 from trainwire._config import FailureConfig
 from trainwire._config.flags import spell
+from trainwire._diagnosis import stuck
+from trainwire._diagnosis.stuck.snapshot import place_of
 from trainwire._errors import WorkerGroupError
 from trainwire._protocol import events
-from trainwire._supervisor.health import stalls
-from trainwire._supervisor.health.stalls import RankStatus, State
+from trainwire._supervisor.health.observations import Observations
+from trainwire._supervisor.health.stalls import render_stacks
 from trainwire._supervisor.lifecycle.failures import Fault
 from trainwire._worker.stacks import Finding
 
@@ -49,18 +48,19 @@ class HangDetector:
         self.now = self.progress_at = 0.0
         self.reports: Counter[int] = Counter()
         self.wants_stacks = False  # set it to have every rank's stack noted
-        self._hosts = hosts
+        self._seen = Observations(hosts)
         self._config = config
         self._controls = controls
         self._is_script = is_script
         self._ends_on_proof = ends_on_proof
-        self._beats = dict.fromkeys(range(len(hosts)), events.Heartbeat())
         self._heard_at: dict[int, float] = {}
-        self._ended: set[int] = set()
-        self._look_at = 0.0
-        self._links_fine_at = -math.inf
+        self._idle: Collection[int] = ()
+        self._worked_at = 0.0  # unlike `progress_at`, a rank's end or an excuse does not move it
+        self._outage_at = self._look_at = 0.0
+        self._links_at, self._link_fault = -1.0, ""
         self._active_seconds: set[int] = set()
-        self._warn_after: dict[frozenset[str], float] = {}  # by where the ranks stand still
+        self._warn_after: dict[object, float] = {}  # by what the pause looks like
+        self._stuck_since: float | None = None  # while the last verdict stands
         self._is_examining = False
 
     @property
@@ -68,124 +68,168 @@ class HangDetector:
         return bool(self.reports) or len(self._active_seconds) >= _SECONDS_OF_PROGRESS
 
     def place_of(self, rank: int) -> str:
-        return self._status(rank, "running").place
+        return place_of(self._seen.heartbeats[rank].frames)
 
     def hear(self, rank: int, event: events.Event) -> None:
         """A rank's end is `Returned`, `Raised` or `Exited`."""
-        last = self._beats[rank]
+        last = self._seen.heartbeats[rank]
+        if isinstance(event, events.Output):
+            if self._is_script and last.collectives is None:
+                self._note_activity(rank)  # such a script gives no other sign
+            return
+        self._seen.hear(rank, event)
+        self._heard_at[rank] = self.now
         if isinstance(event, events.Heartbeat):
             if (event.collectives, event.bytes_stored) != (last.collectives, last.bytes_stored):
                 self._note_activity(rank)
-            self._beats[rank], self._heard_at[rank] = event, self.now
-        elif not isinstance(event, events.Output):
-            self.progress_at = self._heard_at[rank] = self.now
-            if isinstance(event, events.Returned | events.Raised | events.Exited):
-                self._ended.add(rank)
-        elif self._is_script and last.collectives is None:
-            self._note_activity(rank)  # such a script gives no other sign
+        elif not isinstance(event, events.Recorded):
+            self.progress_at = self.now
 
     def hear_report(self, rank: int) -> None:
-        self.progress_at = self.now
+        self.progress_at = self._worked_at = self.now
         self.reports[rank] += 1
 
     def hear_links(self, fault: str) -> None:
         """What a check of the links found: empty if all that the job uses work."""
-        self._links_fine_at = -math.inf if fault else self.now
+        self._links_at, self._link_fault = self.now, fault
 
-    def explain_crash(self) -> None:
-        """Once a job that failed by itself has sent its last. It notes a verdict if the ranks had disagreed."""
+    def explain_crash(self, names_deaths: bool = True) -> None:
+        """Once a job that failed by itself has sent its last. It notes a verdict if that says more than the error."""
+        found = self._snapshot(self._seen.states_at_crash(), self.now - self._worked_at, has_crashed=True)
+        verdict = stuck.analyse(found)
+        occasions = {one.records.occasion for one in found.ranks if one.records}
+        if verdict.cause == "dead":
+            first = found.ranks[verdict.ranks[0]]
+            is_news = names_deaths and first.state == "dead" and bool(first.frames) and len(found.ranks) > 1
+        else:
+            is_news = verdict.is_certain or (verdict.cause != "unknown" and "lost-peer" in occasions)
+        if is_news:
+            self._note_verdict(found, verdict)
 
-    def tick(self, now: float, *, idle: Collection[int] = (), is_excused: bool = False, may_fail: bool = True) -> None:
-        """`now` counts seconds from about 0. Nothing is expected of `idle` ranks, or of a job that `is_excused`."""
-        self.now = now
+    def tick(
+        self, now: float, *, idle: Collection[int] = (), is_excused: bool = False, is_in_outage: bool = False
+    ) -> None:
+        """`now` counts seconds from about 0. Nothing is expected of `idle` ranks, or of a job that `is_excused`.
+
+        An outage is explained, but it has a limit of its own, so its time does not count towards failing the job.
+        """
+        self.now, self._idle = now, idle
         if is_excused:
             self.progress_at = now
+        if is_in_outage:
+            self._outage_at = now
         if now < self._look_at or self._is_examining:
             return
         self._look_at = now + _LOOK_EVERY_S
-        done = self._ended.union(idle)
         if self.wants_stacks:
             self.wants_stacks = False
-            self._examine(done, self._note_stacks)
+            self._examine(now - self.progress_at, lambda found: self._note_stacks(found, stuck.analyse(found)))
         elif not is_excused:
-            self._check_stall(done, self._links_fine_at > self.progress_at, may_fail)
+            self._check_stall()
 
     def _note_activity(self, rank: int) -> None:
-        self.progress_at = self.now
+        self.progress_at = self._worked_at = self.now
         if rank == 0 and not self.has_stepped:
             self._active_seconds.add(int(self.now))
 
-    def _check_stall(self, done: Collection[int], are_links_fine: bool, may_fail: bool) -> None:
-        stalled_s = self.now - self.progress_at
-        silent = {rank: self.now - at for rank, at in self._heard_at.items() if rank not in done}
-        still = {rank: self._beats[rank].still_s + silent_s for rank, silent_s in silent.items()}
+    def _silences(self) -> dict[int, float]:
+        """How long ago each rank that should be at work was last heard."""
+        done = {*self._seen.ends, *self._idle}
+        return {rank: self.now - at for rank, at in self._heard_at.items() if rank not in done}
+
+    def _check_stall(self) -> None:
+        stalled_s, silent = self.now - self.progress_at, self._silences()
+        still = {rank: self._seen.heartbeats[rank].still_s + silent_s for rank, silent_s in silent.items()}
         if stalled_s >= _RECHECK_AFTER_S and max(still.values(), default=0) >= _RECHECK_AFTER_S - 1:
             self._controls.check_links()
         limit, warn_s = self._config.hang_timeout_s, self._config.hang_warning_s
-        if may_fail and limit and stalled_s >= limit:
-            self._examine(
-                done, lambda found: self._fail(found, f"No progress for {limit:g} s ({spell('hang_timeout_s')})")
-            )
+        counted_s = min(stalled_s, self.now - self._outage_at)
+        if limit and counted_s >= limit:
+            headline = f"No progress for {limit:g} s ({spell('hang_timeout_s')})"
+            self._examine(stalled_s, lambda found: self._fail(found, headline))
             return
         waited = max(stalled_s, *silent.values(), 0)
-        stuck = [rank for rank, seconds in still.items() if seconds >= max(warn_s, _SILENT_S)]
-        if not stuck or waited < warn_s:
+        if waited < warn_s:
+            self._note_recovery()
+            return
+        # A loader with workers wakes every few seconds, so a rank that waits for it is never still for long.
+        patience_s = max(warn_s, _SILENT_S)
+        halted = [rank for rank, seconds in still.items() if max(seconds, self._seen.loading_s[rank]) >= patience_s]
+        if not halted:
             return
         # A pause that came and went, such as each epoch's evaluation, is mentioned again only if it grows.
-        places = frozenset(self._status(rank, "running").place for rank in stuck)
-        if waited >= self._warn_after.get(places, 0):
-            self._warn_after[places] = 3 * waited
-            self._examine(done, lambda found: self._warn(found, waited, are_links_fine))
-        is_clear = max(silent.values()) < _SILENT_S and (are_links_fine or len(set(self._hosts)) == 1)
-        if self._ends_on_proof and may_fail and is_clear and stalled_s >= warn_s + _PROOF_S / 2:
-            found = self._statuses(done, {})
-            if stalls.cannot_go_on(found, max(_PROOF_S, warn_s)):
+        has_silent_rank = max(silent.values()) >= _SILENT_S
+        pause = (frozenset(map(self.place_of, halted)), has_silent_rank, bool(self._link_fault))
+        if waited >= self._warn_after.get(pause, 0):
+            self._warn_after[pause] = 3 * waited
+            self._examine(waited, self._warn)
+        elif self._ends_on_proof and counted_s >= warn_s + _PROOF_S / 2 and not has_silent_rank:
+            found = self._snapshot(self._seen.states(self._idle, {}), stalled_s)
+            if _cannot_go_on(found, max(_PROOF_S, warn_s)):
                 self._fail(found, "The job cannot go on, because no rank is left to end the wait")
 
-    def _warn(self, found: list[RankStatus], seconds: float, are_links_fine: bool) -> None:
-        network = " The network is fine." if are_links_fine else ""
-        ending = "" if self._config.hang_timeout_s else f" To restart such a job, set {spell('hang_timeout_s')}."
-        self._controls.note(
-            "stall", text=f"no progress for {seconds:.0f} s: {stalls.summarise(found)}.{network}{ending}"
-        )
-        self._note_stacks(found)
+    def _warn(self, found: stuck.Snapshot) -> None:
+        verdict = stuck.analyse(found)
+        self._stuck_since = self.now - found.seconds
+        self._note_verdict(found, verdict)
+        self._note_stacks(found, verdict)
 
-    def _fail(self, found: list[RankStatus], headline: str) -> None:
-        odd = next(iter(stalls.odd_ones(found)), None)
-        error = WorkerGroupError(f"{headline}: {stalls.render_stacks(found)}")
-        self._controls.fail(Fault("hang", error, odd.rank if odd else None, odd.host if odd else None))
+    def _note_recovery(self) -> None:
+        since = self._stuck_since
+        if since is not None and self._worked_at >= since + self._config.hang_warning_s:
+            self._stuck_since = None
+            self._controls.note("unstuck", text=f"the job goes on, after {self._worked_at - since:.0f} s")
 
-    def _note_stacks(self, statuses: list[RankStatus]) -> None:
+    def _fail(self, found: stuck.Snapshot, headline: str) -> None:
+        verdict = stuck.analyse(found)
+        if self._stuck_since is None:
+            self._stuck_since = self.now - found.seconds
+            self._note_verdict(found, verdict)
+        summary, _, stacks = render_stacks(found.ranks, verdict.ranks).partition("\n")
+        error = WorkerGroupError(f"{headline}: {summary}\n{verdict.explanation}\n{stacks}".rstrip())
+        self._controls.fail(Fault("hang", error, next(iter(verdict.ranks), None), verdict.host))
+
+    def _note_verdict(self, found: stuck.Snapshot, verdict: stuck.Verdict) -> None:
+        self._controls.save(stuck.SNAPSHOT_FILE, stuck.encode(found))
+        text = stuck.render(verdict)
+        if not (found.has_crashed or self._config.hang_timeout_s):
+            text += f"\n         To have such a job ended, set {spell('hang_timeout_s')}."
+        fields = {"cause": verdict.cause, "ranks": list(verdict.ranks), "place": verdict.place}
+        self._controls.note("stuck", text=text, **fields, certain=verdict.is_certain)
+
+    def _note_stacks(self, found: stuck.Snapshot, verdict: stuck.Verdict) -> None:
         listed = [
             {
-                "rank": one.rank,
+                "rank": rank,
                 "host": one.host,
                 "state": one.state,
-                "frames": [[frame.file, frame.line, frame.function] for frame in one.heartbeat.frames],
+                "frames": [[frame.file, frame.line, frame.function] for frame in one.frames],
             }
-            for one in statuses
+            for rank, one in enumerate(found.ranks)
         ]
-        self._controls.note("stacks", text=stalls.render_stacks(statuses), ranks=listed)
+        self._controls.note("stacks", text=render_stacks(found.ranks, verdict.ranks), ranks=listed)
 
-    def _status(self, rank: int, state: State, frames: tuple[events.Frame, ...] | None = None) -> RankStatus:
-        heartbeat = self._beats[rank] if frames is None else msgspec.structs.replace(self._beats[rank], frames=frames)
-        return RankStatus(rank, self._hosts[rank], state, heartbeat, self.reports[rank])
-
-    def _examine(self, done: Collection[int], then: Callable[[list[RankStatus]], None]) -> None:
+    def _examine(self, seconds: float, then: Callable[[stuck.Snapshot], None]) -> None:
         def finish(findings: Findings) -> None:
             self._is_examining = False
-            then(self._statuses(done, findings))
+            then(self._snapshot(self._seen.states(self._idle, {rank: findings.get(rank) for rank in silent}), seconds))
 
         self._is_examining = True
-        silent = [rank for rank, at in self._heard_at.items() if rank not in done and self.now - at >= _SILENT_S]
+        silent = [rank for rank, silent_s in self._silences().items() if silent_s >= _SILENT_S]
         self._controls.examine(silent, finish)
 
-    def _statuses(self, done: Collection[int], findings: Findings) -> list[RankStatus]:
-        def status(rank: int) -> RankStatus:
-            if rank in done:
-                return self._status(rank, "returned", ())
-            if finding := findings.get(rank):
-                return self._status(rank, "stopped" if finding.is_stopped else "holds-gil", finding.frames or None)
-            return self._status(rank, "waiting" if self._beats[rank].waits_in else "running")
+    def _snapshot(
+        self, states: tuple[stuck.RankState, ...], seconds: float, has_crashed: bool = False
+    ) -> stuck.Snapshot:
+        link_fault = self._link_fault if self._links_at > self._worked_at else None
+        return stuck.Snapshot(seconds=seconds, has_crashed=has_crashed, link_fault=link_fault, ranks=states)
 
-        return [status(rank) for rank in self._beats]
+
+def _cannot_go_on(found: stuck.Snapshot, seconds: float) -> bool:
+    """True only if every rank that has not returned has waited that long for the others, with nothing in flight."""
+    running = [one for one in found.ranks if one.state != "returned"]
+    return (
+        (found.link_fault == "" or len({one.host for one in found.ranks}) == 1)
+        and all(one.state == "waiting" and one.blocked_s >= seconds for one in running)
+        and not any(one.records and one.records.has_other_threads for one in found.ranks)
+    )

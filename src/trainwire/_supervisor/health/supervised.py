@@ -28,7 +28,7 @@ def supervised_detector(
         by_host = defaultdict(list)
         for rank in ranks:
             by_host[agents.host_of_rank[rank]].append(rank)
-        asked = {host: Examine(group) for host, group in by_host.items()}
+        asked = {host: Examine(group) for host, group in by_host.items() if not agents.is_quiet(host)}
         spawn(
             lambda: agents.call_all(asked, Findings),
             lambda replies: then({rank: one for found in replies.values() for rank, one in found.items()}),

@@ -1,0 +1,148 @@
+"""Rules for ranks that have made different calls, so that none will end the others' wait."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+from trainwire._diagnosis.stuck.lineup import Collective, Lineup, Position
+from trainwire._diagnosis.stuck.paths import Scope, loop_left, rank_branch
+from trainwire._diagnosis.stuck.verdict import Cause, Finding
+from trainwire._net.explain.words import listing, ranks
+from trainwire._protocol.records import Call
+
+_SAME_CALLS = "Make the same collective calls in the same order on every rank. Only the work around them may differ."
+_EVEN_BATCHES = (
+    "Give every rank equally many batches, as DistributedSampler does, and skip none on one rank alone. "
+    "With DDP, `with model.join():` around the loop also works."
+)
+
+
+def who(positions: Iterable[Position]) -> str:
+    return ranks(one.rank for one in positions)
+
+
+def subject(positions: Sequence[Position], one: str = "", many: str = "") -> str:
+    """The start of a sentence, with the verb that fits."""
+    words = who(positions)
+    return f"R{words[1:]} {one if len(positions) == 1 else many or one}".rstrip()
+
+
+def split(positions: Iterable[Position], key: Callable[[Position], Hashable]) -> list[list[Position]]:
+    """The largest part comes first, and of equal ones, that which does what it has done before."""
+    parts = defaultdict(list)
+    for one in positions:
+        parts[key(one)].append(one)
+    return sorted(parts.values(), key=lambda part: (-len(part), not (part[0].is_training or part[0].repeats_itself)))
+
+
+def unused_parameters(lineup: Lineup) -> Finding | None:
+    if not (culprits := [one for one in lineup.positions if one.records.unused_parameters]):
+        return None
+    in_backward = [one for one in lineup.waiting if one.is_training and not one.records.unused_parameters]
+    if not (in_backward or lineup.snapshot.has_crashed):
+        return None
+    return Finding(
+        "unused-parameters",
+        culprits,
+        f"a backward pass on {who(culprits)} gave no gradient for {listing(culprits[0].records.unused_parameters)}",
+        f"{subject(culprits, 'did not use')} every parameter in this step, and DDP waits for the gradients of all.",
+        "Pass find_unused_parameters=True to DistributedDataParallel, or let every parameter add to the loss.",
+        is_certain=True,
+    )
+
+
+def mismatch(lineup: Lineup) -> Finding | None:
+    """Members of a group have made different calls under one number."""
+    for collective in sorted(lineup.collectives, key=lambda one: one.number):
+        if len({_signature(call) for call in collective.calls.values()}) > 1:
+            return _explain_mismatch(collective, [lineup.at(collective, rank) for rank in collective.calls])
+    return None
+
+
+def oversized_message(lineup: Lineup) -> Finding | None:
+    """Gloo aborts on it. The sender has gone on by then."""
+    for one in lineup.waiting:
+        if one.records.occasion == "aborted" and one.call and one.call.op == "recv":
+            return Finding(
+                "different-shape",
+                [one],
+                f"rank {one.rank} aborted while it received from rank {one.call.peer}",
+                f"Most likely rank {one.call.peer} sent more bytes than the tensor of rank {one.rank} holds.",
+                "Receive into a tensor of the sender's shape and dtype. Where the shape varies, send it first.",
+                is_certain=True,
+            )
+    return None
+
+
+def uneven_batches(
+    one: Sequence[Position], other: Sequence[Position], headline: str, is_certain: bool
+) -> Finding | None:
+    """If one of the two sides is past a loop that the other is still in."""
+    pairs = sorted(
+        [(one, other), (other, one)], key=lambda pair: not (pair[0][0].is_training or pair[0][0].repeats_itself)
+    )
+    for stayers, leavers in pairs:
+        loop: Scope | None = loop_left(stayers[0], leavers[0])
+        has_finished = leavers[0].seen.state == "returned"
+        # A library's loop, such as Lightning's, is not seen, but its backward pass is.
+        if loop or (has_finished and stayers[0].is_training and not _is_making_model(stayers[0])):
+            where = f"the loop at {loop.place}" if loop else "the training loop"
+            left = subject(leavers, "has", "have") + (" finished" if has_finished else " gone on")
+            still = f"{who(stayers)} {'is' if len(stayers) == 1 else 'are'} still in {where}"
+            explanation = f"{left}, while {still}. Most likely {who(leavers)} had fewer batches, or skipped one."
+            culprits = min(leavers, stayers, key=len)
+            return Finding("uneven-batches", culprits, headline, explanation, _EVEN_BATCHES, is_certain, [*one, *other])
+    return None
+
+
+def different_branch(usual: Sequence[Position], odd: Sequence[Position], headline: str, is_certain: bool) -> Finding:
+    if branch := rank_branch(odd[0], usual[0]):
+        explanation = (
+            f"{subject(odd, 'took')} another branch than the others, at the test of the rank at {branch.place}."
+        )
+    else:
+        explanation = f"{subject(odd, 'took')} a branch that the others did not, or skipped a collective."
+    return Finding("different-collective", odd, headline, explanation, _SAME_CALLS, is_certain, [*usual, *odd])
+
+
+def _explain_mismatch(collective: Collective, members: list[Position]) -> Finding:
+    usual, *rest = split(members, lambda one: _signature(collective.calls[one.rank]))
+    odd = [one for part in rest for one in part]
+    headline, is_certain = f"ranks disagree about {collective.title}", not collective.group.has_transfers
+    ours, theirs = collective.calls[usual[0].rank], collective.calls[odd[0].rank]
+    if ours.caller == theirs.caller == "FSDP" and (ours.in_backward or theirs.in_backward):
+        return Finding(
+            "unused-parameters",
+            odd,
+            headline,
+            f"Most likely {who(odd)} used other parameters in this step than the rest. FSDP needs the same on all.",
+            "Run the same modules on every rank. Add the output of one that is not needed to the loss, times zero.",
+            is_certain,
+            [*usual, *odd],
+        )
+    if finding := uneven_batches(usual, odd, headline, is_certain):
+        return finding
+    if (ours.op, ours.caller) != (theirs.op, theirs.caller):
+        return different_branch(usual, odd, headline, is_certain)
+    is_dtype = ours.shape == theirs.shape and ours.dtype != theirs.dtype
+    explanation = f"{subject(odd, 'passed')} a tensor of another {'dtype' if is_dtype else 'shape'} than the others."
+    if usual[0].place != odd[0].place:
+        explanation += " The calls come from different lines, so they may not have been meant for each other."
+    if ours.caller:
+        fix = f"Build the same model on every rank, and run the same modules of it: {ours.caller} made this call."
+    elif is_dtype:
+        fix = "Convert the tensor to one dtype on every rank before the call."
+    else:
+        fix = "Pass the same shape on every rank: pad to the largest, or use all_gather_object where sizes vary."
+    cause: Cause = "different-dtype" if is_dtype else "different-shape"
+    return Finding(cause, odd, headline, explanation, fix, is_certain, [*usual, *odd])
+
+
+def _signature(call: Call) -> tuple[str, int]:
+    """Calls that are alike in this end, even if their shapes differ. The parts of an all-to-all may be uneven."""
+    return call.op, 0 if call.op.startswith("all_to_all") else call.size
+
+
+def _is_making_model(position: Position) -> bool:
+    return any(frame.function == "__init__" for frame in position.frames if not frame.is_users)

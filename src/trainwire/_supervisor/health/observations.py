@@ -1,0 +1,96 @@
+"""The latest that was heard of each rank."""
+
+from __future__ import annotations
+
+import signal
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+from trainwire._boot._trainwire_activity import DATA, WAIT
+from trainwire._diagnosis.stuck.snapshot import RankState, State
+from trainwire._protocol import events
+from trainwire._protocol.records import Records
+from trainwire._worker.stacks import Finding
+
+_ENDS: dict[str, State] = {"returned": "returned", "raised": "raised", "lost-peer": "raised"}
+
+
+class Observations:
+    def __init__(self, hosts: Sequence[str]) -> None:
+        self.hosts = hosts
+        self.heartbeats = [events.Heartbeat()] * len(hosts)
+        self.ends: dict[int, State] = {}
+        self._records: dict[int, Records] = {}
+        self.loading_s: dict[int, float] = defaultdict(float)
+        self._deaths: dict[int, events.Exited | None] = {}  # in the order heard; None if it is not known how
+        self._had_group: set[int] = set()
+
+    def hear(self, rank: int, event: events.Event) -> None:
+        match event:
+            case events.Heartbeat():
+                self.heartbeats[rank] = event
+                if event.collectives is not None:
+                    self._had_group.add(rank)
+                if event.time_use and _did_only(DATA, event):
+                    self.loading_s[rank] += event.time_use.seconds
+                else:
+                    self.loading_s[rank] = 0.0
+            case events.Recorded(records) if records.occasion == "moved":
+                self._records.pop(rank, None)
+            case events.Recorded(records):
+                self._records[rank] = records
+                if records.occasion in _ENDS:
+                    self.ends[rank] = _ENDS[records.occasion]
+            case events.Returned():
+                self.ends[rank] = "returned"
+            case events.Raised(traceback=""):  # under another launcher, how a process died may not be known
+                self.ends[rank], self._deaths[rank] = "dead", None
+            case events.Raised():
+                self.ends[rank] = "raised"
+            case events.Exited(code):
+                self.ends.setdefault(rank, "dead" if code else "returned")
+                if code:
+                    self._deaths[rank] = event
+                if code > 0 and self.ends[rank] == "returned":  # exit handlers cannot tell `sys.exit(1)` from a return
+                    self.ends[rank] = "dead"
+
+    def states(self, idle: Collection[int], findings: Mapping[int, Finding | None]) -> tuple[RankState, ...]:
+        """`findings` has an entry for each silent rank, which is None if its host did not answer."""
+        ends: dict[int, State] = {**dict.fromkeys(idle, "returned"), **self.ends}
+        return tuple(self._state(rank, ends.get(rank), findings) for rank in range(len(self.hosts)))
+
+    def states_at_crash(self) -> tuple[RankState, ...]:
+        """A launcher ends the rest once one rank has failed, so those count as they were last seen."""
+        ends = dict(self.ends)
+        for order, (rank, death) in enumerate(self._deaths.items()):
+            if ends[rank] == "dead" and (order > 0 or (death and death.code == -signal.SIGTERM)):
+                del ends[rank]
+        for rank in self._had_group - ends.keys():
+            if self.heartbeats[rank].collectives is None:  # it has destroyed its group
+                ends[rank] = "returned"
+        return tuple(self._state(rank, ends.get(rank), {}) for rank in range(len(self.hosts)))
+
+    def _state(self, rank: int, end: State | None, findings: Mapping[int, Finding | None]) -> RankState:
+        host, beat, records = self.hosts[rank], self.heartbeats[rank], self._records.get(rank)
+        frames = beat.frames
+        if records and records.occasion in ("raised", "lost-peer", "aborted"):
+            frames = records.stacks[0]
+        if end:
+            death = self._deaths.get(rank) or events.Exited(0, False)
+            frames = () if end == "returned" else frames
+            return RankState(
+                host, end, frames, exit_code=death.code, out_of_memory=death.out_of_memory, records=records
+            )
+        if rank in findings:
+            if not (finding := findings[rank]):
+                return RankState(host, "unreachable", frames, records=records)
+            state: State = "stopped" if finding.is_stopped else "holds-gil"
+            return RankState(host, state, finding.frames or frames, records=records)
+        waits_in = beat.waits_in or ("wait" if _did_only(WAIT, beat) else "")
+        state = "waiting" if waits_in else "running"
+        return RankState(host, state, frames, records, waits_in, beat.still_s, beat.blocked_s, self.loading_s[rank])
+
+
+def _did_only(activity: str, heartbeat: events.Heartbeat) -> bool:
+    use = heartbeat.time_use
+    return use is not None and {*use.awake, *use.asleep} == {activity}

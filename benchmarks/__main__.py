@@ -2,13 +2,15 @@
 
 import argparse
 
-from benchmarks import cluster, faster, one_machine, port_range, recovery, spares, tunnel, two_networks
+from benchmarks import cluster, faster, one_machine, port_range, recovery, spares, tunnel, two_networks, watch_cost
 
 ROWS = {
     "steps": cluster.steps,
     "start-up": cluster.start_up,
     "ssh": cluster.over_ssh,
     "slow-and-fast": cluster.slow_and_fast,
+    "watch-cost": watch_cost.cost,
+    "one-host-estimate": watch_cost.one_host_estimate,
     "run": one_machine.run,
     "local-trainer": one_machine.local_trainer,
     "reports": one_machine.reports,

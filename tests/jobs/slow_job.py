@@ -21,7 +21,7 @@ class Samples(torch.utils.data.IterableDataset):
         batch = torch.randn(BATCH, 784), torch.randint(10, (BATCH,))
         while True:
             if FAULT == "loader" and is_last:
-                time.sleep(0.1)  # the slow disk
+                time.sleep(0.2)  # the slow disk
             yield batch
 
 
@@ -48,7 +48,7 @@ for step, (x, y) in enumerate(torch.utils.data.DataLoader(Samples(), batch_size=
     times.append(time.monotonic())
     if FAULT == "checkpoints" and rank == 0 and step % 3 == 0:
         torch.save({"model": model.state_dict(), "ballast": ballast}, "checkpoint.pt")  # the blocking save
-    if step % 10 == 9:
+    if step % 5 == 4:
         is_over[0] = times[-1] - times[0] > SECONDS
         dist.broadcast(is_over, 0)
         if is_over:

@@ -1,0 +1,73 @@
+"""What `trainwire exec` records of a job that it only watches."""
+
+import json
+import re
+
+import pytest
+
+from tests.lab import networks
+from tests.support import FLAGS, events_of, eventually, write
+
+EXEC = f"trainwire exec {FLAGS} --name job --storage-path ."
+
+
+@pytest.fixture
+def script(lab):
+    """A worker is a Python that has imported a framework, and JAX is the quickest to import."""
+    first, _ = networks.lan(lab)
+    return lambda body: write(first.folder / "job.py", f"import os, time, jax\n{body}")
+
+
+def end_of(host):
+    return eventually(
+        lambda: (host.folder / "job/events.jsonl").exists() and events_of(host.folder / "job", "run_ended")
+    )
+
+
+def test_a_job_that_ends_well_leaves_a_run_that_status_and_show_can_read(lab, script):
+    results = lab.run_each(f"{EXEC} -- python {script('time.sleep(3)')}")
+    first = lab.hosts[0]
+    assert [result.code for result in results] == [0, 0]
+    assert end_of(first)[-1]["status"] == "finished"
+    status = json.loads(first.sh("trainwire status job --json"))
+    assert [(worker["host"], worker["state"]) for worker in status["ranks"]] == [
+        ("node1", "finished"),
+        ("node2", "finished"),
+    ]
+    assert "finished" in first.sh("trainwire show job")
+    eventually(lambda: not any(host.pids("[t]rainwire") for host in lab.hosts))
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("1 / 0", "raised ZeroDivisionError"),
+        pytest.param("os.kill(os.getpid(), 9)", "(SIGKILL|abruptly)", marks=pytest.mark.slow),
+    ],
+)
+def test_the_rank_that_failed_is_named(lab, script, fault, words):
+    job = script(f"time.sleep(2)\nif os.environ['NODE_RANK'] == '1': {fault}\ntime.sleep(2)")
+    lab.run_each(f"{EXEC} -- python {job}")
+    end = end_of(lab.hosts[0])[-1]
+    assert end["status"] == "failed"
+    assert re.match(f"Rank 1 on node2 .*{words}", end["error"])
+
+
+def test_a_job_that_stands_still_is_killed_only_past_the_users_limit(lab, script):
+    results = lab.run_each(f"{EXEC} --hang-timeout 3 -- python {script('time.sleep(100)')}")
+    assert all(result.code for result in results)
+    assert "No progress for 3 s (--hang-timeout)" in results[0].output
+    assert events_of(lab.hosts[0].folder / "job", "failure")[0]["kind"] == "hang"
+
+
+def test_a_run_directory_that_cannot_be_made_costs_the_job_nothing(lab, script):
+    results = lab.run_each(f"trainwire exec {FLAGS} --storage-path /proc/none -- python {script('time.sleep(1)')}")
+    assert [result.code for result in results] == [0, 0]
+    assert "the job goes on without a run directory" in results[0].output
+
+
+@pytest.mark.parametrize("command", ["--no-watch -- python {}", "-- true"])
+def test_nothing_is_kept_of_a_command_with_no_workers_or_if_the_user_says_so(lab, script, command):
+    assert [result.code for result in lab.run_each(f"{EXEC} {command.format(script('time.sleep(1)'))}")] == [0, 0]
+    eventually(lambda: not any(host.pids("[t]rainwire") for host in lab.hosts))
+    assert not (lab.hosts[0].folder / "job").exists()

@@ -16,9 +16,11 @@ from trainwire._protocol.events import TimeUse
 
 Kind = Literal["fine", "link", "network", "data", "compute", "threads", "checkpoints"]
 
+_WORTH_SAYING = 0.15  # of the time
 _FULL = 0.6
 _MISMEASURED = 1.25
 _STARVED = 0.2  # of the time, ready to run with no CPU free
+_ALIKE = 0.6
 _FEWER_STEPS = 0.67
 _ENOUGH_STEPS = 8
 
@@ -52,9 +54,11 @@ class Causes:
         found = (self._threads(), self._checkpoints(), self._data(), self._slow_ranks(), self._busy_host())
         own = max(filter(None, (*found, self._fewer_steps())), key=lambda cause: cause.loss)
         network = self._network()
-        # Where CPUs are short, a collective is slow too, and that is no fault of the network.
-        is_side_effect = network.kind == "network" and own.loss >= _STARVED and own.kind in ("threads", "compute")
-        return own if is_side_effect or own.loss >= network.loss else network
+        # Unless a link is full, slow collectives may only be a side effect, and there is less to do about them.
+        weight = 1.0 if network.kind == "link" else 0.5
+        if own.loss >= max(weight * network.loss, _WORTH_SAYING):
+            return own
+        return network if network.loss >= _WORTH_SAYING else Cause("fine", 0.0, "Little time is lost.", "")
 
     def _network(self) -> Cause:
         share, link = self._splits[0].network, self._link
@@ -119,6 +123,7 @@ class Causes:
             return None
         worst = max(starved, key=lambda rank: _queued(self._uses[rank]))
         loss = _queued(self._uses[worst])
+        starved = [rank for rank in starved if _queued(self._uses[rank]) >= _ALIKE * loss]
         if len(starved) == len(self._uses):
             return self._neighbour(worst, loss, f"The CPUs are oversubscribed: {self._who([worst])} ", ())
         text = f"{self._slower(starved)}, because of compute: rank {worst} "

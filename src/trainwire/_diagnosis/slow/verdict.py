@@ -12,10 +12,8 @@ from trainwire._diagnosis.slow.split import Observed, Split, mean, split_by_rank
 from trainwire._net.explain.words import speed
 
 MUCH = 0.3  # of the time
-_WORTH_SAYING = 0.15
 _MAX_LISTED = 64
 _WITHIN_HOST_MBIT = 8000.0  # about what Gloo moves over loopback
-_FINE = Cause("fine", 0.0, "Little time is lost.", "", is_avoidable=False)
 _ON_GPUS = "On GPUs the waits are inferred, from the other ranks and from the bytes that moved."
 _WORDS = {
     "compute": "computing",
@@ -109,8 +107,7 @@ class SlowVerdict:
 
 def judge_speed(observed: Observed) -> SlowVerdict:
     splits = split_by_rank(observed)
-    cause = Causes(observed, splits).main()
-    return SlowVerdict(observed, splits, cause if cause.loss >= _WORTH_SAYING else _FINE)
+    return SlowVerdict(observed, splits, Causes(observed, splits).main())
 
 
 def _rounded(split: Split) -> dict[str, float]:

@@ -54,7 +54,8 @@ def test_under_torchrun_why_names_a_full_link_while_the_job_runs_and_the_job_out
     eventually(lambda: (folder / "events.jsonl").exists() and events_of(folder, "steps"), 120)
     why = json.loads(first.sh("trainwire why job --json"))
     assert (why["state"], why["verdict"], why["cause"]) == ("running", "slow", "link")
-    assert "One host alone would be" in why["text"]
+    assert why["one_host_speed"] > 1
+    assert "would make it about" in why["text"]
     assert "node2" in first.sh("trainwire status job")
 
     first.sh(f"kill -9 {events_of(folder, 'run_started')[0]['pid']}")

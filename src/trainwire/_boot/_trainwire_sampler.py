@@ -15,7 +15,7 @@ from ._trainwire_activity import BACKWARD, CHECKPOINT, COMPUTE, WAIT, activity_o
 from ._trainwire_cpu import CpuUse, read
 from ._trainwire_hooks import when_imported
 from ._trainwire_stacks import stack_from
-from ._trainwire_torch import count_all_collectives, count_groups, uses_gpu
+from ._trainwire_torch import count_all_collectives, count_groups, ddp_setting, uses_gpu
 
 _HEARTBEAT_S = 1.0
 _SAMPLE_S = 0.15
@@ -115,6 +115,7 @@ class Sampler:
             "asleep": dict(self._asleep),
             "lines": dict(self._lines),
             "on_gpu": self._on_gpu,
+            "ddp_setting": ddp_setting(),
             **self._cpu_use.take(now, now - self._sent_at),
         }
         for counter in (self._awake, self._asleep, self._lines):

@@ -198,6 +198,7 @@ def _free_groups_after_reducers(dist: Any) -> None:
 
     def init(reducer: Any, *args: Any, **kwargs: Any) -> None:
         real(reducer, *args, **kwargs)
+        dist._trainwire_has_ddp = True
         groups = [given for given in (*args, *kwargs.values()) if isinstance(given, dist.ProcessGroup)]
         weakref.finalize(reducer, groups.clear).atexit = False
 
@@ -254,6 +255,13 @@ def count_groups() -> int:
         return len(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map)
     except (KeyError, AttributeError):
         return 0
+
+
+def ddp_setting() -> str | None:
+    """The flag with which DDP sends fewer bytes, or nothing. None where there is no DDP model."""
+    if not getattr(sys.modules.get("torch.distributed"), "_trainwire_has_ddp", False):
+        return None
+    return getattr(sys.modules.get("_trainwire_ddp"), "flag", "")
 
 
 def uses_gpu() -> bool:

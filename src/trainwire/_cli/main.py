@@ -12,7 +12,21 @@ import sys
 from collections.abc import Sequence
 
 from trainwire import TrainingFailedError, __version__
-from trainwire._cli import attach, completion, doctor, execute, explain, logs, plan, prometheus, run, show, status, stop
+from trainwire._cli import (
+    attach,
+    completion,
+    doctor,
+    execute,
+    explain,
+    logs,
+    plan,
+    prometheus,
+    run,
+    show,
+    status,
+    stop,
+    why,
+)
 from trainwire._cli.common import notify
 from trainwire._config.flags import advice_in_flags
 from trainwire._debug import DEBUG_VARIABLE, start_debug_log_if_asked
@@ -32,7 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"trainwire {__version__}")
     _add_debug_option(parser)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (run, execute, plan, doctor, status, logs, show, prometheus, attach, stop, explain, completion):
+    for command in (run, execute, plan, doctor, status, why, logs, show, prometheus, attach, stop, explain, completion):
         own = commands.add_parser(command.NAME, help=command.HELP, description=command.__doc__, allow_abbrev=False)
         own.set_defaults(parser=own)
         _add_debug_option(own)

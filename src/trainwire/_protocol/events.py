@@ -58,6 +58,7 @@ class TimeUse(msgspec.Struct, frozen=True):
     cpus: str = "0"  # those that it may use, as a mask in hexadecimal
     machine: str = ""  # equal for hosts that share a kernel
     on_gpu: bool = False
+    ddp_setting: str | None = None  # a flag that has DDP send fewer bytes, or nothing; None without DDP
 
 
 class Heartbeat(_Record, frozen=True):

@@ -60,8 +60,8 @@ def in_full(history: History) -> dict[str, Any]:
         "checkpoints": [_fields(saved, "name", "time", "bytes", "metrics") for saved in run.checkpoints.values()],
         "best_checkpoint": run.best_checkpoint.name if run.best_checkpoint else None,
         "goodput": None if run.goodput_share is None else {"share": run.goodput_share, "exact": run.goodput.is_exact},
-        "stuck": _fields(run.stuck, "time", "cause", "ranks", "place", "certain", "text") if run.stuck else None,
-        "steps": _steps(run.steps) if run.steps else None,
+        "stuck": stuck_fields(run.stuck) if run.stuck else None,
+        "steps": steps_fields(run.steps) if run.steps else None,
         "hosts": [{"time": then, **_fields(usage, *_USAGE)} for then, usage in run.host_usage.values()],
         "warnings": [{"time": then, "text": text} for then, text in run.warnings],
         "earlier_runs": [_in_brief(other, history.folder) for other in list(history.runs)[:-1]],
@@ -84,9 +84,17 @@ def _rank(worker: Worker) -> dict[str, Any]:
     }
 
 
-def _steps(steps: events.Steps) -> dict[str, Any]:
+def stuck_fields(stuck: events.Stuck) -> dict[str, Any]:
+    return _fields(stuck, "time", "cause", "ranks", "place", "certain", "text")
+
+
+def steps_fields(steps: events.Steps) -> dict[str, Any]:
     ranks = [{"rank": one.rank, "host": one.host, **one.shares} for one in steps.ranks]
-    return {**_fields(steps, "time", "step_s", "cause", "text"), "split": steps.split.shares, "ranks": ranks}
+    return {
+        **_fields(steps, "time", "step_s", "one_host_speed", "cause", "text"),
+        "split": steps.split.shares,
+        "ranks": ranks,
+    }
 
 
 def _attempt(attempt: Attempt) -> dict[str, Any]:

@@ -181,6 +181,7 @@ class Steps(Event, frozen=True):
     ranks: tuple[RankSplit, ...] = ()
     text: str = ""
     cause: str = "fine"
+    one_host_speed: Amount | None = None
 
 
 class Stall(Event, frozen=True):

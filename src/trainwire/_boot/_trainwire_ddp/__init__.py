@@ -24,5 +24,6 @@ class Reduction:
     is_done: bool = False
 
 
+flag = ""  # of the setting in use that sends fewer bytes
 begun = 0
 recent: deque[Reduction] = deque(maxlen=64)

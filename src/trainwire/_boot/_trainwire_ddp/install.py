@@ -75,4 +75,5 @@ def _attach(
     plan = make_plan(model.process_group, key, parameters, settings)
     build_reducer(plan.bucket_bytes if plan else 0)
     if plan:
+        vars(sys.modules[__package__])["flag"] = plan.settings.flag
         pytorch.register_hook(model, Hook(model, parameters, plan.reduction, plan.settings))

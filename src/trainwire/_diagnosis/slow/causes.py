@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from trainwire._boot._trainwire_activity import CHECKPOINT, COMPUTE, DATA
+from trainwire._boot._trainwire_ddp.advice import suggest
 from trainwire._diagnosis.slow.cpus import pools_by_rank
 from trainwire._diagnosis.slow.split import Observed, Split
 from trainwire._net.explain.words import count, listing, ranks
@@ -64,7 +65,7 @@ class Causes:
         share, link = self._splits[0].network, self._link
         if link and _is_full(link, share):
             text = f"The link between {link.source} and {link.target} is full."
-            return Cause("link", share, text, "Larger batches, or gradient accumulation, send less for each sample.")
+            return Cause("link", share, text, self._sending_less(share))
         pool = max(self._pools, key=lambda pool: pool.workers - pool.cpus)
         if pool.workers > pool.cpus and pool.is_filled_by_job:
             text = f"The CPUs are oversubscribed: {pool.workers:.0f} workers share {count(pool.cpus, 'CPU')}."
@@ -72,6 +73,12 @@ class Causes:
         text = "The ranks spend much of each step in collectives, though no link is known to be full."
         fix = "Give each step more work, with larger batches, or make fewer collectives, such as those for logging."
         return Cause("network", share, text, fix, is_avoidable=len(set(self._hosts)) > 1)
+
+    def _sending_less(self, network_share: float) -> str:
+        in_use = self._uses[0].ddp_setting
+        if in_use is None or not (best := suggest(1 - network_share, network_share, in_use)):
+            return "Larger batches, or gradient accumulation, send less for each sample."
+        return f"{best.flag} would make it about {best.gain:.1f} times as fast, though with other arithmetic."
 
     def _threads(self) -> Cause | None:
         rank = max(range(len(self._pools)), key=lambda rank: self._pools[rank].threads - self._pools[rank].cpus)

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from trainwire._boot._trainwire_activity import CHECKPOINT, COMPUTE, DATA, WAIT
 from trainwire._net.timing import TimedLink
 from trainwire._protocol.events import TimeUse
@@ -41,7 +43,8 @@ class Observed:
 
 def total(uses: Sequence[TimeUse]) -> TimeUse:
     """Of one rank's."""
-    return TimeUse(
+    return replace(
+        uses[-1],
         seconds=sum(use.seconds for use in uses),
         steps=sum(use.steps for use in uses),
         awake=dict(_added(use.awake for use in uses)),
@@ -51,9 +54,6 @@ def total(uses: Sequence[TimeUse]) -> TimeUse:
         queued_s=sum(use.queued_s for use in uses),
         cpu_s=sum(use.cpu_s for use in uses),
         busy_threads=statistics.median_high(use.busy_threads for use in uses),
-        cpus=uses[-1].cpus,
-        machine=uses[-1].machine,
-        on_gpu=uses[-1].on_gpu,
     )
 
 

@@ -12,7 +12,7 @@ from trainwire._diagnosis.slow.split import Observed, Split, mean, split_by_rank
 from trainwire._net.explain.words import speed
 
 MUCH = 0.3  # of the time
-_MAX_LISTED = 64
+MAX_LISTED = 64
 _WITHIN_HOST_MBIT = 8000.0  # about what Gloo moves over loopback
 _ON_GPUS = "On GPUs the waits are inferred, from the other ranks and from the bytes that moved."
 _WORDS = {
@@ -63,7 +63,7 @@ class SlowVerdict:
         """For the log."""
         step_s, one_host = self.observed.step_s, self.one_host_speed
         by_waiting = sorted(range(len(self.splits)), key=lambda rank: self.splits[rank].peers)
-        half = _MAX_LISTED // 2
+        half = MAX_LISTED // 2
         listed = sorted({*by_waiting[:half], *by_waiting[-half:]})
         return {
             "step_s": step_s and round(step_s, 6),

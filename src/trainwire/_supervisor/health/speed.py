@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from trainwire._diagnosis.slow.split import Observed, total
-from trainwire._diagnosis.slow.verdict import MUCH, SlowVerdict, judge_speed
+from trainwire._diagnosis.slow.verdict import MAX_LISTED, MUCH, SlowVerdict, judge_speed
 from trainwire._net.timing import TimedLink
 from trainwire._protocol.events import Heartbeat, TimeUse, Usage
 
@@ -21,7 +21,7 @@ _STEADY_WINDOWS = 2
 _MIN_ADVANCES = 3
 _MIN_REPORTS = 5  # fewer are more likely epochs than steps
 _LOG_EVERY = 0.05  # of the time so far
-_LOG_AT_LEAST_S = 120.0
+_LONGEST_GAP_S_PER_RANK = 7.5  # keeps a month of entries under 50 MB
 _UNMERGED = 16
 
 
@@ -100,7 +100,8 @@ class SpeedWatch:
     def _log(self, verdict: SlowVerdict, now: float) -> None:
         self._note("steps", **verdict.fields())
         self._unlogged = None
-        self._log_at = now + min(_LOG_EVERY * (now - self._began_at), _LOG_AT_LEAST_S)
+        longest_s = _LONGEST_GAP_S_PER_RANK * min(max(len(self._hosts), 16), MAX_LISTED)
+        self._log_at = now + min(_LOG_EVERY * (now - self._began_at), longest_s)
 
     def _has_advanced(self, rank: int, heartbeat: Heartbeat, use: TimeUse) -> bool:
         before, self._collectives[rank] = self._collectives.get(rank), heartbeat.collectives

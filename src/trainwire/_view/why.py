@@ -9,9 +9,7 @@ from trainwire._diagnosis import stuck
 from trainwire._view.documents import steps_fields, stuck_fields
 from trainwire._view.state import RunState
 
-_NOT_YET = (
-    "There is no verdict yet. One on speed needs about 10 seconds of steps, and one on a stall 30 seconds without."
-)
+_NOT_YET = "There is no verdict yet. One on speed needs about 10 seconds of steps."
 _NEVER = "There is no verdict: the run was not stuck when it ended, and too few steps were seen to judge its speed."
 
 

@@ -57,10 +57,10 @@ def run_job(
         ):
             context, supervisor = opened
             if context.inputs.validation:
-                with contextlib.closing(Validator(context, context.inputs.validation)) as validator:
+                with contextlib.closing(Validator(context, context.inputs.validation, signals)) as validator:
                     supervisor.run_until()
                     supervisor.close()  # a validation may need what the workers have held
-                    validator.finish(signals)
+                    validator.finish()
             else:
                 supervisor.run_until()
             return _result(context, signals)

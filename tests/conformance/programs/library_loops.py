@@ -65,7 +65,8 @@ def with_deepspeed():
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would take a minute to compile
     model, optimizer = model_and_optimizer()
-    config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": 2, "reduce_bucket_size": 1000}}
+    zero = {"stage": 2, "reduce_bucket_size": 1000}
+    config = {"train_micro_batch_size_per_gpu": 4, "gradient_clipping": 0, "zero_optimization": zero}
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
 
     def learn(loss):

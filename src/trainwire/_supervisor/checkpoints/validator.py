@@ -45,9 +45,10 @@ class _OverdueError(Exception):
 
 
 class Validator:
-    def __init__(self, context: RunContext, config: ValidationConfig) -> None:
+    def __init__(self, context: RunContext, config: ValidationConfig, signals: SignalCatcher) -> None:
         self._context = context
         self._config = config
+        self._signals = signals
         self._checkpoints = context.run.checkpoints
         self._is_on_ray = context.engine == "ray"
         self._deadline = math.inf
@@ -56,25 +57,29 @@ class Validator:
         if config.ray_remote_kwargs and not self._is_on_ray:
             context.recorder.notify("warning: ray_remote_kwargs needs the Ray engine, so this machine validates")
         self._serving = in_background(self._serve)
+        self._serving.add_done_callback(lambda _: signals.inbox.put(self._raise_storage_error))  # in the loop
 
-    def finish(self, signals: SignalCatcher) -> None:
+    def finish(self) -> None:
         """Waits for the checkpoints that are left, or for a signal."""
         self._is_last_round.set()
         for tick in itertools.count(1):
             if futures.wait([self._serving], _POLL_S).done:
                 break
-            if signals.caught:
+            if self._signals.caught:
                 raise KeyboardInterrupt
             if tick % round(_MENTION_EVERY_S / _POLL_S) == round(1 / _POLL_S):
                 self._context.recorder.notify(f"waiting for {count(len(self._pending()), 'validation')}")
-        if error := self._serving.exception():
-            raise ControllerError(f"Cannot record a validation in {self._context.run.place}: {error}", error)
+        self._raise_storage_error()
 
     def close(self) -> None:
         """What is unfinished stays pending."""
         self._is_cancelled = True
         self._is_last_round.set()
         futures.wait([self._serving], _CLOSE_S)
+
+    def _raise_storage_error(self) -> None:
+        if error := self._serving.exception():
+            raise ControllerError(f"Cannot record a validation in {self._context.run.place}: {error}", error)
 
     def _pending(self) -> list[Entry]:
         return [entry for entry in self._checkpoints.entries if entry.validation]
@@ -92,7 +97,8 @@ class Validator:
         try:
             task = decode_task(entry.validation, self._config.task_config)
             self._deadline = time.monotonic() + (task.timeout_s or math.inf)
-            checkpoint = checkpoint_at(self._checkpoints.store.place_of(entry))
+            with self._checkpoints.committing:  # a commit lists its checkpoint before it moves the files in
+                checkpoint = checkpoint_at(self._checkpoints.store.place_of(entry))
             call = ValidationCall(self._config.fn, checkpoint, task.fn_kwargs or {})
             is_task = self._is_on_ray and self._config.ray_remote_kwargs
             metrics = self._run_on_ray(call, entry) if is_task else self._run_here(call)

@@ -73,10 +73,11 @@ def with_xgboost():
         xgboost.train(XGBOOST, rows, ROUNDS - done, **options)
         return {"resumed_at": done, "peers": peers()}
 
-    result, (x, y, test, _) = fit(XGBoostTrainer, loop), load()
-    alone = xgboost.train(XGBOOST, xgboost.DMatrix(x, y), ROUNDS)
-    models = RayTrainReportCallback.get_model(result.checkpoint), alone
-    return result, models[0].num_boosted_rounds(), [model.predict(xgboost.DMatrix(test)) for model in models]
+    if (result := fit(XGBoostTrainer, loop)).checkpoint:  # on joined hosts, only the first has it
+        x, y, test, _ = load()
+        alone = xgboost.train(XGBOOST, xgboost.DMatrix(x, y), ROUNDS)
+        models = RayTrainReportCallback.get_model(result.checkpoint), alone
+        show(result, models[0].num_boosted_rounds(), [model.predict(xgboost.DMatrix(test)) for model in models])
 
 
 def with_lightgbm():
@@ -98,10 +99,11 @@ def with_lightgbm():
         lightgbm.train(params, rows, ROUNDS - done, [rows], ["train"], init_model=model, callbacks=callbacks)
         return {"resumed_at": done, "peers": seen}
 
-    result, (x, y, test, _) = fit(LightGBMTrainer, loop), load()
-    alone = lightgbm.train(LIGHTGBM, lightgbm.Dataset(x, y), ROUNDS)
-    models = RayTrainReportCallback.get_model(result.checkpoint), alone
-    return result, models[0].current_iteration(), [model.predict(test, num_threads=1) for model in models]
+    if (result := fit(LightGBMTrainer, loop)).checkpoint:
+        x, y, test, _ = load()
+        alone = lightgbm.train(LIGHTGBM, lightgbm.Dataset(x, y), ROUNDS)
+        models = RayTrainReportCallback.get_model(result.checkpoint), alone
+        show(result, models[0].current_iteration(), [model.predict(test, num_threads=1) for model in models])
 
 
 def fit(trainer, loop):
@@ -112,11 +114,14 @@ def fit(trainer, loop):
     ).fit()
 
 
-for library in sys.argv[1:]:
-    result, rounds, predictions = {"xgboost": with_xgboost, "lightgbm": with_lightgbm}[library]()
+def show(result, rounds, predictions):
     labels = load()[3]
     scores = {
         "accuracy": [accuracy_score(labels, one.argmax(axis=1)) for one in predictions],
         "loss": [log_loss(labels, one) for one in predictions],
     }
-    print(json.dumps({"rounds": rounds, "metrics": result.metrics, **(result.return_value or {}), **scores}))
+    print(json.dumps({"rounds": rounds, "metrics": result.metrics, **result.return_value, **scores}))
+
+
+for library in sys.argv[1:]:
+    {"xgboost": with_xgboost, "lightgbm": with_lightgbm}[library]()

@@ -129,3 +129,13 @@ def test_rdma_devices_are_listed_and_a_dead_one_is_flagged(tmp_path):
     assert "node1   mlx5_0:1   DOWN" in text
     assert "no RDMA port is active on node1" in text
     assert "NCCL_IB_HCA" not in text
+
+
+def test_lightgbm_gets_ipv4_though_ipv6_is_faster_and_is_told_where_there_is_none():
+    def mbit(source, target, to):
+        return 5000 if to.family == 6 else 100
+
+    both = on_networks(2, LAN | {"data0": "fd01:"})
+    chosen = [judge(measured(both, mbit=mbit, backend=backend)).choice.ips_of(0) for backend in ("tcp", "tcp4")]
+    assert chosen == [("fd01::1",), ("10.1.0.1",)]
+    assert "only IPv4" in only_finding(measured(on_networks(2, {"data0": "fd01:"}), backend="tcp4")).cause

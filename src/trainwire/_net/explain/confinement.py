@@ -70,11 +70,16 @@ def unusable_setting(report: Report, need: Need, problem: Finding) -> Finding:
 
 
 def no_address(report: Report, bare: list[int]) -> Finding:
+    cause = "Loopback and fe80:: addresses cannot carry a job between hosts, and no other interface is up."
+    fix = "Bring up an interface there, with an address that the other hosts can reach."
+    if report.backend == "tcp4":
+        cause = "LightGBM speaks only IPv4, and there is no such address but loopback."
+        fix = "Give an interface there an IPv4 address that the other hosts can reach."
     return Finding(
         code=codes.NO_ADDRESS,
         headline=f"there is no usable address on {Names(report.hosts).of(bare)}",
-        cause="Loopback and fe80:: addresses cannot carry a job between hosts, and no other interface is up.",
-        fixes=(Fix("Bring up an interface there, with an address that the other hosts can reach."),),
+        cause=cause,
+        fixes=(Fix(fix),),
         hosts=tuple(bare),
         tried=_inventories(report, bare),
     )

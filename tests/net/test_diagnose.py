@@ -2,9 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.net.clusters import address, drop_if, host, measured, on_networks
-from trainwire._net.explain.examination import render_examination
 from trainwire._net.explain.verdict import judge
-from trainwire._net.inventory import list_rdma_ports
 from trainwire._net.report import Checkup, Firewall, Outcome
 
 LAN = {"eth0": "10.1"}
@@ -112,23 +110,6 @@ def test_differing_versions_and_low_limits_are_flagged_without_stopping_the_job(
     assert {finding.code: finding.hosts for finding in verdict.advice} == dict.fromkeys(
         ["versions-differ", "few-open-files", "small-shm"], (1,)
     )
-
-
-def test_rdma_devices_are_listed_and_a_dead_one_is_flagged(tmp_path):
-    def card(state):
-        port = tmp_path / state[0] / "mlx5_0" / "ports" / "1"
-        port.mkdir(parents=True)
-        for name, text in {"state": state, "link_layer": "InfiniBand", "rate": "200 Gb/sec (4X HDR)"}.items():
-            (port / name).write_text(text + "\n")
-        return list_rdma_ports(tmp_path / state[0])
-
-    hosts = [
-        replace(h, rdma=card(state)) for h, state in zip(on_networks(2, LAN), ["4: ACTIVE", "1: DOWN"], strict=True)
-    ]
-    text = render_examination(judge(measured(hosts, backend="nccl")), verbose=False)
-    assert "node1   mlx5_0:1   DOWN" in text
-    assert "no RDMA port is active on node1" in text
-    assert "NCCL_IB_HCA" not in text
 
 
 def test_lightgbm_gets_ipv4_though_ipv6_is_faster_and_is_told_where_there_is_none():

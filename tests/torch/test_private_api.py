@@ -14,9 +14,12 @@ PINNED = """
 
     warnings.simplefilter("error")
     os.environ.update(GLOO_SOCKET_IFNAME="ens1", TRAINWIRE_GLOO_PIN="ens1=10.77.0.1")
+    os.environ["TRAINWIRE_FABRIC"] = "1"
     pin_frameworks()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     dist.new_group(backend="gloo")
+    import threading
+    assert [thread.name for thread in threading.enumerate()].count("trainwire-nccl-log") == 1
     print([c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"])
     reducer = dist.Reducer([torch.zeros(1, requires_grad=True)], [[0]], [4], dist.new_group())
     assert weakref.getweakrefs(reducer), "nothing keeps its group from being freed under the GIL"

@@ -29,6 +29,11 @@ def pin_frameworks() -> None:
             when_imported(name, functools.partial(_pin, file=file))
     if os.environ.keys() & {"TRAINWIRE_FAST_DDP", "TRAINWIRE_COMPRESS", "TRAINWIRE_SYNC_EVERY"}:
         when_imported("torch.nn.parallel.distributed", lambda module: ddp_installer().install(module))
+    if "TRAINWIRE_FABRIC" in os.environ:
+        from ._trainwire_nccl import watch_network
+        from ._trainwire_torch import before_first_group
+
+        when_imported("torch.distributed", functools.partial(before_first_group, then=watch_network))
 
 
 def when_imported(name: str, then: Callable[[Any], None]) -> None:

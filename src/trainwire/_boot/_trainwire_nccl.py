@@ -8,21 +8,28 @@ import os
 import re
 import socket
 import stat
+import sys
 import tempfile
+import threading
+import time
 from collections.abc import Mapping
 from typing import IO
+
+# Set where NCCL should find something faster than TCP sockets.
+FABRIC_VARIABLE = "TRAINWIRE_FABRIC"
 
 _CONF_LINE = re.compile(r"\s*(?:export\s+)?(NCCL_\w+)\s*=([^#]*)")
 _CONF_LIMIT = 1 << 20
 _READ_LIMIT = 1 << 20
-_NETWORK = re.compile(r"NCCL INFO Using network (.+)")
+_POLL_S = 0.5
+_NETWORK = re.compile(r"NCCL INFO Using network (.+)\n")
 # Why NCCL passed over a faster network, the most telling first.
 _REASONS = (
     r"NCCL WARN (NET/.+)",
     r"NCCL INFO (Failed to open libibverbs.*)",
     r"NCCL INFO (NET/IB ?: No device found.*)",
 )
-# Only the log of a group's start, which is a few dozen lines.
+# Only the lines of a group's start, so that a step writes none.
 _OUR_SETTINGS = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT"}
 
 
@@ -74,8 +81,8 @@ class Log:
         return next((match[1].strip() for match in found if match), "")
 
 
-def network_in(text: str) -> str:
-    match = _NETWORK.search(text)
+def network_in(lines: str) -> str:
+    match = _NETWORK.search(lines)
     return match[1].strip() if match else ""
 
 
@@ -97,8 +104,41 @@ def open_log(environ: Mapping[str, str]) -> Log | None:
     return None
 
 
-def withdraw_settings(environ: Mapping[str, str]) -> None:
-    """NCCL has read them, and the programs that this process starts must not inherit them."""
-    for name in (*_OUR_SETTINGS, "NCCL_DEBUG_FILE"):
-        if name not in environ:
-            os.unsetenv(name)
+def watch_network() -> None:
+    """Warns if NCCL falls back to sockets. One process on each host does so, as it makes its first group."""
+    if os.environ.get("LOCAL_RANK", "0") == "0" and (log := open_log(os.environ)):
+        threading.Thread(target=_watch, args=(log,), name="trainwire-nccl-log", daemon=True).start()
+
+
+def sockets_warning(host: str, settings: Mapping[str, str], reason: str = "") -> str:
+    """Empty if the user has asked for sockets."""
+    if settings.get("NCCL_NET", "").lower() == "socket" or settings.get("NCCL_IB_DISABLE", "") not in ("", "0"):
+        return ""
+    said = f' It says "{reason}".' if reason else ""
+    return (
+        f"warning: NCCL uses TCP sockets on {host}, which has a faster network.{said} "
+        "`trainwire doctor` looks for the cause. (nccl-on-sockets)"
+    )
+
+
+def _watch(log: Log) -> None:
+    while not log.read().network and not _is_wanted_on_terminal(log):
+        time.sleep(_POLL_S)
+    if log.network == "Socket" and (text := sockets_warning(socket.gethostname(), os.environ, log.reason)):
+        print(f"trainwire: {text}", file=sys.stderr, flush=True)
+    if not log.own_file:
+        return
+    while "Init COMPLETE" not in log.read().text and not _is_wanted_on_terminal(log):
+        time.sleep(_POLL_S)
+    if _is_wanted_on_terminal(log):
+        os.unsetenv("NCCL_DEBUG_FILE")
+        while True:
+            os.write(1, log.own_file.read())
+            time.sleep(_POLL_S)
+    for name in {*_OUR_SETTINGS, "NCCL_DEBUG_FILE"} - os.environ.keys():
+        os.unsetenv(name)  # NCCL has read them, and the programs that this process starts must not
+
+
+def _is_wanted_on_terminal(log: Log) -> bool:
+    """The script has set NCCL_DEBUG after it made its group, and NCCL may have taken our file by then."""
+    return bool(log.own_file) and "NCCL_DEBUG" in os.environ and "NCCL_DEBUG_FILE" not in os.environ

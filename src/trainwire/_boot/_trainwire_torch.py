@@ -15,7 +15,7 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -81,6 +81,21 @@ def _pin_gloo(dist: Any) -> None:
 
     pinned = Pinning("ProcessGroupGloo", (real,), {"__module__": real.__module__})
     dist.ProcessGroupGloo = dist.distributed_c10d.ProcessGroupGloo = pinned
+
+
+def before_first_group(dist: Any, then: Callable[[], None]) -> None:
+    """By then a script has set its own variables, and NCCL has yet to read them."""
+    c10d = getattr(dist, "distributed_c10d", None)
+    if (real := getattr(c10d, "_new_process_group_helper", None)) and not hasattr(dist, "_trainwire_awaits_group"):
+        dist._trainwire_awaits_group = True
+        once = functools.lru_cache(maxsize=1)(then)
+
+        @functools.wraps(real)
+        def make_group(*args: Any, **kwargs: Any) -> Any:
+            once()
+            return real(*args, **kwargs)
+
+        dist.distributed_c10d._new_process_group_helper = make_group
 
 
 def _pinned_ips() -> list[str]:

@@ -92,16 +92,33 @@ def shares_stack(one: Host, other: Host) -> bool:
 
 def is_exposed(host: Host, address: Address) -> bool:
     """Whether the address is public, and the user has not asked for it."""
+    return address.is_public and not _is_asked_for(host, address)
+
+
+def need_as_configured(hosts: Sequence[Host], need: Need) -> Need | None:
+    """On a fabric, NCCL's interface carries only its start. There, a setting that works is better left as it is."""
+    if not all((host.has_fabric or host.settings.names_plugin) and host.settings.nccl_ifname for host in hosts):
+        return None
+    allowed = []
+    for host, permitted in zip(hosts, need.allowed, strict=True):
+        # NCCL takes the first in the kernel's order, which has IPv4 ahead of IPv6.
+        named = sorted((one for one in host.addresses if nccl_allows(host.settings, one)), key=lambda one: one.family)
+        allowed.append(tuple(address for address in named[:1] if address in permitted))
+    return Need(need.backend, tuple(allowed))
+
+
+def _is_asked_for(host: Host, address: Address) -> bool:
     settings = host.settings
-    asked = (
+    return (
         matches_rules(address, settings.use)
         or address.interface in gloo_interfaces(settings)
         or (lists_nccl_interfaces(settings) and nccl_allows(settings, address))
     )
-    return not asked and address.is_public
 
 
 def _ours_permit(host: Host, address: Address) -> bool:
+    if address.interface in host.settings.fabric_interfaces and not _is_asked_for(host, address):
+        return False
     # `use` and `avoid` govern traffic between hosts, which loopback never carries.
     use, avoid = host.settings.use, host.settings.avoid
     return address.is_loopback or ((not use or matches_rules(address, use)) and not matches_rules(address, avoid))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from trainwire._net.candidates import Need, needs_of
+from trainwire._net.candidates import Need, need_as_configured, needs_of
 from trainwire._net.one_way import choose_one_way
 from trainwire._net.parallel import further_networks
 from trainwire._net.reach import CEILING_MBIT, Option, Reach
@@ -33,6 +33,7 @@ class Mesh:
     further: tuple[tuple[Option, ...], ...] = ()  # picks on other networks, which are used beside these
     takes_all: frozenset[int] = frozenset()  # as in `Need`
     is_public_for_speed: bool = False  # a mesh with fewer public addresses works too, but is slower
+    is_as_configured: bool = False  # the user's own setting leads NCCL to these picks
 
     @property
     def networks(self) -> tuple[tuple[Option, ...], ...]:
@@ -82,7 +83,11 @@ def choose(report: Report) -> Choice | None:
     if report.tunnels:
         return _through(report.tunnels, report.backend)
     reach = Reach(report)
-    meshes = [choose_mesh(reach, need) for need in needs_of(report.hosts, report.backend)]
+    needs = needs_of(report.hosts, report.backend)
+    meshes = [choose_mesh(reach, need) for need in needs]
+    configured = need_as_configured(report.hosts, needs[-1]) if report.backend == "nccl" else None
+    if configured and (mesh := choose_mesh(reach, configured)):
+        meshes[-1] = replace(mesh, is_as_configured=True)
     found = tuple(mesh for mesh in meshes if mesh)
     return Choice(found) if len(found) == len(meshes) else None
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from trainwire._net.report import Address, Host, RdmaPort, Settings
+from trainwire._net.report import Address, Host, Settings
 from trainwire._ports import LIBRARY
 
 _IANA_PORT_RANGE = (49152, 65535)
@@ -22,7 +22,6 @@ def describe_host(settings: Settings) -> Host:
         network_stack=_network_stack(),
         settings=settings,
         port_range=settings.ports or _port_range(),
-        rdma=list_rdma_ports(Path("/sys/class/infiniband")),
         has_gpu=Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"),
         lacks_library=bool(settings.ports) and not LIBRARY.exists(),
     )
@@ -49,19 +48,6 @@ def list_addresses() -> tuple[Address, ...]:
             link = stats[interface]
             found.append(Address(str(ip), mask.bit_count(), interface, link.mtu, max(link.speed, 0), secondary))
     return tuple(found)
-
-
-def list_rdma_ports(root: Path) -> tuple[RdmaPort, ...]:
-    return tuple(
-        RdmaPort(
-            device=port.parent.parent.name,
-            port=port.name,
-            state=read_kernel_file(port / "state").rpartition(" ")[2],
-            link_layer=read_kernel_file(port / "link_layer"),
-            rate=read_kernel_file(port / "rate"),
-        )
-        for port in sorted(root.glob("*/ports/*"))
-    )
 
 
 def read_kernel_file(path: str | Path) -> str:

@@ -32,6 +32,7 @@ class Pin(Record, frozen=True):
     variables: dict[str, str]
     confinement: Confinement | None = None
     tunnelled: tuple[str, ...] = ()  # the peers' addresses, if they are reached through tunnels
+    expects_fabric: bool = False  # NCCL should take something faster than TCP sockets
 
     def __post_init__(self) -> None:
         # It may come from a rendezvous that has no secret, and it goes into a command's environment.

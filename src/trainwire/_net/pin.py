@@ -34,9 +34,14 @@ def pin_for(report: Report, choice: Choice, host: int) -> Pin:
     # Gloo's variable serves child processes, and a PyTorch whose private API has moved.
     variables = {"GLOO_SOCKET_IFNAME": ",".join(address.interface for address in gloo)}
     for mesh in choice.meshes:
-        if mesh.backend == "nccl":
+        if mesh.is_as_configured:  # repeated, since the setting may have come from the driver
+            settings = report.hosts[host].settings
+            given = {"NCCL_SOCKET_IFNAME": settings.nccl_ifname, "NCCL_SOCKET_FAMILY": settings.nccl_family}
+            variables |= {name: value for name, value in given.items() if value}
+        elif mesh.backend == "nccl":
             variables |= _nccl_variables(mesh, host)
-    return Pin(tuple(address.ip for address in gloo), variables, confinement)
+    expects_fabric = report.backend == "nccl" and len(report.hosts) > 1 and report.hosts[host].has_fabric
+    return Pin(tuple(address.ip for address in gloo), variables, confinement, expects_fabric=expects_fabric)
 
 
 def unmeasured_pin(host: Host, backend: Backend | None, to_rendezvous: str, to_outside: str) -> Pin | None:

@@ -79,6 +79,8 @@ class Settings(Record, frozen=True):
     nccl_file: str = ""  # the nccl.conf that gave either NCCL value
     ports: PortRange | None = None
     outside: tuple[str, ...] = ()  # addresses that may lead to this host through NAT
+    fabric_interfaces: tuple[str, ...] = ()  # those that a plug-in of NCCL's keeps for the GPUs' own traffic
+    names_plugin: bool = False
 
 
 NO_SETTINGS = Settings()
@@ -90,6 +92,15 @@ class RdmaPort(Record, frozen=True):
     state: str
     link_layer: str
     rate: str
+    physical_state: str = ""
+    ip: str = ""  # for RoCE
+    interface: str = ""
+    lacks_device_file: bool = False
+    is_ruled_out: bool = False  # by the user's settings for NCCL
+
+    @property
+    def name(self) -> str:
+        return f"{self.device}:{self.port}"
 
 
 class Host(Record, frozen=True):
@@ -105,6 +116,17 @@ class Host(Record, frozen=True):
     known_ports: tuple[int, ...] = ()  # ports that the launcher uses, so likely open
     job_ports: tuple[int, ...] = ()  # where the job will listen, if it does not take random ports
     lacks_library: bool = False  # it has a range of ports, but not the library that applies one
+    locked_bytes: int | None = None  # the limit on locked memory, where there is one and the host has RDMA
+
+    @property
+    def usable_rdma(self) -> list[RdmaPort]:
+        return [p for p in self.rdma if p.state == "ACTIVE" and not (p.is_ruled_out or p.lacks_device_file)]
+
+    @property
+    def has_fabric(self) -> bool:
+        """Whether NCCL should find something faster than TCP sockets here."""
+        has_rdma = any(port.state == "ACTIVE" and not port.is_ruled_out for port in self.rdma)
+        return has_rdma or bool(self.settings.fabric_interfaces)
 
     def address(self, ip: str) -> Address | None:
         return next((address for address in self.addresses if address.ip == ip), None)
@@ -166,14 +188,26 @@ class Firewall(Record, frozen=True):
     chains: tuple[Chain, ...] | None = None  # None: this user may not list them
 
 
+class NcclAnswer(Record, frozen=True):
+    """Where the installed library listens, under the variables that a worker would get."""
+
+    version: str = ""
+    ip: str = ""
+    port: int = 0
+    error: str = ""
+
+
 class Checkup(Record, frozen=True):
-    """What only the doctor asks of a host."""
+    """What only the doctor and the check ask of a host."""
 
     versions: dict[str, str]
     open_files: int
     shm_bytes: int | None
     proxy_variables: tuple[str, ...]  # names only: a value may hold a password
     resolved: dict[str, tuple[str, ...] | None]  # None: the look-up did not return
+    nccl: NcclAnswer | None = None
+    missing_libraries: tuple[str, ...] = ()  # that NCCL needs on this host's fabric
+    gateway_interfaces: tuple[str, ...] | None = None  # those with a route through a router; None: not known
 
 
 class Fix(Record, frozen=True):

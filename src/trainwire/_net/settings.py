@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from trainwire._boot._trainwire_nccl import conf_files, read_conf
+from trainwire._boot._trainwire_nccl import conf_files, read_conf, users_settings
 from trainwire._net.report import NO_SETTINGS, Address, PortRange, Settings, parse_ip
 
 USE_VARIABLE = "TRAINWIRE_NET_USE"
@@ -21,6 +21,11 @@ NCCL_FAMILIES = {4: "AF_INET", 6: "AF_INET6"}
 
 _OUR_VARIABLES = (USE_VARIABLE, AVOID_VARIABLE, PORTS_VARIABLE, OUTSIDE_VARIABLE)
 _VARIABLES = (*_OUR_VARIABLES, "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY")
+# For Google's GPUDirect-TCPX and TCPXO: the interfaces that carry the GPUs' data, and the one for control.
+_FABRIC_VARIABLES = {
+    "NCCL_GPUDIRECTTCPX_SOCKET_IFNAME": "NCCL_GPUDIRECTTCPX_CTRL_DEV",
+    "NCCL_FASTRAK_IFNAME": "NCCL_FASTRAK_CTRL_DEV",
+}
 
 
 def split_list(text: str) -> tuple[str, ...]:
@@ -96,12 +101,21 @@ def read_settings(environ: Mapping[str, str], given: Settings = NO_SETTINGS) -> 
         for name, value in read_conf(path).items():
             if nccl.get(name) == "":
                 nccl[name], nccl_file = value, path
+    every = users_settings(environ)
+    fabric = [
+        name
+        for data, control in _FABRIC_VARIABLES.items()
+        for name in split_list(every.get(data, ""))
+        if name != every.get(control)
+    ]
     return replace(
         own_settings(environ, given),
         gloo_ifname=environ.get("GLOO_SOCKET_IFNAME", "").strip(),
         nccl_ifname=nccl["NCCL_SOCKET_IFNAME"].strip(),
         nccl_family=nccl["NCCL_SOCKET_FAMILY"].strip(),
         nccl_file=nccl_file,
+        fabric_interfaces=tuple(fabric),
+        names_plugin=every.get("NCCL_NET_PLUGIN", "").lower() not in ("", "none"),
     )
 
 
@@ -124,14 +138,17 @@ def lists_nccl_interfaces(settings: Settings) -> bool:
 
 
 def nccl_allows(settings: Settings, address: Address) -> bool:
-    """NCCL's syntax: a list of prefixes; a leading ^ excludes, and a leading = makes names exact."""
     if settings.nccl_family in NCCL_FAMILIES.values() and settings.nccl_family != NCCL_FAMILIES[address.family]:
         return False
-    text = settings.nccl_ifname
-    excluding = text.startswith("^")
+    return nccl_list_admits(settings.nccl_ifname, address.interface)
+
+
+def nccl_list_admits(text: str, name: str, port: str = "") -> bool:
+    """NCCL's syntax: prefixes, each perhaps with `:PORT`; a leading ^ excludes, and a leading = makes names exact."""
     exact = text.removeprefix("^").startswith("=")
-    names = [name.partition(":")[0] for name in split_list(text.removeprefix("^").removeprefix("="))]
-    if not names:
-        return True
-    listed = any(address.interface == name if exact else address.interface.startswith(name) for name in names)
-    return listed != excluding
+    entries = [[*entry.split(":"), ""] for entry in split_list(text.removeprefix("^").removeprefix("="))]
+    listed = any(
+        (name == wanted if exact else name.startswith(wanted)) and (not port or wanted_port in ("", port))
+        for wanted, wanted_port, *_ in entries
+    )
+    return not entries or listed != text.startswith("^")

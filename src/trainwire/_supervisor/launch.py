@@ -33,6 +33,7 @@ from trainwire._supervisor.check import check_hosts
 from trainwire._supervisor.checkpoints.transfer import FileTransfer
 from trainwire._supervisor.context import RunContext
 from trainwire._supervisor.datasets import Shards
+from trainwire._supervisor.health.nccl_log import PrintedNcclLog
 from trainwire._supervisor.lifecycle.messages import Checked, Measured, Reached
 from trainwire._supervisor.tunnels import consider_tunnels
 from trainwire._worker.specs import HostSpec, WorkerSpec
@@ -45,6 +46,7 @@ class Launch:
         self.staging = context.run.staging / f"attempt{attempt}"
         self.verdict: Verdict | None = None
         self.slowest_link: TimedLink | None = None
+        self.nccl_log = PrintedNcclLog(context.recorder.notify)
         self._may_send_directly = False
         self._carries_files = True
         self._is_over_ssh = False
@@ -110,6 +112,7 @@ class Launch:
         pins = [
             pin_for(verdict.report, verdict.choice, h) if verdict and verdict.choice else Pin((), {}) for h in hosts
         ]
+        self.nccl_log.hosts_with_fabric = {self._agents.names[host] for host in hosts if pins[host].expects_fabric}
         if len(pins) > 1 and self._may_send_directly:
             self._transfer.addresses = {host: (pin.ips[0], pin.ports) for host, pin in enumerate(pins) if pin.ips}
         on_host: dict[int, list[bytes]] = {host: [] for host in hosts}

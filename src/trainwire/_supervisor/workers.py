@@ -100,6 +100,8 @@ class Workers:
             return
         self.hangs.hear(rank, event)
         match event:
+            case events.Output():
+                self.launch.nccl_log.hear(host, event.text)
             case events.Heartbeat():
                 self.speed.hear_heartbeat(rank, event, self.hangs.now)
             case events.Asked(number, events.Share() as share):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import glob
 import importlib
 import os
 import sys
@@ -27,10 +29,15 @@ def import_for_workers(modules: Sequence[str], reseed: Callable[[], object] = la
                 sys.modules["numpy.random"].seed()
 
     os.register_at_fork(after_in_child=reseed_worker)
-    return not _cuda_has_started()
+    return not gpus_have_started()
 
 
-def _cuda_has_started() -> bool:
+def gpus_have_started() -> bool:
+    """Whether a GPU's driver has been started in this process. A fork of it could then use no GPU."""
+    for file in glob.glob("/proc/self/fd/*"):
+        with contextlib.suppress(OSError):
+            if os.readlink(file) == "/dev/kfd":  # ROCm's
+                return True
     try:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
     except OSError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from trainwire._boot import _trainwire_hooks, _trainwire_torch
+from trainwire._boot import _trainwire_hooks, _trainwire_nccl, _trainwire_torch
 from trainwire._net.pin import Pin
 from trainwire._ports import preload_variables, rules_variable, tunnel_variable
 
@@ -20,6 +20,8 @@ def inherited_variables(pin: Pin, tf_config: str, doubt: str = "") -> dict[str, 
         variables |= preload_variables(os.environ)
     if pin.tunnelled:
         variables |= tunnel_variable(pin.ips[0], pin.tunnelled) | preload_variables(os.environ)
+    if pin.expects_fabric:
+        variables[_trainwire_nccl.FABRIC_VARIABLE] = "1"
     if doubt:
         variables[_trainwire_torch.DOUBT_VARIABLE] = doubt
     if interfaces := pin.variables.get("GLOO_SOCKET_IFNAME"):

@@ -50,7 +50,7 @@ class _Host:
                 os.dup2(null.fileno(), 1)
                 os.dup2(null.fileno(), 2)
         self._processes: Any = multiprocessing.get_context("fork" if preload_without_dynamo() else "spawn")
-        os.environ.update(inherited_variables(start.pin, ""))
+        os.environ.update(inherited_variables(replace(start.pin, expects_fabric=False), ""))  # it reads the log itself
         self._start = start
         self._gpus: list[int | None] = [*start.gpus]
         if not self._gpus and start.backend == "nccl":

@@ -23,7 +23,7 @@ from trainwire._storage.checkpoint import ReportedCheckpointStatus
 
 NEEDS_SECRET = "needs TRAINWIRE_SECRET on every host"
 Port = Annotated[int, Meta(ge=0, le=0xFFFF)]
-_INTERFACES = re.compile(r"[\w.,:=@+-]*")
+_INTERFACES = re.compile(r"[\w.,:=@+^ -]*")
 
 
 class PlainHost(Struct, frozen=True, forbid_unknown_fields=True):

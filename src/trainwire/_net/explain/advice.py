@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from trainwire._net.choose import Choice
 from trainwire._net.explain import codes
 from trainwire._net.explain.collectives import check_findings
+from trainwire._net.explain.fabric import fabric_findings
 from trainwire._net.explain.public import public_address_findings
 from trainwire._net.explain.words import Names
 from trainwire._net.report import Finding, Fix, Report
@@ -24,7 +25,7 @@ def advise(report: Report, choice: Choice | None) -> list[Finding]:
         *check_findings(report),
         *_nccl_failure(report),
         *(public_address_findings(report, choice) if choice else ()),
-        *_rdma_down(report, names),
+        *fabric_findings(report, choice),
         *_versions(report, names),
         *_limits(report, names),
     ]
@@ -37,19 +38,6 @@ def _nccl_failure(report: Report) -> Iterator[Finding]:
             headline=f"Gloo can train here, but NCCL cannot: {failure.headline}",
             cause=f"{failure.cause} The job may use Gloo, so it goes ahead, and NCCL's settings stay as they are.",
             fixes=(*failure.fixes, Fix("To say which the job uses, pass --backend gloo or --backend nccl.")),
-        )
-
-
-def _rdma_down(report: Report, names: Names) -> Iterator[Finding]:
-    active = {index: any(port.state == "ACTIVE" for port in host.rdma) for index, host in enumerate(report.hosts)}
-    down = tuple(index for index, is_active in active.items() if not is_active)
-    if report.backend == "nccl" and len(active) > 1 and down and any(active.values()):
-        yield Finding(
-            codes.RDMA_DOWN,
-            f"no RDMA port is active on {names.of(down)}, unlike on the other hosts",
-            "NCCL needs the same transport on every host.",
-            (Fix("Bring the port up (see ibstat), or set NCCL_IB_DISABLE=1 on all hosts to use TCP."),),
-            down,
         )
 
 

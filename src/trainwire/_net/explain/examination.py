@@ -12,7 +12,7 @@ from trainwire._net.explain.unconfigured import predict
 from trainwire._net.explain.verdict import Verdict
 from trainwire._net.explain.words import Names, count, printable, speed
 from trainwire._net.pin import exports_for
-from trainwire._net.report import Link, Report
+from trainwire._net.report import Link, RdmaPort, Report, endpoint
 
 _MAX_HOSTS = 8
 
@@ -40,6 +40,8 @@ def render_examination(verdict: Verdict, verbose: bool) -> str:
     # No variable can give a range, or a tunnel.
     if choice and not report.tunnels and not any(host.settings.ports for host in report.hosts):
         blocks.append(_exports(report, choice, shown))
+    if any(checkup.nccl for checkup in report.checkups):
+        blocks.append(_nccl_answers(report, shown))
     if any(host.rdma for host in report.hosts):
         blocks.append(_rdma(report, shown))
     if report.hosts and (verbose or len(report.hosts) == 1):
@@ -87,11 +89,28 @@ def _exports(report: Report, choice: Choice, shown: range) -> str:
 def _rdma(report: Report, shown: range) -> str:
     names = Names(report.hosts)
     rows = [
-        [names[host], f"{port.device}:{port.port}", port.state, port.link_layer, port.rate]
+        [names[host], port.name, port.state, port.link_layer, port.rate, _rdma_note(port)]
         for host in shown
         for port in report.hosts[host].rdma
     ]
     return "RDMA devices (listed, not probed)\n" + table(rows)
+
+
+def _rdma_note(port: RdmaPort) -> str:
+    if port.is_ruled_out:
+        return "left out by NCCL's settings"
+    if port.lacks_device_file:
+        return "cannot be opened"
+    return f"{port.ip} on {port.interface}" if port.ip else ""
+
+
+def _nccl_answers(report: Report, shown: range) -> str:
+    names, rows = Names(report.hosts), []
+    for host in shown:
+        if answer := report.checkups[host].nccl:
+            outcome = answer.error or f"listens at {endpoint(answer.ip, answer.port)}"
+            rows.append([names[host], f"NCCL {answer.version}", outcome])
+    return "The installed NCCL, asked with the chosen settings\n" + table(rows)
 
 
 def _inventory(report: Report) -> str:

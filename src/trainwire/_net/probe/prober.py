@@ -16,6 +16,7 @@ from trainwire._net.inventory import describe_host
 from trainwire._net.probe import protocol, sockets
 from trainwire._net.probe.background import BackgroundLoop
 from trainwire._net.probe.dialer import Dialer
+from trainwire._net.rdma import add_rdma
 from trainwire._net.report import Host, PortRange
 from trainwire._net.settings import read_settings
 
@@ -43,7 +44,7 @@ class Prober:
         match request:
             case messages.Describe():
                 environ = {**request.variables, **{name: value for name, value in self._environ.items() if value}}
-                self._host = describe_host(read_settings(environ, request.given))
+                self._host = add_rdma(describe_host(read_settings(environ, request.given)), environ)
                 return messages.Described(self._host)
             case messages.Listen():
                 self.close()
@@ -68,7 +69,7 @@ class Prober:
             case messages.CheckUp():
                 from trainwire._net.checkup import check_up
 
-                return messages.CheckedUp(check_up(request.peer_names))
+                return messages.CheckedUp(check_up(request, self._host, self._environ))
             case messages.StartCheck() if self._may_check:
                 from trainwire._net.check.process import CheckProcess, start_python
 

@@ -20,6 +20,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from trainwire._worker.forking import gpus_have_started
 from trainwire._worker.process import run_worker
 
 REQUEST = struct.Struct("!i")  # a worker's serial number, sent with its descriptors
@@ -29,6 +30,7 @@ CHECK = -1  # in place of a serial number, for the process of the check before t
 
 # The path is set before any import, so that a file in the working directory shadows nothing by accident.
 _BOOT = "import sys; sys.path[:] = sys.argv[4:]; from trainwire._agent.fork_server import main; main()"
+_BOOT_WORKER = _BOOT.replace("main", "main_after_exec")
 
 
 def launch(
@@ -66,18 +68,38 @@ def main() -> None:
         os.execv(sys.executable, _command(control_fd, scratch, "", sys.argv[4:]))
     gc.freeze()
     gc.enable()
+    path = sys.argv[4:]
     del sys.argv[1:]
+    must_exec = gpus_have_started()  # by Python's own start, as through a sitecustomize or LD_PRELOAD
 
     with socket.socket(fileno=control_fd) as control:
         forked = _serve(control)
     if forked is None:
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)
-    if forked[0] == CHECK:
+    serial, fds = forked
+    if must_exec:
+        for fd in fds:
+            os.set_inheritable(fd, True)
+        arguments = [str(serial), str(scratch), ",".join(map(str, fds)), *path]
+        os.execv(sys.executable, [sys.executable, "-u", "-c", _BOOT_WORKER, *arguments])
+    _run_forked(scratch, serial, fds)
+
+
+def main_after_exec() -> None:
+    serial, scratch, fds = int(sys.argv[1]), Path(sys.argv[2]), list(map(int, sys.argv[3].split(",")))
+    del sys.argv[1:]
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    _run_forked(scratch, serial, fds)
+
+
+def _run_forked(scratch: Path, serial: int, fds: list[int]) -> None:
+    if serial == CHECK:
         from trainwire._net.check.process import serve
 
-        serve(forked[1][0], in_background=False)
-    serial, (stdout, stderr, messages, lifeline, orders, *store) = forked
+        serve(fds[0], in_background=False)
+    stdout, stderr, messages, lifeline, orders, *store = fds
     _die_with(lifeline)
     for fd, standard in ((stdout, 1), (stderr, 2)):
         os.dup2(fd, standard)

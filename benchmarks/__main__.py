@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import cluster, faster, one_machine, port_range, recovery, spares, tunnel, two_networks, watch_cost
+from benchmarks import check, cluster, faster, one_machine, port_range, recovery, spares, tunnel, two_networks, watch_cost
 
 ROWS = {
     "steps": cluster.steps,
@@ -21,6 +21,7 @@ ROWS = {
     "worker-death": recovery.worker_death,
     "host-and-link": recovery.host_and_link,
     "spare": spares.main,
+    "check": check.main,
     "checkpoint": recovery.checkpoint,
     "two-networks": lambda repeats: two_networks.main([f"--repeats={repeats}"]),
     "tunnel": tunnel.compare_with_ssh,

@@ -2,29 +2,16 @@
 
 import json
 import re
-import time
 
 import pytest
 
 from tests.lab import networks
+from tests.lab.defects import corrupt, throttle
 from tests.lab.joined import Pods
 from tests.lab.ssh import start_sshd
 from tests.support import DOCTOR, JOBS, events_of, json_in, write
 
 SUM = JOBS / "torch_sum.py"
-
-
-def throttle(host):
-    host.sh("tc qdisc replace dev eth0 root tbf rate 20mbit burst 64kb latency 50ms")
-
-
-def corrupt(host):
-    """Changes a number in each large packet that it sends, as a faulty card would. The logins are spared."""
-    rule = "tcp sport != 22 tcp dport != 22 meta length > 20000 @th,8192,32 set 0x4b4b4b4b"
-    host.sh(
-        "nft add table ip card; nft 'add chain ip card out { type filter hook output priority 0; }';"
-        f"nft 'add rule ip card out oifname eth0 {rule}'"
-    )
 
 
 def run_over_ssh(lab, storage, *options):
@@ -68,10 +55,8 @@ def test_the_doctor_names_the_slow_host_within_a_range_of_ports(lab):
 @pytest.mark.parametrize("fault", [throttle, corrupt])
 def test_one_bad_host_of_six_is_named_and_the_job_trains_on_the_rest(lab, tmp_path, fault):
     fault(networks.lan(lab, 6)[3])
-    began = time.time()
     output = run_over_ssh(lab, tmp_path, "--check")
     (aside,) = events_of(tmp_path / "run", "host_set_aside")
-    print(f"{output}\nNamed {aside['time'] - began:.1f} s after the start.")
     assert aside["host"] == "node4"
     assert "SUM 15 of 5" in output
 

@@ -19,6 +19,7 @@ import struct
 import subprocess
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 from trainwire._worker.forking import gpus_have_started
 from trainwire._worker.process import run_worker
@@ -63,8 +64,7 @@ def main() -> None:
     control_fd, scratch, preload = int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3]
     # Collections during the import find nothing, and afterwards would copy the pages that workers share.
     gc.disable()
-    module, _, function = preload.partition(":")
-    if module and not getattr(importlib.import_module(module), function or "preload")():
+    if preload and not _preload(preload, control_fd):
         os.execv(sys.executable, _command(control_fd, scratch, "", sys.argv[4:]))
     gc.freeze()
     gc.enable()
@@ -86,6 +86,35 @@ def main() -> None:
     _run_forked(scratch, serial, fds)
 
 
+def _preload(preload: str, control_fd: int) -> bool:
+    """Returns whether this process may still fork."""
+    name, _, function = preload.partition(":")
+    module = importlib.import_module(name)
+    if hasattr(module, "preload_for_check") and module.preload_for_check():
+        with socket.socket(fileno=os.dup(control_fd)) as control:
+            _run_check_if_asked(control)
+    return bool(getattr(module, function or "preload")())
+
+
+def _run_check_if_asked(control: socket.socket) -> None:
+    """So that it neither waits for the rest of the import, nor is timed beside it."""
+    with contextlib.suppress(BlockingIOError, ConnectionError):
+        if control.recv(REQUEST.size, socket.MSG_PEEK | socket.MSG_DONTWAIT) == REQUEST.pack(CHECK):
+            (fd,) = socket.recv_fds(control, REQUEST.size, 1)[1]
+            if (pid := os.fork()) == 0:
+                os.setsid()
+                _run_check(fd)
+            os.close(fd)
+            os.waitpid(pid, 0)
+            _kill_group(pid)
+
+
+def _run_check(fd: int) -> NoReturn:
+    from trainwire._net.check.process import serve
+
+    serve(fd, in_background=False)
+
+
 def main_after_exec() -> None:
     serial, scratch, fds = int(sys.argv[1]), Path(sys.argv[2]), list(map(int, sys.argv[3].split(",")))
     del sys.argv[1:]
@@ -96,9 +125,7 @@ def main_after_exec() -> None:
 
 def _run_forked(scratch: Path, serial: int, fds: list[int]) -> None:
     if serial == CHECK:
-        from trainwire._net.check.process import serve
-
-        serve(fds[0], in_background=False)
+        _run_check(fds[0])
     stdout, stderr, messages, lifeline, orders, *store = fds
     _die_with(lifeline)
     for fd, standard in ((stdout, 1), (stderr, 2)):

@@ -17,7 +17,7 @@ from trainwire._boot._trainwire_nccl import users_settings
 from trainwire._net.messages import CheckProgress, JoinGroup, RankProgress, StartCheck
 from trainwire._net.probe import sockets
 from trainwire._worker.inheritance import inherited_variables
-from trainwire.torch._preload import preload_without_dynamo
+from trainwire.torch._preload import preload_for_check
 
 
 def serve(connection: Connection) -> None:
@@ -49,7 +49,7 @@ class _Host:
             with open(os.devnull, "wb") as null:
                 os.dup2(null.fileno(), 1)
                 os.dup2(null.fileno(), 2)
-        self._processes: Any = multiprocessing.get_context("fork" if preload_without_dynamo() else "spawn")
+        self._processes: Any = multiprocessing.get_context("fork" if preload_for_check() else "spawn")
         os.environ.update(inherited_variables(replace(start.pin, expects_fabric=False), ""))  # it reads the log itself
         self._start = start
         self._gpus: list[int | None] = [*start.gpus]

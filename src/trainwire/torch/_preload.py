@@ -21,6 +21,9 @@ def preload_without_dynamo() -> bool:
     return _import(_TORCH)
 
 
+preload_for_check = preload_without_dynamo
+
+
 def _import(modules: Sequence[str]) -> bool:
     is_ours = _NVML_CHECK not in os.environ
     os.environ.setdefault(_NVML_CHECK, "1")  # so that an import which asks for GPUs does not start CUDA

@@ -8,8 +8,10 @@ import os
 import socket
 import subprocess
 import sys
+import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
+from typing import NoReturn
 
 from msgspec.structs import replace
 
@@ -51,8 +53,11 @@ def start_python(environ: Mapping[str, str], fd: int) -> None:
     subprocess.run(command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=[fd], env=environ, start_new_session=True)
 
 
-def serve(fd: int, in_background: bool = True) -> None:
+def serve(fd: int, in_background: bool = True) -> NoReturn:
     if in_background and os.fork():  # so that nobody needs to wait for a process that a device may keep from ending
         os._exit(0)
-    importlib.import_module("trainwire.torch._check").serve(Connection(fd))
+    try:
+        importlib.import_module("trainwire.torch._check").serve(Connection(fd))
+    except BaseException:
+        traceback.print_exc()
     os._exit(0)

@@ -2,7 +2,18 @@
 
 import argparse
 
-from benchmarks import check, cluster, faster, one_machine, port_range, recovery, spares, tunnel, two_networks, watch_cost
+from benchmarks import (
+    check,
+    cluster,
+    faster,
+    one_machine,
+    port_range,
+    recovery,
+    spares,
+    tunnel,
+    two_networks,
+    watch_cost,
+)
 
 ROWS = {
     "steps": cluster.steps,

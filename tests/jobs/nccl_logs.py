@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 import threading
+from pathlib import Path
 
 library, network, *with_torch = sys.argv[1:]
 if with_torch:
@@ -30,8 +31,9 @@ lines += [f"Using network {network}", "comm 0x55 rank 0 nranks 2 cudaDev 0 nvmlD
 text = "".join(f"{socket.gethostname()}:{os.getpid()}:{os.getpid()} [0] NCCL INFO {line}\n" for line in lines)
 if (libc.getenv(b"NCCL_DEBUG") or b"").upper() == b"INFO":
     path = (libc.getenv(b"NCCL_DEBUG_FILE") or b"").decode().replace("%p", str(os.getpid()))
-    with open(path, "a") if path else open(1, "w", closefd=False) as file:
-        file.write(text)
+    # Through NCCL's own descriptor, the last that was opened on the file, or its next line would overwrite these.
+    on_log = [int(fd.name) for fd in Path("/proc/self/fd").iterdir() if path and fd.exists() and fd.samefile(path)]
+    os.write(max(on_log) if path else 1, text.encode())
 
 for thread in threading.enumerate():
     if thread.name == "trainwire-nccl-log":

@@ -7,7 +7,7 @@ def throttle(host, mbit=20):
 
 def corrupt(host):
     """Changes a number in each large packet that it sends, as a faulty card would. The logins are spared."""
-    rule = "tcp sport != 22 tcp dport != 22 meta length > 20000 @th,8192,32 set 0x4b4b4b4b"
+    rule = "tcp sport 1024-65535 tcp dport 1024-65535 meta length > 20000 @th,8192,32 set 0x4b4b4b4b"
     host.sh(
         "nft add table ip card; nft 'add chain ip card out { type filter hook output priority 0; }';"
         f"nft 'add rule ip card out oifname eth0 {rule}'"

@@ -1,5 +1,6 @@
 """Reading NCCL's log changes nothing that the user has set, and prints none of it."""
 
+import mmap
 import os
 import subprocess
 import sys
@@ -69,3 +70,12 @@ def test_a_run_on_hosts_with_rdma_warns_of_sockets(lab, tmp_path, options):
     assert "(rdma-no-access)" in output
     assert output.count(WARNING) == (1 if options else 2), output
     assert ("NCCL INFO" in output) == bool(options)
+
+
+@pytest.mark.parametrize("library", [0, 1], ids=["oldest", "newest"])
+def test_the_real_libraries_have_the_words_that_trainwire_looks_for(library):
+    phrases = [b"Using network %s", b"NET/IB : No device found.", b"- Init COMPLETE", b"set by environment to"]
+    phrases += [b"unhandled system error", b"failed to extend %s", b"Got completion from peer"]
+    phrases += [[b"Duplicate GPU detected", b"Multiple Ranks are using the same GPU"][library]]
+    with nccl.libraries()[library].open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        assert [phrase for phrase in phrases if data.find(phrase) < 0] == []

@@ -58,17 +58,25 @@ def users_settings(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 class Log:
-    def __init__(self, path: str = "", own_file: IO[bytes] | None = None) -> None:
+    def __init__(self, path: str, own_file: IO[bytes] | None = None) -> None:
         self.text = ""
         self.own_file = own_file
         self._path = path
+        self._seen = self._version()  # an earlier job's log says nothing of this one
 
     def read(self) -> Log:
-        with contextlib.suppress(OSError):
-            if stat.S_ISREG(os.stat(self._path).st_mode):  # reading a pipe would take the lines from its reader
-                with open(self._path, errors="replace") as file:
-                    self.text = file.read(_READ_LIMIT)
+        if len(self.text) < _READ_LIMIT and (version := self._version()) != self._seen:
+            self._seen = version
+            with contextlib.suppress(OSError), open(self._path, errors="replace") as file:
+                self.text = file.read(_READ_LIMIT)
         return self
+
+    def _version(self) -> tuple[int, int] | None:
+        with contextlib.suppress(OSError):
+            status = os.stat(self._path)
+            if stat.S_ISREG(status.st_mode):  # reading a pipe would take the lines from its reader
+                return status.st_mtime_ns, status.st_size
+        return None
 
     @property
     def network(self) -> str:

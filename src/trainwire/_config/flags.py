@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 _FLAGS = {
+    "check_hosts": "--check",
     "exclude_head": "--exclude-head",
     "exclude_hosts": "--exclude",
     "hang_timeout_s": "--hang-timeout",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from trainwire._background import Notify
+from trainwire._config.flags import spell
 from trainwire._net.check.rounds import add_collectives
 from trainwire._net.explain import collectives
 from trainwire._net.explain.render import render_warning
@@ -38,4 +39,5 @@ def check_hosts(
         for bad in report.collectives.bad
     )
     text = "\n\n".join(render_warning(report, finding, "Cannot train") for finding in findings)
+    text += f"\n\nTo try the job anyway, leave out {spell('check_hosts')}."
     return verdict, Checked(suspects, text, is_unexplained=bool(collectives.unexplained_failure(report.collectives)))

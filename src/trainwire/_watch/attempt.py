@@ -9,7 +9,7 @@ from trainwire._net.explain.words import ranks
 from trainwire._protocol import events
 from trainwire._supervisor.health.hangs import HangDetector
 from trainwire._supervisor.health.speed import SpeedWatch
-from trainwire._supervisor.lifecycle.failures import CLEAN_EXIT, Failure, Fault, to_fault
+from trainwire._supervisor.lifecycle.failures import CLEAN_EXIT, Failure, Fault, known_error, root_cause, to_fault
 
 _SETTLE_S = 2.0  # for the other ranks' last words after a failure
 _PATIENCE_S = 120.0
@@ -80,7 +80,7 @@ class Attempt:
             if not self.failures:
                 self._failed_at = now
             if all(failure.rank != rank for failure in self.failures):
-                self.failures.append(Failure(rank, host, event))
+                self.failures.append(Failure(rank, host, event, known=known_error(event, ())))
 
     def tick(self, now: float) -> None:
         if self.failures and now >= self._failed_at + _SETTLE_S:
@@ -104,5 +104,7 @@ class Attempt:
     def _log_failure(self) -> None:
         if self.failures and not self.summary:
             self.log_fault(to_fault(self.failures))
+            if known := root_cause(self.failures).known:
+                self._note("notice", text=f"{self.summary}\n{known.advice}")
             if self.hangs:
                 self.hangs.explain_crash()

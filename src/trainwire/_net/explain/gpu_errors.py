@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import textwrap
 from typing import Literal, NamedTuple
 
 from trainwire._net.explain import codes
@@ -16,6 +17,14 @@ class KnownError(NamedTuple):
     fix: str
     # "host": the machine is at fault. "job": this rank is. "anywhere": a peer's failure can cause it too.
     origin: Literal["host", "job", "anywhere"] = "job"
+
+    @property
+    def advice(self) -> str:
+        parts = {"Cause": f"{self.cause} ({self.code})", "Fix": self.fix}
+        return "\n".join(
+            textwrap.fill(text, 100, initial_indent=title.ljust(9), subsequent_indent=" " * 9, break_on_hyphens=False)
+            for title, text in parts.items()
+        )
 
 
 # The first that matches counts, so a detail comes before the general error that NCCL wraps it in.

@@ -41,7 +41,7 @@ def room_after_check(state: State, event: m.RoomFound) -> Actions:
     else:
         names = listing([suspect.name for suspect in state.suspects])
         advice = f"The job cannot go on without {names}. Add a host, or give the number of workers as a range."
-        yield from stop(state, Fault("fatal", WorkerGroupError(f"{state.check_text}\n\n{advice}")))
+        yield from stop(state, Fault("fatal", WorkerGroupError(f"{state.check_text}\n{advice}")))
 
 
 def room_after_faults(state: State, event: m.RoomFound) -> Actions:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import signal
-import textwrap
 from collections.abc import Sequence
 from typing import Literal
 
@@ -29,7 +28,7 @@ class Fault(Struct, frozen=True):
     error: BaseException
     rank: int | None = None
     host: str | None = None
-    is_widespread: bool = False  # ranks on other hosts failed by themselves too
+    is_widespread: bool = False  # another host is as likely to have caused it
     is_hardware: bool = False
 
     @property
@@ -62,7 +61,16 @@ def known_error(event: Raised | Exited, last_lines: Sequence[str]) -> KnownError
 
 def root_cause(failures: Sequence[Failure]) -> Failure:
     """The first failure that no other explains."""
-    return min(failures, key=lambda failure: (failure.is_echo, failure.is_echo and isinstance(failure.event, Raised)))
+    return min(failures, key=_doubt)
+
+
+def _doubt(failure: Failure) -> int:
+    """How likely it is to have been caused by another. An abort that says nothing may be a rank's own crash."""
+    if not failure.is_echo:
+        return 0
+    if isinstance(failure.event, Raised):
+        return 3
+    return 2 if failure.known else 1
 
 
 def to_fault(failures: Sequence[Failure]) -> Fault:
@@ -70,7 +78,7 @@ def to_fault(failures: Sequence[Failure]) -> Fault:
     ordered = [root, *(failure for failure in failures if failure is not root)]
     blocks = [f"{_headline(root)}\n\n{_evidence(root)}".strip()]
     if root.known:
-        blocks.append(_advice(root.known))
+        blocks.append(root.known.advice)
     others: dict[str, list[int]] = {}
     for failure in ordered[1:]:
         if failure.rank is not None:
@@ -79,18 +87,10 @@ def to_fault(failures: Sequence[Failure]) -> Fault:
     blocks += [f"Afterwards, {ranks(numbers)} {what}" for what, numbers in list(others.items())[:3]]
     causes = {one.rank: one.exception or RuntimeError(_headline(one)) for one in ordered if one.rank is not None}
     error = WorkerGroupError("\n\n".join(blocks), causes)
-    is_widespread = root.is_echo or any(one.host != root.host and not one.is_echo for one in failures)
+    is_widespread = _doubt(root) > 1 or any(one.host != root.host and _doubt(one) == _doubt(root) for one in failures)
     is_hardware = root.known is not None and root.known.origin == "host"
     kind: Kind = "raised" if isinstance(root.event, Raised) else "killed"
     return Fault(kind, error, root.rank, root.host, is_widespread, is_hardware)
-
-
-def _advice(known: KnownError) -> str:
-    parts = {"Cause": f"{known.cause} ({known.code})", "Fix": known.fix}
-    return "\n".join(
-        textwrap.fill(text, 100, initial_indent=title.ljust(9), subsequent_indent=" " * 9, break_on_hyphens=False)
-        for title, text in parts.items()
-    )
 
 
 def _echo_words(failure: Failure) -> str:

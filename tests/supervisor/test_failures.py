@@ -81,6 +81,28 @@ def test_a_kill_that_the_kernel_counted_is_reported_as_out_of_memory(lab):
     )
 
 
+def test_a_loaders_process_that_its_cgroup_counted_as_killed_is_reported_as_out_of_memory(lab):
+    host = lab.host("node1")
+    host.sh("mount -t tmpfs no /sys/fs/cgroup; mkdir /sys/fs/cgroup/memory")
+    script = """
+        import os, pathlib
+        from trainwire._trainers.trainer import Trainer
+        def count(kills):
+            for name in ("memory.events", "memory/memory.oom_control"):
+                pathlib.Path("/sys/fs/cgroup", name).write_text(f"oom_kill_disable 0\\noom_kill {kills}")
+        def die(batch):
+            count(1)
+            os.kill(os.getpid(), 9)
+        def train():
+            from torch.utils.data import DataLoader
+            list(DataLoader([1], num_workers=1, collate_fn=die))
+        count(0)
+        Trainer(train).fit()
+    """
+    output = host.run(["python", write(host.folder / "a.py", script)]).output
+    assert "Rank 0 on node1 ran out of memory, and the kernel killed a process of its DataLoader." in output
+
+
 def test_a_framework_that_does_not_import_is_reported(fit, tmp_path, monkeypatch):
     write(tmp_path / "broken" / "torch.py", "raise ImportError('libtorch.so is missing')")
     monkeypatch.syspath_prepend(tmp_path / "broken")

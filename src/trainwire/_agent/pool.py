@@ -20,11 +20,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
+from msgspec.structs import replace
 
 from trainwire._agent import fork_server
 from trainwire._agent.lines import LineSplitter
 from trainwire._agent.memory import OomWatch
-from trainwire._protocol.events import Event, Exited, Heard, Heartbeat, Loaded, Order, Output, Reported
+from trainwire._protocol.events import Event, Exited, Heard, Heartbeat, Loaded, Order, Output, Raised, Reported
 from trainwire._protocol.framing import frame
 from trainwire._worker.packets import PacketReader
 from trainwire._worker.process import spec_file, stack_file
@@ -89,7 +90,10 @@ class WorkerPool:
         reader = PacketReader()
 
         def parse(data: bytes) -> list[Event]:
-            messages: list[Event] = [*reader.feed(data)]
+            messages: list[Event] = [
+                replace(message, out_of_memory=self._oom.killed_lately()) if type(message) is Raised else message
+                for message in reader.feed(data)
+            ]
             if not worker.listener:
                 worker.listener = next((loaded.listener for loaded in messages if isinstance(loaded, Loaded)), 0)
             return messages

@@ -104,6 +104,7 @@ class Raised(_Record, frozen=True):
     traceback: str
     exception: bytes | None
     blames_peer: bool
+    out_of_memory: bool = False  # the kernel had just killed some process on its host for memory
 
 
 class Output(_Record, frozen=True):

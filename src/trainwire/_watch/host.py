@@ -137,7 +137,8 @@ class HostWatcher:
         elif kind == "raised":
             worker.has_said_goodbye = True
             summary, text = valid_text(fields["summary"]), valid_text(fields["traceback"])
-            self._leader.send(Heard(pid, events.Raised(summary, text, None, bool(PEER_ERRORS.search(summary)))))
+            raised = events.Raised(summary, text, None, bool(PEER_ERRORS.search(summary)), self._oom.killed_lately())
+            self._leader.send(Heard(pid, raised))
 
     async def _tell_of_end(self, pid: int, worker: _Worker) -> None:
         try:

@@ -16,6 +16,7 @@ from trainwire._protocol.events import Exited, Raised
 
 CLEAN_EXIT = Exited(0, False)
 _MEMORY_ADVICE = "Lower the batch size or the number of workers on that host, or give it more memory."
+_LOADER_ADVICE = "Lower the loader's num_workers, prefetch_factor or batch size, or give that host more memory."
 
 
 Kind = Literal["raised", "killed", "host-lost", "network", "hang", "preempted", "resize", "bad-host", "fatal"]
@@ -105,6 +106,8 @@ def _headline(failure: Failure) -> str:
 def _what_happened(failure: Failure) -> str:
     event = failure.event
     if isinstance(event, Raised):
+        if _lost_loader(event):
+            return "ran out of memory, and the kernel killed a process of its DataLoader."
         first_line = event.summary.partition("\n")[0][:300]
         return f"ran out of memory: {first_line}" if _names_memory(first_line) else f"raised {first_line}"
     if event.out_of_memory:
@@ -122,7 +125,13 @@ def _names_memory(summary: str) -> bool:
     return "MemoryError" in summary.partition(":")[0] or "can't allocate memory" in summary
 
 
+def _lost_loader(event: Raised) -> bool:
+    return event.out_of_memory and "DataLoader worker (pid" in event.summary
+
+
 def _evidence(failure: Failure) -> str:
+    if isinstance(failure.event, Raised) and _lost_loader(failure.event):
+        return f"{failure.event.traceback.rstrip()}\n\n{_LOADER_ADVICE}"
     if isinstance(failure.event, Raised):
         return failure.event.traceback.rstrip()
     if failure.event.out_of_memory:

@@ -23,14 +23,10 @@ from trainwire._placement.plan import if_idle, plan
 from trainwire._protocol.client import AgentClient
 from trainwire._supervisor.agents import PlacedHost
 from trainwire._supervisor.lifecycle.state import Suspect
+from trainwire._supervisor.placement_wait import PlacementWait
 
-DEFAULT_TIMEOUT_S = 600.0
-# Nothing says whether more hosts will be started by hand. So watch this long, and longer once one has joined.
-_WATCH_S = 2.0
-_AFTER_JOIN_S = 60.0
-_FIRST_NOTICE_S = 1.0
-_NOTICE_EVERY_S = 30.0
 _RESERVE_S = 2.0
+_LONGEST_RESERVE_S = 30.0
 _PING_S = 1.0
 _SHUN_S = 600.0
 _TAKE_BACK_AFTER_S = 5.0  # a host whose agent has died is back sooner
@@ -62,7 +58,8 @@ class Placer:
 
     def place(self) -> list[PlacedHost]:
         """Leaves workers on the hosts that they had. Raises ControllerError if there is no room, or none in time."""
-        wait, patience = _Wait(self._scaling.placement_timeout_s, bool(self._plan.size), self._notify), _RESERVE_S
+        wait = PlacementWait(self._scaling.placement_timeout_s, bool(self._plan.size), self._notify)
+        patience = _RESERVE_S
         while not self.cancelled.is_set():
             for node in [node for node, agent in self._agents.items() if agent.loss]:
                 self._release(node)
@@ -71,7 +68,7 @@ class Placer:
                 self._provider.ask_for_more(None, ())
                 if self._reserve(found, cluster.nodes, patience):
                     return self._hosts(found, cluster.nodes)
-                patience = min(2 * patience, _NOTICE_EVERY_S)
+                patience = min(2 * patience, _LONGEST_RESERVE_S)
                 wait.go_on(cluster, True, "Ray shows room, but a host has not granted it.")
             elif wait.seconds >= _TAKE_BACK_AFTER_S and self._take_back_needed():
                 continue
@@ -109,7 +106,7 @@ class Placer:
 
     def hold_spares(self, without: Set[str]) -> list[PlacedHost] | None:
         """The hosts that a placement without these would add, each with an agent. None if they cannot be had."""
-        for node in [node for node in self._spares if self._agents[node].loss or node in self._suspects]:
+        for node in [node for node in self._spares if self._agents[node].loss]:
             self._release(node)
         nodes = self._look().nodes
         if not (found := self._plan_without(without, nodes)):
@@ -277,38 +274,3 @@ class Placer:
             for node in nodes
             if (count := found.workers.get(node.id))
         ]
-
-
-class _Wait:
-    """Decides whether more waiting can help, and says what for."""
-
-    def __init__(self, timeout_s: float | None, has_run: bool, notify: Notify) -> None:
-        self._started = time.monotonic()
-        self._timeout_s = timeout_s or DEFAULT_TIMEOUT_S
-        self._is_patient = timeout_s is not None or has_run  # a lost host may come back
-        self._notify = notify
-        self._hopeful_until = _WATCH_S
-        self._notice_at = _FIRST_NOTICE_S
-        self._seen: set[str] = set()
-
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self._started
-
-    def go_on(self, cluster: Cluster, could_fit: bool, shortfall: str) -> None:
-        waited, present = self.seconds, {node.id for node in cluster.nodes}
-        if self._seen and present - self._seen:
-            self._hopeful_until = waited + _AFTER_JOIN_S
-        self._seen |= present
-        is_open_ended = could_fit or cluster.has_autoscaler or self._is_patient
-        limit = spell("placement_timeout_s")
-        if waited >= self._timeout_s:
-            raise ControllerError(f"Still no room after {self._timeout_s:g} s ({limit}). {shortfall}")
-        if not is_open_ended and waited >= self._hopeful_until:
-            advice = f"If hosts are still joining, set {limit} to wait for them."
-            raise ControllerError(f"Cannot place the workers. {shortfall} {advice}")
-        if waited >= self._notice_at and (is_open_ended or self._hopeful_until > _WATCH_S):
-            self._notice_at = waited + _NOTICE_EVERY_S
-            what = "room" if could_fit else "the autoscaler" if cluster.has_autoscaler else "more hosts"
-            left = (self._timeout_s if is_open_ended else self._hopeful_until) - waited
-            self._notify(f"waiting up to {left:.0f} s for {what} ({limit}). {shortfall}")

@@ -62,7 +62,7 @@ def in_full(history: History) -> dict[str, Any]:
         "goodput": None if run.goodput_share is None else {"share": run.goodput_share, "exact": run.goodput.is_exact},
         "stuck": stuck_fields(run.stuck) if run.stuck else None,
         "steps": steps_fields(run.steps) if run.steps else None,
-        "hosts": [{"time": then, **_fields(usage, *_USAGE)} for then, usage in run.host_usage.values()],
+        "hosts": [{"time": then, **_fields(usage, *_USAGE)} for then, usage in run.usage_by_host],
         "warnings": [{"time": then, "text": text} for then, text in run.warnings],
         "earlier_runs": [_in_brief(other, history.folder) for other in list(history.runs)[:-1]],
         "damaged_lines": history.damaged_lines,

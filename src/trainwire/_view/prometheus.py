@@ -101,7 +101,7 @@ def _samples(run: RunState) -> Iterator[Sample]:
         for one in steps.ranks:
             for part, share in one.shares.items():
                 yield "rank_step_ratio", share, {"rank": str(one.rank), "host": one.host, "part": part}
-    for then, usage in run.host_usage.values():
+    for then, usage in run.usage_by_host:
         for name, figure in _host_figures(then, usage).items():
             yield f"host_{name}", figure, {"host": usage.host}
 

@@ -95,7 +95,7 @@ class RunState:
         self.stuck: events.Stuck | None = None  # these four are of the latest attempt
         self.steps: events.Steps | None = None
         self.usage: events.Usage | None = None
-        self.host_usage: dict[str, tuple[float, events.HostUsage]] = {}  # with when it was logged
+        self._host_usage: dict[str, tuple[float, events.HostUsage]] = {}
         self._pace: deque[events.Report] = deque(maxlen=50)
         self._has_phases = False
 
@@ -136,6 +136,12 @@ class RunState:
         return next(reversed(self.checkpoints.values()), None)
 
     @property
+    def usage_by_host(self) -> list[tuple[float, events.HostUsage]]:
+        """In the order of ranks, each with when it was logged."""
+        hosts = dict.fromkeys([*(worker.host for _, worker in sorted(self.workers.items())), *self._host_usage])
+        return [self._host_usage[host] for host in hosts if host in self._host_usage]
+
+    @property
     def best_checkpoint(self) -> events.Checkpoint | None:
         """As `Result` ranks them: of equals, the newer."""
         best = max(reversed(self.checkpoints.values()), key=self._score, default=None)
@@ -155,10 +161,10 @@ class RunState:
             case events.Phase():
                 self._enter_phase(event.name)
             case events.AttemptStarted():
-                if event.attempt != self.attempt.number:
+                if event.attempt > self.attempt.number:
                     self._open_attempt(START)
                 self.attempt.number, self.attempt.workers = event.attempt, event.workers
-                self.workers, self.host_usage = {}, {}
+                self.workers, self._host_usage = {}, {}
                 self.stuck = self.steps = self.usage = None
                 self._pace.clear()
             case events.WorkerPlaced():
@@ -198,7 +204,7 @@ class RunState:
                 self.steps = event
             case events.Usage():
                 self.usage = event
-                self.host_usage |= {usage.host: (event.time, usage) for usage in event.hosts}
+                self._host_usage |= {usage.host: (event.time, usage) for usage in event.hosts}
             case events.Stuck():
                 self.stuck = event
                 self.warnings.append((event.time, event.text))

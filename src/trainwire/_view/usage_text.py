@@ -20,7 +20,7 @@ def split_table(run: RunState) -> list[list[str]]:
 
 def host_table(run: RunState) -> list[list[str]]:
     """With its heading."""
-    hosts = [(usage.host, then, usage) for then, usage in run.host_usage.values()]
+    hosts = [(usage.host, then, usage) for then, usage in run.usage_by_host]
     if run.usage and run.usage.count > 1:
         hosts.append((f"all {run.usage.count}", run.usage.time, run.usage.all))
     heading = ["host", "CPUs busy", "memory", "network"]

@@ -16,7 +16,7 @@ from trainwire._hosts.joined.messages import MAX_WORKERS_ON_HOST, Hello, RunId
 from trainwire._launchers.job import whole_number
 from trainwire._protocol.login import HostFacts
 from trainwire._supervisor.context import Inputs
-from trainwire._supervisor.placer import DEFAULT_TIMEOUT_S
+from trainwire._supervisor.placement_wait import DEFAULT_TIMEOUT_S
 from trainwire._worker.process import Job
 
 _UNCERTAIN_S = 20.0  # platforms that may start the command on one host only do start all their hosts at once

@@ -40,7 +40,7 @@ sys.platform = "darwin"
 from trainwire._cli.main import main
 sys.exit(main())
 """
-BIND = "import socket; print('port', socket.create_server(('127.0.0.1', 0)).getsockname()[1])"
+BIND = "import socket; print('port', socket.create_server(('{}', 0)).getsockname()[1])"
 
 
 def python(*arguments, **options):
@@ -68,7 +68,7 @@ def unpack_wheel(folder, **env):
 
 def test_the_wheel_carries_the_library_for_a_range_of_ports_to_any_folder(tmp_path):
     env = unpack_wheel(tmp_path / "with space") | {"TRAINWIRE_PORTS": "20000-20999"}
-    result = python("-m", "trainwire", "exec", *ALONE, "--", sys.executable, "-c", BIND, env=env)
+    result = python("-m", "trainwire", "exec", *ALONE, "--", sys.executable, "-c", BIND.format("127.0.0.1"), env=env)
     assert int(result.stdout.split()[1]) in range(20000, 21000), result.stderr
 
 
@@ -80,7 +80,7 @@ def without_compiler(tmp_path_factory):
 def test_a_client_on_macos_drives_linux_hosts_which_compile_the_library_themselves(without_compiler, lab):
     laptop, _ = networks.lan(lab)
     hosts = start_sshd(lab)
-    write(laptop.path("/mnt/project/train.py"), BIND)
+    write(laptop.path("/mnt/project/train.py"), BIND.format("0.0.0.0"))
     run = ["run", "--hosts", hosts, "--ports", "20000-20099", "train.py"]
     finished = laptop.run(["env", "-C", "/mnt/project", "python", "-c", ON_MACOS, *run], **without_compiler)
     assert (finished.code, len(re.findall(r"\] port 200\d\d$", finished.output, re.MULTILINE))) == (0, 2), (

@@ -49,6 +49,7 @@ def test_a_subclass_of_the_callback_keeps_its_hooks_and_every_rank_gets_the_chec
         assert not ReportCheckpointCallback()._implements_train_batch_hooks(), "it would slow each step"
         with trainwire.get_checkpoint().as_directory() as folder:
             again = TensorflowCheckpoint.from_model(TensorflowCheckpoint(folder).get_model()).get_model()
-        assert again.get_weights()[0] == model.get_weights()[0]
+        if trainwire.get_context().get_world_rank() == 0:  # with no strategy, each rank has a model of its own
+            assert again.get_weights()[0] == model.get_weights()[0]
 
     assert fitter(TensorflowTrainer, tmp_path)(train).metrics == {"batches": 3}

@@ -94,6 +94,9 @@ class HostAgent:
                 with self._using_pool:
                     return self._pool.examine(request.ranks) if self._pool else {}
             case requests.EndWorkers():
+                with self._using_pool:
+                    if request.holds_state and self._pool:
+                        self._send_events(self._pool.hold_state())
                 self._end_workers()
             case requests.StartDetached():
                 cwd, environ = str(self._copy or request.cwd), self._environ | request.variables

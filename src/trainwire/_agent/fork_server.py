@@ -10,6 +10,7 @@ import contextlib
 import fcntl
 import gc
 import importlib
+import json
 import os
 import select
 import shutil
@@ -22,6 +23,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from trainwire._worker.forking import gpus_have_started
+from trainwire._worker.held_memory import HeldMemory, MemoryHolder
 from trainwire._worker.process import run_worker
 
 REQUEST = struct.Struct("!i")  # a worker's serial number, sent with its descriptors
@@ -72,18 +74,19 @@ def main() -> None:
     del sys.argv[1:]
     must_exec = gpus_have_started()  # by Python's own start, as through a sitecustomize or LD_PRELOAD
 
-    with socket.socket(fileno=control_fd) as control:
-        forked = _serve(control)
+    holder = MemoryHolder()
+    with socket.socket(fileno=control_fd) as control, holder.inbox:
+        forked = _serve(control, holder)
     if forked is None:
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)
     serial, fds = forked
     if must_exec:
-        for fd in fds:
+        for fd in fds + holder.fds:
             os.set_inheritable(fd, True)
-        arguments = [str(serial), str(scratch), ",".join(map(str, fds)), *path]
+        arguments = [str(serial), str(scratch), json.dumps([fds, holder.fds]), *path]
         os.execv(sys.executable, [sys.executable, "-u", "-c", _BOOT_WORKER, *arguments])
-    _run_forked(scratch, serial, fds)
+    _run_forked(scratch, serial, fds, holder.fds)
 
 
 def _preload(preload: str, control_fd: int) -> bool:
@@ -116,14 +119,14 @@ def _run_check(fd: int) -> NoReturn:
 
 
 def main_after_exec() -> None:
-    serial, scratch, fds = int(sys.argv[1]), Path(sys.argv[2]), list(map(int, sys.argv[3].split(",")))
+    serial, scratch, (fds, held) = int(sys.argv[1]), Path(sys.argv[2]), json.loads(sys.argv[3])
     del sys.argv[1:]
-    for fd in fds:
+    for fd in fds + held:
         os.set_inheritable(fd, False)
-    _run_forked(scratch, serial, fds)
+    _run_forked(scratch, serial, fds, held)
 
 
-def _run_forked(scratch: Path, serial: int, fds: list[int]) -> None:
+def _run_forked(scratch: Path, serial: int, fds: list[int], held: list[int]) -> None:
     if serial == CHECK:
         _run_check(fds[0])
     stdout, stderr, messages, lifeline, orders, *store = fds
@@ -131,10 +134,10 @@ def _run_forked(scratch: Path, serial: int, fds: list[int]) -> None:
     for fd, standard in ((stdout, 1), (stderr, 2)):
         os.dup2(fd, standard)
         os.close(fd)
-    run_worker(scratch, serial, messages, orders, store[0] if store else None)
+    run_worker(scratch, serial, messages, orders, store[0] if store else None, HeldMemory(held))
 
 
-def _serve(control: socket.socket) -> tuple[int, list[int]] | None:
+def _serve(control: socket.socket, holder: MemoryHolder) -> tuple[int, list[int]] | None:
     """Returns a serial number and its descriptors in each new worker, and None in the server when the agent goes."""
     serials: dict[int, int] = {}
     woken, waker = socket.socketpair()
@@ -142,13 +145,16 @@ def _serve(control: socket.socket) -> tuple[int, list[int]] | None:
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
     poller = select.poll()  # select() fails on the high descriptors that a busy driver hands over
-    for sock in (control, woken):
+    for sock in (control, woken, holder.inbox):
         poller.register(sock, select.POLLIN)
     with woken, waker, contextlib.suppress(ConnectionError):
         while True:
-            if woken.fileno() in dict(poller.poll()):
+            ready = dict(poller.poll())
+            holder.collect()
+            if woken.fileno() in ready:
                 woken.recv(4096)
                 _reap(control, serials)
+            if control.fileno() not in ready:
                 continue
             request, fds, _, _ = socket.recv_fds(control, REQUEST.size, 8)
             if not request:

@@ -25,7 +25,19 @@ from msgspec.structs import replace
 from trainwire._agent import fork_server
 from trainwire._agent.lines import LineSplitter
 from trainwire._agent.memory import OomWatch
-from trainwire._protocol.events import Event, Exited, Heard, Heartbeat, Loaded, Order, Output, Raised, Reported
+from trainwire._protocol.events import (
+    Event,
+    Exited,
+    Heard,
+    Heartbeat,
+    Holding,
+    HoldState,
+    Loaded,
+    Order,
+    Output,
+    Raised,
+    Reported,
+)
 from trainwire._protocol.framing import frame
 from trainwire._worker.packets import PacketReader
 from trainwire._worker.process import spec_file, stack_file
@@ -41,6 +53,8 @@ _CHATTER = (Output, Reported, Heartbeat)
 # Gathering for a moment keeps a chatty worker from costing the driver a call for each line.
 _GATHER_S = 0.02
 _STOP_S = 5.0
+_ANSWER_S = 3.0
+_HOLDING_S = 90.0
 _DYING_S = 115.0  # just short of what the supervisor waits
 
 _Parser = Callable[[bytes], list[Event]]
@@ -55,6 +69,7 @@ class _Worker:
     pid: int = 0
     listener: int = 0
     has_exited: bool = False
+    holding: Holding | None = None
 
 
 class WorkerPool:
@@ -96,6 +111,7 @@ class WorkerPool:
             ]
             if not worker.listener:
                 worker.listener = next((loaded.listener for loaded in messages if isinstance(loaded, Loaded)), 0)
+            worker.holding = next((one for one in reversed(messages) if isinstance(one, Holding)), worker.holding)
             return messages
 
         parsers = (LineSplitter("stdout").feed, LineSplitter("stderr").feed, parse)
@@ -149,6 +165,20 @@ class WorkerPool:
                     target = worker.listener if sys.platform == "linux" else worker.pid
                     findings[worker.rank] = Finding(False, dump_stack(target, stack_file(self._scratch, serial)))
         return findings
+
+    def hold_state(self) -> Heard:
+        """Gives the workers time to leave their state in this host's memory, but for those that do not answer."""
+        heard, began = Heard(), time.monotonic()
+        asked = [worker for worker in self._workers.values() if worker.listener]
+        self.tell([(worker.rank, HoldState(is_last=True)) for worker in asked])
+        while self.is_alive and (waited := time.monotonic() - began) < _HOLDING_S:
+            running = [worker.holding for worker in asked if not worker.has_exited]
+            if all(holding.is_done if holding else waited >= _ANSWER_S for holding in running):
+                break
+            self._selector.select(0.05)
+            self._send_orders()
+            self._read_ready(heard)
+        return heard
 
     def end_workers(self) -> Heard:
         """Returns their last words, once they are gone and their ports and GPU memory are free."""

@@ -265,6 +265,21 @@ def count_all_collectives() -> int | None:
     return total
 
 
+def default_store() -> Any:
+    """The default group's."""
+    return sys.modules["torch.distributed.distributed_c10d"]._get_default_store()
+
+
+def expect_gradients(model: Any) -> bool:
+    """Readies a DDP model for a backward pass that follows no forward pass. False if this PyTorch has no way."""
+    try:
+        model.reducer.prepare_for_forward()
+        model.reducer.prepare_for_backward([])
+    except AttributeError:
+        return False
+    return True
+
+
 def count_groups() -> int:
     try:
         return len(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map)

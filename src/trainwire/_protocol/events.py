@@ -10,6 +10,7 @@ from trainwire._protocol.records import Frame as Frame
 from trainwire._protocol.records import Records
 
 Stream = Literal["stdout", "stderr"]
+Source = Literal["start", "memory", "snapshot", "checkpoint"]
 
 
 class _Record(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -37,6 +38,7 @@ class Reported(_Record, frozen=True, gc=False):
     site: tuple[str, int] = ("", 0)
     after_notice: bool = False  # the loop had seen a pre-emption
     validation: str = ""  # the checkpoint's task, as JSON
+    is_automatic: bool = False  # it only carries a checkpoint of `Progress`
 
 
 class Annotated(_Record, frozen=True):
@@ -89,6 +91,34 @@ class Recorded(_Record, frozen=True):
 def recorded_from(fields: dict[str, Any]) -> Recorded:
     """From the recorder's plain data. Raises ValueError if that has another form."""
     return Recorded(msgspec.convert(fields, Records))
+
+
+class KeepsState(_Record, frozen=True):
+    """The job uses `Progress`, so it is told `HoldState` before a restart."""
+
+
+class Resumed(_Record, frozen=True):
+    """`Progress` begins the first step of this attempt."""
+
+    step: int
+    source: Source
+    steps_lost: int | None
+    seconds_lost: float | None  # since that step first began
+    snapshot_every: int  # 0 if it takes none
+
+
+class Advanced(_Record, frozen=True):
+    """`Progress` has got past the step at which it resumed."""
+
+
+class Warned(_Record, frozen=True):
+    text: str
+
+
+class Holding(_Record, frozen=True):
+    """It has been told `HoldState`."""
+
+    is_done: bool  # with the last
 
 
 class Terminated(_Record, frozen=True):
@@ -156,6 +186,7 @@ class Meet(_Record, frozen=True):
 
 class ListCheckpoints(_Record, frozen=True):
     reports: int  # answered once this many are dealt with
+    series: str = ""  # asks for the latest intact one of those that `Progress` wrote
 
 
 class Fetch(_Record, frozen=True):
@@ -208,11 +239,30 @@ class Terminate(_Record, frozen=True):
     """Another rank of a script has failed. This one gets SIGTERM, as under torchrun."""
 
 
+class HoldState(_Record, frozen=True):
+    """The attempt is ending, so what the next one needs goes into the host's memory."""
+
+    is_last: bool = False  # the worker is killed as soon as it is done
+
+
 class Release(_Record, frozen=True):
     """A worker that has finished may exit."""
 
 
-Message = Loaded | Connected | Reported | Annotated | Heartbeat | Recorded | Terminated | Asked | Returned | Raised
+_OfProgress = KeepsState | Resumed | Advanced | Warned | Holding
+Message = (
+    _OfProgress
+    | Loaded
+    | Connected
+    | Reported
+    | Annotated
+    | Heartbeat
+    | Recorded
+    | Terminated
+    | Asked
+    | Returned
+    | Raised
+)
 Event = Message | Output | Exited | Usage
-Order = Answer | Preempting | Interrupt | Terminate | Release
+Order = Answer | Preempting | Interrupt | Terminate | HoldState | Release
 Heard = list[tuple[int | None, Event]]  # by rank; None is the fork server, or the host

@@ -91,6 +91,8 @@ class Examine(_Tagged):
 class EndWorkers(_Tagged):
     """Its reply follows the last of their events, and leaves the host ready for another attempt."""
 
+    holds_state: bool = False  # they are told `HoldState` first
+
 
 class StartDetached(_Tagged):
     """Starts `trainwire run` with these words. It is ended with the agent, unless `LeaveDetached` comes first."""

@@ -51,6 +51,10 @@ class Checkpoints:
         """Oldest first. Those of earlier runs under this name count."""
         return self._index.checkpoints
 
+    def of_series(self, series: str = "") -> list[Entry]:
+        """By default, those that the script reported."""
+        return [entry for entry in self.entries if entry.series == series]
+
     def commit(
         self,
         shares: Mapping[Path, Manifest],
@@ -114,14 +118,15 @@ class Checkpoints:
                 if not any(kept is entry for kept in self.entries) and find_damage(folder, entry.files):
                     raise FileNotFoundError(f"The checkpoint {entry.name} is no longer kept.")
 
-    def latest_intact(self, on_damage: Callable[[Entry, str], None]) -> Path | None:
+    def latest_intact(self, on_damage: Callable[[Entry, str], None], series: str = "") -> Path | None:
         """For a new attempt: a local folder with its files, which stays until the next or until it is not kept.
 
         Damaged ones are struck from the list, and their files left to the user.
         """
-        while self.entries:
-            with self.store.reading(entry := self.entries[-1]) as folder:
-                self.store.release_local_copies()
+        while entries := self.of_series(series):
+            with self.store.reading(entry := entries[-1]) as folder:
+                if not series:
+                    self.store.release_local_copies()
                 if not (damage := find_damage(folder, entry.files)):
                     return self.store.local_copy(entry)
             with self.committing:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -25,6 +26,11 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     folder: str = ""  # in remote storage, which cannot rename, where the files of a name that was reused lie
     validation: str = ""  # the task that it waits for, as JSON
     status: ReportedCheckpointStatus = ReportedCheckpointStatus.COMMITTED
+
+    @property
+    def series(self) -> str:
+        """Empty for one that the script reported. `Progress` keeps two of its own, which take turns."""
+        return self.name[:-2] if re.fullmatch(r"progress\d*-[ab]", self.name) else ""
 
     def __post_init__(self) -> None:
         if not self.name or any(
@@ -98,9 +104,9 @@ def score_of(metrics: dict[str, Any], metric: str | None, order: str) -> float:
 
 def to_keep(entries: Sequence[Entry], config: CheckpointConfig) -> list[Entry]:
     """In their order. The latest always stays, because a restart needs it, and so do those yet to be validated."""
-    score = config.checkpoint_score_attribute
-    is_unscored = score and not any(score in numbers_in(entry.metrics) for entry in entries)
+    score, reported = config.checkpoint_score_attribute, [entry for entry in entries if not entry.series]
+    is_unscored = score and not any(score in numbers_in(entry.metrics) for entry in reported)
     if config.num_to_keep is None or is_unscored:  # a misspelt name must not cost the best one
         return list(entries)
-    names = {entry.name for entry in (*by_score(entries, config)[-config.num_to_keep :], entries[-1])}
-    return [entry for entry in entries if entry.name in names or entry.validation]
+    names = {entry.name for entry in (*by_score(reported, config)[-config.num_to_keep :], *reported[-1:])}
+    return [entry for entry in entries if entry.name in names or entry.validation or entry.series]

@@ -100,9 +100,11 @@ def result_of(
     last_metrics: dict[str, Any] | None,
     **more: Any,
 ) -> Result:
+    reported = [entry for entry in entries if not entry.series]
+    entries = reported or entries  # those of `Progress` count only where the script has none
     best = by_score(entries, keep)[-(keep.num_to_keep or len(entries)) :]
     result = Result(
-        metrics=entries[-1].metrics if entries else last_metrics,
+        metrics=entries[-1].metrics if reported or (entries and not last_metrics) else last_metrics,
         checkpoint=checkpoint_at(store.place_of(entries[-1])) if entries else None,
         path=store.place.path,
         best_checkpoints=[(checkpoint_at(store.place_of(entry)), entry.metrics) for entry in best],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import secrets
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ from trainwire._hosts.provider import HostProvider
 from trainwire._hosts.select import EngineChoice
 from trainwire._net.timing import Speeds
 from trainwire._storage.checkpoint import Checkpoint
+from trainwire._storage.index import Entry
 from trainwire._storage.run_directory import RunDirectory
 from trainwire._supervisor.callbacks import TrainRunContext
 from trainwire._supervisor.datasets import DataConfig
@@ -46,12 +48,18 @@ class RunContext:
     run: RunDirectory
     recorder: Recorder
     engine: str
+    state_key: bytes = field(default_factory=secrets.token_bytes, repr=False)  # see `WorkerSpec`
     link_speeds: Speeds = field(default_factory=dict)
     slow_causes_told: set[str] = field(default_factory=set)
 
     @property
     def config(self) -> RunConfig:
         return self.public.run_config
+
+    def note_damage(self, entry: Entry, damage: str) -> None:
+        place = self.run.checkpoints.store.place_of(entry)
+        self.recorder.note("checkpoint_removed", name=entry.name, reason="damaged")
+        self.recorder.notify(f"warning: {place} is damaged, and will not be used: {damage}")
 
     @contextlib.contextmanager
     def using_run_directory(self) -> Iterator[None]:

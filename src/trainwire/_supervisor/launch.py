@@ -26,7 +26,6 @@ from trainwire._net.settings import PORTS_VARIABLE
 from trainwire._net.survey import survey
 from trainwire._net.timing import TimedLink, slowest_link
 from trainwire._protocol import requests
-from trainwire._storage.index import Entry
 from trainwire._storage.run_directory import LOG_FILE, NETWORK_FILE
 from trainwire._supervisor.agents import Agents
 from trainwire._supervisor.check import check_hosts
@@ -181,18 +180,13 @@ class Launch:
     def _hand_out_checkpoint(self) -> dict[int, str]:
         """By host: where the checkpoint to resume from lies."""
         checkpoints, first = self._context.run.checkpoints, self._context.inputs.first_checkpoint
-
-        def warn(entry: Entry, damage: str) -> None:
-            self._context.recorder.note("checkpoint_removed", name=entry.name, reason="damaged")
-            self._notify(f"warning: {checkpoints.store.place_of(entry)} is damaged, and will not be used: {damage}")
-
         with self._context.using_run_directory():
-            folder = checkpoints.latest_intact(warn)
+            folder = checkpoints.latest_intact(self._context.note_damage)
         if (folder or first) and self._distant and not self._carries_files:
             self._go_without_checkpoint()
             return {}
         if folder:
-            self._notify(f"resuming from {checkpoints.store.place_of(checkpoints.entries[-1])}")
+            self._notify(f"resuming from {checkpoints.store.place_of(checkpoints.of_series()[-1])}")
         elif first:
             # Hosts that see the run directory need not see this, so it is copied in.
             self._notify(f"starting from {first.path}")
@@ -265,6 +259,7 @@ class Launch:
                 shards=shards.packed_for(rank),
                 metadata=self._context.inputs.metadata,
                 run_id=self._context.public.run_id,
+                state_key=self._context.state_key if self._carries_files else b"",
             )
             for rank, (host, local_rank, gpus) in enumerate(seats)
         ]

@@ -219,7 +219,7 @@ class Supervisor:
         workers.agents.cancel()
         workers.speed.finish(self.state.now)
         for index, host in enumerate(workers.agents.hosts):
-            self._await(host.agent.call(EndWorkers()), functools.partial(finish, index))
+            self._await(host.agent.call(EndWorkers(self.state.holds_state)), functools.partial(finish, index))
         self._launching.submit(workers.launch.close)
         if self.state.storage.stored and not self.state.fault and self.state.returned:
             workers.report_check.check_counts()

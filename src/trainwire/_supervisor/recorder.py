@@ -14,6 +14,7 @@ from trainwire._protocol import events
 from trainwire._storage.index import Entry
 from trainwire._storage.metrics import numbers_in
 from trainwire._storage.run_directory import STACKS_REQUEST_FILE, RunDirectory
+from trainwire._supervisor.resumption import Resumptions
 from trainwire._view.console import Console
 from trainwire._view.usage_log import UsageLog
 
@@ -32,6 +33,7 @@ class Recorder:
         self._log = run.log
         self._console = console
         self._score = score
+        self._resumptions = Resumptions()
         self._usage = UsageLog(self.note, 0)
         self._last_lines: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=_LAST_LINES))
         self.lock = threading.RLock()  # the loop holds it around each batch of `record` and `record_report`
@@ -71,6 +73,8 @@ class Recorder:
         self._usage = UsageLog(self.note, count)
 
     def record_report(self, rank: int, report: events.Reported) -> None:
+        if report.is_automatic:
+            return
         self._log.append("report", report.time, rank=rank, report=report.index, metrics=report.metrics)
         if rank == 0:
             self.last_metrics = report.metrics
@@ -88,6 +92,10 @@ class Recorder:
                 self._usage.hear(host, event)
             case events.Annotated():
                 self.notify(f"rank {rank} notes {event.text}")
+            case events.Warned():
+                self.notify(f"warning: {event.text}")
+            case events.Resumed():
+                self.note("resumed", **self._resumptions.log_fields(event))
             case events.Loaded():
                 log.append("worker_started", rank=rank, host=host, pid=event.pid)
             case events.Returned():
@@ -102,7 +110,7 @@ class Recorder:
         self.note("checkpoint", name=entry.name, report=report, metrics=entry.metrics, bytes=size)
         for old in removed:
             self.note("checkpoint_removed", name=old.name, reason="retention")
-        if self._score and not entry.validation and self._score not in numbers_in(entry.metrics):
+        if self._score and not (entry.validation or entry.series) and self._score not in numbers_in(entry.metrics):
             known = listing([repr(name) for name in numbers_in(entry.metrics)]) or "none"
             self.notify(
                 f"warning: {entry.name} has no number under {self._score!r} (checkpoint_score_attribute); it has "

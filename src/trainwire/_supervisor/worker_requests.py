@@ -13,21 +13,21 @@ from trainwire._background import in_background
 from trainwire._net.explain.words import ranks
 from trainwire._protocol.events import GATHER, Fetch, ListCheckpoints, Meet, NextBatches, NextCall
 from trainwire._protocol.requests import RemoveFolder
-from trainwire._storage.checkpoints import Checkpoints
 from trainwire._storage.index import Entry
 from trainwire._supervisor.agents import Agents
 from trainwire._supervisor.checkpoints.transfer import FileTransfer
+from trainwire._supervisor.context import RunContext
 from trainwire._supervisor.datasets import Shards
 
 
 class WorkerRequests:
-    def __init__(
-        self, agents: Agents, transfer: FileTransfer, checkpoints: Checkpoints, wake: Callable[..., None]
-    ) -> None:
+    def __init__(self, agents: Agents, transfer: FileTransfer, context: RunContext, wake: Callable[..., None]) -> None:
         self.idle: dict[int, tuple[int, NextCall]] = {}  # a WorkerGroup's ranks, with their questions
         self._agents = agents
         self._transfer = transfer
-        self._checkpoints = checkpoints
+        self._checkpoints = context.run.checkpoints
+        self._note_damage = context.note_damage
+        self._latest: dict[str, Future[Any]] = {}  # by series
         self._wake = wake
         self._returned: set[int] = set()
         self._at_barrier: dict[int, tuple[int, Meet]] = {}
@@ -39,6 +39,10 @@ class WorkerRequests:
         match question:
             case Meet():
                 self._at_barrier[rank] = (number, question)
+            case ListCheckpoints(_, series) if series:
+                if series not in self._latest:
+                    self._latest[series] = in_background(self._list_latest_intact, series)
+                self._answer_later(rank, number, self._latest[series])
             case ListCheckpoints():
                 self._listings.append((rank, number, question))
             case Fetch():
@@ -60,7 +64,7 @@ class WorkerRequests:
                 self._agents.answer(rank, number, outcome)
         for listing in [listing for listing in self._listings if listing[2].reports <= first_unstored]:
             self._listings.remove(listing)
-            self._answer_later(*listing[:2], in_background(self._list, self._checkpoints.entries))
+            self._answer_later(*listing[:2], in_background(self._list, self._checkpoints.of_series()))
         for answer in [answer for answer in self._answers if answer[2].done()]:
             self._answers.remove(answer)
             self._agents.answer(*answer[:2], answer[2].exception() or answer[2].result())
@@ -73,6 +77,10 @@ class WorkerRequests:
         store = self._checkpoints.store
         listed = [(one.name, store.place_of(one).path, one.metrics, one.status) for one in entries]
         return store.place.filesystem is None, listed
+
+    def _list_latest_intact(self, series: str) -> tuple[bool, list[Any]]:
+        self._checkpoints.latest_intact(self._note_damage, series)
+        return self._list(self._checkpoints.of_series(series)[-1:])
 
     def _outcome_of_barrier(self) -> bytes | RuntimeError:
         callers = defaultdict(list)

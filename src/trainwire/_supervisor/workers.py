@@ -36,7 +36,7 @@ class Workers:
         self._transfer = FileTransfer(agents)
         self.launch = Launch(context, agents, self._transfer, attempt)
         self.saver = CheckpointSaver(context, agents, self._transfer, self.launch.staging, wake)
-        self.requests = WorkerRequests(agents, self._transfer, context.run.checkpoints, wake)
+        self.requests = WorkerRequests(agents, self._transfer, context, wake)
         self.hangs = supervised_detector(context, agents, spawn, post)
         hosts = [agents.names[host] for host in agents.host_of_rank]
         self.speed = SpeedWatch(hosts, context.recorder.note, context.slow_causes_told)
@@ -118,6 +118,10 @@ class Workers:
                 self.pids[rank] = event.pid
                 self.speed.link = self.launch.slowest_link
                 yield m.Reached("loaded", rank)
+            case events.KeepsState():
+                yield m.Reached("keeps_state", rank)
+            case events.Advanced():
+                yield m.Reached("advanced", rank)
             case events.Connected():
                 yield m.Reached("connected", rank)
             case events.Returned():

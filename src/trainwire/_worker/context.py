@@ -222,11 +222,16 @@ class _DriversCheckpoint(Checkpoint):
         return Checkpoint, (self.path, pickle.loads(self._remote_storage).filesystem if self._remote_storage else None)
 
 
-def _list_checkpoints(caller: str, seconds: float | None) -> list[ReportedCheckpoint]:
+def latest_of_series(series: str) -> Checkpoint | None:
+    """For `Progress`."""
+    return next((listed.checkpoint for listed in _list_checkpoints("Progress", None, series)), None)
+
+
+def _list_checkpoints(caller: str, seconds: float | None, series: str = "") -> list[ReportedCheckpoint]:
     session = current_session(caller)
     listed = None
     with contextlib.suppress(futures.TimeoutError):
-        listed = session.link.ask(ListCheckpoints(session.reporter.flush()), caller, seconds)
+        listed = session.link.ask(ListCheckpoints(session.reporter.flush(), series), caller, seconds)
     is_local, listed = session.link.ask(ListCheckpoints(0)) if listed is None else listed
     is_visible, remote_storage = is_local and session.spec.staging, b"" if is_local else session.spec.storage
     return [

@@ -44,6 +44,7 @@ class Link:
     def __init__(self, messages_fd: int, orders_fd: int) -> None:
         self.released = Latch()
         self.waits_in = ""  # the public call in which this worker waits for its peers
+        self.hold_state: Callable[[bool], None] | None = None
         self._writer = PacketWriter(messages_fd)
         self._orders_fd = orders_fd
         self._pid = os.getpid()
@@ -110,5 +111,10 @@ class Link:
                 signal_main_thread(signal.SIGINT)
             case events.Terminate():
                 _terminate()
+            case events.HoldState():  # in this thread, so that the orders which end the worker wait for it
+                self.send(events.Holding(False))
+                if hold_state := self.hold_state:
+                    hold_state(order.is_last)
+                self.send(events.Holding(order.is_last))
             case events.Release():
                 self.released.set()

@@ -27,6 +27,7 @@ from trainwire._protocol.events import Connected, Loaded, Raised, Returned
 from trainwire._storage.metrics import valid_text
 from trainwire._worker import context, ray_link  # noqa: F401 - or a signal handler could find `context` half imported
 from trainwire._worker.half_converted import call_training_function
+from trainwire._worker.held_memory import HeldMemory
 from trainwire._worker.link import Link
 from trainwire._worker.script import call_excepthook
 from trainwire._worker.session import Session
@@ -61,7 +62,9 @@ def stack_file(scratch: Path, serial: int) -> Path:
     return scratch / f"worker{serial}.stack"
 
 
-def run_worker(scratch: Path, serial: int, messages_fd: int, orders_fd: int, store_fd: int | None) -> None:
+def run_worker(
+    scratch: Path, serial: int, messages_fd: int, orders_fd: int, store_fd: int | None, held_memory: HeldMemory
+) -> None:
     spec: WorkerSpec = pickle.loads(spec_file(scratch, serial).read_bytes())
     job: Job = pickle.loads(job_file(scratch).read_bytes())
     os.environ.update(spec.variables())
@@ -70,7 +73,7 @@ def run_worker(scratch: Path, serial: int, messages_fd: int, orders_fd: int, sto
     start_debug_log_if_asked()
     obey_rules()
     allow_dumps(os.open(stack_file(scratch, serial), os.O_WRONLY | os.O_CREAT | os.O_APPEND))
-    session, pid = Session(spec, job.framework, Link(messages_fd, orders_fd)), os.getpid()
+    session, pid = Session(spec, job.framework, Link(messages_fd, orders_fd), held_memory), os.getpid()
     # An agent may have it ignored or, on Ray, blocked.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])

@@ -63,11 +63,12 @@ class Reporter:
         if self._background:
             self._finish([earlier for earlier in list(self._background) if earlier.done.is_set])
         plain, collectives = to_plain(metrics), self._framework.count_collectives()
-        name, task = (upload.name, upload.validation) if upload else (None, "")
+        name, task, automatic = (upload.name, upload.validation, upload.automatic_index) if upload else (None, "", None)
         last, own = self._sent, None
         while last is not own:
-            index, was_seen = last.report.index + 1, self._preemption.was_seen
-            report = Reported(index, time.time(), plain, bool(upload), name, collectives, site, was_seen, task)
+            index, was_seen = max(last.report.index + 1, automatic or 0), self._preemption.was_seen
+            more = (site, was_seen, task, automatic is not None)
+            report = Reported(index, time.time(), plain, bool(upload), name, collectives, *more)
             own = _Entry(report, upload)
             self._send(last := last.following.setdefault(None, own))
 
@@ -94,7 +95,7 @@ class Reporter:
                 stored = upload.store_in_place()
                 upload.store_in_place = lambda: stored
         self.has_validations |= bool(upload.validation)
-        self.gave_checkpoint = True
+        self.gave_checkpoint |= upload.automatic_index is None
         try:
             self.report(metrics, site, upload)
             if in_background:

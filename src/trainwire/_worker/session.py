@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from trainwire._worker.half_converted import outside_worker
 from trainwire._worker.heartbeat import HeartbeatSender
+from trainwire._worker.held_memory import HeldMemory
 from trainwire._worker.link import Link
 from trainwire._worker.preemption import PreemptionNotice
 from trainwire._worker.reporter import Reporter
@@ -15,8 +17,10 @@ _active: Session | None = None
 
 
 class Session:
-    def __init__(self, spec: WorkerSpec, framework: Framework, link: Link) -> None:
+    def __init__(self, spec: WorkerSpec, framework: Framework, link: Link, held_memory: HeldMemory) -> None:
         self.spec = spec
+        self.held_memory = held_memory
+        self.pid = os.getpid()
         self.link = link
         self.preemption = PreemptionNotice(link)
         self.reporter = Reporter(spec, framework, link, self.preemption)
@@ -32,6 +36,11 @@ class Session:
     def _tick(self) -> float:
         self.preemption.pass_on_sigterm()
         return self.heartbeat.tick(self.reporter.uploader.bytes_stored)
+
+
+def own_session() -> Session | None:
+    """None under another launcher, and in a process that a worker has started."""
+    return _active if _active and _active.pid == os.getpid() else None
 
 
 def current_session(caller: str) -> Session:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from trainwire._net.pin import OFF_PROXY, Pin
@@ -62,6 +62,7 @@ class WorkerSpec:
     shards: dict[str, bytes]  # pickled, by dataset
     metadata: dict[str, Any]
     run_id: str = ""  # of this call of fit(); empty where hosts have joined without a secret
+    state_key: bytes = field(default=b"", repr=False)  # signs state that hosts send each other; empty without a secret
 
     def hide_other_gpus(self) -> None:
         """Call it in the worker, before CUDA starts."""

@@ -26,6 +26,7 @@ class Upload:
     name: str | None = None
     validation: str = ""
     store_in_place: Callable[[], Checkpoint] | None = None  # the user's own way
+    automatic_index: int | None = None  # for one of `Progress`: which report it is on every rank
     is_abandoned: bool = False  # an exception ended the call, so the user's code may be deleting the files
     error: Exception | None = None
     done: Latch = field(default_factory=Latch)

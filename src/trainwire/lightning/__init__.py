@@ -1,6 +1,7 @@
 """PyTorch Lightning inside a TorchTrainer. The names are those of `ray.train.lightning`."""
 
 from trainwire.lightning._callback import RayTrainReportCallback
+from trainwire.lightning._progress import ProgressCallback
 from trainwire.lightning._strategies import (
     RayDDPStrategy,
     RayDeepSpeedStrategy,
@@ -10,6 +11,7 @@ from trainwire.lightning._strategies import (
 )
 
 __all__ = [
+    "ProgressCallback",
     "RayDDPStrategy",
     "RayDeepSpeedStrategy",
     "RayFSDPStrategy",

@@ -2,9 +2,11 @@
 
 from trainwire.torch._checkpoint import TorchCheckpoint
 from trainwire.torch._loop import enable_reproducibility, get_device, get_devices, prepare_data_loader, prepare_model
+from trainwire.torch._progress.loops import Progress
 from trainwire.torch._trainer import TorchConfig, TorchTrainer
 
 __all__ = [
+    "Progress",
     "TorchCheckpoint",
     "TorchConfig",
     "TorchTrainer",

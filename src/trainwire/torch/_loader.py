@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections import UserDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,27 +17,30 @@ class DeviceLoader(DataLoader[Any]):
     """Has the attributes and methods of the loader that it wraps, since on a CPU the user gets that loader itself."""
 
     def __init__(self, loader: DataLoader[Any], device: torch.device, prefetch: bool) -> None:
-        self._loader = loader
+        self.wrapped = loader
         self._device = device
-        self._prefetch = prefetch and device.type == "cuda"
+        self.prefetches = prefetch and device.type == "cuda"
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_loader" or name.startswith("__"):  # asked for while a copy is being made
+        if name == "wrapped" or name.startswith("__"):  # asked for while a copy is being made
             raise AttributeError(name)
-        return getattr(self._loader, name)
+        return getattr(self.wrapped, name)
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self.wrapped)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if self._prefetch:
-            return self._prefetched()
-        return (_map_tensors(batch, lambda tensor: tensor.to(self._device)) for batch in self._loader)
+        return self.moved(self.wrapped, self.prefetches)
 
-    def _prefetched(self) -> Iterator[Any]:
+    def moved(self, batches: Iterable[Any], prefetch: bool) -> Iterator[Any]:
+        if prefetch:
+            return self._prefetched(batches)
+        return (_map_tensors(batch, lambda tensor: tensor.to(self._device)) for batch in batches)
+
+    def _prefetched(self, batches: Iterable[Any]) -> Iterator[Any]:
         copying = torch.cuda.Stream(self._device)
         ahead: list[tuple[Any, Any]] = []
-        for batch in self._loader:
+        for batch in batches:
             with torch.cuda.stream(copying):
                 moved = _map_tensors(batch, lambda tensor: tensor.to(self._device, non_blocking=True))
                 ahead.append((moved, copying.record_event()))

@@ -18,7 +18,7 @@ with contextlib.suppress(ImportError):
 
 
 @dataclass(frozen=True)
-class _Generator:
+class Generator:
     get_state: Callable[[], Any]
     set_state: Callable[[Any], object]
     seed: Callable[[int], object]
@@ -30,7 +30,7 @@ class CommonRandomness:
     def __init__(self, candidates: Iterable[object], epoch: int) -> None:
         everywhere = (torch.default_generator, random, sys.modules.get("numpy.random"))
         unique = {id(candidate): candidate for candidate in (*everywhere, *candidates)}
-        self._generators = [generator for value in unique.values() if (generator := _as_generator(value))]
+        self._generators = [generator for value in unique.values() if (generator := as_generator(value))]
         self._states = self._read()
         with self.in_force():
             for number, generator in enumerate(self._generators):
@@ -56,23 +56,23 @@ class CommonRandomness:
 
 
 def is_generator(value: object) -> bool:
-    return _as_generator(value) is not None
+    return as_generator(value) is not None
 
 
-def _as_generator(value: Any) -> _Generator | None:
+def as_generator(value: Any) -> Generator | None:
     if isinstance(value, torch.Generator):
-        return _Generator(value.get_state, value.set_state, value.manual_seed)
+        return Generator(value.get_state, value.set_state, value.manual_seed)
     if value is random or (isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)):
-        return _Generator(value.getstate, value.setstate, value.seed)
+        return Generator(value.getstate, value.setstate, value.seed)
     if not (numpy_random := sys.modules.get("numpy.random")):
         return None
     if value is numpy_random or isinstance(value, numpy_random.RandomState):
-        return _Generator(lambda: value.get_state(legacy=False), value.set_state, value.seed)
+        return Generator(lambda: value.get_state(legacy=False), value.set_state, value.seed)
     if isinstance(value, numpy_random.Generator):
         bits = value.bit_generator
 
         def set_state(state: Any) -> None:
             bits.state = state
 
-        return _Generator(lambda: bits.state, set_state, lambda seed: set_state(type(bits)(seed).state))
+        return Generator(lambda: bits.state, set_state, lambda seed: set_state(type(bits)(seed).state))
     return None

@@ -108,7 +108,7 @@ class _BesideBatchSampler(SequentialSampler):
 
 
 def _with_samplers(loader: DataLoader[Any], sampler: Sampler[Any], batch_sampler: Any) -> DataLoader[Any]:
-    if _can_be_copied(loader):
+    if can_be_copied(loader):
         made = copy.copy(loader)  # a subclass keeps its behaviour, whatever its constructor takes
     else:
         warnings.warn(
@@ -124,7 +124,7 @@ def _with_samplers(loader: DataLoader[Any], sampler: Sampler[Any], batch_sampler
     return made
 
 
-def _can_be_copied(loader: object) -> bool:
+def can_be_copied(loader: object) -> bool:
     """Not if it keeps a further loader, iterator or sampler, through which it would go on reading everything."""
     if not isinstance(loader, DataLoader):
         return False

@@ -160,8 +160,9 @@ class CheckpointSaver:
             self._stored, self._last_stored = self._stored + 1, row
         self.on_row(row)
         if self._context.config.callbacks and not self._has_given_up and (checkpoint or not is_hurried):
-            metrics = [row.reports[rank].metrics for rank in sorted(row.reports)]
-            call_hook(self._context.public, "after_report", metrics=metrics, checkpoint=checkpoint)
+            metrics = [report.metrics for _, report in sorted(row.reports.items()) if not report.is_automatic]
+            if metrics:
+                call_hook(self._context.public, "after_report", metrics=metrics, checkpoint=checkpoint)
 
     def _store(self, row: Row) -> Checkpoint | None:
         context, run, folder = self._context, self._context.run, share_folder(self._staging, row.index, 0).parent

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from trainwire._errors import ControllerError, PreemptionError, WorkerGroupError
 from trainwire._net.explain.words import count, listing, ranks
-from trainwire._protocol.events import Exited, Interrupt, Order, Raised, Release, Terminate
+from trainwire._protocol.events import Exited, HoldState, Interrupt, Order, Raised, Release, Terminate
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.blame import note_fault
 from trainwire._supervisor.lifecycle.failures import CLEAN_EXIT, Fault, root_cause, to_fault
@@ -74,12 +74,16 @@ def reached(state: State, event: m.Reached) -> Actions:
             enter(state, Phase.TRAINING)
             state.grow_at = state.now + (state.limits.resize_interval_s or 0)
             yield Log("phase", {"name": "train"})
+    elif event.point == "keeps_state":
+        state.keeps_state = True
+    elif event.point == "advanced":
+        state.has_advanced = True
     elif event.point == "returned":
         if not state.returned:
             state.remind_at = state.now + 2 * REMIND_S
         state.returned |= {event.rank}
     has_finished = len(state.returned) == state.size
-    if state.counts.failed_at is not None and (event.point == "stepped" or has_finished):
+    if state.counts.failed_at is not None and (event.point in ("stepped", "advanced") or has_finished):
         yield Log("recovered", {"seconds": round(state.now - state.counts.failed_at, 3)})
         state.counts = replace(state.counts, failed_at=None)
     if has_finished and not state.failures and state.phase is not Phase.EXITING:
@@ -106,7 +110,8 @@ def worker_ended(state: State, event: m.WorkerEnded) -> Actions:
         state.failures += (failure,)
         if state.phase is not Phase.SETTLING:
             enter(state, Phase.SETTLING)
-    yield from ()
+            if state.holds_state:
+                yield Tell(range(state.size), HoldState())
 
 
 def settle(state: State, event: m.Tick) -> Actions:
@@ -232,7 +237,7 @@ def finish_stopping(state: State, event: m.Tick) -> Actions:
         enter(state, Phase.BACKING_OFF)
     elif fault and fault.kind != "fatal" and state.may_restart(kind := "resize" if cannot_grow else fault.kind):
         failures, preemptions = state.cost_of(kind)
-        in_a_row = 0 if state.storage.stored else state.counts.without_checkpoint + 1
+        in_a_row = 0 if state.storage.stored or state.has_advanced else state.counts.without_checkpoint + 1
         number, is_growing = state.counts.attempt + 1, fault.kind == "resize"
         failed_at, hosts = state.counts.failed_at, state.counts.hosts
         state.counts = Counts(number, failures, preemptions, in_a_row, state.size, is_growing, failed_at, hosts)

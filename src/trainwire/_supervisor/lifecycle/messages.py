@@ -46,7 +46,7 @@ class RoomFound(Struct):
 
 
 class Reached(Struct):
-    point: Literal["started", "loaded", "connected", "stepped", "returned"]
+    point: Literal["started", "loaded", "connected", "keeps_state", "stepped", "advanced", "returned"]
     rank: int = 0
 
 

@@ -147,6 +147,8 @@ class State(Struct):
     loaded: frozenset[int] = frozenset()
     connected: frozenset[int] = frozenset()
     returned: frozenset[int] = frozenset()
+    keeps_state: bool = False  # the workers can leave their state in memory for the next attempt
+    has_advanced: bool = False  # and that state is newer than what they began with
     failures: tuple[Failure, ...] = ()
     exits: tuple[Failure, ...] = ()  # of ranks that had returned
     notice: Notice | None = None
@@ -184,6 +186,13 @@ class State(Struct):
     @property
     def is_doomed(self) -> bool:
         return self.fault is not None and self.fault.kind == "fatal"
+
+    @property
+    def holds_state(self) -> bool:
+        """Whether the workers of an attempt that is ending should leave their state: only if another may follow."""
+        if not self.keeps_state or not (self.fault or self.failures):
+            return False
+        return self.may_restart(self.fault.kind if self.fault else "preempted" if self.notice else "host-lost")
 
     def cost_of(self, kind: Kind) -> tuple[int, int]:
         """The failures and pre-emptions so far, with one more fault of this kind."""

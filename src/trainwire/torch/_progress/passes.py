@@ -1,0 +1,234 @@
+"""One pass over a loader, from any of its batches on, with the same random numbers as if none had been skipped."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+
+from trainwire.torch._loader import DeviceLoader
+from trainwire.torch._progress.position import Position
+from trainwire.torch._progress.recovery import Recovery
+from trainwire.torch._progress.seeds import (
+    DATA,
+    SAMPLER,
+    STEP,
+    fingerprint,
+    generators_among,
+    seed_all,
+    seed_loader_process,
+)
+from trainwire.torch._samplers import parts_of
+from trainwire.torch._sharding import can_be_copied
+
+_DRAWN_AT_ONCE = 64
+
+_copies: weakref.WeakKeyDictionary[DataLoader[Any], DataLoader[Any]] = weakref.WeakKeyDictionary()
+_epochs_set: dict[int, int] = {}  # by the id of a sampler
+
+
+class Pass:
+    def __init__(self, loader: Any, start: Position, recovery: Recovery) -> None:
+        self._wrapper = loader if isinstance(loader, DeviceLoader) else None
+        self._loader: Any = loader.wrapped if isinstance(loader, DeviceLoader) else loader
+        self._start = start
+        self._first_step = start.step - start.item
+        self._recovery = recovery
+        self._seeds = recovery.seeds
+        self._samplers = [
+            part
+            for name in ("batch_sampler", "sampler", "generator")
+            for part in parts_of(getattr(self._loader, name, None))
+        ]
+        self._generators = generators_among(self._samplers)
+        self._first_seeds = tuple(map(fingerprint, self._generators))
+        self._saved_state = None
+        if start.item and recovery.mark and (saved := recovery.thaw(recovery.mark.data)):
+            self._first_seeds, self._saved_state = saved
+        self._is_stateful = _keeps_own_place(self._loader, self._samplers)
+        self._is_indexed = not self._is_stateful and _is_indexed(self._loader)
+        self._share, self._batch_size = _share_of(self._loader) if self._is_indexed else (None, 0)
+        self._prefetches = bool(self._wrapper and self._wrapper.prefetches and self._is_indexed)
+        self._is_ahead = self._prefetches or (self._is_indexed and self._loader.num_workers > 0)
+        replayed = recovery.replayed
+        is_replayed = start.is_resized and replayed and replayed.inner_loop == start.inner_loop
+        self._replayed = replayed if is_replayed else None
+
+    def __iter__(self) -> Iterator[tuple[Position, Any]]:
+        _set_epoch([self._loader, *self._samplers], self._start.loop + self._start.epoch)
+        if self._start.is_resized and self._share is None:
+            self._recovery.warn(
+                "the number of workers has changed, and the loader has no DistributedSampler by which to share out "
+                "the rest of this epoch. It may leave samples out, or repeat some."
+            )
+        states = [generator.get_state() for generator in self._generators]
+        try:
+            yield from self._with_positions(self._open())
+        finally:  # so that the next pass does not depend on how many this process has made
+            for generator, state in zip(self._generators, states, strict=True):
+                generator.set_state(state)
+
+    def state(self) -> object:
+        """What the next step needs beside its position, if anything."""
+        if self._is_stateful:
+            return self._first_seeds, self._loader.state_dict()
+        return (self._first_seeds, None) if self._generators else None
+
+    def _with_positions(self, batches: Iterator[Any]) -> Iterator[tuple[Position, Any]]:
+        step, loop, epoch, part, item, samples, _, is_resized = self._start
+        size = self._batch_size * self._share.num_replicas if self._share is not None else 0
+        while True:
+            if not self._is_indexed:
+                self._seeds.reseed(STEP, step)
+            try:
+                batch = next(batches)
+            except StopIteration:
+                return
+            if self._is_ahead:
+                self._seeds.reseed(STEP, step)
+            after = self._replayed.samples_after if self._replayed and step <= self._replayed.step else samples + size
+            yield Position(step, loop, epoch, part, item, samples, after, is_resized), batch
+            step, item, samples = step + 1, item + 1, after
+
+    def _open(self) -> Iterator[Any]:
+        self._seed_samplers()
+        batches: Iterator[Any]
+        if self._is_indexed:
+            batches = iter(self._copy_with_own_indices())
+        elif self._saved_state is not None and not self._start.is_resized:
+            self._loader.load_state_dict(self._saved_state)
+            batches = iter(self._loader)
+        elif isinstance(self._loader, Sequence):
+            batches = (self._loader[index] for index in range(self._start.item, len(self._loader)))
+        else:
+            batches = iter(self._loader)
+            for step in range(self._first_step, self._start.step):
+                self._seeds.reseed(STEP, step)
+                next(batches, None)
+        return self._wrapper.moved(batches, self._prefetches) if self._wrapper else batches
+
+    def _seed_samplers(self, chunk: int = 0) -> None:
+        self._seeds.reseed(SAMPLER, self._first_step, chunk)
+        if chunk == 0:
+            seed_all(self._generators, self._first_seeds, SAMPLER, self._first_step)
+
+    def _copy_with_own_indices(self) -> DataLoader[Any]:
+        """Persistent workers belong to the copy, so that is kept."""
+        loader = self._loader
+        name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        if (made := _copies.get(loader)) is None:
+            made = copy.copy(loader)
+            vars(made).update({name: _Indices(), "_iterator": None})
+            if loader.persistent_workers:
+                _copies[loader] = made
+        getattr(made, name).source = weakref.WeakMethod(self._indices)
+        return made
+
+    def _indices(self) -> Iterator[Any]:
+        loader = self._loader
+        if self._start.is_resized and self._share is not None:
+            indices = self._rest_of_epoch(self._share)
+        else:
+            sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+            indices = itertools.islice(self._draw(sampler), self._start.item, None)
+        for step, index in enumerate(indices, self._start.step):
+            if loader.num_workers:
+                yield _Seeded(index, self._seeds.first, step)
+            else:
+                self._seeds.reseed(DATA if self._is_ahead else STEP, step)
+                yield index
+
+    def _draw(self, sampler: Iterable[Any]) -> Iterator[Any]:
+        """Several at once, under a seed of their own, so that what the steps draw does not change the order."""
+        self._seed_samplers()
+        source = iter(sampler)
+        for chunk in itertools.count(1):
+            # A batch sampler may fill one list again and again.
+            drawn = [item[:] if type(item) is list else item for item in itertools.islice(source, _DRAWN_AT_ONCE)]
+            yield from drawn
+            if len(drawn) < _DRAWN_AT_ONCE:
+                return
+            self._seed_samplers(chunk)
+
+    def _rest_of_epoch(self, share: DistributedSampler[Any]) -> Iterator[Any]:
+        """The ranks take turns in one order of all samples, so what they have seen is the start of that order."""
+        alone = copy.copy(share)
+        size = len(vars(share).get("dataset", ()))
+        vars(alone).update(num_replicas=1, rank=0, num_samples=size, total_size=size)
+        order, samples = list(self._draw(alone)), self._start.samples
+        if replayed := self._replayed:  # these updates are skipped, so any samples will do
+            count = (replayed.item + 1 - self._start.item) * self._batch_size * share.num_replicas
+            yield from self._batches(share, list(itertools.islice(itertools.cycle(order), samples, samples + count)))
+            samples = replayed.samples_after
+        rest = order[samples:]
+        if vars(share).get("drop_last"):
+            del rest[len(rest) - len(rest) % share.num_replicas :]
+        rest += itertools.islice(itertools.cycle(order), -len(rest) % share.num_replicas)
+        yield from self._batches(share, rest)
+
+    def _batches(self, share: DistributedSampler[Any], of_all_ranks: list[Any]) -> Iterable[Any]:
+        own, batch_sampler = of_all_ranks[share.rank :: share.num_replicas], self._loader.batch_sampler
+        if batch_sampler is None or batch_sampler is share:
+            return own
+        return BatchSampler(own, self._batch_size, batch_sampler.drop_last)
+
+
+class _Indices:
+    source: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        indices: Iterator[Any] = self.source()()
+        return indices
+
+
+class _Seeded:
+    """On its way to one of a loader's processes. Unpickling seeds that process, just before it loads the batch."""
+
+    def __init__(self, *content: Any) -> None:
+        self._content = content
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed_for, self._content
+
+
+def _seed_for(index: Any, first_seeds: Sequence[int], step: int) -> Any:
+    seed_loader_process(first_seeds, step)
+    return index
+
+
+def _has_state(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _is_indexed(loader: Any) -> bool:
+    return can_be_copied(loader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def _keeps_own_place(loader: Any, samplers: Sequence[object]) -> bool:
+    """Where indices are all of the state, they do more: they seed the loader's processes, and allow a resize."""
+    if not _has_state(loader) or not getattr(loader, "use_stateful_dataloader", True):  # Accelerate's switch
+        return False
+    parts = [part for part in samplers if not type(part).__module__.startswith("torchdata.")]
+    return not _is_indexed(loader) or any(map(_has_state, (loader.dataset, *parts)))
+
+
+def _share_of(loader: DataLoader[Any]) -> tuple[DistributedSampler[Any] | None, int]:
+    """The sampler that gives this rank its turns, and how many of its items make a batch."""
+    sampler, size = loader.sampler if loader.batch_sampler is None else loader.batch_sampler, 1
+    if isinstance(sampler, BatchSampler):
+        sampler, size = getattr(sampler, "sampler", None), getattr(sampler, "batch_size", 1)  # type: ignore[assignment]
+    return (sampler, size) if isinstance(sampler, DistributedSampler) else (None, 0)
+
+
+def _set_epoch(candidates: Sequence[Any], epoch: int) -> None:
+    """Unless the script does that itself, with numbers of its own."""
+    with contextlib.suppress(StopIteration):
+        sampler = next(part for part in candidates if hasattr(part, "set_epoch"))
+        if getattr(sampler, "epoch", getattr(sampler, "iteration", None)) in (0, _epochs_set.get(id(sampler), 0)):
+            sampler.set_epoch(epoch)
+            _epochs_set[id(sampler)] = epoch

@@ -1,0 +1,337 @@
+"""What `Progress` and the callbacks do as a worker starts, and around each step."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trainwire._config import check_count
+from trainwire._protocol import events
+from trainwire._worker.session import own_session
+from trainwire.torch._progress import plan
+from trainwire.torch._progress.buffers import Buffers
+from trainwire.torch._progress.checkpoints import Checkpoints
+from trainwire.torch._progress.handover import Handover
+from trainwire.torch._progress.objects import Objects
+from trainwire.torch._progress.packing import Meshes, freeze
+from trainwire.torch._progress.position import Position
+from trainwire.torch._progress.records import HeldRecords, Label, NoRoomError, Records
+from trainwire.torch._progress.replay import Replay
+from trainwire.torch._progress.replicas import GradientOrder, replicating_models
+from trainwire.torch._progress.schedule import Schedule, parse_interval
+from trainwire.torch._progress.seeds import Seeds
+from trainwire.torch._progress.snapshots import Snapshots
+from trainwire.torch._progress.state import Mark, State, Updated
+from trainwire.torch._progress.survivor import Survivor
+from trainwire.torch._progress.team import Team
+from trainwire.torch._progress.updates import Updates
+
+_serials = itertools.count()
+_current: Recovery | None = None
+
+
+class Options(NamedTuple):
+    save_every: int | timedelta | None
+    snapshot_every: int
+    directory: Path | None
+
+
+def check_options(save_every: object, snapshot_every: int, directory: str | os.PathLike[str] | None) -> Options:
+    return Options(
+        parse_interval(save_every),
+        check_count("Progress(snapshot_every={!r})", snapshot_every, 1),
+        None if directory is None else Path(directory).expanduser().absolute(),
+    )
+
+
+class Recovery:
+    """Making one finds the state to go on from, and `attach` loads it. Every rank does both, and waits for the rest."""
+
+    seeds: Seeds
+
+    def __init__(self, options: Options, meshes: Meshes, can_go_back: bool = True) -> None:
+        global _current
+        if _current:
+            _current.close()
+        serial, session = next(_serials), own_session()
+        self._options = options
+        self._session = session
+        self._team = team = Team(serial, is_needed=bool(session or options.directory))
+        self._records = Records(session.spec.state_key if session else b"", meshes)
+        self._label = Label("whole", serial, session.spec.attempt if session else 0, team.size, team.rank, 0)
+        self._checkpoints = Checkpoints(session, options.directory, team, serial)
+        self._is_sharded = bool(meshes)
+        self._held: HeldRecords | None = None
+        self._handover: Handover | None = None
+        self._survivor: Survivor | None = None
+        self._snapshots: Snapshots | None = None
+        self._replay: Replay | None = None
+        self._source: events.Source = "start"
+        self._buffers_after = b""
+        self._goes_back = False
+        self._chosen: Label | None = None
+        self._state: State | None = None
+        if session:
+            self._held = HeldRecords(session.held_memory, self._records, serial, session.spec.attempt, self.warn)
+            self._handover = Handover(session.spec, team, self._held, self._records)
+            session.link.send(events.KeepsState())
+            self._state = self._from_memory(self._handover, can_go_back)
+        if not self._state and (state := self._checkpoints.load(meshes)):
+            self._state, self._source = state._replace(saved_at=time.time()), "checkpoint"
+        self.mark = self._state.mark if self._state else None  # the one to go on from
+        if self._state and self.mark and self._state.world_size != team.size:
+            self.mark = self.mark._replace(position=self.mark.position._replace(is_resized=self.mark.position.item > 0))
+
+    @property
+    def replayed(self) -> Position | None:
+        """The last step that runs again only in order to be finished."""
+        return self._replay.updated.position if self._replay else None
+
+    def attach(self, objects: Objects) -> None:
+        global _current
+        state, self._state, team = self._state, None, self._team
+        models = replicating_models(objects, team.size)
+        self._objects = objects
+        self._is_replicated = bool(models)
+        self._buffers = Buffers([model.module for model in models] or objects.modules.values())
+        self._updates = Updates(objects.optimizers.values())
+        self._saves, self._saved_at = (state.saves, state.saved_at) if state else (0, time.time())
+        self._data = self.mark.data if self.mark else b""
+        self._marked: tuple[int, int] | None = None  # the updates and the step at the last mark
+        self._is_announced = self._has_advanced = self._is_warned = False
+        self.seeds = Seeds(objects.generators)
+        if state:
+            self._load(state)
+        mirror = self._handover.open_mirror() if self._handover else None
+        self._all_seeds = team.gather(self.seeds.first, tuple[int, ...])
+        self._reached = self._handover.reached if self._handover else None
+        if self._handover:
+            self._handover.close()
+        known = itertools.chain(state.gradient_orders if state else (), itertools.repeat([]))
+        self._orders = [GradientOrder(model, order) for model, order in zip(models, known, strict=False)]
+        self._mirror, self._handover = mirror, None
+        self._can_save = self._check_saving()
+        first_step = self.mark.position.step if self.mark else 0
+        self._schedule = Schedule(self._options.save_every if self._can_save else None, team, first_step)
+        if self._held:
+            self._keep_in_memory(self._held, models)
+        _current = self
+
+    def load_small_state(self) -> None:
+        """Again just before the first step, since the top of an epoch's loop has run once more."""
+        if self.mark:
+            self._objects.load_settings(self.mark.settings)
+            self._objects.load_own(self.thaw(self.mark.own) or {})
+            self._buffers.load(self.mark.buffers)
+
+    def thaw(self, frozen: bytes) -> Any:
+        return self._records.thaw(frozen, is_own=self._source == "checkpoint") if frozen else None
+
+    def begin_step(self, position: Position) -> None:
+        """It may be called again for the same step, to keep later small state."""
+        self._announce()
+        self._end_replay()
+        self._updates.forget_failed()
+        if self._held:
+            self._held.note_reached(position.step)
+        count, marked = self._updates.count, self._marked
+        is_clean = not marked or count > marked[0] or position.step == marked[1] or not self._objects.optimizers
+        if self._replay or not is_clean:
+            if self._survivor:
+                self._survivor.begin_step(position, None)
+            return
+        self._marked = (count, position.step)
+        if not self._has_advanced and position.step > (self.mark.position.step if self.mark else 0):
+            self._note_advance()
+        for order in self._orders:
+            order.stop_watching_if_known()
+        if self._survivor:
+            self._survivor.begin_step(position, self._mark_at(position))
+        if not marked or position.step > marked[1]:
+            self._save_what_is_due(position)
+
+    def note_data(self, state: object, is_forward_over: bool = False) -> None:
+        """What this rank needs, beside the position, to go on after the step that is under way."""
+        self._data = freeze(state)
+        if self._survivor:
+            self._survivor.note_data(self._data, is_forward_over)
+
+    def end_step(self, step: int) -> None:
+        if self._replay:
+            self._replay.end_step(step)
+
+    def end_loop(self) -> None:
+        """However it ended. The script may now change the weights, or destroy its process group."""
+        if self._survivor:
+            self._survivor.end_loop()
+        if self._snapshots:
+            self._snapshots.await_copy()
+
+    def end_training(self, after: Position | None) -> None:
+        """When an outermost loop ends. `after`: where a longer one would go on, if this one ran to its end."""
+        if after:
+            self._announce()
+            if self._replay and self._replay.is_over:
+                self._replay.put_back()
+            is_due = self._schedule.is_due(after.step, self._saved_at)
+            if self._marked and self._can_save and self._options.save_every and (is_due or self._saves):
+                self._save(after)
+        if self._is_sharded or self._options.directory:
+            self._checkpoints.finish()
+
+    def warn(self, text: str) -> None:
+        if self._session:
+            self._session.link.send(events.Warned(text))
+        else:
+            print(f"trainwire: warning: {text}", file=sys.stderr)
+
+    def close(self) -> None:
+        """The script has made another."""
+        global _current
+        _current = None
+        self._checkpoints.finish()
+        self._updates.close()
+        self.end_loop()
+        if self._survivor:
+            self._survivor.close()
+        if self._mirror:
+            self._mirror.close()
+        if self._session and self._held:
+            self._session.link.hold_state = None
+            self._held.drop_own()
+
+    def _from_memory(self, handover: Handover, can_go_back: bool) -> State | None:
+        team, labels = self._team, handover.labels
+        if not (chosen := plan.choose(labels, team.rank, team.size, can_go_back)):
+            return None
+        self._chosen = chosen.state
+        if chosen.state.kind == "snapshot":
+            self._source = "snapshot"
+            snapshot: State = handover.read(chosen.state)
+            return snapshot
+        self._source = "memory"
+        state: State = handover.read_whole(chosen.state)
+        mark = state.mark
+        if chosen.goes_back:
+            assert state.earlier_mark
+            last = mark.position._replace(step=mark.position.step - 1)
+            mark = state.earlier_mark
+            state = state._replace(updated=state.updated._replace(position=last))
+            self._goes_back = True
+        if chosen.own:
+            mark = mark._replace(own=handover.read(chosen.own))
+        buffers, data = handover.read(chosen.forward) if chosen.forward else (b"", b"")
+        mark = mark._replace(buffers=buffers or mark.buffers, data=data)
+        after = plan.by_rank(labels, "forward", state.updated.position.step + 1, state.world_size).get(team.rank)
+        if after and _is_past_mark(state._replace(mark=mark)):
+            self._buffers_after = handover.read(after)[0]
+        return state._replace(mark=mark)
+
+    def _load(self, state: State) -> None:
+        self._objects.load_large(state.large)
+        if _is_past_mark(state):
+            if self._goes_back:
+                every = tuple(self._objects.sample_untrained())
+                state = state._replace(updated=state.updated._replace(changed=every))
+            after = self._buffers_after or self._buffers.read()
+            self._replay = Replay(state, after, self._objects, self._buffers, self._updates)
+        self._updates.count = state.mark.updates
+        self.load_small_state()
+        if self._team.rank < len(state.seeds):
+            self.seeds.adopt(state.seeds[self._team.rank])
+
+    def _keep_in_memory(self, held: HeldRecords, models: Sequence[Any]) -> None:
+        assert self._session
+        held.drop_unneeded(self._chosen)
+        shared = (held, self._records, self._mirror, self._label)
+        if not models:
+            self._snapshots = Snapshots(self._options.snapshot_every, self._team, *shared, self.warn)
+            self._updates.before_each = self._snapshots.await_copy
+            return
+        self._buffers.look_for_constants()
+        self._survivor = Survivor(self._objects, self._buffers, self._updates, *shared, self._state_at)
+        self._survivor.replay = self._replay
+        self._survivor.watch(models)
+        if self.mark:
+            self._survivor.begin_step(self.mark.position, self.mark)
+        self._session.link.hold_state = self._hold_state
+
+    def _hold_state(self, is_last: bool) -> None:
+        try:
+            assert self._survivor
+            self._survivor.hold(is_last)
+        except NoRoomError:
+            pass
+        except Exception as error:
+            self.warn(f"rank {self._team.rank} cannot keep its state for the restart: {error}")
+
+    def _check_saving(self) -> bool:
+        if self._is_sharded and self._session and not self._session.spec.state_key:
+            if self._team.rank == 0 and self._options.save_every:
+                self.warn(
+                    "Progress writes no checkpoints: for a sharded model, that needs TRAINWIRE_SECRET on every host"
+                )
+            return False
+        return bool(self._session or self._options.directory)
+
+    def _save_what_is_due(self, position: Position) -> None:
+        if self._snapshots:
+            self._snapshots.take_if_due(position.step, lambda: self._state_at(self._mark_at(position)))
+            if not self._objects.optimizers:  # then nothing tells when the weights change
+                self._snapshots.await_copy()
+        is_last_chance = bool(self._session and self._session.preemption.get()) and not self._is_warned
+        self._is_warned |= is_last_chance
+        if self._schedule.is_due(position.step, self._saved_at) or (is_last_chance and self._can_save):
+            self._save(position)
+
+    def _save(self, position: Position) -> None:
+        self._saves, self._saved_at = self._saves + 1, time.time()
+        self._checkpoints.save(self._state_at(self._mark_at(position)), self._is_sharded, self._is_replicated)
+
+    def _mark_at(self, position: Position) -> Mark:
+        settings, own = self._objects.settings(), self._objects.frozen_own()
+        return Mark(position, time.time(), self._updates.count, settings, own, self._buffers.read(), self._data)
+
+    def _state_at(self, mark: Mark) -> State:
+        updated, orders = Updated(mark.position, mark.updates, ()), [order.order for order in self._orders]
+        history = (self._all_seeds, orders, self._saves, self._saved_at)
+        return State(self._team.size, self._objects.large(), mark, None, updated, *history)
+
+    def _end_replay(self) -> None:
+        if self._replay and self._replay.is_over:
+            self._replay.put_back()
+            self._replay = None
+
+    def _note_advance(self) -> None:
+        self._has_advanced = True
+        self._buffers.leave_constants_out()
+        if self._session and self._team.rank == 0:
+            self._session.link.send(events.Advanced())
+
+    def _announce(self) -> None:
+        if self._is_announced or self._team.rank:
+            return
+        self._is_announced = True
+        step = self.mark.position.step if self.mark else 0
+        kept = self._replay.updated.position.step + 1 if self._replay else step
+        steps_lost = None if self._reached is None else max(0, self._reached - kept)
+        seconds: float | None = None
+        if self._label.attempt == 0 and not self.mark:
+            steps_lost, seconds = 0, 0.0
+        elif self._label.attempt and self.mark:
+            seconds = max(0.0, time.time() - self.mark.time)
+        every = self._options.snapshot_every if self._snapshots else 0
+        if self._session:
+            self._session.link.send(events.Resumed(step, self._source, steps_lost, seconds, every))
+        elif self.mark:
+            print(f"trainwire: resumed at step {step} from {self._options.directory}", file=sys.stderr)
+
+
+def _is_past_mark(state: State) -> bool:
+    return state.updated.updates > state.mark.updates or bool(state.updated.changed)

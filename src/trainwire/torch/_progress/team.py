@@ -1,0 +1,60 @@
+"""How the ranks agree: through the process group's store, so that no collective is added to the script's own."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import secrets
+from typing import Any, TypeVar
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from trainwire._boot._trainwire_torch import default_store
+from trainwire._worker.session import own_session
+
+T = TypeVar("T")
+
+
+class Team:
+    def __init__(self, serial: int, is_needed: bool) -> None:
+        """Where nothing is kept, each rank is a team of one."""
+        self.rank, self.size = 0, 1
+        self._store: Any = dist.HashStore()
+        self._rounds = itertools.count()
+        if is_needed and dist.is_initialized():
+            self.rank, self.size = dist.get_rank(), dist.get_world_size()
+            self._store = dist.PrefixStore(f"trainwire-progress/{_this_attempt()}/{serial}", default_store())
+        elif is_needed and os.environ.get("WORLD_SIZE", "1") != "1":
+            raise RuntimeError(
+                "Progress: there are several ranks, so call torch.distributed.init_process_group() first."
+            )
+
+    def gather(self, own: T, kind: Any) -> list[T]:
+        """Waits for every rank, as long as the process group would."""
+        name = next(self._rounds)
+        self._store.set(f"{name}/{self.rank}", msgspec.msgpack.encode(own))
+        keys = [f"{name}/{rank}" for rank in range(self.size)]
+        self._store.wait(keys)
+        return [msgspec.msgpack.decode(value, type=kind) for value in self._store.multi_get(keys)]
+
+    def decide(self, question: str, own: int) -> int:
+        """The answer of whichever rank came to the question first. It waits for no peer."""
+        answer = int(self._store.compare_set(question, "", str(int(own))))
+        if self.count(f"{question}/asked", 1) == self.size:  # or a long run would fill the store
+            self._store.delete_key(question)
+            self._store.delete_key(f"{question}/asked")
+        return answer
+
+    def count(self, name: str, more: int = 0) -> int:
+        return int(self._store.add(name, more))
+
+
+def _this_attempt() -> int:
+    """Our store is new in each attempt. torchrun's is not, and its hosts count their restarts differently."""
+    if own_session():
+        return 0
+    number = torch.tensor(secrets.randbits(62), device="cuda" if dist.get_backend() == "nccl" else "cpu")
+    dist.broadcast(number, 0)
+    return int(number)

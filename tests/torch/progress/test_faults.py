@@ -1,0 +1,99 @@
+"""Whatever dies, and whenever, the job ends with the bits of an unbroken run, on every rank."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from tests.lab import networks
+from tests.lab.joined import Pods
+from tests.lab.ssh import start_sshd
+from tests.support import JOBS, events_of
+from tests.torch.progress.jobs import result_in, resumptions, run_here, run_on, seeded_faults, words
+
+
+def over_ssh(lab, hosts, *flags, **settings):
+    """The hosts share no storage, and the first only drives."""
+    driver, *others = networks.lan(lab, hosts + 1)
+    start_sshd(lab)
+    listed = ",".join(host.address for host in others)
+    return run_on(lab, driver, f"--hosts={listed}", *flags, **settings), driver.path("/mnt/runs/run")
+
+
+def test_ddp_loses_no_step_to_killed_ranks_or_a_dead_host(lab, tmp_path):
+    faults = [
+        {"ranks": [0], "at": "update", "after": 2},
+        {"ranks": [1, 2], "at": "backward", "after": 2},
+        {"ranks": [2], "at": "start"},
+        {"ranks": [2], "at": "validation"},
+        {"ranks": [1], "at": "logged", "after": 2},
+        {"ranks": [0], "at": "forward", "after": 2, "host": "crash"},
+    ]
+    settings = {"epochs": 8, "sleep": 0.02}  # the host must die before the job ends
+    result, run = over_ssh(lab, 3, "--workers=4", "--workers-per-host=2", faults=faults, **settings)
+    assert result == run_here(tmp_path, 4, epochs=8)
+    assert len(events_of(run, "failure")) == len(faults)
+    assert {(one["source"], one["steps_lost"]) for one in resumptions(run)} <= {("memory", 0), ("memory", 1)}
+    assert "from a surviving rank's memory; the fault cost" in resumptions(run)[0]["text"]
+    assert not events_of(run, "checkpoint")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_ddp_through_a_hundred_faults(lab, tmp_path):
+    faults = seeded_faults(16, 100, ranks=3, hosts=["crash", "crash", "power_off"])
+    result, run = over_ssh(lab, 6, "--workers=3", "--workers-per-host=1", faults=faults, epochs=40, samples=1200)
+    assert result == run_here(tmp_path, 3, epochs=40, samples=1200)
+    assert len(events_of(run, "failure")) == len(faults)
+    assert {one["source"] for one in resumptions(run)} == {"memory"}
+    print("steps lost", [one["steps_lost"] for one in resumptions(run)])
+    print("seconds lost", sorted(round(one["seconds_lost"], 1) for one in resumptions(run)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [{"logs": False, "counts": False}, {"accumulate": 4, "loader": {"num_workers": 1, "persistent_workers": True}}],
+    ids=["with no collective after the update", "with accumulation and loader processes"],
+)
+def test_ddp_on_one_host_with_sums_in_shared_memory(tmp_path, settings):
+    faults = [fault for fault in seeded_faults(3, 14, ranks=3) if fault["at"] != "load"]
+    settings |= {"epochs": 16, "env": {}}
+    assert run_here(tmp_path / "a", 3, faults=faults, **settings) == run_here(tmp_path / "b", 3, **settings)
+    assert len(events_of(tmp_path / "a/run", "failure")) == len(faults)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_fsdp2_repeats_only_the_steps_since_its_snapshot(lab, tmp_path):
+    faults = seeded_faults(2, 20, ranks=3, hosts=["crash", "power_off"])
+    for fault in faults:
+        fault["after"] *= 4
+    settings = {"sharded": True, "epochs": 16, "samples": 1200, "progress": {"save_every": None, "snapshot_every": 4}}
+    result, run = over_ssh(lab, 5, "--workers=3", "--workers-per-host=1", faults=faults, **settings)
+    assert result == run_here(tmp_path, 3, **settings)
+    assert len(events_of(run, "failure")) == len(faults)
+    assert {one["source"] for one in resumptions(run)} == {"snapshot"}
+    print("steps lost", lost := [one["steps_lost"] for one in resumptions(run)])
+    assert max(lost) <= 2 * 4
+
+
+@pytest.mark.slow
+def test_the_same_script_gives_the_same_bits_under_torchrun_and_resumes_from_a_directory(tmp_path):
+    progress = {"save_every": 5, "directory": str(tmp_path / "saved")}
+    settings = {"progress": progress, "faults": [{"ranks": [1], "at": "forward", "after": 22}], "sleep": 0.1}
+    command = ["torchrun", "--standalone", "--nproc-per-node=3", "--max-restarts=1", JOBS / "progress.py"]
+    env = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    ended = subprocess.run([*command, json.dumps(settings)], env=env, capture_output=True, text=True, timeout=200)
+    assert "trainwire: resumed at step" in ended.stderr
+    assert result_in(ended.stdout) == run_here(tmp_path, 3)
+
+
+@pytest.mark.slow
+def test_state_crosses_between_joined_hosts_that_have_no_secret(lab, tmp_path):
+    networks.lan(lab)
+    faults = [{"ranks": [1], "at": "update", "after": 3}, {"ranks": [0], "at": "backward", "after": 3}]
+    result = result_in(Pods(lab, secret="").start(words("/mnt/runs", faults=faults)).wait().output)
+    assert result == run_here(tmp_path, 2)
+    assert [one["source"] for one in resumptions(lab.hosts[0].path("/mnt/runs/run"))] == ["memory"] * 2

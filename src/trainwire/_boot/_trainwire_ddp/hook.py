@@ -64,7 +64,7 @@ class Hook:
             return self._reduction.mean(ours, place, is_last, ranks)
         if is_last:
             self._local_steps.count_backward()
-        return self._reduction.host_mean(ours, is_last)
+        return self._reduction.host_mean(ours, place, is_last)
 
 
 def _mean_of_all(reduction: OneLevel | TwoLevels, size: int) -> Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]:

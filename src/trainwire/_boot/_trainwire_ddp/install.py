@@ -72,7 +72,7 @@ def _attach(
     from .plan import make_plan
 
     key, settings = announced
-    plan = make_plan(model.process_group, key, parameters, settings)
+    plan = make_plan(model, key, parameters, settings)
     build_reducer(plan.bucket_bytes if plan else 0)
     if plan:
         vars(sys.modules[__package__])["flag"] = plan.settings.flag

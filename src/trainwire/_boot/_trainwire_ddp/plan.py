@@ -82,8 +82,9 @@ def announce(group: Any, parameters: Sequence[torch.Tensor], settings: Settings,
     return key
 
 
-def make_plan(group: Any, key: str, parameters: Sequence[torch.Tensor], settings: Settings) -> Plan | None:
+def make_plan(model: Any, key: str, parameters: Sequence[torch.Tensor], settings: Settings) -> Plan | None:
     """`parameters` are those whose gradients are dense."""
+    group = model.process_group
     store, keys = pytorch.store_of(group), [f"{key}/{rank}" for rank in range(group.size())]
     members = [Member(*json.loads(text)) for text in store.multi_get(keys)] if store.check(keys) else []
     if {member.settings for member in members} != {repr(settings)}:
@@ -104,20 +105,21 @@ def make_plan(group: Any, key: str, parameters: Sequence[torch.Tensor], settings
         settings = replace(settings, compress="none", sync_every=1)
     if settings.shares_memory:
         try:
-            return _two_levels(group, members, list(hosts.values()), parameters, settings)
+            return _two_levels(model, members, list(hosts.values()), parameters, settings)
         except _UnwillingError as error:
             step_aside(str(error))
     return Plan(OneLevel(HOPS[settings.compress](group), group.size()), settings, 0) if settings.flag else None
 
 
 def _two_levels(
-    group: Any, members: list[Member], hosts: list[list[int]], parameters: Sequence[torch.Tensor], settings: Settings
+    model: Any, members: list[Member], hosts: list[list[int]], parameters: Sequence[torch.Tensor], settings: Settings
 ) -> Plan:
     if obstacle := next((member.memory_obstacle for member in members if member.memory_obstacle), ""):
         raise _UnwillingError(obstacle)
     if len(hosts) == len(members):
         raise _UnwillingError("no two workers share a host")
 
+    group = model.process_group
     size = sum(parameter.numel() * parameter.element_size() for parameter in parameters)
     neighbours = next(ranks for ranks in hosts if group.rank() in ranks)
     leader = members[neighbours[0]]
@@ -149,7 +151,7 @@ def _two_levels(
         bucket_bytes = int(chosen)
     else:  # the result depends on where the buckets end, so a timing must not decide that
         bucket_bytes = 0
-    return Plan(TwoLevels(host, hop, len(hosts), group), settings, bucket_bytes)
+    return Plan(TwoLevels(host, hop, len(hosts), model), settings, bucket_bytes)
 
 
 def choose_bucket_bytes(model_bytes: int, latency_s: float, bytes_per_s: float) -> int:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 import time
+from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.futures import Future
@@ -21,11 +23,16 @@ _PIECE = 4 << 20  # of a larger bucket, one piece crosses the network while the 
 _package: Any = sys.modules[__package__]
 
 
-class _Pending(NamedTuple):
+@dataclass
+class _Job:
+    bucket: Bucket
+    scale: float
+    is_last: bool
+    crosses: bool  # to the other hosts
     record: Reduction
-    future: Future[Any]
-    sums: torch.Tensor
-    crossings: list[Future[Any]]  # one for each piece, on the leader
+    future: Future[Any] = field(default_factory=Future)
+    sums: torch.Tensor | None = None
+    crossings: list[Future[Any]] = field(default_factory=list)  # one for each piece, on the leader
 
 
 class OneLevel:
@@ -42,7 +49,7 @@ class OneLevel:
             bucket.values.mul_(scale)
         return self._hop.start(bucket, place).then(functools.partial(_values_after, bucket.values))
 
-    def host_mean(self, bucket: Bucket, is_last: bool) -> Future[torch.Tensor]:
+    def host_mean(self, bucket: Bucket, place: int, is_last: bool) -> Future[torch.Tensor]:
         return completed(bucket.values)
 
 
@@ -53,92 +60,90 @@ class TwoLevels:
     begun its next backward pass.
     """
 
-    def __init__(self, host: HostSum, hop: Exact, hosts: int, group: Any) -> None:
+    def __init__(self, host: HostSum, hop: Exact, hosts: int, model: Any) -> None:
         """Only a leader uses its hop's group."""
         self.needs_shapes = hop.needs_shapes
         self._host, self._hop, self._hosts = host, hop, hosts
-        self._count_collectives = pytorch.collective_counter(group)
-        self._read_timeout = pytorch.timeout_reader(group)
+        self._count_collectives = pytorch.collective_counter(model.process_group)
+        self._read_timeout = pytorch.timeout_reader(model.process_group)
+        # Where ranks may skip parameters, one may still need a peer's help with the rest of its backward pass.
+        self._may_block = not model.find_unused_parameters
         self._timeout: timedelta | None = None
         self._offset = 0
-        self._pending: list[_Pending] = []
+        self._pending: list[_Job] = []
         self._failure = ""
 
     def mean(self, bucket: Bucket, place: int, is_last: bool, ranks: int) -> Future[torch.Tensor]:
         crosses = self._hosts > 1
         scale = (self._hosts if crosses and self._hop.averages(bucket.values.dtype) else 1) / ranks
-        return self._submit(bucket, scale, is_last, crosses)
+        return self._start(_Job(bucket, scale, is_last, crosses, self._record(bucket.values)), place)
 
-    def host_mean(self, bucket: Bucket, is_last: bool) -> Future[torch.Tensor]:
-        return self._submit(bucket, 1 / len(self._host.ranks), is_last, crosses=False)
+    def host_mean(self, bucket: Bucket, place: int, is_last: bool) -> Future[torch.Tensor]:
+        return self._start(_Job(bucket, 1 / len(self._host.ranks), is_last, False, self._record(bucket.values)), place)
 
-    def _submit(self, bucket: Bucket, scale: float, is_last: bool, crosses: bool) -> Future[torch.Tensor]:
-        values = bucket.values
-        record = Reduction(
-            _package.begun + 1,
-            str(values.dtype)[len("torch.") :],
-            len(values),
-            self._count_collectives(),
-            time.time_ns(),
-        )
+    def _record(self, values: torch.Tensor) -> Reduction:
+        dtype = str(values.dtype).rpartition(".")[2]
+        record = Reduction(_package.begun + 1, dtype, values.numel(), self._count_collectives(), time.time_ns())
         recent.append(record)
         _package.begun = record.number
-        future: Future[torch.Tensor] = Future()
+        return record
+
+    def _start(self, job: _Job, place: int) -> Future[torch.Tensor]:
+        # A step's only bucket has nothing to overlap with, and waking another thread is slow where cores are full.
+        if place == 0 and job.is_last and not job.crosses and self._may_block:
+            self._reduce(job)
+            return job.future
         # DDP would take an exception that was set from Python for the result. One that a callback raises is an error.
-        checked = future.then(Future.wait)
-        background.submit(functools.partial(self._reduce, record, future, bucket, scale, is_last, crosses))
+        checked = job.future.then(Future.wait)
+        background.submit(functools.partial(self._reduce_in_background, job))
         return checked
 
-    def _reduce(
-        self,
-        record: Reduction,
-        future: Future[torch.Tensor],
-        bucket: Bucket,
-        scale: float,
-        is_last: bool,
-        crosses: bool,
-    ) -> None:
-        pending = _Pending(record, future, bucket.values, [])
-        self._pending.append(pending)
+    def _reduce_in_background(self, job: _Job) -> None:
         try:
-            if self._failure:
-                raise RuntimeError(self._failure)
-            self._follow_timeout()
-            self._pending[-1] = self._add(pending, bucket, scale, crosses)
-            self._offset = 0 if is_last else self._offset + -(-bucket.values.nbytes // ALIGNMENT) * ALIGNMENT
-            # DDP looks at no result before the last bucket, so until then this thread is free for the next.
-            if is_last or not crosses:
-                self._finish(crosses)
+            self._reduce(job)
         except Exception as error:
-            self._failure = str(error)
-            self._host.close()
             while self._pending:
-                self._pending.pop().future.set_exception(RuntimeError(self._failure))
+                self._pending.pop().future.set_exception(RuntimeError(str(error)))
 
-    def _add(self, pending: _Pending, bucket: Bucket, scale: float, crosses: bool) -> _Pending:
-        values, width = bucket.values, bucket.values.element_size()
-        sums = self._host.sums_at(self._offset, values)
-        if not crosses or self.needs_shapes:
-            pieces = [(0, values, sums)]
+    def _reduce(self, job: _Job) -> None:
+        self._pending.append(job)
+        if self._failure:
+            raise RuntimeError(self._failure)
+        try:
+            self._follow_timeout()
+            self._add(job)
+            # DDP looks at no result before the last bucket, so until then this thread is free for the next.
+            if job.is_last or not job.crosses:
+                self._finish()
+        except BaseException as error:
+            self._failure = str(error) or repr(error)
+            self._host.close()
+            raise
+
+    def _add(self, job: _Job) -> None:
+        values, width = job.bucket.values, job.bucket.values.element_size()
+        job.sums = self._host.sums_at(self._offset, values)
+        if not job.crosses:
+            self._host.add(values, job.scale, self._offset)
         else:
-            step = _PIECE // width
-            pieces = [(at * width, values[at : at + step], sums[at : at + step]) for at in range(0, len(values), step)]
-        for skipped, own, total in pieces:
-            self._host.add(own, scale, self._offset + skipped)
-            if crosses and self._host.is_leader:
-                pending.crossings.append(self._hop.start(Bucket(total, bucket.shapes), self._offset))
-        return pending._replace(sums=sums)
+            step = len(values) if self.needs_shapes else _PIECE // width
+            for start in range(0, len(values), step):
+                self._host.add(values[start : start + step], job.scale, self._offset + start * width)
+                if self._host.is_leader:
+                    piece = Bucket(job.sums[start : start + step], job.bucket.shapes)
+                    job.crossings.append(self._hop.start(piece, self._offset))
+        self._offset = 0 if job.is_last else self._offset + math.ceil(values.nbytes / ALIGNMENT) * ALIGNMENT
 
-    def _finish(self, crosses: bool) -> None:
+    def _finish(self) -> None:
         while self._pending:
-            record, future, sums, crossings = self._pending[0]
-            for crossing in crossings:
+            job = self._pending[0]
+            for crossing in job.crossings:
                 crossing.wait()
-            if crosses:
+            if job.crosses:
                 self._host.await_leader()
             del self._pending[0]
-            record.is_done = True
-            future.set_result(sums)
+            job.record.is_done = True
+            job.future.set_result(job.sums)
 
     def _follow_timeout(self) -> None:
         """A script may change its group's, as after a first step that compiles."""

@@ -1,5 +1,6 @@
 import os
 import random
+import sys
 from datetime import timedelta
 
 import numpy as np
@@ -34,7 +35,10 @@ def descend(model, loader):
 
 def train_in_parallel():
     data, model = problem()
-    return descend(prepare_model(model), prepare_data_loader(DataLoader(data, batch_size=8, num_workers=2)))
+    weights = descend(prepare_model(model), prepare_data_loader(DataLoader(data, batch_size=8, num_workers=2)))
+    if get_device().type == "cpu" and dist.get_world_size() > 1:
+        assert sys.modules["_trainwire_ddp"].begun == 24  # each step's gradients went through shared memory
+    return weights
 
 
 def alone(batch_size):

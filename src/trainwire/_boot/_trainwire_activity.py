@@ -22,6 +22,7 @@ _PEER_WAITS = {
     "_verify_param_shape_across_processes": "DDP",
     "_sync_params_and_buffers": "DDP",
 }
+_OUR_WAITS = {"_expect": BACKWARD, "await_all": "the outer step"}
 _WAITS_ON_HANDLE = re.compile(r"\.wait\(")
 
 # These match "file:function". A library's own frame settles the matter, whatever is called from it.
@@ -45,6 +46,8 @@ def waits_in(frame: FrameType) -> str:
     code = frame.f_code
     if code.co_filename.endswith("torch/distributed/distributed_c10d.py"):
         return code.co_name if _COLLECTIVE.match(code.co_name) else ""
+    if "/_trainwire_ddp/" in code.co_filename:
+        return _OUR_WAITS.get(code.co_name, "")
     return _PEER_WAITS.get(code.co_name, "") if "/torch/" in code.co_filename and count_groups() else ""
 
 

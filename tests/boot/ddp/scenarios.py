@@ -7,6 +7,7 @@ import pickle
 import shutil
 import signal
 import sys
+import threading
 import time
 from datetime import timedelta
 
@@ -18,6 +19,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
+from trainwire._boot._trainwire_activity import waits_in
 from trainwire._boot._trainwire_hooks import ddp_installer
 from trainwire.torch._framework import Torch
 
@@ -235,15 +237,18 @@ def a_rank_dies(victim):
     assert time.monotonic() - started < 30  # half the group's timeout
 
 
-def a_rank_never_arrives():
-    model, others = wrap(network()), dist.new_group()
+def a_rank_never_arrives(bucket_cap_mb):
+    model, others = wrap(network(), bucket_cap_mb=bucket_cap_mb), dist.new_group()
     train(model, 2)
     dist.group.WORLD._get_backend(CPU)._set_default_timeout(timedelta(seconds=1))
     if dist.get_rank() == 0:
+        seen, main = [], threading.get_ident()
+        threading.Timer(0.5, lambda: seen.append(waits_in(sys._current_frames()[main]))).start()
         started = time.process_time()
         with pytest.raises(RuntimeError, match="Timed out waiting 1000ms for recv of gradients from rank 1"):
             train(model, 1)
         assert time.process_time() - started < 0.5
+        assert seen == ["backward"]
         assert not sys.modules["_trainwire_ddp"].recent[-1].is_done
     dist.barrier(others)
 

@@ -71,7 +71,6 @@ def test_models_can_be_copied_pickled_chained_and_dropped(on_ranks):
     on_ranks("copies_and_several_models", "aab")
 
 
-@pytest.mark.slow
 def test_compiled_models_and_steps_train(on_ranks):
     on_ranks("compiled", "aa")
 
@@ -97,15 +96,16 @@ def test_a_dead_rank_fails_all_others_at_once(on_ranks, victim):
     on_ranks("a_rank_dies", "aabb", killed=[victim], victim=victim)
 
 
-def test_a_rank_that_waits_sleeps_until_the_groups_timeout(on_ranks):
-    on_ranks("a_rank_never_arrives", "aa")
+@pytest.mark.parametrize("bucket_cap_mb", [None, 0.001], ids=["one bucket", "several"])
+def test_a_rank_that_waits_is_seen_to_and_sleeps_until_the_groups_timeout(on_ranks, bucket_cap_mb):
+    on_ranks("a_rank_never_arrives", "aa", bucket_cap_mb=bucket_cap_mb)
 
 
 def test_a_signal_handler_can_exit_from_within_the_hook(on_ranks):
     on_ranks("exits_from_a_signal_handler", "aa")
 
 
-@pytest.mark.parametrize(("layout", "fast"), [("aab", "1"), ("ab", "0")])
+@pytest.mark.parametrize(("layout", "fast"), [("aab", "1"), pytest.param("ab", "0", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("setting", "most"), [({"compress": "fp16"}, 0.55), ({"compress": "powersgd"}, 0.15), ({"every": 10}, 0.15)]
 )

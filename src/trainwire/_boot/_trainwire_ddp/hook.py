@@ -13,7 +13,7 @@ from . import pytorch
 from .hops import Bucket, Exact
 from .local_steps import LocalSteps
 from .notices import step_aside
-from .reduction import OneLevel, TwoLevels, completed
+from .reduction import OneLevel, TwoLevels, await_all, completed
 from .settings import Settings
 
 
@@ -45,7 +45,7 @@ class Hook:
         if self.users_hook:
             return self.users_hook(bucket)
         model: Any = self._model()
-        values, group = bucket.buffer(), model.process_group
+        values, group = bucket.buffer().detach(), model.process_group
         is_our_group = group is self._group()
         ranks = self.count_active_ranks() if self.count_active_ranks else group.size()
         if values.is_sparse or not is_our_group or not self._reduction:
@@ -71,6 +71,6 @@ def _mean_of_all(reduction: OneLevel | TwoLevels, size: int) -> Callable[[Sequen
     def mean(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         last = len(tensors) - 1
         futures = [reduction.mean(Bucket(tensor), index, index == last, size) for index, tensor in enumerate(tensors)]
-        return [future.wait() for future in futures]
+        return await_all(futures)
 
     return mean

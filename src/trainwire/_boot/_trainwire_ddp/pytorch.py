@@ -17,6 +17,8 @@ _CONNECT_TIMEOUT = timedelta(seconds=60)
 
 _hooks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by reducer
 
+wait_for_future: Callable[[Any], Any] = torch._C.Future.wait
+
 
 def intercept_new_models(module: Any, announce: Callable[..., Any], attach: Callable[..., None]) -> None:
     """Has DDP's constructor call `announce(model, group, parameters)` before its first collective, and after it,

@@ -161,6 +161,11 @@ def completed(values: torch.Tensor) -> Future[torch.Tensor]:
     return future
 
 
+def await_all(futures: list[Future[torch.Tensor]]) -> list[torch.Tensor]:
+    # Straight into C, so that a watcher finds this frame innermost.
+    return list(map(pytorch.wait_for_future, futures))
+
+
 def _values_after(values: torch.Tensor, crossing: Future[Any]) -> torch.Tensor:
     crossing.wait()
     return values

@@ -21,10 +21,11 @@ import torch
 FOLDER = "/dev/shm"
 ALIGNMENT = 64
 
-_SHARE_OF_FREE = 0.25  # DataLoader's workers need the rest
+_SHARE_OF_FREE = 0.25  # of /dev/shm and of open files: DataLoader's workers need the rest
 _MAX_ROW = 4 << 20
 _MIN_ROW = 128 << 10
 _JOIN_TIMEOUT_S = 60.0
+_LONGEST_TIMEOUT_S = 2_000_000  # poll(2) counts milliseconds in 31 bits
 _PLACE = struct.Struct("qq")
 _CREDENTIALS = struct.Struct("iII")
 
@@ -38,12 +39,11 @@ def identify_host() -> str:
 
 
 class _Chunk(NamedTuple):
-    """One round of a sum. Each rank fills its row, and then adds up its own column of all rows."""
+    """One round of a sum. Each rank writes the others' columns into its row, and then adds up its own column."""
 
-    start: int
-    length: int
     place: bytes  # all ranks must be at the same one
-    row: torch.Tensor
+    for_others: list[tuple[slice, torch.Tensor]]  # parts of the values, and where in the row they go
+    own: slice
     column: list[torch.Tensor]
     total: torch.Tensor
 
@@ -67,6 +67,8 @@ class HostSum:
         weakref.finalize(self, _close, self._open).atexit = False
 
     def listen(self) -> None:
+        if len(_sockets) + len(self.ranks) > _SHARE_OF_FREE * os.sysconf("SC_OPEN_MAX"):
+            raise OSError("so many models and workers would take too many open files")
         if self.is_leader:
             self._listener = self._keep(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
             self._listener.bind(self._address)
@@ -98,7 +100,7 @@ class HostSum:
 
     def set_timeout(self, seconds: float) -> None:
         for peer in self._peers.values():
-            peer.settimeout(seconds)
+            peer.settimeout(seconds if 0 < seconds < _LONGEST_TIMEOUT_S else None)
 
     def close(self) -> None:
         """Peers that wait for this rank fail at once."""
@@ -109,19 +111,21 @@ class HostSum:
         return torch.frombuffer(self._memory, dtype=like.dtype, count=like.numel(), offset=offset)
 
     def add(self, values: torch.Tensor, scale: float, offset: int) -> None:
-        """Leaves the sum of all ranks' `values * scale` at `offset`. They are added in the order of the ranks."""
+        """Leaves the sum of `values * scale` at `offset`, added in the order of the ranks. It overwrites `values`."""
         if len(self.ranks) == 1:
             torch.mul(values, scale, out=self.sums_at(offset, values))
             return
         key = (offset, values.numel(), values.dtype)
         if key not in self._chunks:
             self._chunks[key] = self._lay_out(offset, values)
-        for start, length, place, row, column, total in self._chunks[key]:
-            torch.mul(values.narrow(0, start, length), scale, out=row)
+        for place, for_others, own, column, total in self._chunks[key]:
+            for part, row in for_others:
+                torch.mul(values[part], scale, out=row)
+            terms = [*column[: self._index], values[own].mul_(scale), *column[self._index + 1 :]]
             self._barrier(place)
-            torch.add(column[0], column[1], out=total)
-            for part in column[2:]:
-                total.add_(part)
+            torch.add(terms[0], terms[1], out=total)
+            for term in terms[2:]:
+                total.add_(term)
             self._barrier(place)
 
     def await_leader(self) -> None:
@@ -165,9 +169,13 @@ class HostSum:
         for start in range(0, len(sums), rows.shape[1]):
             length = min(rows.shape[1], len(sums) - start)
             low, high = length * self._index // count, length * (self._index + 1) // count
-            place = _PLACE.pack(offset, like.nbytes)
-            column, total = list(rows[:, low:high]), sums[start + low : start + high]
-            chunks.append(_Chunk(start, length, place, rows[self._index, :length], column, total))
+            for_others = [
+                (slice(start + first, start + end), rows[self._index, first:end])
+                for first, end in ((0, low), (high, length))
+                if first < end
+            ]
+            own = slice(start + low, start + high)
+            chunks.append(_Chunk(_PLACE.pack(offset, like.nbytes), for_others, own, list(rows[:, low:high]), sums[own]))
         return chunks
 
     def _barrier(self, place: bytes) -> None:

@@ -79,9 +79,10 @@ def test_a_bad_variable_is_refused_before_anything_starts(monkeypatch, capsys, v
     assert cause in capsys.readouterr().err
 
 
-def test_the_advice_is_the_mildest_setting_that_gets_most_of_the_gain():
+def test_the_slower_the_link_the_stronger_the_setting_that_is_advised():
     assert suggest(0.9, 0.1) is None
     assert suggest(0.6, 0.4).flag == "--compress fp16"
+    assert suggest(0.3, 0.7).flag == "--compress powersgd"
     assert suggest(0.05, 0.95).flag.startswith("--sync-every")
     assert 1 < suggest(0.5, 0.5, "--compress fp16").gain < 2
     assert suggest(0.1, 0.9, "--sync-every 20") is None

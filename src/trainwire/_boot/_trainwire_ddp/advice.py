@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-_WORTHWHILE_GAIN = 1.2
-_MOST_OF_THE_GAIN = 0.75
+_WORTHWHILE_GAIN = 1.15
 
-# The mildest change to the arithmetic comes first: the flag, the share of the network's time that is left, and the
-# factor on the time spent computing.
-_SETTINGS = (
-    ("--compress fp16", 0.5, 1.05),
-    ("--compress powersgd", 0.05, 1.25),
-    ("--sync-every 50", 0.02, 1.0),
-)
+
+class _Setting(NamedTuple):
+    flag: str
+    network: float  # what it leaves of the network's time
+    compute: float  # the factor on the rest
+    fits_up_to: float  # the network's time over the rest, without any setting
+
+
+# The more a setting changes the arithmetic, the slower the link must be for it.
+_FP16 = _Setting("--compress fp16", 0.5, 1.05, 1)
+_SETTINGS = (_FP16, _Setting("--compress powersgd", 0.05, 1.25, 4), _Setting("--sync-every 20", 0.05, 1, float("inf")))
 
 
 class Suggestion(NamedTuple):
@@ -22,16 +25,13 @@ class Suggestion(NamedTuple):
 
 
 def suggest(compute_s: float, network_s: float, in_use: str = "") -> Suggestion | None:
-    """The mildest setting that gets most of what there is to gain, from the seconds of one step.
+    """From the seconds of one step. `compute_s` is all of it but the wait for the network.
 
-    `compute_s` is all of the step but the wait for the network. `in_use` is the job's `Settings.flag`.
+    `in_use` is the job's `Settings.flag`.
     """
-    if network_s <= 0 or in_use not in ("", _SETTINGS[0][0]):
+    if network_s <= 0 or in_use not in ("", _FP16.flag):
         return None
-    uncompressed_s = network_s / _SETTINGS[0][1] if in_use else network_s
-    options = [
-        Suggestion(flag, (compute_s + network_s) / (compute_s * work + uncompressed_s * share))
-        for flag, share, work in _SETTINGS
-    ]
-    enough = max(_WORTHWHILE_GAIN, _MOST_OF_THE_GAIN * max(option.gain for option in options))
-    return next((option for option in options if option.gain >= enough), None)
+    uncompressed_s = network_s / _FP16.network if in_use else network_s
+    setting = next((one for one in _SETTINGS if uncompressed_s <= one.fits_up_to * compute_s), _SETTINGS[-1])
+    gain = (compute_s + network_s) / (compute_s * setting.compute + uncompressed_s * setting.network)
+    return Suggestion(setting.flag, gain) if gain >= _WORTHWHILE_GAIN else None

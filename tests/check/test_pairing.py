@@ -61,5 +61,11 @@ def test_a_host_with_fewer_gpus_may_be_slower_and_so_may_its_partner():
     assert search([10, 10, 10, 10, 10, 1], smaller={5})[0] == []
 
 
+def test_the_pairs_of_a_host_that_has_since_failed_by_itself_count_against_nobody():
+    results = [GroupResult((0, 1), 2, error="failed"), GroupResult((2, 3), 2, bytes=1, seconds=1)]
+    pairs = Pairs([1, 2, 3], results)
+    assert pairs.at_fault() == [] and any(1 in pair for pair in pairs.next_round())
+
+
 def test_bus_bandwidth_is_that_of_nccl_tests():
     assert GroupResult((0, 1), ranks=16, bytes=2 * 10**9, seconds=0.5).bus_gbytes == pytest.approx(4 * 2 * 15 / 16)

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from tests.hosts.test_tunnel import only_ssh_open
 from tests.lab import networks
 from tests.lab.defects import corrupt, throttle
 from tests.lab.joined import Pods
@@ -84,3 +85,9 @@ def test_on_ray_a_host_that_is_needed_and_gives_wrong_sums_ends_the_job(lab, tmp
     assert "Cannot train: node3 gives wrong results" in result.output
     result = hosts[0].run([*command, "--workers", "2", "--exclude", "node1", "--workers-per-host", "1", SUM])
     assert "the all-reduce on node2 and node3 failed" in result.output, result.output
+
+
+@pytest.mark.slow
+def test_the_check_goes_through_tunnels(lab):
+    options = ["--hosts", only_ssh_open(lab, 3), "--tunnel", "--collectives"]
+    assert "3 devices on 3 hosts passed the check" in lab.hosts[0].run(["trainwire", "doctor", *options]).output

@@ -75,7 +75,7 @@ def read_hostfile(path: str) -> list[str]:
 
 
 def parse_excluded(given: str | Sequence[str] | None, origin: str) -> frozenset[str]:
-    if not given:
+    if not given or given == [""]:  # as from --exclude "$BAD_HOSTS"
         return frozenset()
     return frozenset(str(replace(host, user="")).lower() for host in parse_hosts(given, origin))
 

@@ -20,6 +20,8 @@ class Pairs:
         self._met: dict[int, set[int]] = defaultdict(set)
         self.speeds = dict.fromkeys(hosts, 0.0)
         for result in results:
+            if not self.speeds.keys() >= set(result.hosts):  # one of them has since failed by itself
+                continue
             for host in result.hosts:
                 self._met[host] |= set(result.hosts) - {host}
                 self.speeds[host] = max(self.speeds[host], result.bus_gbytes)

@@ -52,6 +52,7 @@ class _Check:
         self._devices: dict[int, tuple[DeviceResult, ...]] = {}
         self._bad: dict[int, BadHost] = {}
         self._round = 0
+        self._all_asked_at = time.monotonic()
 
     def run(self, gpus: Sequence[Sequence[int]]) -> Collectives:
         began = time.monotonic()
@@ -182,6 +183,8 @@ class _Check:
             if waited >= notice_at:
                 notice_at += _NOTICE_EVERY_S
                 self._notify(f"waiting up to {limit_s - waited:.0f} s for {self._names.of(hosts)} {what}")
+            if time.monotonic() - self._all_asked_at >= _NOTICE_EVERY_S:  # an idle host gives up on a silent leader
+                self._all_asked_at, hosts = time.monotonic(), list(self._progress)
             self._ask(dict.fromkeys(hosts, messages.PollCheck()))
         return hosts
 

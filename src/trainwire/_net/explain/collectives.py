@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from trainwire._net.explain import codes
@@ -11,6 +12,7 @@ from trainwire._net.explain.words import Names, count, listing, printable
 from trainwire._net.report import BadHost, Collectives, Finding, Fix, GroupResult, Report
 
 _MAX_ROWS = 16
+_NO_SINGLE = "No single host was found at fault, so look at what the hosts have in common."
 _BACKENDS = {"gloo": "Gloo", "nccl": "NCCL"}
 
 
@@ -39,16 +41,22 @@ def check_findings(report: Report) -> Iterator[Finding]:
     if not (collectives := report.collectives):
         return
     names = Names(report.hosts)
+    alike: dict[str, list[BadHost]] = defaultdict(list)
     for bad in collectives.bad:
-        headline, exclude = f"{names[bad.host]} {what_is_wrong(bad)}", f"--exclude {report.hosts[bad.host].name}"
+        alike[what_is_wrong(bad)].append(bad)
+    for what, (bad, *others) in alike.items():
+        hosts = (bad.host, *(other.host for other in others))
+        headline = f"{names[bad.host]} {what}" + (f". The same goes for {names.of(hosts[1:])}" if others else "")
+        exclude = "--exclude " + ",".join(report.hosts[host].name for host in hosts)
         if bad.kind == "slow":
             cause = "Every step of a job waits for its slowest link. This host's cable, port or card may be degraded."
-            yield Finding(codes.SLOW_HOST, headline, cause, (Fix(f"Mend it, or pass {exclude}."),), (bad.host,))
+            yield Finding(codes.SLOW_HOST, headline, cause, (Fix(f"Mend it, or pass {exclude}."),), hosts)
         else:
-            yield _failure(headline, bad.error, bad.kind == "wrong", (bad.host,), f"To leave it out, pass {exclude}.")
+            last = f"To go on with the other hosts, pass {exclude}." if len(hosts) < len(report.hosts) else _NO_SINGLE
+            yield _failure(headline, bad.error, bad.kind == "wrong", hosts, last)
     if result := unexplained_failure(collectives):
         headline = f"the all-reduce on {names.of(result.hosts)} failed: {_first_line(result.error)}"
-        yield _failure(headline, result.error, result.is_wrong, result.hosts, "No single host was found at fault.")
+        yield _failure(headline, result.error, result.is_wrong, result.hosts, _NO_SINGLE)
 
 
 def _failure(headline: str, error: str, is_wrong: bool, hosts: tuple[int, ...], last: str) -> Finding:

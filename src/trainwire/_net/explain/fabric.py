@@ -11,7 +11,6 @@ from trainwire._net.explain.words import Names, count, listing
 from trainwire._net.report import Address, Finding, Fix, Host, Outcome, RdmaPort, Report, endpoint
 
 _MIN_LOCKED_BYTES = 1 << 30
-_USE_TCP = "To use TCP instead, set NCCL_NET=Socket on all hosts."
 
 
 def fabric_findings(report: Report, choice: Choice | None) -> Iterator[Finding]:
@@ -63,12 +62,13 @@ def _ports_down(report: Report, names: Names) -> Iterator[Finding]:
     first = min(down)
     states = listing([f"{port.name} is {_state(port)}" for port in down[first]]) or "there is no RDMA device"
     headline, cause = f"an RDMA port is not active on {names.of(down)}", "NCCL passes it over, and so runs slower."
+    fixes = [Fix("Check the cable and the switch; `ibstat` shows the ports. One in INIT waits for a subnet manager.")]
     if most and not any(_active(report.hosts[index]) for index in down):
         headline = f"no RDMA port is active on {names.of(down)}, unlike on the other hosts"
         cause = "NCCL needs the same transport on every host."
-    fix = "Check the cable and the switch; `ibstat` shows the ports. A port in INIT waits for a subnet manager."
+        fixes.append(Fix("To use TCP instead, set NCCL_NET=Socket on all hosts."))
     cause = f"On {names[first]}, {states}. {cause}"
-    yield Finding(codes.RDMA_DOWN, headline, cause, (Fix(fix), Fix(_USE_TCP)), tuple(down))
+    yield Finding(codes.RDMA_DOWN, headline, cause, tuple(fixes), tuple(down))
 
 
 def _no_device_files(report: Report, names: Names) -> Iterator[Finding]:

@@ -34,8 +34,8 @@ _KNOWN = (
         codes.GPU_FAULT,
         "had a GPU hardware error",
         "A GPU has had a hardware error that it could not correct. The script is not at fault.",
-        "Leave the host out with --exclude until the GPU has been reset or replaced. `nvidia-smi -q -d ECC` and the "
-        "Xid lines of `dmesg` show which GPU it is.",
+        "`nvidia-smi -q -d ECC` and the Xid lines of `dmesg` show which GPU it is. Leave the host out with --exclude "
+        "until that GPU has been reset or replaced.",
         "host",
     ),
     KnownError(

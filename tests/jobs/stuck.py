@@ -1,4 +1,4 @@
-"""Jobs of four ranks that get stuck, and healthy ones that pause: `stuck.py CASE...`, with one case for each attempt.
+"""Jobs of four ranks that get stuck, and healthy ones that pause: `stuck.py CASE`.
 
 A comment `# CAUSE RANKS` after a line says what the verdict on that case must be, and that it must name that line.
 """
@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset
 
 rank = int(os.environ["RANK"])
-PAUSE_S = float(os.environ.get("PAUSE_S", "45"))
+PAUSE_S = 45
 
 
 def warm_up():
@@ -105,6 +105,13 @@ def asleep_in_subgroup():
     dist.all_reduce(torch.ones(4), group=tp)
     dist.all_reduce(torch.ones(4), group=dp)
     dist.barrier()
+
+
+def asleep_before_a_group():
+    warm_up()
+    if rank == 0:
+        time.sleep(3600)  # never-arrived 0
+    dist.new_group()
 
 
 def other_collective():
@@ -268,11 +275,11 @@ def compiled():
 
 def accumulation():
     model = DistributedDataParallel(Net())
-    for _ in range(2):
+    for step in range(2):
         for _ in range(8 if rank == 2 else 2):
             with model.no_sync():
                 model(torch.ones(8)).sum().backward()
-            compute(PAUSE_S / 8 if rank == 2 else 0)
+            compute(PAUSE_S / 8 if (rank, step) == (2, 1) else 0)
         model(torch.ones(8)).sum().backward()
 
 
@@ -358,6 +365,6 @@ def others_finish_first():
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")
-    globals()[sys.argv[1:][int(os.environ["TORCHELASTIC_RESTART_COUNT"])]]()
+    globals()[sys.argv[1]]()
     dist.destroy_process_group()
     print("FINISHED", flush=True)

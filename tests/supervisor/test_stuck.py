@@ -13,16 +13,16 @@ from tests.support import FLAGS, events_of, eventually
 from trainwire._diagnosis import stuck
 
 LAUNCHERS = ("run", "exec")
-AT_ONCE = 6
+AT_ONCE = 8
 
 
 class Job:
     """Several can share a lab."""
 
-    def __init__(self, lab, launcher, cases, storage, port=29500):
-        self.path = storage / cases[0]
-        ours = f"--name {cases[0]} --storage-path {storage}"
-        torchrun = f"{FLAGS} --master-port {port} --nproc-per-node 2 {SCRIPT} {' '.join(cases)}"
+    def __init__(self, lab, launcher, case, storage, port=29500):
+        self.path = storage / case
+        ours = f"--name {case} --storage-path {storage}"
+        torchrun = f"{FLAGS} --master-port {port} --nproc-per-node 2 {SCRIPT} {case}"
         command = (
             f"trainwire run {ours} {torchrun}" if launcher == "run" else f"trainwire exec {ours} -- torchrun {torchrun}"
         )
@@ -46,7 +46,7 @@ class Job:
 
 def start_all(lab, launcher, cases, storage):
     networks.lan(lab)
-    return {case: Job(lab, launcher, [case], storage, 29500 + 20 * index) for index, case in enumerate(cases)}
+    return {case: Job(lab, launcher, case, storage, 29500 + 20 * index) for index, case in enumerate(cases)}
 
 
 def batches(cases):
@@ -55,13 +55,13 @@ def batches(cases):
 
 def test_a_mismatch_that_aborts_gloo_is_explained_under_torchrun_and_can_be_replayed(lab, tmp_path):
     networks.lan(lab)
-    job = Job(lab, "exec", ["other_shape"], tmp_path)
+    job = Job(lab, "exec", "other_shape", tmp_path)
     verdict = job.await_verdict()
     assert found_in(verdict) == STUCK["other_shape"]
     assert re.search(r"rank 2 +all_reduce +float32\[40, 16\] +stuck.py:\d+ in other_shape +on node2", verdict["text"])
     assert all(command.wait().code for command in job.commands)
     assert "SIGABRT" in job.output
-    assert stuck.render(stuck.analyse(stuck.load(job.path / stuck.SNAPSHOT_FILE))) == verdict["text"]
+    assert stuck.render(stuck.analyse(stuck.load(job.path / "stuck.json"))) == verdict["text"]
 
 
 @pytest.mark.slow
@@ -84,7 +84,7 @@ def test_on_default_settings_each_stuck_job_is_explained_within_40_seconds(lab, 
 @pytest.mark.timeout(400)
 def test_on_default_settings_a_broken_link_is_explained_and_its_return_noted(lab, tmp_path):
     _, second = networks.lan(lab)
-    jobs = [Job(lab, way, ["broken_link"], tmp_path / way, 29500 + 20 * index) for index, way in enumerate(LAUNCHERS)]
+    jobs = [Job(lab, way, "broken_link", tmp_path / way, 29500 + 20 * index) for index, way in enumerate(LAUNCHERS)]
     eventually(lambda: all(job.output.count("FAULT") >= 4 for job in jobs), 120)
     time.sleep(2)
     second.firewall("drop")
@@ -102,9 +102,8 @@ def test_on_default_settings_a_broken_link_is_explained_and_its_return_noted(lab
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("launcher", LAUNCHERS)
-@pytest.mark.parametrize("cases", batches(HEALTHY))
-def test_a_healthy_but_uneven_job_is_never_called_stuck_for_certain_or_ended(lab, tmp_path, launcher, cases):
-    for case, job in start_all(lab, launcher, cases, tmp_path).items():
+def test_a_healthy_but_uneven_job_is_never_called_stuck_for_certain_or_ended(lab, tmp_path, launcher):
+    for case, job in start_all(lab, launcher, HEALTHY, tmp_path).items():
         assert [command.wait(300).code for command in job.commands] == [0, 0], job.output
         assert job.output.count("FINISHED") >= 4
         verdicts = job.entries("stuck")

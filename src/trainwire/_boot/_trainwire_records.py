@@ -99,30 +99,8 @@ class Recorder:
         return list(traceback.walk_stack(sys._current_frames()[self._main]))[::-1]
 
     def _read(self, occasion: str, stack: list[tuple[FrameType, int]]) -> dict[str, Any]:
-        """`stack` is the main thread's, outermost first."""
-        frames = [stack_frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in stack]
-        groups = [*read_groups(), *read_gradient_sums()]
-        calls = [call for group in groups for call in group.get("calls", ())]
-        transfer = read_transfer(stack[-1][0]) if stack else None
-        if occasion == "lost-peer" and not transfer:
-            _reopen_failed_call(calls, frames)
-        stacks = {tuple(trimmed(frames)): 0}
-        for call in calls:
-            # On a GPU, a backward pass runs in a thread that has none of the user's frames.
-            own = call.pop("frames", [])
-            if not call["is_done"] and not any(frame.is_users for frame in own):
-                own = [*frames, *own]
-            call.update(_origin(own), stack=stacks.setdefault(tuple(trimmed(own)), len(stacks)))
-        lines = {(frame.file, frame.line) for one in stacks for frame in one if frame.is_users}
-        dist = sys.modules["torch.distributed"]
         return {
-            "occasion": occasion,
-            "rank": dist.get_rank() if dist.is_initialized() else None,
-            "world_size": dist.get_world_size() if dist.is_initialized() else None,
-            "groups": groups,
-            "transfer": transfer,
-            "stacks": list(stacks),
-            "blocks": {f"{file}:{line}": found for file, line in lines if (found := blocks_around(file, line))},
+            **read_records(occasion, stack),
             "unused_parameters": self._models.unused_parameters() if _is_past_backward(occasion, stack) else [],
             "has_other_threads": self._has_other_threads(),
         }
@@ -135,6 +113,34 @@ class Recorder:
             if thread != self._main
             for frame, _ in traceback.walk_stack(innermost)
         )
+
+
+def read_records(occasion: str, stack: list[tuple[FrameType, int]]) -> dict[str, Any]:
+    """`stack` is the main thread's, outermost first."""
+    frames = [stack_frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in stack]
+    groups = [*read_groups(), *read_gradient_sums()]
+    calls = [call for group in groups for call in group.get("calls", ())]
+    transfer = read_transfer(stack[-1][0]) if stack else None
+    if occasion == "lost-peer" and not transfer:
+        _reopen_failed_call(calls, frames)
+    stacks = {tuple(trimmed(frames)): 0}
+    for call in calls:
+        # On a GPU, a backward pass runs in a thread that has none of the user's frames.
+        own = call.pop("frames", [])
+        if not call["is_done"] and not any(frame.is_users for frame in own):
+            own = [*frames, *own]
+        call.update(_origin(own), stack=stacks.setdefault(tuple(trimmed(own)), len(stacks)))
+    lines = {(frame.file, frame.line) for one in stacks for frame in one if frame.is_users}
+    dist = sys.modules["torch.distributed"]
+    return {
+        "occasion": occasion,
+        "rank": dist.get_rank() if dist.is_initialized() else None,
+        "world_size": dist.get_world_size() if dist.is_initialized() else None,
+        "groups": groups,
+        "transfer": transfer,
+        "stacks": list(stacks),
+        "blocks": {f"{file}:{line}": found for file, line in lines if (found := blocks_around(file, line))},
+    }
 
 
 def _reopen_failed_call(calls: list[dict[str, Any]], frames: list[StackFrame]) -> None:

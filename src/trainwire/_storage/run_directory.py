@@ -31,9 +31,10 @@ from trainwire._storage.stores import CheckpointStore, LocalStore, RemoteStore
 DEFAULT_STORAGE = "~/trainwire_results"
 LOG_FILE = "events.jsonl"
 NETWORK_FILE = "network.json"
+STUCK_FILE = "stuck.json"
 TRAINER_FILE = "trainer.json"
 FUNCTION_FILE = "trainer.pickle"
-OWN_FILES = (LOG_FILE, NETWORK_FILE, INDEX_FILE, TRAINER_FILE, FUNCTION_FILE)
+OWN_FILES = (LOG_FILE, NETWORK_FILE, STUCK_FILE, INDEX_FILE, TRAINER_FILE, FUNCTION_FILE)
 STACKS_REQUEST_FILE = ".want-stacks"
 _LOCK_PATIENCE_S = 0.5  # `trainwire status` holds the lock for an instant
 _ARGUMENT = "RunConfig(storage_path, name)"
@@ -83,7 +84,7 @@ class RunDirectory:
         size = (self.path / LOG_FILE).stat().st_size
         if self._lease and (is_last or size > 1.25 * self._log_sent):
             self._log_sent = size
-            for name in (LOG_FILE, NETWORK_FILE):
+            for name in (LOG_FILE, NETWORK_FILE, STUCK_FILE):
                 if (self.path / name).exists():
                     self._lease.check()
                     remote.upload_file(self.path / name, self.place / name)

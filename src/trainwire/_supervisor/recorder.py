@@ -7,12 +7,15 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from concurrent import futures
 from typing import Any
 
+from trainwire._background import InOrder
 from trainwire._net.explain.words import listing
 from trainwire._protocol import events
 from trainwire._storage.index import Entry
 from trainwire._storage.metrics import numbers_in
+from trainwire._storage.paths import write_atomically
 from trainwire._storage.run_directory import STACKS_REQUEST_FILE, RunDirectory
 from trainwire._supervisor.resumption import Resumptions
 from trainwire._view.console import Console
@@ -21,16 +24,19 @@ from trainwire._view.usage_log import UsageLog
 _LAST_LINES = 15
 _WRITE_EVERY_S = 0.01
 _LOOK_EVERY_S = 0.5
+_LAST_SAVE_S = 3.0
 _MAX_BACKLOG = 100_000  # lines
 
 
 class Recorder:
-    """Any thread may call it. Only a thread of its own touches the run directory, whose mount may hang."""
+    """Any thread may call it. Only threads of its own touch the run directory, whose mount may hang."""
 
     def __init__(self, run: RunDirectory, console: Console, score: str | None) -> None:
         self.return_value: bytes | None = None
         self.last_metrics: dict[str, Any] | None = None
         self._log = run.log
+        self._folder = run.path
+        self._saving = InOrder()
         self._console = console
         self._score = score
         self._resumptions = Resumptions()
@@ -71,6 +77,10 @@ class Recorder:
 
     def expect_hosts(self, count: int) -> None:
         self._usage = UsageLog(self.note, count)
+
+    def save(self, name: str, data: bytes) -> None:
+        """A file beside the log. A run directory that fails is reported when the log is written."""
+        self._saving.submit(lambda: write_atomically(self._folder / name, data))
 
     def record_report(self, rank: int, report: events.Reported) -> None:
         if report.is_automatic:
@@ -132,6 +142,7 @@ class Recorder:
     def close(self) -> None:
         self._is_closed = True
         self._due.set()
+        futures.wait(filter(None, [self._saving.last]), _LAST_SAVE_S)
 
     def last_lines(self, rank: int | None, host: str) -> tuple[str, ...]:
         return tuple(self._last_lines[_speaker(rank, host)])

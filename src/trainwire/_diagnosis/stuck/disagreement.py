@@ -48,7 +48,8 @@ def unused_parameters(lineup: Lineup) -> Finding | None:
         f"a backward pass on {who(culprits)} gave no gradient for {listing(culprits[0].records.unused_parameters)}",
         f"{subject(culprits, 'did not use')} every parameter in this step, and DDP waits for the gradients of all.",
         "Pass find_unused_parameters=True to DistributedDataParallel, or let every parameter add to the loss.",
-        is_certain=True,
+        # A second backward pass may yet follow a wait for a rank that is merely late.
+        is_certain=lineup.snapshot.has_crashed or not lineup.in_state("running", "holds-gil"),
     )
 
 

@@ -33,7 +33,7 @@ class Collective:
     @property
     def title(self) -> str:
         if self.group.name == DDP_GROUP:
-            return f"DDP's gradient sum {self.number}"
+            return f"gradient sum {self.number}"
         return f"collective {self.number} of {self.group_title}"
 
 
@@ -113,7 +113,7 @@ class Lineup:
         collectives = [
             collective
             for group, call in self._unfinished[rank]
-            if call.peer is None and (collective := self._collective(group, call.number))
+            if call.peer is None and (collective := self._collective(group, call.number)) and rank in collective.calls
         ]
         # A GPU's calls return at once, so the main thread may come to a halt anywhere after them.
         is_on_gpu = any(group.backend != "gloo" for group, _ in self._unfinished[rank])

@@ -61,7 +61,7 @@ def _stopped(lineup: Lineup) -> Finding | None:
 def _cut_off(lineup: Lineup) -> Finding | None:
     silent = lineup.in_state("unreachable")
     if lineup.snapshot.link_fault:
-        explanation = lineup.snapshot.link_fault.partition("\n")[0]
+        explanation = lineup.snapshot.link_fault.partition("\n")[0].rstrip(".") + "."
         return Finding("broken-link", silent, "a link between the hosts is broken", explanation, _CHECK_NETWORK)
     if not silent:
         return None
@@ -127,6 +127,8 @@ def _all_arrived(lineup: Lineup) -> Finding | None:
         return None
     first, snapshot = inside[0], lineup.snapshot
     headline = f"every rank that it needs is in {first.collective.title if first.collective else first.op}"
+    members = first.collective.calls if first.collective else [one.rank for one in inside]
+    crosses_hosts = len({snapshot.ranks[rank].host for rank in members}) > 1
     is_idle = all(one.seen.blocked_s >= lineup.long_s for one in inside)
     if (
         first.call
@@ -135,10 +137,12 @@ def _all_arrived(lineup: Lineup) -> Finding | None:
         and (is_idle or first.call.size < _SMALL_BYTES)
     ):
         explanation = f"Most likely the ranks name different roots for this {first.call.op}."
+        if crosses_hosts:
+            explanation += " If not, a link does not let its data through."
         fix = "Pass the same src or dst on every rank. It is a rank of the whole job, even in a smaller group."
         return Finding("different-collective", [], headline, explanation, fix)
     is_quick = is_idle or (first.call is not None and first.call.size < _SMALL_BYTES)
-    if first.call and is_quick and len({one.seen.host for one in inside}) > 1:
+    if first.call and is_quick and crosses_hosts:
         explanation = "The calls agree, so most likely their data does not get through a link."
         if snapshot.link_fault == "":
             explanation += " New connections work: a firewall or NAT may have dropped the job's, or lose large packets."

@@ -10,8 +10,8 @@ from typing import Annotated, Literal
 import msgspec
 
 from trainwire._protocol.records import Frame, Records
+from trainwire._storage.run_directory import STUCK_FILE
 
-SNAPSHOT_FILE = "stuck.json"
 FORMAT = 1
 _KIND = "trainwire-stuck"
 _MAX_BYTES = 1 << 30
@@ -53,13 +53,13 @@ def encode(snapshot: Snapshot) -> bytes:
 def load(path: str | os.PathLike[str]) -> Snapshot:
     """Raises OSError, or ValueError with the cause."""
     if Path(path).stat().st_size > _MAX_BYTES:
-        raise ValueError(f"{path} is larger than 1 GiB, so it is not a {SNAPSHOT_FILE}.")
+        raise ValueError(f"{path} is larger than 1 GiB, so it is not a {STUCK_FILE}.")
     try:
         text = Path(path).read_text(encoding="utf-8-sig")
         if (found := msgspec.json.decode(text, type=_Header).format) <= FORMAT:
             return msgspec.json.decode(text, type=Snapshot)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ValueError(f"{path} is not a whole {SNAPSHOT_FILE}: {error}.") from None
+        raise ValueError(f"{path} is not a whole {STUCK_FILE}: {error}.") from None
     raise ValueError(f"{path} has format {found}, and this trainwire reads up to {FORMAT}. Upgrade trainwire.")
 
 

@@ -12,6 +12,7 @@ from trainwire._diagnosis import stuck
 from trainwire._diagnosis.stuck.snapshot import place_of
 from trainwire._errors import WorkerGroupError
 from trainwire._protocol import events
+from trainwire._storage.run_directory import STUCK_FILE
 from trainwire._supervisor.health.observations import Observations
 from trainwire._supervisor.health.stalls import render_stacks
 from trainwire._supervisor.lifecycle.failures import Fault
@@ -59,7 +60,7 @@ class HangDetector:
         self._outage_at = self._look_at = 0.0
         self._links_at, self._link_fault = -1.0, ""
         self._active_seconds: set[int] = set()
-        self._warn_after: dict[object, float] = {}  # by what the pause looks like
+        self._warn_after: dict[tuple[frozenset[str], bool], float] = {}
         self._stuck_since: float | None = None  # while the last verdict stands
         self._is_examining = False
 
@@ -153,15 +154,15 @@ class HangDetector:
             self._note_recovery()
             return
         # A loader with workers wakes every few seconds, so a rank that waits for it is never still for long.
-        patience_s = max(warn_s, _SILENT_S)
-        halted = [rank for rank, seconds in still.items() if max(seconds, self._seen.loading_s[rank]) >= patience_s]
-        if not halted:
+        halted_s = {rank: max(seconds, self._seen.loading_s[rank]) for rank, seconds in still.items()}
+        if max(halted_s.values(), default=0) < max(warn_s, _SILENT_S):
             return
-        # A pause that came and went, such as each epoch's evaluation, is mentioned again only if it grows.
+        halted = [rank for rank, seconds in halted_s.items() if seconds >= warn_s / 2]
+        # A pause that came and went, such as each epoch's evaluation, is mentioned again only if it grows or worsens.
         has_silent_rank = max(silent.values()) >= _SILENT_S
-        pause = (frozenset(map(self.place_of, halted)), has_silent_rank, bool(self._link_fault))
-        if waited >= self._warn_after.get(pause, 0):
-            self._warn_after[pause] = 3 * waited
+        places, is_cut_off = frozenset(map(self.place_of, halted)), has_silent_rank or bool(self._link_fault)
+        if waited >= self._warn_after.get((places, is_cut_off), 0):
+            self._warn_after[places, is_cut_off] = self._warn_after[places, False] = 3 * waited
             self._examine(waited, self._warn)
         elif self._ends_on_proof and counted_s >= warn_s + _PROOF_S / 2 and not has_silent_rank:
             found = self._snapshot(self._seen.states(self._idle, {}), stalled_s)
@@ -190,7 +191,7 @@ class HangDetector:
         self._controls.fail(Fault("hang", error, next(iter(verdict.ranks), None), verdict.host))
 
     def _note_verdict(self, found: stuck.Snapshot, verdict: stuck.Verdict) -> None:
-        self._controls.save(stuck.SNAPSHOT_FILE, stuck.encode(found))
+        self._controls.save(STUCK_FILE, stuck.encode(found))
         text = stuck.render(verdict)
         if not (found.has_crashed or self._config.hang_timeout_s):
             text += f"\n         To have such a job ended, set {spell('hang_timeout_s')}."

@@ -12,6 +12,7 @@ from trainwire._protocol import events
 from trainwire._protocol.records import Records
 from trainwire._worker.stacks import Finding
 
+_FORMS_GROUP = ("init_process_group", "_new_process_group_helper", "_create_c10d_store")
 _ENDS: dict[str, State] = {"returned": "returned", "raised": "raised", "lost-peer": "raised"}
 
 
@@ -86,9 +87,18 @@ class Observations:
                 return RankState(host, "unreachable", frames, records=records)
             state: State = "stopped" if finding.is_stopped else "holds-gil"
             return RankState(host, state, finding.frames or frames, records=records)
-        waits_in = beat.waits_in or ("wait" if _did_only(WAIT, beat) else "")
+        waits_in = _waits_in(beat)
         state = "waiting" if waits_in else "running"
         return RankState(host, state, frames, records, waits_in, beat.still_s, beat.blocked_s, self.loading_s[rank])
+
+
+def _waits_in(heartbeat: events.Heartbeat) -> str:
+    """Beside the collectives, PyTorch waits for peers while it forms a group, and on the handle of a call."""
+    if heartbeat.waits_in:
+        return heartbeat.waits_in
+    if any(frame.function in _FORMS_GROUP and not frame.is_users for frame in heartbeat.frames):
+        return "forming a group"
+    return "wait" if _did_only(WAIT, heartbeat) else ""
 
 
 def _did_only(activity: str, heartbeat: events.Heartbeat) -> bool:

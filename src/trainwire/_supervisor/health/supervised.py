@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Callable
 
-from trainwire._background import Spawn, in_background
+from trainwire._background import Spawn
 from trainwire._protocol.requests import Examine
 from trainwire._supervisor.agents import Agents
 from trainwire._supervisor.context import RunContext
@@ -17,13 +16,6 @@ from trainwire._supervisor.lifecycle import messages
 def supervised_detector(
     context: RunContext, agents: Agents, spawn: Spawn, post: Callable[[object], None]
 ) -> HangDetector:
-    def write(name: str, data: bytes) -> None:
-        with contextlib.suppress(OSError):  # the log reports a run directory that fails
-            (context.run.path / name).write_bytes(data)
-
-    def save(name: str, data: bytes) -> None:
-        in_background(write, name, data)
-
     def examine(ranks: list[int], then: Callable[[Findings], None]) -> None:
         by_host = defaultdict(list)
         for rank in ranks:
@@ -36,7 +28,7 @@ def supervised_detector(
 
     controls = Controls(
         note=context.recorder.note,
-        save=save,
+        save=context.recorder.save,
         examine=examine,
         check_links=lambda: post(messages.Stalled()),
         fail=lambda fault: post(messages.Failed(fault)),

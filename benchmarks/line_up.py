@@ -1,6 +1,5 @@
 """Times the verdict on a stuck job of many ranks, beside PyTorch's own analyser on the same made-up records."""
 
-import argparse
 import subprocess
 import sys
 import tempfile
@@ -58,11 +57,3 @@ def main(repeats: int, size: int = 1024) -> None:
 
         title = f"{size} ranks in three groups each; {saved.stat().st_size / 1e6:.0f} MB of records"
         compare(title, {"trainwire": ours, "PyTorch's fr_trace": pytorchs}, repeats)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--ranks", type=int, default=1024, help="a multiple of 8")
-    arguments = parser.parse_args()
-    main(arguments.repeats, arguments.ranks)

@@ -22,7 +22,7 @@ from ._trainwire_torch import PEER_ERRORS, count_all_collectives
 from ._trainwire_unrecorded import DdpModels, read_gradient_sums, read_transfer
 
 _LOOK_EVERY_S = 0.5
-_STILL_S = 1.5
+_STILL_S = 1.0
 _SHARE_OF_TIME = 0.003  # a full recorder takes some 40 ms to read, with the GIL held
 _LONGEST_REST_S = 20.0
 _BEFORE_ABORT_S = 3.0  # for the peers to send theirs, since a launcher ends them once this rank has died
@@ -42,7 +42,7 @@ class Recorder:
         self._abort = AbortDelay()
         self._models = DdpModels()
         self._reading = threading.Lock()
-        self._progress: object = None
+        self._progress: tuple[int, list[bytes] | None] = (-1, None)
         self._look_at = self._moved_at = self._rest_until = 0.0
         self._abort_at: float | None = None
         self._has_sent = self._has_finished = False
@@ -84,7 +84,8 @@ class Recorder:
     def _look(self, now: float) -> None:
         if self._has_finished or (begun := count_all_collectives()) is None:
             return
-        progress = (begun, read_status())
+        # A job that keeps making collectives is left alone: the recorder is read only in a pause.
+        progress = (begun, read_status() if begun == self._progress[0] else None)
         if progress != self._progress:
             self._progress, self._moved_at = progress, now
             if self._has_sent:
@@ -121,7 +122,7 @@ def read_records(occasion: str, stack: list[tuple[FrameType, int]]) -> dict[str,
     groups = [*read_groups(), *read_gradient_sums()]
     calls = [call for group in groups for call in group.get("calls", ())]
     transfer = read_transfer(stack[-1][0]) if stack else None
-    if occasion == "lost-peer" and not transfer:
+    if occasion == "lost-peer":
         _reopen_failed_call(calls, frames)
     stacks = {tuple(trimmed(frames)): 0}
     for call in calls:
@@ -145,9 +146,14 @@ def read_records(occasion: str, stack: list[tuple[FrameType, int]]) -> dict[str,
 
 def _reopen_failed_call(calls: list[dict[str, Any]], frames: list[StackFrame]) -> None:
     """The recorder counts a call that failed as done."""
-    last = max(calls, key=lambda call: call["time_ns"], default=None)
-    if last and not (frames[-1].file.endswith(_C10D) and frames[-1].function in ("send", "recv")):
+    last = max(calls, key=lambda call: call["time_ns"], default={})
+    if "frames" in last and _users_line(last["frames"]) == _users_line(frames):
         last["is_done"] = False
+
+
+def _users_line(frames: list[StackFrame]) -> list[StackFrame]:
+    """The innermost, if there is one."""
+    return [frame for frame in frames if frame.is_users][-1:]
 
 
 def _is_past_backward(occasion: str, stack: list[tuple[FrameType, int]]) -> bool:

@@ -59,7 +59,9 @@ class Position:
 
     @property
     def op(self) -> str:
-        return (self.call.name or self.call.op) if self.call else self.seen.waits_in
+        if self.call:
+            return self.call.name or self.call.op
+        return (self.seen.waits_in or "wait") if self.waits else ""
 
     @property
     def is_training(self) -> bool:

@@ -138,7 +138,7 @@ def _doing(position: Position) -> str:
         tag = f", tag {call.tag}" if call.tag else ""
         return f"{call.op} {'to' if call.op == 'send' else 'from'} rank {call.peer}{tag}"
     if position.waits:
-        return f"{position.op} ({call.caller})" if call and call.caller else position.op or "waiting"
+        return f"{position.op} ({call.caller})" if call and call.caller else position.op
     if seen.state == "dead":
         return how_it_died(seen)
     if seen.state == "running" and not seen.frames:

@@ -28,14 +28,15 @@ class Hook:
         self.count_active_ranks: Callable[[], int] | None = None  # set by `join`, if it divides by that number
         self._model = weakref.ref(model)  # it owns the reducer, which owns this
         self._group = weakref.ref(model.process_group)
-        self._size = model.process_group.size()
         self._settings = settings
         self._reduction: OneLevel | TwoLevels | None = reduction
         # Buckets are counted in bytes: with a static graph, those of the first step all claim to be the first.
-        self._bytes, self._bytes_seen = sum(parameter.numel() * parameter.element_size() for parameter in parameters), 0
+        self._bytes = sum(parameter.nbytes for parameter in parameters)
+        self._bytes_seen = 0
         self._local_steps = None
         if settings.sync_every > 1:
-            self._local_steps = LocalSteps(parameters, settings.sync_every, _mean_of_all(reduction, self._size))
+            mean = _mean_of_all(reduction, model.process_group.size())
+            self._local_steps = LocalSteps(parameters, settings.sync_every, mean)
 
     def give_way(self, users_hook: Callable[[Any], Future[torch.Tensor]]) -> None:
         self.users_hook, self._reduction, self._local_steps = users_hook, None, None
@@ -46,9 +47,8 @@ class Hook:
             return self.users_hook(bucket)
         model: Any = self._model()
         values, group = bucket.buffer().detach(), model.process_group
-        is_our_group = group is self._group()
         ranks = self.count_active_ranks() if self.count_active_ranks else group.size()
-        if values.is_sparse or not is_our_group or not self._reduction:
+        if values.is_sparse or group is not self._group() or not self._reduction:
             return OneLevel(Exact(group), group.size()).mean(Bucket(values), 0, False, ranks)
         if not values.numel():
             return completed(values)

@@ -59,7 +59,7 @@ def _announce(model: Any, group: Any, parameters: Sequence[torch.Tensor]) -> tup
         return None
     from .plan import announce
 
-    return announce(group, parameters, settings, pytorch.why_no_hook(model)), settings
+    return announce(group, parameters, settings, pytorch.why_no_hook(model, settings.compress)), settings
 
 
 def _attach(

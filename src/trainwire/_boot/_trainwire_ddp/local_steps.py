@@ -1,7 +1,7 @@
 """Hosts train apart for some steps, and an outer optimizer then brings them together.
 
 The method is DiLoCo's (Douillard and others, 2023): the mean of how far the hosts have moved is a gradient for SGD with
-Nesterov momentum. A stale or skipped optimizer step on one host must not leave the others waiting, so the backward
+Nesterov momentum. A skipped optimizer step on one host must not leave the others waiting, so the backward
 passes are what is counted.
 """
 

@@ -120,7 +120,7 @@ def _two_levels(
         raise _UnwillingError("no two workers share a host")
 
     group = model.process_group
-    size = sum(parameter.numel() * parameter.element_size() for parameter in parameters)
+    size = sum(parameter.nbytes for parameter in parameters)
     neighbours = next(ranks for ranks in hosts if group.rank() in ranks)
     leader = members[neighbours[0]]
     aligned = (size // ALIGNMENT + len(parameters) + 1) * ALIGNMENT  # each parameter may have a bucket to itself

@@ -91,7 +91,7 @@ def intercept_new_models(module: Any, announce: Callable[..., Any], attach: Call
 
 
 def _bucket_sizes(model: Any, size: int) -> dict[str, Any]:
-    """The attributes that give DDP buckets of that size. None if the user chose one."""
+    """The attributes that give DDP buckets of that size. Empty if the user chose one."""
     if (
         not size
         or not getattr(model, "bucket_bytes_cap_default", False)
@@ -111,7 +111,9 @@ def register_hook(model: Any, hook: Any) -> None:
     _hooks[model.reducer] = hook
 
 
-def why_no_hook(model: Any) -> str:
+def why_no_hook(model: Any, compress: str) -> str:
+    if compress == "powersgd" and model.device_type != "cuda" and torch.cuda.is_available():
+        return "PyTorch's PowerSGD fails on the CPU while a GPU is visible. Set CUDA_VISIBLE_DEVICES to nothing"
     if model.mixed_precision is not None:
         return "DDP's mixed precision has a communication hook of its own"
     if getattr(model, "_use_python_reducer", False):

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+import torch._dynamo  # or the first DDP model imports it, on the clock
 import torch.distributed as dist
 import turns
 from torch import nn

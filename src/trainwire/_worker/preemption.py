@@ -43,6 +43,10 @@ class PreemptionNotice:
 
     def get(self) -> PreemptionInfo | None:
         self.put_off_sigterm()
+        return self.poll()
+
+    def poll(self) -> PreemptionInfo | None:
+        """Quicker, for a caller that has put SIGTERM off already."""
         # Counted first: a call that finds no agreement under way is then among those that the driver hears of.
         self._calls += 1
         if self._agreement:

@@ -32,9 +32,9 @@ def run_here(storage, workers, env=PLAIN_SUMS, **settings):
     return result_in(ended.stdout)
 
 
-def run_on(lab, driver, *flags, **settings):
+def run_on(lab, driver, arguments):
     """Ends the hosts that ask for it: silently, or with their connections closed."""
-    started = driver.start(["trainwire", "run", *words("/mnt/runs", *flags, **settings)], **PLAIN_SUMS)
+    started = driver.start(["trainwire", "run", *arguments], **PLAIN_SUMS)
     alive = {host.name: host for host in lab.hosts}
     while started.process.poll() is None:
         for how, name in re.findall(r"HOST (power_off|crash) (\w+)\n", started.output):

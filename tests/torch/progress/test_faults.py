@@ -9,7 +9,7 @@ import pytest
 from tests.lab import networks
 from tests.lab.joined import Pods
 from tests.lab.ssh import start_sshd
-from tests.support import JOBS, events_of
+from tests.support import JOBS, events_of, write
 from tests.torch.progress.jobs import result_in, resumptions, run_here, run_on, seeded_faults, words
 
 
@@ -18,7 +18,9 @@ def over_ssh(lab, hosts, *flags, **settings):
     driver, *others = networks.lan(lab, hosts + 1)
     start_sshd(lab)
     listed = ",".join(host.address for host in others)
-    return run_on(lab, driver, f"--hosts={listed}", *flags, **settings), driver.path("/mnt/runs/run")
+    return run_on(lab, driver, words("/mnt/runs", f"--hosts={listed}", *flags, **settings)), driver.path(
+        "/mnt/runs/run"
+    )
 
 
 def test_ddp_loses_no_step_to_killed_ranks_or_a_dead_host(lab, tmp_path):
@@ -97,3 +99,41 @@ def test_state_crosses_between_joined_hosts_that_have_no_secret(lab, tmp_path):
     result = result_in(Pods(lab, secret="").start(words("/mnt/runs", faults=faults)).wait().output)
     assert result == run_here(tmp_path, 2)
     assert [one["source"] for one in resumptions(lab.hosts[0].path("/mnt/runs/run"))] == ["memory"] * 2
+
+
+COUNTING = """
+    # A weight grows by 1 each time that its sample is trained on.
+    import json, os, time, torch, torch.distributed as dist, trainwire.torch
+    from torch.utils.data import DataLoader, DistributedSampler
+
+    dist.init_process_group("gloo")
+    attempt, rank, size = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), dist.get_rank(), dist.get_world_size()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Embedding.from_pretrained(torch.zeros(120, 1), False))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    loader = DataLoader(range(120), 12 // size, sampler=DistributedSampler(range(120)))
+    progress = trainwire.torch.Progress(model=model, optimizer=optimizer, save_every=None)
+    for epoch in progress.epochs(2):
+        for samples in progress.batches(loader):
+            (-size * model(samples).sum()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if (attempt, progress.step, rank) == (0, 3, 2):
+                print("HOST crash", os.uname().nodename, flush=True)
+                time.sleep(60)
+            if (attempt, progress.step, rank) == (1, 6, 0):
+                os._exit(1)
+            dist.barrier()
+    if rank == 0:
+        print("RESULT", json.dumps([size, model.module.weight.flatten().round().tolist()]), flush=True)
+"""
+
+
+@pytest.mark.slow
+def test_an_elastic_job_that_loses_a_host_in_mid_step_sees_each_sample_once_also_through_tunnels(lab, tmp_path):
+    driver, *others = networks.lan(lab, 4)
+    start_sshd(lab)
+    hosts = ",".join(host.address for host in others)
+    flags = [f"--hosts={hosts}", "--workers=2:3", "--workers-per-host=1", "--max-restarts=1", "--tunnel"]
+    for host in others:
+        host.firewall("ct state established,related accept", "tcp dport 22 accept", "meta l4proto tcp reject")
+    assert run_on(lab, driver, [*flags, write(tmp_path / "counting.py", COUNTING)]) == [2, [2] * 120]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -27,6 +28,7 @@ class Buffers:
         self.are_on_cpu = all(buffer.device.type == "cpu" for buffer in self._all())
         self._is_there = bytes([1] * len(self._places))
         self._unproven: dict[int, torch.Tensor] = {}
+        self._read_places = self._places
         self._addresses: list[int] = []
         self._views: list[memoryview] = []
 
@@ -42,11 +44,10 @@ class Buffers:
             buffers = self._all()
             constant = {index for index, before in self._unproven.items() if torch.equal(before, buffers[index])}
             self._is_there, self._unproven = bytes(index not in constant for index in range(len(buffers))), {}
+            self._read_places = list(itertools.compress(self._places, self._is_there))
 
     def read(self) -> bytes:
-        buffers = [
-            owner[name] for (owner, name), is_there in zip(self._places, self._is_there, strict=True) if is_there
-        ]
+        buffers = [owner[name] for owner, name in self._read_places]
         if not buffers:
             return b""
         if not self.are_on_cpu:

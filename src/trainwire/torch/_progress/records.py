@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import hashlib
 import hmac
+import mmap
 import os
 import socket
 import struct
@@ -60,20 +62,21 @@ class Records:
 
     def __init__(self, key: bytes, meshes: Meshes) -> None:
         self._key = key
+        self._signer = hashlib.blake2b(key=key, digest_size=32)
         self._meshes = meshes
 
     def front(self, label: Label, packed: Packed) -> bytes:
         name = msgspec.msgpack.encode(label)
         signed = name + packed.skeleton
         size = sum(tensor.nbytes for tensor in packed.tensors)
-        return _PREFIX.pack(hmac.digest(self._key, signed, "sha256"), len(name), len(packed.skeleton), size) + signed
+        return _PREFIX.pack(self._signature(signed), len(name), len(packed.skeleton), size) + signed
 
     def read_front(self, read_into: ReadInto) -> Front:
         """Raises ValueError for one that is half written, or not this run's."""
         prefix = read_bytes(read_into, _PREFIX.size)
         signature, label_bytes, skeleton_bytes, tensor_bytes = _PREFIX.unpack(prefix)
         signed = read_bytes(read_into, label_bytes + skeleton_bytes)
-        if not hmac.compare_digest(signature, hmac.digest(self._key, signed, "sha256")):
+        if not hmac.compare_digest(signature, self._signature(signed)):
             raise ValueError("the state is not signed by this run")
         label = msgspec.msgpack.decode(signed[:label_bytes], type=Label)
         return Front(label, signed[label_bytes:], tensor_bytes, prefix + signed)
@@ -85,6 +88,11 @@ class Records:
     def thaw(self, frozen: bytes, is_own: bool) -> Any:
         """For the frozen parts of a record. `is_own`: it comes from the user's storage, not from another host."""
         return unpack(frozen, is_own or bool(self._key), self._meshes)
+
+    def _signature(self, data: bytes) -> bytes:
+        signer = self._signer.copy()
+        signer.update(data)
+        return signer.digest()
 
 
 class HeldRecords:
@@ -99,6 +107,7 @@ class HeldRecords:
         self._warn = warn
         self._stale: list[int] = []
         self._reached_file = -1
+        self._reached_map: mmap.mmap | None = None
         self._slots: dict[tuple[str, int, int], int] = {}
         for fd in memory.inherited:
             if self._look_at(fd, records) <= serial:
@@ -116,7 +125,10 @@ class HeldRecords:
         return fd
 
     def note_reached(self, step: int) -> None:
-        os.pwrite(self._file("reached", 0, 0), _REACHED.pack(self._serial, self._attempt, step), 0)
+        if self._reached_map is None:  # at every step, so with no system call
+            os.ftruncate(fd := self._file("reached", 0, 0), _REACHED.size)
+            self._reached_map = mmap.mmap(fd, _REACHED.size)
+        self._reached_map[:] = _REACHED.pack(self._serial, self._attempt, step)
 
     @contextlib.contextmanager
     def unless_host_has(self, label: Label) -> Iterator[bool]:
@@ -149,6 +161,7 @@ class HeldRecords:
             os.ftruncate(self._stale.pop(), 0)
 
     def drop_own(self) -> None:
+        self._reached_map = None
         for fd in list(self._slots.values()):
             os.ftruncate(fd, 0)
 

@@ -248,6 +248,7 @@ class Recovery:
 
     def _keep_in_memory(self, held: HeldRecords, models: Sequence[Any]) -> None:
         assert self._session
+        self._session.preemption.put_off_sigterm()
         held.drop_unneeded(self._chosen)
         shared = (held, self._records, self._mirror, self._label)
         if not models:
@@ -285,7 +286,7 @@ class Recovery:
             self._snapshots.take_if_due(position.step, lambda: self._state_at(self._mark_at(position)))
             if not self._objects.optimizers:  # then nothing tells when the weights change
                 self._snapshots.await_copy()
-        is_last_chance = bool(self._session and self._session.preemption.get()) and not self._is_warned
+        is_last_chance = bool(self._session and self._session.preemption.poll()) and not self._is_warned
         self._is_warned |= is_last_chance
         if self._schedule.is_due(position.step, self._saved_at) or (is_last_chance and self._can_save):
             self._save(position)

@@ -114,6 +114,7 @@ def digest(*states):
 def train(given):
     settings = DEFAULTS | given
     killer = Killer(settings["faults"])
+    torch.set_num_threads(1)  # the hosts of a lab share their cores
     torch.manual_seed(0)
     hidden = [nn.Linear(784, 48), nn.BatchNorm1d(48), nn.ReLU(), nn.Dropout(0.2), nn.Linear(48, 47), nn.ReLU()]
     plain = nn.Sequential(*hidden, nn.Linear(47, 10))

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from trainwire._config import check_count
 from trainwire._protocol import events
 from trainwire._worker.session import own_session
-from trainwire.torch._progress import plan
 from trainwire.torch._progress.buffers import Buffers
 from trainwire.torch._progress.checkpoints import Checkpoints
 from trainwire.torch._progress.handover import Handover
@@ -24,6 +23,7 @@ from trainwire.torch._progress.position import Position
 from trainwire.torch._progress.records import HeldRecords, Label, NoRoomError, Records
 from trainwire.torch._progress.replay import Replay
 from trainwire.torch._progress.replicas import GradientOrder, replicating_models
+from trainwire.torch._progress.restore import Found, from_memory
 from trainwire.torch._progress.schedule import Schedule, parse_interval
 from trainwire.torch._progress.seeds import Seeds
 from trainwire.torch._progress.snapshots import Snapshots
@@ -72,21 +72,21 @@ class Recovery:
         self._survivor: Survivor | None = None
         self._snapshots: Snapshots | None = None
         self._replay: Replay | None = None
-        self._source: events.Source = "start"
-        self._buffers_after = b""
-        self._goes_back = False
-        self._chosen: Label | None = None
-        self._state: State | None = None
+        found = None
         if session:
             self._held = HeldRecords(session.held_memory, self._records, serial, session.spec.attempt, self.warn)
             self._handover = Handover(session.spec, team, self._held, self._records)
             session.link.send(events.KeepsState())
-            self._state = self._from_memory(self._handover, can_go_back)
-        if not self._state and (state := self._checkpoints.load(meshes)):
-            self._state, self._source = state._replace(saved_at=time.time()), "checkpoint"
-        self.mark = self._state.mark if self._state else None  # the one to go on from
-        if self._state and self.mark and self._state.world_size != team.size:
-            self.mark = self.mark._replace(position=self.mark.position._replace(is_resized=self.mark.position.item > 0))
+            found = from_memory(self._handover, team.rank, team.size, can_go_back)
+        if not found and (state := self._checkpoints.load(meshes)):
+            found = Found(state._replace(saved_at=time.time()), "checkpoint")
+        self._found = found
+        self._source: events.Source = found.source if found else "start"
+        self.mark = found.state.mark if found else None  # the one to go on from
+        if found and found.state.world_size != team.size:
+            position = found.state.mark.position
+            self.mark = found.state.mark._replace(position=position._replace(is_resized=position.item > 0))
+        self._first_step = self.mark.position.step if self.mark else 0
 
     @property
     def replayed(self) -> Position | None:
@@ -95,7 +95,8 @@ class Recovery:
 
     def attach(self, objects: Objects) -> None:
         global _current
-        state, self._state, team = self._state, None, self._team
+        found, self._found, team = self._found, None, self._team  # or it would be a second copy for good
+        state = found.state if found else None
         models = replicating_models(objects, team.size)
         self._objects = objects
         self._is_replicated = bool(models)
@@ -106,20 +107,15 @@ class Recovery:
         self._marked: tuple[int, int] | None = None  # the updates and the step at the last mark
         self._is_announced = self._has_advanced = self._is_warned = False
         self.seeds = Seeds(objects.generators)
-        if state:
-            self._load(state)
-        mirror = self._handover.open_mirror() if self._handover else None
-        self._all_seeds = team.gather(self.seeds.first, tuple[int, ...])
-        self._reached = self._handover.reached if self._handover else None
-        if self._handover:
-            self._handover.close()
+        if found:
+            self._load(found)
+        self._meet_peers()
         known = itertools.chain(state.gradient_orders if state else (), itertools.repeat([]))
         self._orders = [GradientOrder(model, order) for model, order in zip(models, known, strict=False)]
-        self._mirror, self._handover = mirror, None
         self._can_save = self._check_saving()
-        first_step = self.mark.position.step if self.mark else 0
-        self._schedule = Schedule(self._options.save_every if self._can_save else None, team, first_step)
+        self._schedule = Schedule(self._options.save_every if self._can_save else None, team, self._first_step)
         if self._held:
+            self._held.drop_unneeded(found.label if found else None)
             self._keep_in_memory(self._held, models)
         _current = self
 
@@ -147,7 +143,7 @@ class Recovery:
                 self._survivor.begin_step(position, None)
             return
         self._marked = (count, position.step)
-        if not self._has_advanced and position.step > (self.mark.position.step if self.mark else 0):
+        if not self._has_advanced and position.step > self._first_step:
             self._note_advance()
         for order in self._orders:
             order.stop_watching_if_known()
@@ -206,40 +202,34 @@ class Recovery:
             self._session.link.hold_state = None
             self._held.drop_own()
 
-    def _from_memory(self, handover: Handover, can_go_back: bool) -> State | None:
-        team, labels = self._team, handover.labels
-        if not (chosen := plan.choose(labels, team.rank, team.size, can_go_back)):
-            return None
-        self._chosen = chosen.state
-        if chosen.state.kind == "snapshot":
-            self._source = "snapshot"
-            snapshot: State = handover.read(chosen.state)
-            return snapshot
-        self._source = "memory"
-        state: State = handover.read_whole(chosen.state)
-        mark = state.mark
-        if chosen.goes_back:
-            assert state.earlier_mark
-            last = mark.position._replace(step=mark.position.step - 1)
-            mark = state.earlier_mark
-            state = state._replace(updated=state.updated._replace(position=last))
-            self._goes_back = True
-        if chosen.own:
-            mark = mark._replace(own=handover.read(chosen.own))
-        buffers, data = handover.read(chosen.forward) if chosen.forward else (b"", b"")
-        mark = mark._replace(buffers=buffers or mark.buffers, data=data)
-        after = plan.by_rank(labels, "forward", state.updated.position.step + 1, state.world_size).get(team.rank)
-        if after and _is_past_mark(state._replace(mark=mark)):
-            self._buffers_after = handover.read(after)[0]
-        return state._replace(mark=mark)
+    def _meet_peers(self) -> None:
+        """Afterwards every rank has its state, so nobody calls any more."""
+        handover, self._handover = self._handover, None
+        self._reached = handover.reached if handover else None
+        try:
+            self._mirror = handover.open_mirror() if handover else None
+        except (OSError, EOFError) as error:
+            self._mirror = None
+            self.warn(f"rank {self._team.rank} keeps no copy of its own state on another host: {error}")
+        steps, seeds = zip(
+            *self._team.gather((self._first_step, self.seeds.first), tuple[int, tuple[int, ...]]), strict=True
+        )
+        self._all_seeds = list(seeds)
+        if handover:
+            handover.close()
+        if min(steps) < max(steps):
+            raise RuntimeError(
+                f"Progress: some ranks would go on at step {min(steps)}, and others at {max(steps)}. Does every host "
+                "see the checkpoints?"
+            )
 
-    def _load(self, state: State) -> None:
+    def _load(self, found: Found) -> None:
+        state = found.state
         self._objects.load_large(state.large)
-        if _is_past_mark(state):
-            if self._goes_back:
-                every = tuple(self._objects.sample_untrained())
-                state = state._replace(updated=state.updated._replace(changed=every))
-            after = self._buffers_after or self._buffers.read()
+        if found.goes_back:
+            state = state._replace(updated=state.updated._replace(changed=tuple(self._objects.sample_untrained())))
+        if state.is_past_mark:
+            after = found.buffers_after or self._buffers.read()
             self._replay = Replay(state, after, self._objects, self._buffers, self._updates)
         self._updates.count = state.mark.updates
         self.load_small_state()
@@ -249,7 +239,6 @@ class Recovery:
     def _keep_in_memory(self, held: HeldRecords, models: Sequence[Any]) -> None:
         assert self._session
         self._session.preemption.put_off_sigterm()
-        held.drop_unneeded(self._chosen)
         shared = (held, self._records, self._mirror, self._label)
         if not models:
             self._snapshots = Snapshots(self._options.snapshot_every, self._team, *shared, self.warn)
@@ -319,7 +308,7 @@ class Recovery:
         if self._is_announced or self._team.rank:
             return
         self._is_announced = True
-        step = self.mark.position.step if self.mark else 0
+        step = self._first_step
         kept = self._replay.updated.position.step + 1 if self._replay else step
         steps_lost = None if self._reached is None else max(0, self._reached - kept)
         seconds: float | None = None
@@ -332,7 +321,3 @@ class Recovery:
             self._session.link.send(events.Resumed(step, self._source, steps_lost, seconds, every))
         elif self.mark:
             print(f"trainwire: resumed at step {step} from {self._options.directory}", file=sys.stderr)
-
-
-def _is_past_mark(state: State) -> bool:
-    return state.updated.updates > state.mark.updates or bool(state.updated.changed)

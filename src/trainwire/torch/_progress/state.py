@@ -37,3 +37,7 @@ class State(NamedTuple):
     gradient_orders: list[list[int]]  # by DDP model
     saves: int  # checkpoints so far
     saved_at: float  # when the last was begun, or else the training
+
+    @property
+    def is_past_mark(self) -> bool:
+        return self.updated.updates > self.mark.updates or bool(self.updated.changed)

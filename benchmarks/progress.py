@@ -10,11 +10,13 @@ from pathlib import Path
 
 from benchmarks.harness import HERE, ONE_THREAD, Figures, compare, figures_in, output_of, paired_ratio, print_row
 from tests.lab import Host, Lab, networks
+from tests.lab.joined import SECRET
 from tests.support import FLAGS, eventually
 
 KILL_EVERY_S, KILLS, WORKERS = 15, 3, 2
 LONGEST_STEP = 5  # times the median; the rest of a longer one is waiting
 GOODPUT_JOB, JOB = HERE / "goodput_job.py", HERE / "progress_job.py"
+ENV = {"TRAINWIRE_SECRET": SECRET, **ONE_THREAD}
 # It is told to give up on a replica after 1 s, not 5, and a dead one is started again at once.
 TORCHFT = f"""
     torchft_lighthouse --bind 127.0.0.1:29510 --min_replicas 1 --quorum_tick_ms 100 --join_timeout_ms 100 \\
@@ -49,7 +51,7 @@ def cost(repeats: int) -> None:
         with Lab() as lab:
             networks.lan(lab, hosts)
             command = f"trainwire run {FLAGS} --nproc-per-node {WORKERS // hosts} {JOB} cost {20 * repeats}"
-            started = lab.start_each(command, TRAINWIRE_SECRET="of-this-lab-alone-and-no-other", **ONE_THREAD)
+            started = lab.start_each(command, **ENV)
             output_of(*started)
             output = started[0].output
         for has_batch_norm in (False, True):
@@ -65,7 +67,7 @@ def hand_over(repeats: int, links_mbit: Sequence[int] = (1000, 5000)) -> None:
         with Lab() as lab:
             networks.lan(lab, mbit=mbit)
             command = f"trainwire run {FLAGS} --max-restarts 1 {JOB} hand-over"
-            output = output_of(*lab.start_each(command, TRAINWIRE_SECRET="of-this-lab-alone-and-no-other"))
+            output = output_of(*lab.start_each(command, **ENV))
         whole = re.search(r"the fault cost ([\d.]+) s", output)
         assert whole, output
         return {"share of the link's rate": figures_in(output, "MBIT")[0] / mbit, "the whole fault, s": float(whole[1])}

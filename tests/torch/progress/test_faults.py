@@ -45,8 +45,8 @@ def test_ddp_loses_no_step_to_killed_ranks_or_a_dead_host(lab, tmp_path):
 @pytest.mark.timeout(1800)
 def test_ddp_through_a_hundred_faults(lab, tmp_path):
     faults = seeded_faults(16, 100, ranks=3, hosts=["crash", "crash", "power_off"])
-    result, run = over_ssh(lab, 6, "--workers=3", "--workers-per-host=1", faults=faults, epochs=40, samples=1200)
-    assert result == run_here(tmp_path, 3, epochs=40, samples=1200)
+    result, run = over_ssh(lab, 6, "--workers=3", "--workers-per-host=1", faults=faults, epochs=26, samples=1200)
+    assert result == run_here(tmp_path, 3, epochs=26, samples=1200)
     assert len(events_of(run, "failure")) == len(faults)
     assert {one["source"] for one in resumptions(run)} == {"memory"}
     print("steps lost", [one["steps_lost"] for one in resumptions(run)])

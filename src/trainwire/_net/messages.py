@@ -15,6 +15,7 @@ from trainwire._net.report import (
     parse_ip,
 )
 
+_MAX_GPUS = 128
 _PIN_VARIABLES = {"GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY", "grpc_proxy"}
 
 
@@ -25,6 +26,10 @@ class Confinement(Record, frozen=True):
     ports: PortRange
     detours: tuple[tuple[str, int, int, str], ...] = ()  # a peer's own address, its ports, and what to dial instead
     has_lookalikes: bool = False  # some of the job's hosts hold the same address
+
+    def __post_init__(self) -> None:
+        for ip in (*self.ips, *(ip for detour in self.detours for ip in (detour[0], detour[3]))):
+            parse_ip(ip)
 
 
 class Pin(Record, frozen=True):
@@ -129,6 +134,10 @@ class StartCheck(Message, frozen=True):
     backend: Backend
     gpus: tuple[int, ...]  # indices into the visible ones; without any, NCCL takes all, and Gloo the CPU
     pin: Pin
+
+    def __post_init__(self) -> None:
+        if len(self.gpus) > _MAX_GPUS:  # each gets a process, and the request may come from a host with no secret
+            raise ValueError(f"the check takes at most {_MAX_GPUS} GPUs on a host")
 
 
 class JoinGroup(Message, frozen=True):

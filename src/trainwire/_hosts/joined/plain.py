@@ -55,10 +55,8 @@ class Place(Struct, frozen=True, forbid_unknown_fields=True):
     store_is_first: bool
 
     def __post_init__(self) -> None:
-        confinement = self.pin.confinement
-        detours = [ip for detour in confinement.detours for ip in (detour[0], detour[3])] if confinement else []
-        for ip in filter(None, (self.store_ip, *(confinement.ips if confinement else ()), *detours)):
-            parse_ip(ip)
+        if self.store_ip:
+            parse_ip(self.store_ip)
         if not all(map(_INTERFACES.fullmatch, self.pin.variables.values())):
             raise ValueError("a pin may name only interfaces")
 

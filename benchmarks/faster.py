@@ -43,7 +43,9 @@ def time_to_accuracy(repeats: int, settings: Sequence[str] = SETTINGS[1:]) -> No
     with Lab() as lab, _on_two_hosts(lab, 100, settings, with_exact=False) as jobs:
         for way in in_turns(runs, repeats):
             runs[way].append(jobs.take_turn(way, f"learn {len(runs[way])} 2000 {GOAL}"))
-            assert runs[way][-1][2] >= GOAL, f"{way} did not get there"
+            seconds, steps, accuracy = runs[way][-1]
+            print(f"{way}: {accuracy:.2%} after {steps:.0f} steps and {seconds:.1f} s", flush=True)
+            assert accuracy >= GOAL, f"{way} did not get there"
     print(f"Fashion-MNIST to {GOAL:.0%} on 2 hosts of 4 at 100 Mbit/s")
     for index, measure in enumerate(["seconds", "steps"]):
         print(f"  {measure}")

@@ -50,7 +50,7 @@ def test_a_full_link_is_named_with_its_speed_and_what_one_host_would_do():
 
 @pytest.mark.parametrize(
     ("setting", "advice"),
-    [("", "--compress powersgd would make it about 2.5 times"), (None, "Larger batches"), ("--sync-every 9", "Larger")],
+    [("", "--compress powersgd would make it about 2.2 times"), (None, "Larger batches"), ("--sync-every 9", "Larger")],
 )
 def test_a_full_link_gets_the_setting_that_fits_if_the_job_has_ddp_and_none_yet(setting, advice):
     assert advice in verdict_on(job({"compute": 0.29, "ddp_setting": setting}), mbit_in_use=660).text()

@@ -91,6 +91,8 @@ class Branches(nn.Module):
 
 
 def gradients_match(branches, is_sparse, options, accumulates, sets_to_none, is_shared):
+    if torch.__version__ < "2.13":  # Gloo in 2.4 cannot broadcast complex weights
+        branches = [(shape, dtype.replace("complex", "float")) for shape, dtype in branches]
     module, rank, size = Branches(branches, is_sparse), dist.get_rank(), dist.get_world_size()
 
     def gradients(fast):

@@ -14,9 +14,14 @@ class _Setting(NamedTuple):
     fits_up_to: float  # the network's time over the rest, without any setting
 
 
+# The factors on computing were measured with `python -m benchmarks ddp-two-hosts`.
 # The more a setting changes the arithmetic, the slower the link must be for it.
 _FP16 = _Setting("--compress fp16", 0.5, 1.05, 1)
-_SETTINGS = (_FP16, _Setting("--compress powersgd", 0.05, 1.25, 4), _Setting("--sync-every 20", 0.05, 1, float("inf")))
+_SETTINGS = (
+    _FP16,
+    _Setting("--compress powersgd", 0.05, 1.45, 4),
+    _Setting("--sync-every 20", 0.05, 1.1, float("inf")),
+)
 
 
 class Suggestion(NamedTuple):

@@ -22,6 +22,7 @@ MAX_BYTES = 1 << 20
 # Too large to read each time. Importing them sets nothing that PyTorch's import reads.
 BUILT_ON_TORCH = frozenset(
     {"accelerate", "lightning", "pytorch_lightning", "torchmetrics", "torchvision", "transformers"}
+    | {"torchdata", "torchft"}
 )
 HARMLESS = frozenset(
     {"click", "huggingface_hub", "matplotlib", "numpy", "pandas", "PIL", "psutil", "requests", "rich", "safetensors"}

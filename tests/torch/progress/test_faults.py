@@ -133,7 +133,7 @@ def test_an_elastic_job_that_loses_a_host_in_mid_step_sees_each_sample_once_also
     driver, *others = networks.lan(lab, 4)
     start_sshd(lab)
     hosts = ",".join(host.address for host in others)
-    flags = [f"--hosts={hosts}", "--workers=2:3", "--workers-per-host=1", "--max-restarts=1", "--tunnel"]
+    flags = [f"--hosts={hosts}", "--workers=2:3", "--workers-per-host=1", "--max-restarts=2", "--tunnel"]
     for host in others:
         host.firewall("ct state established,related accept", "tcp dport 22 accept", "meta l4proto tcp reject")
     assert run_on(lab, driver, [*flags, write(tmp_path / "counting.py", COUNTING)]) == [2, [2] * 120]

@@ -13,7 +13,7 @@ PLAIN, LIMIT, EXACT = "torchrun", "with no communication", "trainwire"
 SYNC_EVERY = 20  # the job tests its model just as often, so it tests one that all hosts hold
 SETTINGS = ("--compress fp16", "--compress powersgd", f"--sync-every {SYNC_EVERY}")
 GOAL = 0.87
-FINAL_STEPS = 600  # five epochs
+FINAL_STEPS = 460  # about four epochs
 
 
 def one_host(repeats: int, sizes: Sequence[int] = (2, 8)) -> None:
@@ -42,10 +42,8 @@ def time_to_accuracy(repeats: int, settings: Sequence[str] = SETTINGS[1:]) -> No
     runs: dict[str, list[list[float]]] = {way: [] for way in (PLAIN, *settings)}
     with Lab() as lab, _on_two_hosts(lab, 100, settings, with_exact=False) as jobs:
         for way in in_turns(runs, repeats):
-            runs[way].append(jobs.take_turn(way, f"learn {len(runs[way])} 2000 {GOAL}"))
-            seconds, steps, accuracy = runs[way][-1]
-            print(f"{way}: {accuracy:.2%} after {steps:.0f} steps and {seconds:.1f} s", flush=True)
-            assert accuracy >= GOAL, f"{way} did not get there"
+            runs[way].append(_learn(jobs, way, len(runs[way]), 2000, GOAL))
+            assert runs[way][-1][2] >= GOAL, f"{way} did not get there"
     print(f"Fashion-MNIST to {GOAL:.0%} on 2 hosts of 4 at 100 Mbit/s")
     for index, measure in enumerate(["seconds", "steps"]):
         print(f"  {measure}")
@@ -59,10 +57,16 @@ def final_accuracy(repeats: int) -> None:
     accuracies: dict[str, list[float]] = {way: [] for way in (PLAIN, EXACT, *SETTINGS)}
     with Lab() as lab, _on_two_hosts(lab, 0, SETTINGS) as jobs:
         for way in in_turns(accuracies, repeats):
-            accuracies[way].append(100 * jobs.take_turn(way, f"learn {len(accuracies[way])} {FINAL_STEPS} 1")[2])
+            accuracies[way].append(100 * _learn(jobs, way, len(accuracies[way]), FINAL_STEPS, 1)[2])
     print(f"Fashion-MNIST on 2 hosts of 4, test accuracy after {FINAL_STEPS} steps, %")
     for way, own in accuracies.items():
         print_row(way, own, "")
+
+
+def _learn(jobs: Jobs, way: str, seed: int, most_steps: int, goal: float) -> list[float]:
+    seconds, steps, accuracy = jobs.take_turn(way, f"learn {seed} {most_steps} {goal}")
+    print(f"{way}, seed {seed}: {accuracy:.2%} after {steps:.0f} steps and {seconds:.1f} s", flush=True)
+    return [seconds, steps, accuracy]
 
 
 def _on_two_hosts(lab: Lab, mbit: int, settings: Sequence[str], with_exact: bool = True) -> Jobs:

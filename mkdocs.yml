@@ -31,11 +31,12 @@ plugins:
             show_bases: false
             show_root_heading: true
             show_source: false
-            line_length: 90
+            show_signature_annotations: true
+            line_length: 76
 nav:
   - Start:
       - Overview: index.md
-      - tutorial.md
+      - Tutorial: tutorial.md
   - Where to train:
       - ssh.md
       - slurm.md
@@ -54,10 +55,10 @@ nav:
       - watching.md
       - doctor.md
   - Reference:
-      - commands.md
+      - Commands: commands.md
       - api.md
       - configuration.md
-      - errors.md
+      - Error codes: errors.md
   - Exact rules:
       - hosts.md
       - scripts.md

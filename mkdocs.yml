@@ -42,6 +42,7 @@ nav:
       - slurm.md
       - kubernetes.md
       - ray.md
+      - gpus.md
       - firewalls.md
   - Bring your job:
       - from-torchrun.md
@@ -49,11 +50,20 @@ nav:
       - launchers.md
   - Write your job:
       - trainer.md
+      - progress.md
       - checkpoints.md
+      - validation.md
+      - datasets.md
       - frameworks.md
+      - boosting.md
   - Watch and mend:
       - watching.md
+      - monitoring.md
       - doctor.md
+      - stuck.md
+      - slow.md
+      - faster.md
+      - check.md
   - Reference:
       - Commands: commands.md
       - api.md

@@ -10,6 +10,8 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
+from trainwire.torch import Progress
+
 dist.init_process_group("gloo")
 print(f"I am process {os.getpid()}")
 torch.manual_seed(0)
@@ -23,15 +25,14 @@ loader = DataLoader(data, batch_size=32, sampler=DistributedSampler(data))
 model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)))
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 
-for epoch in range(4):
-    loader.sampler.set_epoch(epoch)
-    for x, y in loader:
-        loss = nn.functional.cross_entropy(model(x), y)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
+progress = Progress(model=model, optimizer=optimizer)
+for epoch in progress.epochs(4):
+    for x, y in progress.batches(loader):
         if is_slow:
             time.sleep(2)
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
     if dist.get_rank() == 0:
-        print(f"epoch {epoch}: loss {loss.item():.6f}")
+        print(f"epoch {epoch}: loss {nn.functional.cross_entropy(model.module(images), labels).item():.6f}")
 dist.destroy_process_group()

@@ -15,7 +15,7 @@ from tests.support import ROOT, require
 # What the reader does by eye: waits until rank 1 has named its process, and takes a moment to type that number.
 READ_PID = """\
 until pid=$(trainwire logs tutorial --rank 1 | grep -o 'process [0-9]*' | cut -d' ' -f2); [ "$pid" ]; do sleep 1; done
-sleep 3
+sleep 4
 """
 
 
@@ -39,6 +39,7 @@ def test_the_job_survives_the_kill_and_ends_as_the_unbroken_one_did():
     unbroken, killed = (next(o for o in outputs if o.startswith(f"trainwire {name} ")) for name in ("run", "attach"))
     assert "2 workers on 2 hosts, over data0" in unbroken
     assert "Rank 1 on node2 was killed by SIGKILL" in killed
+    assert "from a surviving rank's memory" in killed
     losses = [re.findall(r"epoch \d+: loss .*", output) for output in (unbroken, killed)]
     assert len(losses[0]) == 4
     assert losses[1] == losses[0]

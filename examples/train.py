@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from trainwire.torch import Progress
 
 dist.init_process_group("gloo")
-print(f"I am process {os.getpid()}")
 torch.manual_seed(0)
 # --slow gives you four minutes to kill a worker. After the restart, the job runs at full speed.
 is_slow = "--slow" in sys.argv and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
@@ -29,6 +28,7 @@ progress = Progress(model=model, optimizer=optimizer)
 for epoch in progress.epochs(4):
     for x, y in progress.batches(loader):
         if is_slow:
+            print(f"process {os.getpid()} is at step {progress.step}")
             time.sleep(2)
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(x), y).backward()

@@ -12,10 +12,10 @@ from tests.lab import unavailable
 from tests.project.test_docs import README, TUTORIAL, blocks, transcript
 from tests.support import ROOT, require
 
-# What the reader does by eye: waits until rank 1 has named its process, and takes a moment to type that number.
+# What the reader does by eye: waits until rank 1 has made a step, and reads the number of its process.
 READ_PID = """\
-until pid=$(trainwire logs tutorial --rank 1 | grep -o 'process [0-9]*' | cut -d' ' -f2); [ "$pid" ]; do sleep 1; done
-sleep 4
+until line=$(trainwire logs tutorial --rank 1 | grep 'at step 1$'); do sleep 1; done
+pid=$(echo "$line" | cut -d' ' -f4)
 """
 
 

@@ -24,10 +24,16 @@ def commands_page() -> str:
     ]
     for entry in commands._choices_actions:
         lines.append(f"| [`{entry.dest}`](#trainwire-{entry.dest}) | {_sentence(entry.help or '')} |")
+    first_with: dict[str, str] = {}  # by table, so that one which commands share is printed once
     for name, command in commands.choices.items():
         description = textwrap.fill(" ".join(command.description.split()), 120, break_on_hyphens=False)
         usage = " ".join(command.format_usage().split()[1:])
-        lines += [f"\n## trainwire {name}\n", f"{description}\n", f"```text\n{usage}\n```", *_option_tables(command)]
+        lines += [f"\n## trainwire {name}\n", f"{description}\n", f"```text\n{usage}\n```"]
+        for title, table in _option_tables(command):
+            if first_with.setdefault(table, name) == name or title == "Options":
+                lines.append(f"\n| {title} | Meaning |\n|---|---|\n{table}")
+            else:
+                lines.append(f"\n{title}: as for [`{first_with[table]}`](#trainwire-{first_with[table]}).")
     return "\n".join(lines) + "\n"
 
 
@@ -39,17 +45,19 @@ def errors_page() -> str:
 PAGES = {ROOT / "docs" / "commands.md": commands_page, ROOT / "docs" / "errors.md": errors_page}
 
 
-def _option_tables(command: argparse.ArgumentParser) -> Iterator[str]:
-    for group in command._action_groups:
-        shown = [
-            action
-            for action in group._group_actions
+def _option_tables(command: argparse.ArgumentParser) -> Iterator[tuple[str, str]]:
+    """Each group's title and rows. The first two are argparse's own, for arguments and for other options."""
+    arguments, options, *named = command._action_groups
+    groups = {"Options": arguments._group_actions + options._group_actions}
+    groups |= {_capitalised(group.title or ""): group._group_actions for group in named}
+    for title, actions in groups.items():
+        rows = [
+            f"| `{_spelling(action)}` | {_sentence((action.help or '') % vars(action))} |"
+            for action in actions
             if action.help != argparse.SUPPRESS and action.dest not in ("help", "debug")
         ]
-        if shown:
-            yield f"\n| {_capitalised(group.title or '')} | Meaning |\n|---|---|"
-        for action in shown:
-            yield f"| `{_spelling(action)}` | {_sentence((action.help or '') % vars(action))} |"
+        if rows:
+            yield title, "\n".join(rows)
 
 
 def _spelling(action: argparse.Action) -> str:

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -79,6 +80,11 @@ def test_links_lead_somewhere_on_a_code_host(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_generated_pages_are_up_to_date():
+    for path, page in runpy.run_path(str(ROOT / "scripts" / "reference.py"))["PAGES"].items():
+        assert path.read_text() == page(), "run scripts/docs"
 
 
 def test_pages_that_the_code_names_exist():

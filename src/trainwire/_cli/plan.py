@@ -27,6 +27,7 @@ _OUTLOOKS = {
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options]"
     add_scaling_options(parser)
     add_ssh_options(parser)
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")

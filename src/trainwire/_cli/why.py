@@ -14,7 +14,7 @@ HELP = "say why a run is stuck or slow"
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
-    add_run_options(parser, "print a versioned document")
+    add_run_options(parser, "print the verdict as JSON")
     parser.set_defaults(run=run)
 
 

@@ -36,9 +36,12 @@ def test_the_job_survives_the_kill_and_ends_as_the_unbroken_one_did():
     require(not unavailable(), unavailable())
     require(os.path.exists("/usr/sbin/sshd") and os.geteuid() == 0, "needs openssh-server, and root")
     outputs = follow_tutorial()
-    unbroken, killed = (next(o for o in outputs if o.startswith(f"trainwire {name} ")) for name in ("run", "attach"))
+    unbroken, killed, summary = (
+        next(output for output in outputs if output.startswith(f"trainwire {name} "))
+        for name in ("run", "attach", "show")
+    )
     assert "2 workers on 2 hosts, over data0" in unbroken
-    assert "Rank 1 on node2 was killed by SIGKILL" in killed
+    assert "Rank 1 on node2 was killed by SIGKILL" in summary
     assert "from a surviving rank's memory" in killed
     losses = [re.findall(r"epoch \d+: loss .*", output) for output in (unbroken, killed)]
     assert len(losses[0]) == 4

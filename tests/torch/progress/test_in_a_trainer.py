@@ -57,12 +57,12 @@ def test_fsdp2_goes_on_from_a_snapshot_and_its_checkpoint_loads_at_another_size(
 
 
 @pytest.mark.slow
-def test_fsdp2_resumes_on_more_workers_from_the_checkpoint_before_a_damaged_one(fit, tmp_path):
+def test_fsdp2_resumes_on_fewer_workers_from_the_checkpoint_before_a_damaged_one(fit, tmp_path):
     config = {"steps": 20, "folder": tmp_path}
     first = fit(sharded, config=config)
-    assert fit(sharded, 3, config).return_value == first.return_value
+    assert fit(sharded, 1, config).return_value == first.return_value
     Path(first.checkpoint.path, "__0_0.distcp").write_bytes(b"")
-    fit(sharded, 3, config)
+    fit(sharded, 1, config)
     assert [(one["source"], one["step"]) for one in events_of(tmp_path / "run", "resumed")[1:]] == [
         ("checkpoint", 20),
         ("checkpoint", 10),

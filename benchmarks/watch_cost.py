@@ -1,6 +1,7 @@
 """What watching costs a job whose two workers fill this machine's CPUs, and how near the estimate for one host is."""
 
 import statistics
+from collections.abc import Sequence
 
 from benchmarks.harness import HERE, ONE_THREAD, figures_in, output_of
 from tests.lab import Lab, networks
@@ -8,15 +9,16 @@ from tests.support import FLAGS, JOBS, events_of
 
 _SECONDS_PER_REPEAT = 20
 _OPTIONS = "--name job --storage-path ."
+_STARTS = {"exec": f"exec {_OPTIONS} -- torchrun", "run": f"run {_OPTIONS}"}
 
 
-def cost(repeats: int) -> None:
+def cost(repeats: int, ways: Sequence[str] = ("exec", "run")) -> None:
     job = f"--standalone --nproc-per-node 2 {HERE / 'watch_cost_job.py'} {_SECONDS_PER_REPEAT * repeats} job"
     print("Steps per second while watched, against unwatched, in alternating blocks of one job")
-    for way, command in (("exec", f"exec {_OPTIONS} -- torchrun {job}"), ("run", f"run {_OPTIONS} {job}")):
+    for way in ways:
         with Lab() as lab:
             (host,) = networks.lan(lab, 1)
-            output = output_of(host.start(f"trainwire {command}", **ONE_THREAD))
+            output = output_of(host.start(f"trainwire {_STARTS[way]} {job}", **ONE_THREAD))
         blocks = figures_in(output, "BLOCKS")
         rounds = [blocks[start : start + 4] for start in range(0, len(blocks), 4)]  # on, off, off, on
         losses = [first + last - second - third for first, second, third, last in rounds]
@@ -30,7 +32,7 @@ def cost(repeats: int) -> None:
 def one_host_estimate(repeats: int) -> None:
     job = f"--nproc-per-node 2 {JOBS / 'slow_job.py'} nothing"
     print("One host's speed against that of two hosts on a 100 Mbit/s link, with two workers a host")
-    for way, start in (("exec", f"exec {_OPTIONS} -- torchrun"), ("run", f"run {_OPTIONS}")):
+    for way, start in _STARTS.items():
         for _ in range(repeats):
             with Lab() as lab:
                 first, _ = networks.lan(lab, mbit=100)

@@ -19,6 +19,9 @@ from ._trainwire_torch import count_all_collectives, count_groups, ddp_setting, 
 
 _HEARTBEAT_S = 1.0
 _SAMPLE_S = 0.15
+# A sample holds up every rank of a job in lock-step. So once a first verdict is possible, a job that moves gets fewer.
+_FIRST_VERDICT_S = 22.0
+_THINNING = 4
 _GOLDEN = 0.618034  # spaces the samples unevenly, so that they cannot fall into step with the loop
 _IDLE_CPU_S = 0.0002  # between two samples
 _QUIET_CPU = 0.03  # Gloo's event loop wakes often even when nothing moves
@@ -38,6 +41,9 @@ class Sampler:
         self._activity = (0.0, 0)
         self._moved = self._stirred = self._sent_at = self.due
         self._phase = 0.0
+        self._weight = 1  # how many samples the next one stands for
+        self._thin_from = self.due + _FIRST_VERDICT_S
+        self._has_stepped = False
         self._awake: Counter[str] = Counter()
         self._asleep: Counter[str] = Counter()
         self._lines: Counter[str] = Counter()
@@ -52,12 +58,14 @@ class Sampler:
         much trainwire itself has written so far.
         """
         self._phase = (self._phase + _GOLDEN) % 1
-        self.due = now + _SAMPLE_S * (0.5 + self._phase)
+        weight = self._weight
+        self._weight = _THINNING if now >= self._thin_from and now - self._moved < _HEARTBEAT_S else 1
+        self.due = now + self._weight * _SAMPLE_S * (0.5 + self._phase)
         if not (frame := sys._current_frames().get(self._main)):
             return None
         collectives = count_all_collectives()
         self._note_movement(frame, collectives, now)
-        wait = self._note_activity(frame, own_wait or waits_in(frame))
+        wait = self._note_activity(frame, own_wait or waits_in(frame), weight)
         if now - self._sent_at < _HEARTBEAT_S:
             return None
         fields = {
@@ -90,7 +98,7 @@ class Sampler:
             self._moved = now
         self._position, self._cpu = position, cpu
 
-    def _note_activity(self, frame: FrameType, wait: str) -> str:
+    def _note_activity(self, frame: FrameType, wait: str, weight: int) -> str:
         """Returns `wait` if the thread does sleep there."""
         activity, line = activity_of(frame)
         is_asleep = self._cpu_use.is_main_asleep()
@@ -100,14 +108,16 @@ class Sampler:
             wait = ""
         if wait and activity != CHECKPOINT:
             activity = WAIT
-        (self._asleep if is_asleep else self._awake)[activity] += 1
+        (self._asleep if is_asleep else self._awake)[activity] += weight
         if line and activity != WAIT:
-            self._lines[f"{activity} {line}"] += 1
+            self._lines[f"{activity} {line}"] += weight
         return wait if is_asleep else ""
 
     def _take_time_use(self, now: float) -> dict[str, Any]:
         self._on_gpu = self._on_gpu or uses_gpu()
         steps, self._steps = self._steps, {}
+        if steps and not self._has_stepped:
+            self._has_stepped, self._thin_from = True, now + _FIRST_VERDICT_S
         use = {
             "seconds": now - self._sent_at,
             "steps": max(list(steps.values()), default=0),

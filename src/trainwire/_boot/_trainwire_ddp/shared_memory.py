@@ -38,6 +38,11 @@ def identify_host() -> str:
         return f"{file.read().strip()} {os.stat('/proc/self/ns/net').st_ino} {os.geteuid()} {os.stat(FOLDER).st_dev}"
 
 
+class _Socket(socket.socket):
+    def __del__(self) -> None:
+        self.close()  # a DDP model has no `close`, so this is no leak to warn of
+
+
 class _Chunk(NamedTuple):
     """One round of a sum. Each rank writes the others' columns into its row, and then adds up its own column."""
 
@@ -64,7 +69,6 @@ class HostSum:
         self._peers: dict[int, socket.socket] = {}  # by rank: the leader's followers, or a follower's leader
         self._open: list[socket.socket] = []
         self._chunks: dict[tuple[int, int, torch.dtype], list[_Chunk]] = {}
-        weakref.finalize(self, _close, self._open).atexit = False
 
     def listen(self) -> None:
         if len(_sockets) + len(self.ranks) > _SHARE_OF_FREE * os.sysconf("SC_OPEN_MAX"):
@@ -137,6 +141,7 @@ class HostSum:
                 self._expect(rank, b"done")
 
     def _keep(self, opened: socket.socket) -> socket.socket:
+        opened = _Socket(fileno=opened.detach())
         opened.settimeout(_JOIN_TIMEOUT_S)
         self._open.append(opened)
         _sockets.add(opened)

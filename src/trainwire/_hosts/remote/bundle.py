@@ -53,7 +53,8 @@ def _zipped(packages: Iterable[str]) -> bytes:
 
 def _files(package: str) -> Iterator[tuple[str, Path]]:
     spec = importlib.util.find_spec(package)
-    assert spec and spec.origin
+    if not (spec and spec.origin):
+        raise ModuleNotFoundError(f"{package} is missing on this machine, so it cannot be sent. Reinstall trainwire.")
     if not spec.submodule_search_locations:
         yield Path(spec.origin).name, Path(spec.origin)
         return

@@ -143,7 +143,7 @@ CASES = {
     ),
     "spawn loader": Case(LOADER, b"loaded by spawn", words=("train.py", "spawn"), trains=True),
     "forkserver loader": Case(LOADER, b"loaded by forkserver", words=("train.py", "forkserver"), trains=True),
-    "fork loader": Case(LOADER, b"loaded by fork", words=("train.py", "fork"), trains=True, in_ci=True),
+    "fork loader": Case(LOADER, b"loaded by fork", words=("train.py", "fork"), trains=True),
     "package": Case(
         "",
         b"kit.__main__",

@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.lab import networks
 from tests.lab.ssh import HOME, start_sshd
 from tests.support import JOBS, events_of, eventually, json_in, write
@@ -35,6 +37,7 @@ def test_a_job_that_cannot_start_fails_before_it_is_detached(tmp_path):
     assert (result.returncode, "STRICT_SPREAD needs 2 hosts" in result.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_detached_run_outlives_the_laptop_and_is_brought_back_to_it(lab):
     laptop, first, second = networks.lan(lab, 3)
     start_sshd(lab)

@@ -24,6 +24,7 @@ def test_torchrun_with_two_ranks_a_host_asks_a_silent_dns_for_nothing_that_it_mu
     assert_all_print([process.wait(55) for process in started], "SUM 10 of 4")  # one look-up takes 60 s
 
 
+@pytest.mark.slow
 def test_torchruns_c10d_rendezvous(lab):
     networks.hostile(lab)
     rendezvous = "--nnodes=2 --rdzv_backend=c10d --rdzv_endpoint=node1:29400 --rdzv_id=7"
@@ -48,6 +49,7 @@ def test_the_flags_write_tf_config_and_keep_grpc_off_the_proxy_through_one_open_
     assert_all_print(lab.run_each(f"trainwire exec {FLAGS} -- python {TENSORFLOW}", **PROXY), "SUM 3 of 2")
 
 
+@pytest.mark.slow
 def test_connect_repairs_a_tf_config_whose_first_name_is_wrong_on_the_other_host(lab):
     _, second = networks.hostile(lab)
     second.etc("hosts", "127.0.0.1 localhost\n127.0.1.1 node1 node2")
@@ -95,7 +97,8 @@ def test_when_workers_are_cut_off_every_host_says_the_same_and_the_command_never
     assert not any((host.folder / "started").exists() for host in lab.hosts)
 
 
-@pytest.mark.parametrize(("closed", "trains"), [pytest.param(0, False, marks=pytest.mark.slow), (1, True)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("closed", "trains"), [(0, False), (1, True)])
 def test_a_one_way_firewall_is_tried_and_then_trains_or_is_explained(lab, closed, trains):
     networks.only_ports(networks.lan(lab)[closed], "29500")
     results = lab.run_each(f"trainwire exec {FLAGS} -- python {TORCH}")

@@ -62,6 +62,7 @@ def suffer(site, faults, seed):
     return noted, [KINDS[fault] for fault in expected if fault != "driver"]
 
 
+@pytest.mark.slow
 def test_each_kind_of_fault_costs_no_checkpoint_and_changes_no_weight(lab):
     noted, expected = suffer(Site(lab), ["worker", "driver", "link", "host"], seed=1)
     assert noted == expected

@@ -77,7 +77,9 @@ class Run:
         eventually(lambda: not any(host.pids("fork_[s]erver") for host in self.hosts.values()), 30)
 
 
-@pytest.mark.parametrize("provider", PROVIDERS)
+@pytest.mark.parametrize(
+    "provider", [pytest.param(one, marks=() if one is over_ssh else pytest.mark.slow) for one in PROVIDERS]
+)
 def test_workers_that_die_raise_or_hang_and_a_driver_that_is_signalled_or_killed(lab, provider):
     networks.lan(lab)
     start = provider(lab)

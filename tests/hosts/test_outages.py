@@ -66,9 +66,10 @@ def mend(host):
     host.sh("nft delete table inet outage")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seconds", "restarts"),
-    [(14, 3), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(10, 0), (10, 3), (30, 0), (30, 3)])],
+    [(10, 0), (10, 3), (14, 3), (30, 0), (30, 3)],
 )
 def test_a_host_that_drops_all_packets_for_a_while_costs_no_restart(cluster, tmp_path, seconds, restarts):
     job = Job(cluster, tmp_path, f"--max-restarts={restarts}")
@@ -81,6 +82,7 @@ def test_a_host_that_drops_all_packets_for_a_while_costs_no_restart(cluster, tmp
     assert "node2 answers again" in job.finish_without_a_restart()
 
 
+@pytest.mark.slow
 def test_a_paused_driver_and_a_frozen_agent_are_no_lost_hosts(cluster, tmp_path):
     job = Job(cluster, tmp_path, "--max-restarts=3")
     with job.driver.paused():

@@ -84,6 +84,7 @@ def test_trains_on_hosts_that_share_no_files(cluster):
     assert not workers_alive(cluster)
 
 
+@pytest.mark.slow
 def test_ray_works_inside_the_training_function(cluster):
     body = """
         import ray
@@ -123,14 +124,8 @@ def test_gpus_that_ray_reserved_lead_to_nccl_and_a_clear_word_on_what_it_cannot_
     assert "(nccl-second-address)" in start(cluster, "fit(print, use_gpu=True)").wait().output
 
 
-@pytest.mark.parametrize(
-    "number",
-    [
-        pytest.param(signal.SIGINT, marks=pytest.mark.slow),
-        pytest.param(signal.SIGTERM, marks=pytest.mark.slow),
-        signal.SIGKILL,
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_worker_and_no_reservation_outlives_the_driver(cluster, number):
     driver = start(cluster, 'fit(lambda: (print("asleep"), time.sleep(600)))')
     eventually(lambda: driver.output.count("asleep") == 2)
@@ -170,6 +165,7 @@ def test_workers_that_are_cut_off_are_explained_and_train_after_the_printed_fix(
     assert "hosts: ['node1', 'node2', 'node3']" in succeed(lab, SUM, N="3")
 
 
+@pytest.mark.slow
 def test_run_ships_the_working_directory_to_the_host_that_lacks_it(cluster):
     head = cluster.hosts[0]
     write(head.path("/mnt/job/data/word.txt"), "shipped")

@@ -153,6 +153,7 @@ def test_rays_private_names_are_where_we_look_and_a_run_goes_on_without_them(clu
     assert "joined: [True]" in succeed(cluster, body)
 
 
+@pytest.mark.slow
 def test_a_cluster_with_an_autoscaler_is_shown_the_demand_and_waited_for(cluster):
     def add_host(number, *options):
         cluster.plug(host := cluster.host(f"node{number}"), "eth0", "lan", f"10.77.0.{number}/24")

@@ -119,6 +119,7 @@ def test_a_trainer_takes_the_allocation_unless_it_has_a_size(lab):
     assert seen(output_of(BatchJob(lab, "TRAINWIRE_ENGINE=local python trainer.py 2"))) == ["node1 0", "node1 1"]
 
 
+@pytest.mark.slow
 def test_plan_and_doctor_see_the_allocation_and_leave_no_step_behind(lab):
     head = cluster(lab)
     script = """

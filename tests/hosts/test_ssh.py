@@ -82,6 +82,7 @@ def test_the_folder_is_sent_without_what_git_ignores_and_then_only_what_changed(
     assert "holds more than 500 MiB, which is too much to send. List large files in .gitignore" in refused.output
 
 
+@pytest.mark.slow
 def test_a_link_in_an_earlier_copy_never_leads_to_the_hosts_own_files(site):
     theirs = write(site.hosts[2].path("/mnt/datasets/train.csv"), "precious")
     script = (

@@ -50,6 +50,7 @@ def test_mpi_over_ssh_needs_no_address(lab, head, show, name):
     assert f"4 members on 2 hosts by {name}" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MPI)
 def test_mpi_inside_slurm_wins_over_slurm(lab, head, show, name):
     program, ranks, _ = MPI[name]

@@ -51,6 +51,7 @@ HANGS = {
 CAUSES = ["never-arrived", "never-arrived", "stopped", "never-arrived", "different-collective"]
 
 
+@pytest.mark.slow
 def test_each_kind_of_hang_is_named_with_its_rank_and_line_and_restarted_past_the_users_limit(fit):
     def train():
         misbehave([*HANGS, "skips a report"][attempt()])

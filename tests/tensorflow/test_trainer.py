@@ -43,6 +43,7 @@ def test_keras_fits_reports_and_checkpoints_and_tf_config_is_in_the_log(tmp_path
     assert [json.loads(config)["task"]["index"] for config in logged] == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_failure_ends_a_peer_that_would_wait_an_hour(tmp_path):
     def train():
         import tensorflow as tf

@@ -19,7 +19,7 @@ class Switch:
     """For the sampler, time stands still while it is off, so that it works at its usual rate while it is on."""
 
     def __init__(self) -> None:
-        (self._sampler,) = [one for one in gc.get_objects() if type(one).__module__.endswith("_trainwire_sampler")]
+        (self._sampler,) = [one for one in gc.get_objects() if "_trainwire_sampler.Sampler" in str(type(one))]
         self._hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
         self._all_hooks = dict(self._hooks)
         self._is_on = threading.Event()

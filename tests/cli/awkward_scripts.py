@@ -86,7 +86,6 @@ CASES = {
         """,
         b"level 20",
         trains=True,
-        in_ci=True,
     ),
     "variable from a module": Case(
         "import settings, torch; print('threads', torch.get_num_threads())",

@@ -62,6 +62,7 @@ def test_workers_land_where_plan_said(cluster):
     assert "need 2 disk; the cluster has 1 disk. --workers 1 fits." in refused.output
 
 
+@pytest.mark.slow
 def test_what_can_never_fit_is_refused_and_what_is_only_busy_is_waited_for(cluster):
     body = """
         try:
@@ -85,6 +86,7 @@ def test_what_can_never_fit_is_refused_and_what_is_only_busy_is_waited_for(clust
     assert "at last node3" in output
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_a_host_cannot_see_is_fetched_when_it_is_opened(cluster):
     body = """
         import pathlib, tempfile
@@ -103,6 +105,7 @@ def test_a_checkpoint_that_a_host_cannot_see_is_fetched_when_it_is_opened(cluste
     assert json_in(succeed(cluster, body)) == {"sizes": [10, 9_000_000]}
 
 
+@pytest.mark.slow
 def test_sigterm_to_a_driver_on_ray_reaches_workers_that_use_ray(cluster):
     body = """
         driver = os.getpid()

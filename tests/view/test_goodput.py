@@ -42,3 +42,10 @@ def test_a_script_that_keeps_its_own_checkpoints_is_not_said_to_have_lost_work(c
         run.start().train(range(10), ranks=[]).kill(1)
     run.end("failed")
     assert goodput_of(capsys, tmp_path) == (3000, False)
+
+
+@pytest.mark.parametrize(("goes_on", "seconds"), [(False, 20), (True, 60.5)])
+def test_a_stall_counts_only_if_the_job_comes_out_of_it(capsys, tmp_path, goes_on, seconds):
+    run = resume(MadeUpRun(tmp_path).start(), 3, "start", 0).train(range(20))
+    run.add("stuck", 30, text="Stuck for 30 s", seconds=30).add("unstuck" if goes_on else "notice", 10, text="").end()
+    assert goodput_of(capsys, tmp_path) == (seconds, True)

@@ -148,6 +148,7 @@ class Stuck(Event, frozen=True):
     ranks: tuple[int, ...] = ()
     place: str | None = None
     certain: bool = False
+    seconds: Seconds = 0.0  # without progress, so far
 
 
 class Unstuck(Event, frozen=True):

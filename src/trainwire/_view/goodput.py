@@ -12,6 +12,7 @@ class Goodput:
 
     def __init__(self) -> None:
         self.is_exact = False
+        self.stalled_at: float | None = None  # a stall counts only if the job goes on after it, as after an evaluation
         self._spans: list[tuple[float, float]] = []  # that are over
         self._older_s = 0.0  # of spans that are no longer listed
         self._since: float | None = None
@@ -19,7 +20,7 @@ class Goodput:
         self._has_progress = False
 
     def seconds(self, now: float) -> float:
-        running = 0.0 if self._since is None else now - self._since
+        running = 0.0 if self._since is None else self._end(self._since, now) - self._since
         return self._older_s + sum(end - start for start, end in self._spans) + running
 
     def checkpoint(self, now: float) -> None:
@@ -46,11 +47,14 @@ class Goodput:
 
     def stop(self, now: float) -> None:
         if self._since is not None:
-            self._spans.append((self._since, now))
-            self._since = None
+            self._spans.append((self._since, self._end(self._since, now)))
+        self._since = self.stalled_at = None
         if len(self._spans) > _KEPT_SPANS:
             start, end = self._spans.pop(0)
             self._older_s += end - start
+
+    def _end(self, start: float, now: float) -> float:
+        return now if self.stalled_at is None else max(start, self.stalled_at)
 
     def _discard_from(self, then: float) -> None:
         self._spans = [(start, min(end, then)) for start, end in self._spans if start < then]

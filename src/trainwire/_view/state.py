@@ -206,10 +206,10 @@ class RunState:
                 self.usage = event
                 self._host_usage |= {usage.host: (event.time, usage) for usage in event.hosts}
             case events.Stuck():
-                self.stuck = event
+                self.stuck, self.goodput.stalled_at = event, event.time - event.seconds
                 self.warnings.append((event.time, event.text))
             case events.Unstuck():
-                self.stuck = None
+                self.stuck = self.goodput.stalled_at = None
             case events.Stall() | events.Straggler() | events.Slow():
                 self.warnings.append((event.time, event.text))
             case events.Notice() if event.is_warning and all(event.text != text for _, text in self.warnings):

@@ -196,7 +196,7 @@ class HangDetector:
         if not (found.has_crashed or self._config.hang_timeout_s):
             text += f"\n         To have such a job ended, set {spell('hang_timeout_s')}."
         fields = {"cause": verdict.cause, "ranks": list(verdict.ranks), "place": verdict.place}
-        self._controls.note("stuck", text=text, **fields, certain=verdict.is_certain)
+        self._controls.note("stuck", text=text, **fields, certain=verdict.is_certain, seconds=round(found.seconds, 1))
 
     def _note_stacks(self, found: stuck.Snapshot, verdict: stuck.Verdict) -> None:
         listed = [

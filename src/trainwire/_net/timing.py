@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import secrets
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from trainwire._net import messages, plan
+from trainwire._net import messages
 from trainwire._net.choose import Choice
 from trainwire._net.explain.words import Names
 from trainwire._net.reach import Reach
+from trainwire._net.recheck import listen_on
 from trainwire._net.report import Link, Report
-from trainwire._net.survey import Cluster, ask, time_links
+from trainwire._net.survey import Cluster, time_links
 
 Speeds = dict[frozenset[str], float]  # Mbit/s, by the addresses at a link's ends
 
@@ -51,15 +51,9 @@ def _ends(link: Link) -> frozenset[str]:
 
 
 def _time(cluster: Cluster, report: Report, due: list[Link]) -> list[Link]:
-    seed, ips = secrets.randbits(16), {link.target: (link.ip,) for link in due}
-    listen = {
-        host: messages.Listen(
-            host, ips.get(host, ()), plan.ports_to_probe(report.hosts[host], report.backend, seed)[:1]
-        )
-        for host in range(len(report.hosts))
-    }
-    listening = ask(cluster, listen, messages.Listening)
+    hosts, ips = range(len(report.hosts)), {link.target: (link.ip,) for link in due}
+    listening = listen_on(cluster, report, [ips.get(host, ()) for host in hosts])
     due = [replace(link, port=listening[link.target].ports[0]) for link in due if listening[link.target].ports]
     timed = time_links(cluster, due)
-    cluster.exchange(dict.fromkeys(listen, messages.StopListening()))
+    cluster.exchange(dict.fromkeys(hosts, messages.StopListening()))
     return timed

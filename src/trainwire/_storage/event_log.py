@@ -17,6 +17,7 @@ import msgspec
 from trainwire._storage.metrics import NON_FINITE, from_json_safe, to_json_safe
 
 FORMAT = 1
+UNPRINTED = ("stacks", "steps")  # the entries whose `text` is not said on the terminal too
 
 _MAX_HEADER_BYTES = 4096
 _BLOCK_BYTES = 1 << 18

@@ -13,6 +13,7 @@ from typing import Any
 from trainwire._background import InOrder
 from trainwire._net.explain.words import listing
 from trainwire._protocol import events
+from trainwire._storage.event_log import UNPRINTED
 from trainwire._storage.index import Entry
 from trainwire._storage.metrics import numbers_in
 from trainwire._storage.paths import write_atomically
@@ -70,7 +71,7 @@ class Recorder:
                 self._last_lines.clear()
             elif event in ("failure", "run_ended"):
                 self._usage.flush()
-            if "text" in fields and event not in ("stacks", "steps"):
+            if "text" in fields and event not in UNPRINTED:
                 self._console.notify(fields["text"])
             self._log.append(event, None, **fields)
         self._due.set()

@@ -12,6 +12,8 @@ from trainwire._launchers.terms import Notify
 from trainwire._net.explain.verdict import Verdict
 from trainwire._net.explain.words import printable
 from trainwire._net.saved import to_json
+from trainwire._storage.event_log import UNPRINTED
+from trainwire._storage.paths import write_atomically
 from trainwire._storage.run_directory import NETWORK_FILE, STACKS_REQUEST_FILE, RunDirectory
 
 
@@ -43,7 +45,7 @@ class RunRecord:
             self._run.log.append(event, None, **fields)
             with contextlib.suppress(OSError):
                 self._run.log.flush()
-        if "text" in fields and event not in ("stacks", "steps"):
+        if "text" in fields and event not in UNPRINTED:
             self.say(fields["text"])
 
     def say(self, text: str) -> None:
@@ -53,7 +55,7 @@ class RunRecord:
     def save(self, name: str, data: bytes) -> None:
         if self._run:
             with contextlib.suppress(OSError):
-                (self._run.path / name).write_bytes(data)
+                write_atomically(self._run.path / name, data)
 
     def take_stacks_request(self) -> bool:
         if not (self._run and os.path.exists(request := self._run.path / STACKS_REQUEST_FILE)):

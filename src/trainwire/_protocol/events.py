@@ -28,6 +28,12 @@ class Connected(_Record, frozen=True):
     pass
 
 
+class Wrote(_Record, frozen=True):
+    """The job is changing a file that the run's snapshot holds, so a change there is no edit of the user's."""
+
+    path: bytes
+
+
 class Reported(_Record, frozen=True, gc=False):
     index: int
     time: float
@@ -254,6 +260,7 @@ Message = (
     _OfProgress
     | Loaded
     | Connected
+    | Wrote
     | Reported
     | Annotated
     | Heartbeat

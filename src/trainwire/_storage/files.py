@@ -17,6 +17,7 @@ import msgspec
 
 CHUNK_BYTES = 1 << 20
 _WRITE_BACK_BYTES = 32 * CHUNK_BYTES
+_PERMISSIONS = 0o777
 
 # By percent-encoded path: size and CRC-32. A file that the user stored has a negative serial number for the latter.
 Manifest = dict[str, tuple[int, int]]
@@ -27,7 +28,7 @@ class Piece(msgspec.Struct, frozen=True):
     offset: int = 0
     data: bytes | None = None  # None: `path` is a folder
     last: bool = True
-    executable: bool = False
+    mode: int | None = None  # None: as the umask has it
     link: bytes | None = None
 
 
@@ -37,7 +38,8 @@ def read_pieces(folder: Path) -> Iterator[Piece]:
 
     for parent, _, names in os.walk(folder, onerror=fail, followlinks=True):
         relative = Path(parent).relative_to(folder)
-        yield Piece(os.fsencode(relative))
+        # The folder itself is mostly a temporary one, whose mode says nothing of who may read the files.
+        yield Piece(os.fsencode(relative), mode=mode_of(Path(parent)) if relative.parts else None)
         for name in names:
             yield from _file_pieces(folder, relative / name)
 
@@ -54,13 +56,13 @@ def read_files(folder: Path, names: Iterable[str]) -> Iterator[Piece]:
 
 
 def _file_pieces(folder: Path, relative: Path) -> Iterator[Piece]:
-    executable = os.access(folder / relative, os.X_OK)
+    mode = mode_of(folder / relative)
     with (folder / relative).open("rb") as file:
         offset, last = 0, False
         while not last:
             data = file.read(CHUNK_BYTES)
             last = len(data) < CHUNK_BYTES
-            yield Piece(os.fsencode(relative), offset, data, last, executable)
+            yield Piece(os.fsencode(relative), offset, data, last, mode)
             offset += len(data)
 
 
@@ -88,6 +90,7 @@ class FolderWriter:
             target.symlink_to(os.fsdecode(piece.link))
         elif piece.data is None:
             target.mkdir(parents=True, exist_ok=True)
+            _set_mode(target, piece.mode, stat.S_IRWXU)
         else:
             self._write_data(target, piece, piece.data)
             if piece.last:
@@ -98,6 +101,7 @@ class FolderWriter:
         if self._file is None:
             self._file = self._opened.enter_context(target.open("r+b" if piece.offset else "wb"))
             self._file.seek(piece.offset)
+            _set_mode(target, piece.mode, stat.S_IRUSR | stat.S_IWUSR)  # before it holds anything
         try:
             self._append(self._file, piece, data)
         except OSError:
@@ -105,8 +109,7 @@ class FolderWriter:
             raise
         if piece.last:
             self._close()
-            if piece.executable:
-                target.chmod(target.stat().st_mode | stat.S_IXUSR)
+            _set_mode(target, piece.mode, stat.S_IRUSR)
 
     def _append(self, file: BinaryIO, piece: Piece, data: bytes) -> None:
         file.write(data)
@@ -121,6 +124,16 @@ class FolderWriter:
     def _close(self) -> None:
         self._file = None
         self._opened.close()
+
+
+def mode_of(path: Path) -> int:
+    return path.stat().st_mode & _PERMISSIONS
+
+
+def _set_mode(path: Path, mode: int | None, at_least: int) -> None:
+    if mode is not None:
+        with contextlib.suppress(OSError):  # a mounted bucket has no modes
+            path.chmod(mode & _PERMISSIONS | at_least | path.stat().st_mode & stat.S_ISGID)
 
 
 def folder_totals(folder: Path) -> tuple[int, int]:

@@ -51,6 +51,7 @@ class RunContext:
     state_key: bytes = field(default_factory=secrets.token_bytes, repr=False)  # see `WorkerSpec`
     link_speeds: Speeds = field(default_factory=dict)
     slow_causes_told: set[str] = field(default_factory=set)
+    written_by_job: set[bytes] = field(default_factory=set)  # see `events.Wrote`
 
     @property
     def config(self) -> RunConfig:

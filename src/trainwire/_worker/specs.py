@@ -8,6 +8,7 @@ from typing import Any
 
 from trainwire._net.pin import OFF_PROXY, Pin
 from trainwire._net.report import Backend
+from trainwire._worker.edits import ProjectFiles
 from trainwire._worker.inheritance import inherited_variables
 
 START_TIMEOUT_S = 1800.0
@@ -62,6 +63,7 @@ class WorkerSpec:
     shards: dict[str, bytes]  # pickled, by dataset
     metadata: dict[str, Any]
     run_id: str = ""  # of this call of fit(); empty where hosts have joined without a secret
+    project_files: ProjectFiles = field(default_factory=ProjectFiles)
     state_key: bytes = field(default=b"", repr=False)  # signs state that hosts send each other; empty without a secret
 
     def hide_other_gpus(self) -> None:

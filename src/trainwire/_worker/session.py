@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from trainwire._worker.half_converted import outside_worker
@@ -26,6 +27,7 @@ class Session:
         self.reporter = Reporter(spec, framework, link, self.preemption)
         self.shards: dict[str, Any] = {}
         self.heartbeat = HeartbeatSender(spec, link)
+        self.at_end: Callable[[bool], None] = lambda has_failed: None  # of the user's code, before the driver hears
 
     def activate(self) -> int:
         """Returns the id of the listening thread."""

@@ -88,7 +88,7 @@ class Server:
 class Mirror:
     """Sends copies of this rank's records to a rank on another host."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, key: bytes = b"") -> None:
         self._connection = _call(address, None)
         self._connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         read_bytes(_reader(self._connection), len(_DONE))
@@ -108,7 +108,7 @@ class Mirror:
 
 
 @contextlib.contextmanager
-def fetching(address: Address, label: Label) -> Iterator[ReadInto]:
+def fetching(address: Address, label: Label, key: bytes = b"") -> Iterator[ReadInto]:
     try:
         with _call(address, label) as connection:
             connection.settimeout(_SILENCE_S)

@@ -18,7 +18,7 @@ import msgspec
 from trainwire._agent.memory import memory_in_use
 from trainwire._background import Notify
 from trainwire._worker.held_memory import HeldMemory
-from trainwire.torch._progress.packing import Meshes, Packed, bytes_of, fill, local_part, unpack
+from trainwire.torch._progress.packing import Meshes, Packed, bytes_of, fill, freeze, local_part, pack, unpack
 
 ReadInto = Callable[[memoryview], object]  # fills all of it, or raises
 # whole: all that a DDP job has. snapshot: all that one rank has. own, forward: see `Survivor`.
@@ -61,9 +61,18 @@ class Records:
     """Only holders of the run's key can sign a record, and nothing else is unpickled freely."""
 
     def __init__(self, key: bytes, meshes: Meshes) -> None:
-        self._key = key
+        self.key = key
         self._signer = hashlib.blake2b(key=key, digest_size=32)
         self._meshes = meshes
+
+    def pack(self, state: Any) -> Packed:
+        return pack(state)
+
+    def freeze(self, part: Any) -> bytes:
+        return freeze(part)
+
+    def refreeze(self, frozen: bytes, is_own: bool) -> bytes:
+        return frozen
 
     def front(self, label: Label, packed: Packed) -> bytes:
         name = msgspec.msgpack.encode(label)
@@ -83,11 +92,11 @@ class Records:
 
     def read(self, read_into: ReadInto) -> Any:
         skeleton = self.read_front(read_into).skeleton
-        return unpack(skeleton, bool(self._key), self._meshes, lambda _, tensor: fill(local_part(tensor), read_into))
+        return unpack(skeleton, bool(self.key), self._meshes, lambda _, tensor: fill(local_part(tensor), read_into))
 
     def thaw(self, frozen: bytes, is_own: bool) -> Any:
         """For the frozen parts of a record. `is_own`: it comes from the user's storage, not from another host."""
-        return unpack(frozen, is_own or bool(self._key), self._meshes)
+        return unpack(frozen, is_own or bool(self.key), self._meshes)
 
     def _signature(self, data: bytes) -> bytes:
         signer = self._signer.copy()

@@ -68,6 +68,8 @@ class Listen(Message, frozen=True):
     index: int
     ips: tuple[str, ...]
     ports: tuple[int, ...]  # wishes: a port in use gives way to one nearby
+    # Set beside a job, which may bind its ports at any moment. The probe then keeps off these, and off reserved ones.
+    spared: tuple[int, ...] | None = None
 
 
 class Listening(Message, frozen=True):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from trainwire._net.candidates import needs_of, shares_stack
 from trainwire._net.choose import NEAR_TIE, finalists_by_family, with_public_contenders
-from trainwire._net.messages import Dial, Listening
+from trainwire._net.messages import Dial, Listen, Listening
 from trainwire._net.parallel import LIKE_SPEED
 from trainwire._net.reach import CEILING_MBIT, Path, Reach
 from trainwire._net.report import Backend, Host, Link, Outcome, Report
@@ -27,13 +27,20 @@ def addresses_to_probe(hosts: Sequence[Host], backend: Backend) -> list[tuple[st
     ]
 
 
-def ports_to_probe(host: Host, backend: Backend, seed: int) -> tuple[int, ...]:
+def plan_listening(report: Report, index: int, ips: tuple[str, ...], seed: int, beside_job: bool) -> Listen:
+    """Before a job, the very ports that it will listen on are tried. Once it has started, they are left to it."""
+    host = report.hosts[index]
+    ends = _ends_of_range(host, report.backend, seed)
+    if beside_job:
+        return Listen(index, ips, ends, spared=(*host.job_ports, *host.known_ports))
+    return Listen(index, ips, host.job_ports or ends)
+
+
+def _ends_of_range(host: Host, backend: Backend, seed: int) -> tuple[int, ...]:
     """A port near each end of the range that the framework will listen in.
 
     All hosts try for the same numbers, so that a host which answers in another's place can say who it is.
     """
-    if host.job_ports:
-        return host.job_ports
     low, high = host.port_range
     if backend != "nccl" and not host.settings.ports:
         high = (low + high) // 2  # Linux gives SO_REUSEADDR listeners the lower half

@@ -5,10 +5,12 @@ from __future__ import annotations
 import secrets
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from trainwire._net import messages, plan
 from trainwire._net.choose import Choice
 from trainwire._net.explain.words import Names, listing
-from trainwire._net.report import Link, Report
+from trainwire._net.report import Host, Link, Outcome, Report
 from trainwire._net.survey import Cluster, ask
 
 
@@ -19,26 +21,33 @@ def broken_links(cluster: Cluster, report: Report, choice: Choice) -> list[Link]
     used = [link for link in report.links if link.ok and link.ip in chosen[link.target]]
     if not used:
         return []
-    listening = listen_on(cluster, report, chosen)
+    listening = listen_on(cluster, report, chosen, beside_job=True)
     # A host whose range of ports is full cannot be tried, which is no fault of its links.
     used = [link for link in used if listening[link.target].ports or not listening[link.target].ips]
     dials: dict[int, list[messages.Dial]] = {host: [] for host in hosts}
     for link in used:
         if link.ip in listening[link.target].ips:
-            dials[link.source].append(messages.Dial(link.target, link.ip, listening[link.target].ports, via=link.via))
+            ports, job_ports = listening[link.target].ports, report.hosts[link.target].job_ports
+            dials[link.source].append(messages.Dial(link.target, link.ip, ports, job_ports[:1], link.via))
     replies = ask(cluster, {host: messages.DialAll(tuple(dials[host]), True) for host in hosts}, messages.Measured)
     cluster.exchange(dict.fromkeys(hosts, messages.StopListening()))
-    working = {(link.source, link.target, link.ip) for reply in replies for link in reply.links if link.ok}
+    tried = [link for reply in replies for link in reply.links]
+    working = {(link.source, link.target, link.ip) for link in tried if _may_work(link, report.hosts[link.target])}
     return [link for link in used if (link.source, link.target, link.ip) not in working]
 
 
-def listen_on(cluster: Cluster, report: Report, ips: Sequence[tuple[str, ...]]) -> list[messages.Listening]:
-    """Has each host listen on its `ips`, at one port of those that the job may use, until `StopListening`."""
+def _may_work(link: Link, target: Host) -> bool:
+    """A job's fixed ports may be the only open ones, and they refuse a knock until the job listens on them."""
+    return link.ok or (bool(target.job_ports) and (link.open_port is not None or link.outcome is Outcome.REFUSED))
+
+
+def listen_on(
+    cluster: Cluster, report: Report, ips: Sequence[tuple[str, ...]], beside_job: bool
+) -> list[messages.Listening]:
+    """Has each host listen on its `ips`, at one port, until `StopListening`."""
     seed = secrets.randbits(16)
-    requests = {
-        index: messages.Listen(index, ips[index], plan.ports_to_probe(host, report.backend, seed)[:1])
-        for index, host in enumerate(report.hosts)
-    }
+    planned = [plan.plan_listening(report, index, own, seed, beside_job) for index, own in enumerate(ips)]
+    requests = {request.index: replace(request, ports=request.ports[:1]) for request in planned}
     return ask(cluster, requests, messages.Listening)
 
 

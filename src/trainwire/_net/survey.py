@@ -58,6 +58,7 @@ def survey(
     given: Settings = NO_SETTINGS,
     environ: Mapping[str, str] = os.environ,
     is_guess: bool = False,
+    beside_job: bool = False,
 ) -> Report:
     """Measures the cluster. With no backend named, NCCL is the guess where a host has a GPU.
 
@@ -67,9 +68,9 @@ def survey(
     hosts = _describe(cluster, messages.Describe(forwarded_variables(environ), given))
     if backend is None:
         backend, is_guess = "nccl" if any(host.has_gpu for host in hosts) else "gloo", True
-    report = _survey_for(cluster, backend, hosts)
+    report = _survey_for(cluster, backend, hosts, beside_job)
     if is_guess and backend == "nccl" and _gloo_may_fare_better(report):
-        for_gloo = _survey_for(cluster, "gloo", hosts)
+        for_gloo = _survey_for(cluster, "gloo", hosts, beside_job)
         if choose(for_gloo):
             report = replace(for_gloo, nccl_failure=diagnose(report).findings[0])
     return replace(report, seconds=round(time.monotonic() - started, 3))
@@ -90,12 +91,12 @@ def _describe(cluster: Cluster, request: messages.Describe) -> tuple[Host, ...]:
     return tuple(replace(reply.host, **vars(contact)) for reply, contact in zip(replies, cluster.contacts, strict=True))
 
 
-def _survey_for(cluster: Cluster, backend: Backend, hosts: tuple[Host, ...]) -> Report:
+def _survey_for(cluster: Cluster, backend: Backend, hosts: tuple[Host, ...], beside_job: bool) -> Report:
     report = Report(backend, hosts)
     if any(host.lacks_library for host in hosts):
         return replace(report, aborted=library_missing(hosts))
     if len(hosts) > 1:
-        report = _measure(cluster, report)
+        report = _measure(cluster, report, beside_job)
         cluster.exchange(dict.fromkeys(range(len(hosts)), messages.StopListening()))
     return report
 
@@ -107,10 +108,10 @@ def _gloo_may_fare_better(report: Report) -> bool:
     return is_confined or choose(replace(report, backend="gloo")) is not None
 
 
-def _measure(cluster: Cluster, report: Report) -> Report:
+def _measure(cluster: Cluster, report: Report, beside_job: bool) -> Report:
     hosts, seed = report.hosts, secrets.randbits(16)
     requests = {
-        index: messages.Listen(index, ips, plan.ports_to_probe(hosts[index], report.backend, seed))
+        index: plan.plan_listening(report, index, ips, seed, beside_job)
         for index, ips in enumerate(plan.addresses_to_probe(hosts, report.backend))
     }
     listening = ask(cluster, requests, messages.Listening)

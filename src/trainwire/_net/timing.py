@@ -52,7 +52,7 @@ def _ends(link: Link) -> frozenset[str]:
 
 def _time(cluster: Cluster, report: Report, due: list[Link]) -> list[Link]:
     hosts, ips = range(len(report.hosts)), {link.target: (link.ip,) for link in due}
-    listening = listen_on(cluster, report, [ips.get(host, ()) for host in hosts])
+    listening = listen_on(cluster, report, [ips.get(host, ()) for host in hosts], beside_job=False)
     due = [replace(link, port=listening[link.target].ports[0]) for link in due if listening[link.target].ports]
     timed = time_links(cluster, due)
     cluster.exchange(dict.fromkeys(hosts, messages.StopListening()))

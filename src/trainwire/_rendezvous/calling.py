@@ -73,6 +73,8 @@ async def _call_address(ip: str, port: int, terms: Terms) -> Channel:
     sock = use_small_packets(socket.socket(sockets.socket_family(ip)))
     try:
         sockets.prepare(sock)
+        # It stays open beside the job, and the port that the kernel picks for it may be one that the job binds.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         await asyncio.wait_for(sockets.connect(sock, ip, port), _CONNECT_S)
         if sock.getsockname() == sock.getpeername():  # TCP's self-connection, on a free ephemeral port
             raise ConnectionRefusedError(errno.ECONNREFUSED, "")

@@ -6,13 +6,14 @@ import socket
 from dataclasses import dataclass, field
 
 from trainwire._net.explain.verdict import Verdict
+from trainwire._net.probe.prober import Prober
 from trainwire._net.timing import TimedLink
 
 
 @dataclass
 class KeptOpen:
     sockets: list[socket.socket] = field(default_factory=list)  # rank 0's to each other host, or a member's to rank 0
-    secret: bytes = b""  # for probes
+    prober: Prober | None = None  # it listens no more, but knows the secret and this host's range of ports
     watcher: str = ""  # the name of this host's socket for its workers
     place: tuple[int, int] = (0, 1)  # this process's rank, and how many there are
     # On rank 0 alone:

@@ -71,7 +71,7 @@ class Leader:
 
     def keep_open(self, kept: KeptOpen) -> None:
         kept.sockets = [self._members[ranks[0]].channel.sock.dup() for ranks in self.ranks_of_host[1:]]
-        kept.secret = self._prober.secret
+        kept.prober = self._prober
 
     def conclude(self, payloads: Sequence[bytes]) -> bytes:
         """Sends each rank its payload, and returns rank 0's."""

@@ -138,7 +138,7 @@ def _take_part(terms: Terms, loop: BackgroundLoop, channel: Channel, notify: Not
                 secret = probe_secret(terms.secret, frame.seed)
                 prober = cleanup.enter_context(contextlib.closing(Prober(secret, may_check=terms.may_check)))
                 if kept:
-                    kept.sockets, kept.secret = [channel.sock.dup()], secret
+                    kept.sockets, kept.prober = [channel.sock.dup()], prober
             elif isinstance(frame, messages.Request) and prober:
                 loop.run(channel.send(_handle(terms, prober, frame)))
             else:

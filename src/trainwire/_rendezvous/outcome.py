@@ -64,7 +64,8 @@ def meet(job: LaunchedJob, wishes: Wishes, notify: Notify, kept: KeptOpen | None
         outcomes = _outcomes(leader, job, verdict)
         if kept and verdict.choice:
             leader.keep_open(kept)
-            kept.verdict, kept.link = verdict, slowest_link(leader, report, verdict.choice, {})
+            kept.verdict = replace(verdict, report=_with_task_ports(leader, report, outcomes[0].placing))
+            kept.link = slowest_link(leader, report, verdict.choice, {})
             outcomes = _with_watchers(leader, outcomes)
         return [msgspec.msgpack.encode(outcome) for outcome in outcomes]
 
@@ -79,6 +80,17 @@ def meet(job: LaunchedJob, wishes: Wishes, notify: Notify, kept: KeptOpen | None
     for line in outcome.lines:
         notify(line)
     return outcome
+
+
+def _with_task_ports(leader: Leader, report: Report, placing: Placing | None) -> Report:
+    """So that the watchers' probes keep off the ports in TF_CONFIG, whichever framework was guessed."""
+    if not (placing and placing.ports):
+        return report
+    hosts = tuple(
+        msgspec.structs.replace(host, known_ports=tuple({*host.known_ports, *(placing.ports[rank] for rank in ranks)}))
+        for host, ranks in zip(report.hosts, leader.ranks_of_host, strict=True)
+    )
+    return msgspec.structs.replace(report, hosts=hosts)
 
 
 def _with_watchers(leader: Leader, outcomes: Sequence[Outcome]) -> list[Outcome]:

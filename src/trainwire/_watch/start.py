@@ -51,16 +51,16 @@ async def _watch(
     config: RunConfig, notify: Notify, kept: KeptOpen, listener: socket.socket, command: ForeignProcess
 ) -> None:
     # Imported after the fork, so that the command does not wait for it.
-    from trainwire._net.probe.prober import Prober
     from trainwire._watch.host import HostWatcher
     from trainwire._watch.messages import Connection
 
     # A scheduler signals every process of the job. The watcher stays for as long as the command does.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
+    assert kept.prober
     own_end, leaders_end = socket.socketpair() if kept.verdict else (kept.sockets[0], None)
     may_kill = config.failure_config.hang_timeout_s is not None
-    host = HostWatcher(await Connection.over(own_end), Prober(kept.secret), kept.place, may_kill)
+    host = HostWatcher(await Connection.over(own_end), kept.prober, kept.place, may_kill)
     leading = [_lead(config, notify, kept, leaders_end)] if leaders_end else []
     await asyncio.gather(host.run(listener, command), *leading)
 

@@ -7,9 +7,11 @@ import os
 import re
 import signal
 import socket
+import sys
 from dataclasses import dataclass
 
 from trainwire._boot._trainwire_hooks import pin_frameworks
+from trainwire._net.probe.sockets import reserve_ports
 from trainwire._net.report import Backend, endpoint
 from trainwire._worker.forking import import_for_workers
 from trainwire._worker.specs import START_TIMEOUT_S, Framework, WorkerSpec
@@ -19,6 +21,8 @@ _PEER_ERRORS = re.compile(
     r"|another task died|Coordination\w*(Service| service)|remote process exited",
     re.DOTALL,
 )
+
+_held: list[socket.socket] = []
 
 
 def preload() -> bool:
@@ -39,9 +43,7 @@ class Jax(Framework):
 
     def prepare(self, spec: WorkerSpec, store_fd: int | None) -> None:
         if store_fd is not None:
-            # The coordinator must bind the port itself. This frees it even while the agent still has its copy.
-            with socket.socket(fileno=store_fd) as held, contextlib.suppress(OSError):
-                held.shutdown(socket.SHUT_RDWR)
+            _leave_to_coordinator(store_fd, spec.store_port)
         if spec.gpus:
             os.environ["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, spec.gpus))
         pin_frameworks()
@@ -57,6 +59,14 @@ class Jax(Framework):
 
     def blames_peer(self, error: BaseException) -> bool:
         return isinstance(error, RuntimeError | ValueError) and _PEER_ERRORS.search(str(error)) is not None
+
+
+def _leave_to_coordinator(store_fd: int, port: int) -> None:
+    """It must bind the port itself, which a script may do minutes from now."""
+    with socket.socket(fileno=store_fd) as listener, contextlib.suppress(OSError):
+        listener.shutdown(socket.SHUT_RDWR)  # frees the port even while the agent still has its copy
+        if sys.platform == "linux":  # elsewhere a server cannot bind a port that is held
+            _held.extend(reserve_ports(1, (port, port)))
 
 
 def _initialize(spec: WorkerSpec) -> None:

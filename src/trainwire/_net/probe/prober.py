@@ -35,7 +35,7 @@ class Prober:
         self.fork_check: Callable[[int], None] | None = None  # a quicker start than a new Python's
         self._may_check = may_check
         self._check: CheckProcess | None = None
-        self.secret = secret
+        self._secret = secret
         self._environ = environ
         self._host = Host("", ())
         self._session: _Session | None = None
@@ -48,8 +48,8 @@ class Prober:
                 return messages.Described(self._host)
             case messages.Listen():
                 self.close()
-                self._session = _Session(self._host, request.index, self.secret)
-                return self._session.loop.run(self._session.listen(request.ips, request.ports))
+                self._session = _Session(self._host, request.index, self._secret)
+                return self._session.loop.run(self._session.listen(request))
             case messages.DialAll() if self._session:
                 links = self._session.loop.run(self._session.dialer.dial_all(request.dials, request.patient))
                 return messages.Measured(tuple(links))
@@ -98,21 +98,25 @@ class _Session:
             lambda sock, trust: protocol.answer(sock, secret, index, trust), _CONNECTION_S
         )
 
-    async def listen(self, ips: Sequence[str], wishes: Sequence[int]) -> messages.Listening:
-        usable, ports = [ip for ip in ips if sockets.can_bind(ip)], []
-        for wish in wishes if usable else ():
-            listeners = _listen_near(usable, wish, self._range)
+    async def listen(self, request: messages.Listen) -> messages.Listening:
+        usable, ports = [ip for ip in request.ips if sockets.can_bind(ip)], []
+        for wish in request.ports if usable else ():
+            listeners = _listen_near(usable, wish, self._range, request.spared)
             ports += [listener.getsockname()[1] for listener in listeners[:1]]
             for listener in listeners:
                 self._acceptor.add(listener)
         return messages.Listening(tuple(usable), tuple(ports))
 
 
-def _listen_near(ips: Sequence[str], wish: int, within: PortRange | None) -> list[socket.socket]:
+def _listen_near(
+    ips: Sequence[str], wish: int, within: PortRange | None, spared: Sequence[int] | None
+) -> list[socket.socket]:
     """One port number on each address. Never the wildcard: a setting that confines the job confines this."""
     low, high = within if within and within[0] <= wish <= within[1] else (wish - _NEARBY_PORTS, wish + _NEARBY_PORTS)
     nearby = itertools.chain.from_iterable((wish + step, wish - step - 1) for step in range(high - low + 1))
     for port in (port for port in nearby if max(low, 1024) <= port <= min(high, 0xFFFF)):
+        if spared is not None and (port in spared or not sockets.is_unclaimed(port)):
+            continue
         with contextlib.ExitStack() as opened:
             try:
                 listeners = [opened.enter_context(sockets.listen(ip, port)) for ip in ips]

@@ -85,6 +85,15 @@ def reserve_ports(count: int, within: PortRange | None = None) -> list[socket.so
     raise OSError(errno.EADDRINUSE, f"{needed}. Widen TRAINWIRE_PORTS")
 
 
+def is_unclaimed(port: int) -> bool:
+    """False too for a port that is only reserved, on which `listen` would succeed."""
+    try:
+        _reserve(port, may_reuse=False).close()
+    except OSError:
+        return False
+    return True
+
+
 def _reserve(port: int, may_reuse: bool) -> socket.socket:
     with contextlib.ExitStack() as opened:
         sock = opened.enter_context(socket.socket(socket.AF_INET6 if socket.has_dualstack_ipv6() else socket.AF_INET))

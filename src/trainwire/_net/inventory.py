@@ -22,7 +22,7 @@ def describe_host(settings: Settings) -> Host:
         network_stack=_network_stack(),
         settings=settings,
         port_range=settings.ports or _port_range(),
-        has_gpu=Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"),
+        has_gpu=_has_gpu(),
         lacks_library=bool(settings.ports) and not LIBRARY.exists(),
     )
 
@@ -48,6 +48,12 @@ def list_addresses() -> tuple[Address, ...]:
             link = stats[interface]
             found.append(Address(str(ip), mask.bit_count(), interface, link.mtu, max(link.speed, 0), secondary))
     return tuple(found)
+
+
+def _has_gpu() -> bool:
+    """AMD's device file is there for a desktop's graphics too, but is open only to those who may compute."""
+    is_hidden = any(os.environ.get(f"{kind}_VISIBLE_DEVICES") in ("", "-1") for kind in ("CUDA", "HIP"))
+    return not is_hidden and (Path("/dev/nvidiactl").exists() or os.access("/dev/kfd", os.R_OK | os.W_OK))
 
 
 def read_kernel_file(path: str | Path) -> str:

@@ -46,6 +46,7 @@ class Workers:
         self._recorder = context.recorder
         self._recorder.expect_hosts(len(agents.hosts))
         self._is_script = context.job.is_script
+        self._written_by_job = context.written_by_job
         self._pieces_moved = 0
 
     def hear(self, host: int, is_stopping: bool) -> Iterator[object]:
@@ -114,6 +115,8 @@ class Workers:
                 self.requests.ask(rank, number, question)
             case events.Terminated():
                 yield m.Terminated(rank, time.time())
+            case events.Wrote():
+                self._written_by_job.add(event.path)
             case events.Loaded():
                 self.pids[rank] = event.pid
                 self.speed.link = self.launch.slowest_link

@@ -26,6 +26,7 @@ from trainwire._ports import obey_rules
 from trainwire._protocol.events import Connected, Loaded, Raised, Returned
 from trainwire._storage.metrics import valid_text
 from trainwire._worker import context, ray_link  # noqa: F401 - or a signal handler could find `context` half imported
+from trainwire._worker.edits import keep_to_snapshot
 from trainwire._worker.half_converted import call_training_function
 from trainwire._worker.held_memory import HeldMemory
 from trainwire._worker.link import Link
@@ -74,6 +75,7 @@ def run_worker(
     obey_rules()
     allow_dumps(os.open(stack_file(scratch, serial), os.O_WRONLY | os.O_CREAT | os.O_APPEND))
     session, pid = Session(spec, job.framework, Link(messages_fd, orders_fd), held_memory), os.getpid()
+    keep_to_snapshot(spec.project_files, scratch, session.link.send)
     # An agent may have it ignored or, on Ray, blocked.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
@@ -102,6 +104,8 @@ def run_worker(
             exit_code = error.code if isinstance(error.code, int) and error.code % 256 else 1
         elif job.is_script:
             call_excepthook(error.with_traceback(_users_frames(error)))
+    with contextlib.suppress(KeyboardInterrupt):
+        session.at_end(isinstance(outcome, Raised))
     try:
         if isinstance(outcome, Returned):
             session.reporter.await_uploads()

@@ -127,6 +127,12 @@ class Holding(_Record, frozen=True):
     is_done: bool  # with the last
 
 
+class TookNotice(_Record, frozen=True):
+    """The user's code has learnt of a pre-emption or of Ctrl-C, so it may be saving, and may end early."""
+
+    by_handler: bool  # or else from get_preemption_info()
+
+
 class Terminated(_Record, frozen=True):
     """It got SIGTERM, and has put off dying."""
 
@@ -233,8 +239,9 @@ class Answer(_Record, frozen=True):
 
 
 class Preempting(_Record, frozen=True):
-    ends_driver: bool
+    ends_driver: bool = False
     warning: int = 0  # a scheduler's signal, for a worker that has a handler of its own
+    signals: tuple[int, ...] = ()  # the worker is passed the first for which it has a handler of its own
 
 
 class Interrupt(_Record, frozen=True):
@@ -266,6 +273,7 @@ Message = (
     | Heartbeat
     | Recorded
     | Terminated
+    | TookNotice
     | Asked
     | Returned
     | Raised

@@ -262,6 +262,12 @@ class Release(_Record, frozen=True):
     """A worker that has finished may exit."""
 
 
+class PauseOutput(_Record, frozen=True):
+    """For the rank's agent. While the driver's reader is behind, the worker waits in `print`, as in a pipeline."""
+
+    is_paused: bool
+
+
 _OfProgress = KeepsState | Resumed | Advanced | Warned | Holding
 Message = (
     _OfProgress
@@ -279,5 +285,5 @@ Message = (
     | Raised
 )
 Event = Message | Output | Exited | Usage
-Order = Answer | Preempting | Interrupt | Terminate | HoldState | Release
+Order = Answer | Preempting | Interrupt | Terminate | HoldState | Release | PauseOutput
 Heard = list[tuple[int | None, Event]]  # by rank; None is the fork server, or the host

@@ -1,30 +1,29 @@
-"""Moves a folder between the driver and a host over a socket of its own, on the network that was chosen.
+"""Moves a folder between the driver and a host over a connection of its own, on the network that was chosen.
 
-The host listens for one transfer only. Each side proves itself with a token that came through the agent protocol.
+The host listens for one transfer only, under a new secret that the driver gets through the agent protocol.
 """
 
 from __future__ import annotations
 
 import contextlib
-import hmac
 import secrets
-import socket
-import struct
 import threading
-import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
+from trainwire._background import in_background
+from trainwire._link.connection import Connection
+from trainwire._link.listener import Listener
 from trainwire._net.probe import sockets
 from trainwire._net.report import PortRange
 from trainwire._storage.files import CHUNK_BYTES, FolderWriter, Piece, read_pieces
 
-_SIZES = struct.Struct("!II")  # of the header, and of the data
-_MAX_HEADER = 1 << 16
-_TOKEN_BYTES = 32
+# A piece without its data, and the size of that, which follows. None comes after the last.
+_Header = tuple[Piece, Annotated[int, msgspec.Meta(ge=0, le=CHUNK_BYTES)]] | None
 _DONE = b"!"
 _DIAL_S = 1.5
 _ACCEPT_S = 30.0
@@ -36,87 +35,56 @@ _HOST_SILENCE_S = 300.0  # the driver may be waiting for its disk
 class Offer:
     ip: str
     port: int
-    driver_token: bytes
-    host_token: bytes
+    secret: bytes = field(repr=False)
 
 
 def offer_transfer(ip: str, within: PortRange | None, folder: Path, sends: bool) -> Offer:
-    """On the host."""
-    listener = sockets.listen_within(ip, within)
-    offer = Offer(ip, listener.getsockname()[1], secrets.token_bytes(_TOKEN_BYTES), secrets.token_bytes(_TOKEN_BYTES))
+    """On the host. The driver sees any failure as a broken connection, and learns the cause on the other route."""
+    secret, is_taken = secrets.token_bytes(32), threading.Event()
 
-    def serve() -> None:
-        # The driver sees any failure as a broken connection, and learns the cause on the other route.
-        with contextlib.suppress(OSError, ValueError), _admit(listener, offer) as sock:
-            if sends:
-                send_pieces(sock, read_pieces(folder))
-                return
-            writer = FolderWriter(folder)
-            for piece in receive_pieces(sock):
-                writer.write(piece)
-            sock.sendall(_DONE)
+    def serve(connection: Connection) -> None:
+        connection.admit(_HOST_SILENCE_S)
+        is_taken.set()
+        if sends:
+            send_pieces(connection, read_pieces(folder))
+            return
+        writer = FolderWriter(folder)
+        for piece in receive_pieces(connection):
+            writer.write(piece)
+        connection.write(_DONE)
 
-    threading.Thread(target=serve, daemon=True).start()
-    return offer
+    def stop_listening() -> None:
+        is_taken.wait(_ACCEPT_S)
+        listener.close()
+
+    listener = Listener(sockets.listen_within(ip, within), secret, serve)
+    in_background(stop_listening)
+    return Offer(ip, listener.port, secret)
 
 
 @contextlib.contextmanager
-def connect(offer: Offer) -> Iterator[socket.socket]:
+def connect(offer: Offer) -> Iterator[Connection]:
     """On the driver."""
-    with socket.create_connection((offer.ip, offer.port), _DIAL_S) as sock:
-        sock.settimeout(_DRIVER_SILENCE_S)
-        sock.sendall(offer.driver_token)
-        if not hmac.compare_digest(_read(sock, _TOKEN_BYTES), offer.host_token):
-            raise ConnectionError("another host answered")
-        yield sock
+    with contextlib.closing(Connection.dial(offer.ip, offer.port, offer.secret, _DIAL_S)) as connection:
+        connection.admit(_DRIVER_SILENCE_S)
+        yield connection
 
 
-def send_pieces(sock: socket.socket, pieces: Iterable[Piece]) -> None:
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+def send_pieces(connection: Connection, pieces: Iterable[Piece]) -> None:
     for piece in pieces:
-        header = msgspec.msgpack.encode(msgspec.structs.replace(piece, data=piece.data and b""))
-        sock.sendall(_SIZES.pack(len(header), len(piece.data or b"")) + header)
-        sock.sendall(piece.data or b"")
-    sock.sendall(_SIZES.pack(0, 0))
+        connection.send((msgspec.structs.replace(piece, data=piece.data and b""), len(piece.data or b"")))
+        connection.write(piece.data or b"")
+    connection.send(None)
 
 
-def await_receipt(sock: socket.socket) -> None:
-    _read(sock, len(_DONE))
+def await_receipt(connection: Connection) -> None:
+    connection.read(len(_DONE))
 
 
-def receive_pieces(sock: socket.socket) -> Iterator[Piece]:
+def receive_pieces(connection: Connection) -> Iterator[Piece]:
     """A piece's data is valid until the next is taken."""
     buffer = memoryview(bytearray(CHUNK_BYTES))
-    while (sizes := _SIZES.unpack(_read(sock, _SIZES.size))) != (0, 0):
-        if sizes[0] > _MAX_HEADER or sizes[1] > CHUNK_BYTES:
-            raise ConnectionError("the stream is garbled")
-        piece = msgspec.msgpack.decode(_read(sock, sizes[0]), type=Piece)
-        yield piece if piece.data is None else msgspec.structs.replace(piece, data=_fill(sock, buffer[: sizes[1]]))
-
-
-def _admit(listener: socket.socket, offer: Offer) -> socket.socket:
-    deadline = time.monotonic() + _ACCEPT_S
-    with listener:
-        while True:
-            listener.settimeout(max(0.001, deadline - time.monotonic()))
-            sock = listener.accept()[0]
-            with contextlib.suppress(OSError):
-                sock.settimeout(_DIAL_S)
-                if hmac.compare_digest(_read(sock, _TOKEN_BYTES), offer.driver_token):
-                    sock.sendall(offer.host_token)
-                    sock.settimeout(_HOST_SILENCE_S)
-                    return sock
-            sock.close()
-
-
-def _read(sock: socket.socket, size: int) -> bytes:
-    return bytes(_fill(sock, memoryview(bytearray(size))))
-
-
-def _fill(sock: socket.socket, view: memoryview) -> memoryview:
-    filled = 0
-    while filled < len(view):
-        if not (received := sock.recv_into(view[filled:])):
-            raise ConnectionError("the connection closed early")
-        filled += received
-    return view
+    while header := connection.receive(_Header):
+        piece, size = header
+        connection.read_into(buffer[:size])
+        yield piece if piece.data is None else msgspec.structs.replace(piece, data=buffer[:size])

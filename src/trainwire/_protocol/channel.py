@@ -44,8 +44,17 @@ class _Packet(msgspec.Struct, array_like=True):
 class Channel:
     """One end of the protocol. It is itself the `Stream` that the other end is connected to."""
 
-    def __init__(self, deliver: Callable[[msgspec.Raw], None], is_busy: Callable[[], bool] = lambda: False) -> None:
-        """While `is_busy`, nothing is acknowledged, which soon makes the other end wait."""
+    def __init__(
+        self,
+        deliver: Callable[[msgspec.Raw], None],
+        is_busy: Callable[[], bool] = lambda: False,
+        limit_bytes: int | None = None,
+    ) -> None:
+        """While `is_busy`, nothing is acknowledged, which soon makes the other end wait.
+
+        An end that is not trusted to wait is lost once it is `limit_bytes` ahead.
+        """
+        self._limit_bytes = limit_bytes
         self._deliver = deliver
         self._is_busy = is_busy
         self._changed = threading.Condition()
@@ -55,6 +64,11 @@ class Channel:
         self._kept: deque[msgspec.Raw] = deque()  # until they are acknowledged
         self._kept_bytes = self._first_kept = self._next_to_send = 0
         self._received = self._acknowledged = self._bytes_to_acknowledge = 0
+        self._held_bytes = 0  # whole packets count, since a message keeps all of its packet in memory
+
+    @property
+    def kept_bytes(self) -> int:
+        return self._kept_bytes
 
     def send(self, message: msgspec.Struct) -> None:
         data = msgspec.Raw(msgspec.msgpack.encode(message))
@@ -80,6 +94,7 @@ class Channel:
                 self._use(connection)
             if not self._is_busy():
                 self._acknowledged, self._bytes_to_acknowledge = self._received, 0
+                self._held_bytes = self._receiver.unfinished_bytes
             first, self._next_to_send = self._next_to_send, self._first_kept + len(self._kept)
             messages = list(itertools.islice(self._kept, first - self._first_kept, None))
             return frame(_Packet(VERSION, self._acknowledged, first, messages))
@@ -87,6 +102,12 @@ class Channel:
     def write(self, connection: int, data: bytes) -> None:
         with self._changed:
             self._use(connection)
+            self._held_bytes += len(data)
+            if self._limit_bytes is not None and self._held_bytes > self._limit_bytes:
+                raise AgentLostError(
+                    f"was lost: it has sent over {self._limit_bytes >> 20} MiB at once, which needs TRAINWIRE_SECRET "
+                    "on every host."
+                )
             for packet in self._receiver.feed(data):
                 if packet.version != VERSION:
                     raise AgentLostError("has another release of trainwire than the driver. Install the same on all.")

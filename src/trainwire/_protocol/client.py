@@ -24,7 +24,8 @@ _decode_events = msgspec.msgpack.Decoder(Heard).decode
 class AgentClient:
     """A thread for each direction moves the bytes, and makes a new connection whenever one breaks."""
 
-    def __init__(self, stream: Stream, wake: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, stream: Stream, wake: Callable[[], None] = lambda: None, limit_bytes: int | None = None) -> None:
+        """For `limit_bytes`, see `Channel`."""
         self.packets = 0  # it rises for as long as the agent is heard
         self.is_disconnected = False  # a connection has broken, and nothing has come over a new one
         self.loss = ""  # see AgentLostError
@@ -33,7 +34,7 @@ class AgentClient:
         self._calls: dict[int, Future[requests.Reply]] = {}
         self._numbers = itertools.count()
         self._connection = 0
-        self._channel = Channel(self._receive, is_busy=lambda: len(self._events) > 1)
+        self._channel = Channel(self._receive, is_busy=lambda: len(self._events) > 1, limit_bytes=limit_bytes)
         self.send = self._channel.send
 
         def upstream(connection: int) -> None:

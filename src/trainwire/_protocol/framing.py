@@ -20,6 +20,10 @@ class Receiver:
         self._buffer = bytearray()
         self._decoder = msgspec.msgpack.Decoder(kinds)
 
+    @property
+    def unfinished_bytes(self) -> int:
+        return len(self._buffer)
+
     def feed(self, data: bytes) -> list[Any]:
         self._buffer += data
         messages = []

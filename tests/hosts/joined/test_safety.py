@@ -1,11 +1,11 @@
 """What a peer that is not trusted can and cannot do. Every socket here is this test's own, on loopback."""
 
 import contextlib
+import itertools
 import os
 import pickle
 import socket
 import struct
-import threading
 from pathlib import Path
 
 import msgspec
@@ -15,26 +15,25 @@ from msgspec.structs import asdict, replace
 
 from tests.support import eventually
 from trainwire._agent.stdio import describe_host
-from trainwire._background import in_background
 from trainwire._config.group import HostGroup
-from trainwire._hosts.joined import wire
 from trainwire._hosts.joined.agent import OwnSetup
 from trainwire._hosts.joined.leader import Leader
 from trainwire._hosts.joined.messages import Data, Goodbye, Hello, Welcome
 from trainwire._hosts.joined.plain import Place, PlainHost, PlainWorker, digest, repickled, unpickled
 from trainwire._hosts.joined.plain_agent import PlainAgent
 from trainwire._hosts.joined.plain_client import PlainClient
-from trainwire._hosts.joined.wire import SecretError, Wire
+from trainwire._link.connection import Connection
 from trainwire._net.pin import Pin
 from trainwire._protocol import events, requests
-from trainwire._protocol.channel import Channel
+from trainwire._protocol.channel import VERSION, AgentLostError, Channel
 from trainwire._protocol.client import AgentClient
+from trainwire._protocol.framing import frame
 from trainwire._storage.files import Piece
 from trainwire._supervisor.pickling import pack_function
 from trainwire._worker.process import Job
 from trainwire._worker.specs import Framework, HostSpec, WorkerSpec
 
-SECRET = b"only-this-test-knows-it"
+LENGTH = struct.Struct("!Q")
 PLACE = Place(0, 0, 1, 2, 0, 1, 1, 2, (), False, Pin((), {}), "", 0, True)
 
 
@@ -54,63 +53,6 @@ def trap(tmp_path):
     assert not (tmp_path / "sprung").exists()
 
 
-@pytest.fixture
-def pair():
-    with contextlib.ExitStack() as opened:
-
-        def connected():
-            with socket.create_server(("127.0.0.1", 0)) as listener:
-                caller = opened.enter_context(socket.create_connection(listener.getsockname()))
-                return caller, opened.enter_context(listener.accept()[0])
-
-        yield connected
-
-
-def greet_both(member, leader, secrets):
-    """What each end raised."""
-    ends = [in_background(member.greet, secrets[0], False), in_background(leader.greet, secrets[1], True)]
-    return [end.exception(30) for end in ends]
-
-
-def relay(source, target, seen):
-    with contextlib.suppress(OSError):
-        while data := source.recv(1 << 16):
-            seen += data
-            target.sendall(data)
-
-
-def test_with_a_secret_neither_it_nor_a_message_shows_on_the_wire(pair):
-    (near, left), (right, far), seen = pair(), pair(), bytearray()
-    for ends in ((left, right), (right, left)):
-        threading.Thread(target=relay, args=(*ends, seen), daemon=True).start()
-    member, leader, weights = Wire(near), Wire(far), Data(b"weights" * 500_000)
-    assert greet_both(member, leader, [SECRET, SECRET]) == [None, None]
-    leader.admit()
-    in_background(member.send, weights)
-    assert leader.receive(Data) == weights
-    assert len(seen) > len(weights.packet) and b"weights" not in seen and SECRET not in seen
-
-
-@pytest.mark.parametrize("secrets", [(SECRET, b"another"), (SECRET, b""), (b"", SECRET)])
-def test_hosts_with_different_secrets_both_say_so(pair, secrets):
-    errors = greet_both(*map(Wire, pair()), secrets)
-    assert [type(error) for error in errors] == [SecretError, SecretError]
-
-
-def test_a_proof_does_not_hold_for_another_handshake(pair):
-    """As behind a proxy that ends TLS, and passes on what is inside."""
-    (near, left), (right, far) = pair(), pair()
-    ends = [in_background(Wire(near).greet, SECRET, False), in_background(Wire(far).greet, SECRET, True)]
-    inner, outer = Wire(left), Wire(right)
-    right.sendall(inner._read(len(wire._SECURE)))
-    left.sendall(outer._read(len(wire._SECURE)))
-    inner._shake_hands(is_leader=True)
-    outer._shake_hands(is_leader=False)
-    outer._write(inner._read(32))
-    inner._write(outer._read(32))
-    assert [type(end.exception(30)) for end in ends] == [SecretError, SecretError]
-
-
 def hello(**changes):
     return replace(Hello(2, 1, "job", "", "process", describe_host(), 0, True), **changes)
 
@@ -125,8 +67,8 @@ def leader():
 
 
 def join(sock, message):
-    line = Wire(sock)
-    line.greet(b"", is_leader=False)
+    line = Connection(sock)
+    line.greet(b"", is_listener=False)
     line.send(message)
     return line.receive(Welcome | Goodbye)
 
@@ -138,29 +80,34 @@ def is_hung_up_on(sock):
     return True
 
 
-def test_a_caller_that_sends_too_much_or_nonsense_is_hung_up_on_at_once(leader, trap, monkeypatch):
-    monkeypatch.setattr(wire, "ADMISSION_S", 600)
-    greeting, length = wire._PLAIN, struct.Struct("!Q").pack
-    for data in (b"GET / HTTP/1.1\r\n" * 4, greeting + length(1 << 40), greeting + length(len(trap)) + trap):
-        with leader.dial() as sock:
-            sock.sendall(data)
-            assert is_hung_up_on(sock)
+def test_a_hello_that_is_a_pickle_gets_no_seat(leader, trap):
+    with leader.dial() as sock:
+        Connection(sock).greet(b"", is_listener=False)
+        sock.sendall(LENGTH.pack(len(trap)) + trap)
+        assert is_hung_up_on(sock)
     assert leader.seats == {}
 
 
-def test_a_caller_that_stalls_is_hung_up_on(leader, monkeypatch):
-    monkeypatch.setattr(wire, "ADMISSION_S", 0.2)
+def test_a_host_with_a_seat_is_hung_up_on_once_it_announces_a_huge_message(leader):
     with leader.dial() as sock:
-        sock.sendall(wire._PLAIN + b"\0")
+        join(sock, hello())
+        sock.sendall(LENGTH.pack(1 << 40))
+        eventually(lambda: not leader.present and leader.seats[1]._latest)
         assert is_hung_up_on(sock)
 
 
-def test_idle_callers_keep_no_host_out(leader, monkeypatch):
-    monkeypatch.setattr(wire, "ADMISSION_S", 600)
-    with contextlib.ExitStack() as opened:
-        idle = [opened.enter_context(leader.dial()) for _ in range(270)]
-        assert join(opened.enter_context(leader.dial()), hello()).rank == 1
-        assert is_hung_up_on(idle[0])
+def test_a_host_that_sends_faster_than_the_supervisor_reads_is_held_back_and_loses_nothing(leader):
+    with leader.dial() as sock:
+        join(sock, hello())
+        seat, sent = eventually(lambda: leader.present)[1], 0
+        seat.is_in_use = True
+        line = Connection(sock)
+        line.admit(silence_s=1)
+        with pytest.raises(TimeoutError):
+            while sent < 1000:
+                line.send(Data(bytes([sent % 256]) * (1 << 18)))
+                sent += 1
+        assert [seat.read(0)[0] for _ in range(sent)] == [number % 256 for number in range(sent)]
 
 
 @pytest.mark.parametrize(
@@ -244,9 +191,9 @@ class FakeAgent:
     """It keeps what a supervisor without a secret sends, and says whatever the test likes."""
 
     def __init__(self):
-        self.received, self.warnings = [], []
+        self.received = []
         self.channel = Channel(lambda data: self.received.append(bytes(data)))
-        self.client = PlainClient(self.channel, lambda: None, self.warnings.append)
+        self.client = PlainClient(self.channel, lambda: None, "node2")
         private = {"run_name": "private", "run_path": "/private", "storage": b"private", "staging": "/private/s"}
         more = {"tf_config": "", "doubt": "", "resume_from": "/private/private", "shards": {"private": b""}}
         spec = WorkerSpec(**asdict(PLACE), **private, **more, metadata={"private": 1})
@@ -281,12 +228,12 @@ def test_without_a_secret_a_supervisor_takes_no_pickle_and_no_path(agent, trap):
         events.Raised("summary", "traceback", trap, False),
         events.Returned(trap),
         events.Reported(0, 0.0, {}, True, "../elsewhere"),
-        events.Asked(0, events.Share(0, None, b"/etc", (1, 1))),
+        events.Asked(0, events.Share(0, None, b"/empty", (0, 0))),
     ) == [
         events.Raised("summary", "traceback", None, False),
         events.Returned(None),
         events.Reported(0, 0.0, {}, True, None),
-        events.Asked(0, events.Share(0)),
+        events.Asked(0, events.Share(0, None, b"-")),
     ]
 
 
@@ -294,6 +241,7 @@ def test_without_a_secret_a_supervisor_takes_no_pickle_and_no_path(agent, trap):
     ("event", "rank"),
     [
         (events.Returned(None), 0),
+        (events.Wrote(b"/path"), 1),
         (events.Asked(0, events.Share(0, {"%2E%2E/outside": (1, 1)})), 1),
         (events.Asked(0, events.NextCall(events.Returned(b"pickle"))), 1),
         (events.Asked(0, events.Meet("broadcast", pickle.dumps(Path("pickle")))), 1),
@@ -301,6 +249,48 @@ def test_without_a_secret_a_supervisor_takes_no_pickle_and_no_path(agent, trap):
 )
 def test_without_a_secret_a_host_that_oversteps_is_dropped(agent, event, rank):
     assert "has sent what no agent would" in agent.says(event, rank=rank)
+
+
+def test_without_a_secret_a_host_that_asks_without_end_is_dropped(agent):
+    assert "takes no answer" in agent.says(*[events.Asked(0, events.ListCheckpoints(1 << 60))] * 10_001)
+
+
+class Flood:
+    """A stream that gives `first`, and then what `more` makes, without waiting for any acknowledgement."""
+
+    def __init__(self, first, more):
+        self.pieces, self.bytes = itertools.chain([first], map(more, itertools.count())), 0
+
+    def read(self, connection):
+        self.bytes += len(piece := next(self.pieces))
+        if self.bytes > 1 << 28:
+            raise AgentLostError("was read without end")
+        return piece
+
+    def write(self, connection, data):
+        pass
+
+
+def packet_of_output(number):
+    heard = encode([(None, events.Output("stdout", "x" * (1 << 18), False))])
+    return frame([VERSION, 0, number, [requests.Events(msgspec.Raw(heard))]])
+
+
+@pytest.mark.parametrize("flood", [(LENGTH.pack(1 << 40), lambda _: bytes(1 << 18)), (b"", packet_of_output)])
+def test_without_a_secret_a_host_that_sends_without_end_is_dropped(flood):
+    client = PlainClient(Flood(*flood), lambda: None, "node2")
+    assert "over 128 MiB at once" in eventually(lambda: client.loss)
+
+
+def test_without_a_secret_a_host_that_waits_its_turn_may_send_any_amount(agent):
+    line = events.Output("stdout", "x" * (10 << 20), False)
+    for _ in range(15):
+        assert agent.says(line) == [line]
+        assert agent.channel.wait_for_room(30)
+
+
+def test_without_a_secret_a_broadcast_runs_none_of_the_users_code_in_the_supervisor(trap):
+    assert unpickled(trap) == b""
 
 
 def test_without_a_secret_only_plain_data_is_broadcast():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import secrets
 import socket
 import threading
@@ -13,11 +12,11 @@ from trainwire._background import Notify, in_background
 from trainwire._config.group import HostGroup
 from trainwire._hosts.joined.messages import Begun, Goodbye, Hello, RunId, Welcome
 from trainwire._hosts.joined.seat import Seat
-from trainwire._hosts.joined.wire import SecretError, Wire
+from trainwire._link.connection import Connection
+from trainwire._link.listener import Listener
 from trainwire._net.explain.words import printable
 from trainwire._net.probe import sockets
 
-_MAX_STRANGERS = 256
 _MAX_WARNINGS = 5
 _GOODBYE_S = 3.0
 
@@ -29,15 +28,11 @@ class Leader:
         self.notify = notify
         self.probe_secret = secrets.token_bytes(32)
         self.seats: dict[int, Seat] = {}  # by the host's rank
-        self._listener = listener
         self._lock = threading.Lock()
-        self._strangers: dict[Wire, None] = {}  # oldest first
         self._warnings: set[str] = set()
         self._run: RunId | None = None
         self._goodbye: Goodbye | None = None
-        self._is_closed = False
-        if listener:
-            threading.Thread(target=self._accept, args=(listener,), name="trainwire-listener", daemon=True).start()
+        self._listener = Listener(listener, group.secret, self._serve, warn=self._warn) if listener else None
 
     @property
     def present(self) -> dict[int, Seat]:
@@ -63,50 +58,23 @@ class Leader:
             time.sleep(0.01)
 
     def close(self) -> None:
-        self._is_closed = True
         if self._listener:
-            with contextlib.suppress(OSError):
-                self._listener.shutdown(socket.SHUT_RDWR)
             self._listener.close()
         for seat in list(self.seats.values()):
             seat.end("has been let go.")
 
-    def _accept(self, listener: socket.socket) -> None:
-        while not self._is_closed:
-            try:
-                sock, (caller, *_) = listener.accept()
-                wire, (ip, port, *_) = Wire(sock), sock.getsockname()
-            except OSError:  # out of descriptors, or the caller has gone already
-                time.sleep(0.01)
-                continue
-            with self._lock:
-                if len(self._strangers) >= _MAX_STRANGERS:  # idle callers must not keep a host out
-                    del self._strangers[oldest := next(iter(self._strangers))]
-                    oldest.cut()
-                self._strangers[wire] = None
-            in_background(self._serve, wire, sockets.plain_ip(caller), (sockets.plain_ip(ip), port))
-
-    def _serve(self, wire: Wire, caller: str, reached_at: tuple[str, int]) -> None:
-        try:
-            wire.greet(self.group.secret, is_leader=True)
-            hello: Hello = wire.receive(Hello)
-            if refusal := self._refusal(hello):
-                self._warn(f"{hello.facts.name} ({caller}) is turned away: {refusal}")
-                wire.send(Goodbye("refused", refusal))
-            elif self._goodbye and self._rank_of(hello) is None:
-                return  # it has come for the next run on this port, and will call again
-            elif seated := self._seat(hello, reached_at, wire):
-                wire.send(Welcome(seated[0], seated[1].ticket, self.probe_secret))
-                wire.admit()
-                seated[1].serve(wire, self._news)
-        except SecretError as error:
-            self._warn(f"{caller} {error}")
-        except OSError:
-            pass  # a member says why on its own terminal
-        finally:
-            with self._lock:
-                self._strangers.pop(wire, None)
-            wire.close()
+    def _serve(self, connection: Connection) -> None:
+        (ip, port), (caller, _) = connection.addresses
+        hello: Hello = connection.receive(Hello)
+        if self._goodbye and self._rank_of(hello) is None:
+            return  # it has come for the next run on this port, and will call again
+        if refusal := self._refusal(hello):
+            self._warn(f"{hello.facts.name} ({sockets.plain_ip(caller)}) is turned away: {refusal}")
+            connection.send(Goodbye("refused", refusal))
+        elif seated := self._seat(hello, (sockets.plain_ip(ip), port), connection):
+            rank, seat = seated
+            connection.send(Welcome(rank, seat.ticket, self.probe_secret))
+            seat.serve(connection, self._news)
 
     def _news(self) -> list[Begun | Goodbye]:
         """What a member may have missed while it was not connected."""
@@ -117,7 +85,10 @@ class Leader:
         if hello.job != own.job:
             return "it belongs to another job than host 0. Give each job its own --master-port."
         if self._run and own.command and hello.command not in ("", own.command):
-            return "it runs another command than host 0."
+            return (
+                "it runs another command than host 0. Pass --nnodes to form one run all the same, or --standalone for "
+                "a run on each host."
+            )
         if hello.size != own.size:
             return f"it expects {hello.size} hosts, and host 0 expects {own.size}. Give all the same --nnodes."
         if hello.rank is not None and not 0 < hello.rank < own.size:
@@ -127,7 +98,7 @@ class Leader:
     def _rank_of(self, hello: Hello) -> int | None:
         return next((rank for rank, seat in dict(self.seats).items() if seat.hello.process == hello.process), None)
 
-    def _seat(self, hello: Hello, reached_at: tuple[str, int], wire: Wire) -> tuple[int, Seat] | None:
+    def _seat(self, hello: Hello, reached_at: tuple[str, int], connection: Connection) -> tuple[int, Seat] | None:
         """None where the seat is taken. The caller tries again, since it may be the successor of a host that died."""
         with self._lock:
             rank = self._rank_of(hello)
@@ -141,10 +112,10 @@ class Leader:
                     if seat:
                         seat.end("was lost: its `trainwire run` has started anew.")
                     seat = self.seats[rank] = Seat(hello, reached_at)
-                self._strangers.pop(wire, None)
+                connection.admit()
                 return rank, seat
         taken = f"host {hello.rank} has" if hello.rank else f"all {self.group.size} hosts have"
-        wire.send(Goodbye("taken", f"{taken} joined already. Give each host its own --node-rank."))
+        connection.send(Goodbye("taken", f"{taken} joined already. Give each host its own --node-rank."))
         return None
 
     def _warn(self, text: str) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import socket
 import threading
 import time
 from collections.abc import Callable
@@ -19,20 +18,18 @@ from trainwire._errors import ControllerError
 from trainwire._hosts.joined.agent import JoinedAgent, OwnSetup
 from trainwire._hosts.joined.messages import Begun, Data, FromLeader, Goodbye, Hello, Leaving, RunId, Welcome
 from trainwire._hosts.joined.plain_agent import PlainAgent
-from trainwire._hosts.joined.wire import SecretError, Wire
+from trainwire._link.connection import Connection, HandshakeError
 from trainwire._net.explain.words import printable
 from trainwire._net.names import LOOKUP_S, resolve
 from trainwire._net.report import endpoint
 from trainwire._protocol.channel import AgentLostError
 
-_PIECE_BYTES = 1 << 18  # so that the leader hears from this host all through a long packet
 _CONNECT_S = 2.5
 _SILENCE_S = 5.0
 _REDIAL_S = 0.1
 _FIRST_NOTICE_S = 3.0
 _NOTICE_EVERY_S = 30.0
 _TAKEN_S = 15.0  # by then, the host that had this seat would have been seen to be dead
-_SIGTERM_S = 27.0  # just past what the supervisor gives the workers
 _LAST_WORDS_S = 1.0
 
 
@@ -51,8 +48,8 @@ class Member:
         self._name_of = name_of
         self._leader = f"host 0 at {endpoint(group.address, group.port)}"
         self._server: AgentServer | None = None
-        self._wire: Wire | None = None
-        self._connection = 0
+        self._connection: Connection | None = None
+        self._number = 0  # of the connection
         self._is_closed = False
         self._was_missed = False
         self.has_joined = False
@@ -60,23 +57,26 @@ class Member:
     def follow(self, first_wait_s: float, outage_s: float) -> Goodbye:
         """Returns how the run has ended."""
         while True:
-            wire, answer = self._reach(outage_s if self.has_joined else first_wait_s)
-            with contextlib.closing(wire):
-                goodbye = answer if isinstance(answer, Goodbye) else self._serve(wire, answer)
+            connection, answer = self._reach(outage_s if self.has_joined else first_wait_s)
+            with contextlib.closing(connection):
+                goodbye = answer if isinstance(answer, Goodbye) else self._serve(connection, answer)
                 if goodbye:
                     self._end_agent()
                     self._send(Leaving())
                     return goodbye
 
-    def hand_over(self) -> None:
-        """After SIGTERM. The workers get it too, and may take their time to checkpoint."""
+    def hand_over(self, limit_s: float = 3600.0) -> None:
+        """After SIGTERM. The workers get it too, and host 0 ends them once they have saved."""
         in_background(self._send, Leaving())
-        deadline = time.monotonic() + _SIGTERM_S
+        began, notice_at = time.monotonic(), _NOTICE_EVERY_S
         if pids := list(self._own.pids.values()):
             for pid in pids:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGTERM)
-            while self._own.pids and time.monotonic() < deadline:
+            while self._own.pids and (waited := time.monotonic() - began) < limit_s:
+                if waited >= notice_at:
+                    notice_at += _NOTICE_EVERY_S
+                    self._notify("waiting for the workers here to save; a second signal ends them now")
                 time.sleep(0.05)
             time.sleep(_LAST_WORDS_S)
 
@@ -85,23 +85,23 @@ class Member:
         self._end_agent()
         with contextlib.suppress(Exception):
             in_background(self._send, Leaving()).result(_LAST_WORDS_S)
-        if self._wire:
-            self._wire.cut()
+        if self._connection:
+            self._connection.cut()
 
-    def _reach(self, limit_s: float) -> tuple[Wire, Welcome | Goodbye]:
+    def _reach(self, limit_s: float) -> tuple[Connection, Welcome | Goodbye]:
         notice_at, taken_at = _FIRST_NOTICE_S, None
         began, setting = time.monotonic(), "--outage-timeout" if self.has_joined else "--placement-timeout"
         while not self._is_closed:
             try:
-                wire, answer = self._call()
+                connection, answer = self._call()
                 if not (isinstance(answer, Goodbye) and answer.outcome == "taken"):
-                    return wire, answer
+                    return connection, answer
                 taken_at = taken_at or time.monotonic()
                 if time.monotonic() - taken_at >= _TAKEN_S:
-                    return wire, answer
-                wire.close()
+                    return connection, answer
+                connection.close()
                 problem = printable(answer.text).rstrip(".")
-            except SecretError as error:
+            except HandshakeError as error:
                 raise ControllerError(f"Cannot join: {self._leader} {error}") from None
             except OSError as error:
                 problem = _word(error)
@@ -125,7 +125,7 @@ class Member:
             time.sleep(min(1.0, _REDIAL_S + waited / 30))
         raise ControllerError("This host has left the run.")
 
-    def _call(self) -> tuple[Wire, Welcome | Goodbye]:
+    def _call(self) -> tuple[Connection, Welcome | Goodbye]:
         """One try at each of the leader's addresses."""
         address = self._group.address
         ips = resolve(address, LOOKUP_S)
@@ -133,48 +133,46 @@ class Member:
         for ip in ips or ():
             try:
                 with contextlib.ExitStack() as opened:
-                    sock = opened.enter_context(socket.create_connection((ip, self._group.port), _CONNECT_S))
-                    if sock.getsockname() == sock.getpeername():  # TCP's self-connection, on a free ephemeral port
-                        raise ConnectionRefusedError
-                    wire = Wire(sock)
-                    wire.greet(self._group.secret, is_leader=False)
-                    wire.send(self._hello)
-                    answer = wire.receive(Welcome | Goodbye)
+                    connection = Connection.dial(ip, self._group.port, self._group.secret, _CONNECT_S)
+                    opened.callback(connection.close)
+                    connection.send(self._hello)
+                    answer = connection.receive(Welcome | Goodbye)
                     opened.pop_all()
-                    return wire, answer
+                    return connection, answer
+            except HandshakeError:
+                raise
             except OSError as error:
                 errors.append(error)
         unknown = OSError(f"the name {address} does not resolve" if ips == () else f"the look-up of {address} stalls")
         raise min(errors, key=lambda error: isinstance(error, ConnectionRefusedError), default=unknown)
 
-    def _serve(self, wire: Wire, welcome: Welcome) -> Goodbye | None:
+    def _serve(self, connection: Connection, welcome: Welcome) -> Goodbye | None:
         """Until the connection ends."""
-        wire.admit(_SILENCE_S)
+        connection.admit(_SILENCE_S)
         if welcome.ticket != self._hello.ticket or not self._server:
             self._end_agent()
             self._server = (JoinedAgent if self._group.secret else PlainAgent).start(self._own, welcome.probe_secret)
             self._hello = replace(self._hello, ticket=welcome.ticket)
         if self._was_missed or not self.has_joined:
             self._notify(f"joined {self._leader}, as host {welcome.rank} of {self._group.size}")
-        self._wire, self.has_joined, self._was_missed = wire, True, False
-        self._connection += 1
-        channel, connection = self._server.channel, self._connection
+        self._connection, self.has_joined, self._was_missed = connection, True, False
+        self._number += 1
+        channel, number = self._server.channel, self._number
 
         def send() -> None:
             with contextlib.suppress(OSError, AgentLostError):
                 while True:
-                    data = channel.read(connection)
-                    for start in range(0, len(data), _PIECE_BYTES):
-                        wire.send(Data(data[start : start + _PIECE_BYTES]))
+                    for piece in Data.pieces(channel.read(number)):
+                        connection.send(piece)
             if not self._is_closed and self._server and self._server.channel is channel:
-                wire.cut()
+                connection.cut()
 
         threading.Thread(target=send, name="trainwire-link", daemon=True).start()
         with contextlib.suppress(OSError):
             while True:
-                match message := wire.receive(FromLeader):
+                match message := connection.receive(FromLeader):
                     case Data(packet) if packet:
-                        self._deliver(connection, packet)
+                        self._deliver(number, packet)
                     case Begun(run):
                         self._hello, self._own.run_name = replace(self._hello, run=run), self._name_of(run)
                     case Goodbye():
@@ -183,18 +181,18 @@ class Member:
             self._end_agent()
         return None
 
-    def _deliver(self, connection: int, packet: bytes) -> None:
+    def _deliver(self, number: int, packet: bytes) -> None:
         if server := self._server:
             try:
-                server.channel.write(connection, packet)
+                server.channel.write(number, packet)
             except (AgentLostError, ValueError, IndexError) as error:  # the last two: a packet that makes no sense
                 server.channel.close()
                 raise ConnectionError(error) from None
 
     def _send(self, message: Leaving) -> None:
-        if self._wire:
+        if self._connection:
             with contextlib.suppress(OSError):
-                self._wire.send(message)
+                self._connection.send(message)
 
     def _end_agent(self) -> None:
         server, self._server, self._hello = self._server, None, replace(self._hello, ticket="")

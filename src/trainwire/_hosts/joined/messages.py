@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import secrets
 import time
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -12,6 +13,7 @@ from msgspec import Meta, Struct
 from trainwire._protocol.login import HostFacts
 
 MAX_WORKERS_ON_HOST = 4096
+_PIECE_BYTES = 1 << 18  # so that the other host is heard from all through a long packet
 Count = Annotated[int, Meta(ge=0, le=100_000)]
 
 
@@ -65,13 +67,17 @@ class Data(_Tagged, frozen=True):
 
     packet: bytes
 
+    @classmethod
+    def pieces(cls, data: bytes) -> Iterator[Data]:
+        return (cls(data[start : start + _PIECE_BYTES]) for start in range(0, len(data), _PIECE_BYTES))
+
 
 class Leaving(_Tagged, frozen=True):
     """The member takes no more workers."""
 
 
 class Goodbye(_Tagged, frozen=True):
-    outcome: Literal["finished", "failed", "invalid", "interrupted", "refused", "taken", "separate"]
+    outcome: Literal["finished", "failed", "invalid", "interrupted", "preempted", "refused", "taken", "separate"]
     text: str = ""
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import io
 import os
 import pickle
 import re
@@ -22,6 +23,7 @@ from trainwire._net.report import parse_ip
 from trainwire._storage.checkpoint import ReportedCheckpointStatus
 
 NEEDS_SECRET = "needs TRAINWIRE_SECRET on every host"
+GIVE_SECRET_OR_DISK = "Set TRAINWIRE_SECRET on every host, or give all a storage path on a shared disk"
 Port = Annotated[int, Meta(ge=0, le=0xFFFF)]
 _INTERFACES = re.compile(r"[\w.,:=@+^ -]*")
 
@@ -86,7 +88,7 @@ def digest(place: str | os.PathLike[str]) -> bytes:
 def unpickled(own_pickle: bytes) -> bytes:
     """What a worker of this host broadcasts, as MessagePack. Empty unless it comes back from that as it was."""
     with contextlib.suppress(Exception):
-        value = pickle.loads(own_pickle)
+        value = _BuiltinsUnpickler(io.BytesIO(own_pickle)).load()
         data = msgspec.msgpack.encode(value)
         if repr(msgspec.msgpack.decode(data)) == repr(value):
             return data
@@ -95,6 +97,11 @@ def unpickled(own_pickle: bytes) -> bytes:
 
 def repickled(data: bytes) -> bytes:
     return pickle.dumps(msgspec.msgpack.decode(data) if data else _Unsent())
+
+
+class _BuiltinsUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError("finding a class would import the user's modules into the supervisor")
 
 
 class _Unsent:

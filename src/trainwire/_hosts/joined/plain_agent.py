@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import socket
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from trainwire._agent.resources import visible_gpus
 from trainwire._hosts.joined.agent import JoinedAgent
 from trainwire._hosts.joined.messages import MAX_WORKERS_ON_HOST
 from trainwire._hosts.joined.plain import (
+    GIVE_SECRET_OR_DISK,
     NEEDS_SECRET,
     PlainAnswer,
     PlainHost,
@@ -39,7 +41,7 @@ from trainwire._worker.specs import HostSpec, WorkerSpec
 class PlainAgent(JoinedAgent):
     def __init__(self, *arguments: Any) -> None:
         self._staging: Path | None = None  # None: this host does not see the run directory
-        self._questions: dict[tuple[int | None, int], type] = {}
+        self._questions: dict[tuple[int | None, int], events.Question] = {}
         super().__init__(*arguments)
 
     def handle(self, request: requests.Request) -> object:
@@ -64,7 +66,7 @@ class PlainAgent(JoinedAgent):
         for rank, order in orders:
             if not isinstance(order, events.Answer):
                 checked.append((rank, order))
-            elif question := self._questions.pop((rank, order.number), None):
+            elif (question := self._questions.pop((rank, order.number), None)) is not None:
                 checked.append((rank, events.Answer(order.number, pickle.dumps(self._value(question, order.value)))))
         super().tell(checked)
 
@@ -114,19 +116,22 @@ class PlainAgent(JoinedAgent):
         index = decode_index(store.read(INDEX_FILE) or b"") if self._staging else None
         return {entry.name: store.local_copy(entry) for entry in index.checkpoints} if index else {}
 
-    def _value(self, question: type, data: bytes) -> object:
+    def _value(self, question: events.Question, data: bytes) -> object:
         try:
             answer = decode(data, type=PlainAnswer)
             if answer.error:
-                return (RuntimeError if question is events.Meet else OSError)(printable(answer.error))
-            if question is events.Meet:
+                return (RuntimeError if isinstance(question, events.Meet) else OSError)(printable(answer.error))
+            if isinstance(question, events.Meet):
                 return repickled(answer.data)
-            if question is events.ListCheckpoints:
+            if isinstance(question, events.ListCheckpoints):
+                if question.series and answer.checkpoints and not self._staging:  # or its ranks would start afresh
+                    cause = f"the checkpoint cannot reach {socket.gethostname()}. {GIVE_SECRET_OR_DISK}."
+                    return RuntimeError(f"Cannot resume: {cause}")
                 own = self._checkpoints()
                 return True, [(name, str(own[name]), *rest) for name, *rest in answer.checkpoints if name in own]
         except (msgspec.DecodeError, ValueError, OSError) as error:
             return RuntimeError(f"Host 0's answer cannot be used: {error}")
-        return answer.agreement if question is events.AgreeOnPreemption else None
+        return answer.agreement if isinstance(question, events.AgreeOnPreemption) else None
 
     def _hear(self, heard: events.Heard) -> events.Heard:
         return [(rank, self._without_pickles(rank, event)) for rank, event in super()._hear(heard)]
@@ -138,7 +143,7 @@ class PlainAgent(JoinedAgent):
             case events.Returned():
                 return events.Returned(None)
             case events.Asked(number, question):
-                self._questions[rank, number] = type(question)
+                self._questions[rank, number] = question
                 if isinstance(question, events.Share) and question.folder:
                     return events.Asked(number, replace(question, folder=b"-"))
                 if isinstance(question, events.Meet):

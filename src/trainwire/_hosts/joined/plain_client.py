@@ -13,8 +13,8 @@ import msgspec
 from msgspec.msgpack import encode
 from msgspec.structs import replace
 
-from trainwire._background import Notify
 from trainwire._hosts.joined.plain import (
+    GIVE_SECRET_OR_DISK,
     NEEDS_SECRET,
     Place,
     PlainAnswer,
@@ -27,19 +27,21 @@ from trainwire._hosts.joined.plain import (
 from trainwire._protocol import events, requests
 from trainwire._protocol.channel import Stream
 from trainwire._protocol.client import AgentClient
-from trainwire._storage.files import name_of
+from trainwire._storage.files import Piece, name_of
 from trainwire._worker.specs import HostSpec, WorkerSpec
 
 _AS_THEY_ARE = (requests.Probe, requests.OpenStore, requests.ReservePorts, requests.Examine, requests.EndWorkers)
+_BROADCAST_BYTES = 64 << 20  # the most that broadcast_from_rank_zero takes
+_LIMIT_BYTES = 2 * _BROADCAST_BYTES
+_MAX_UNANSWERED = 10_000
 
 
 class PlainClient(AgentClient):
-    def __init__(self, stream: Stream, wake: Callable[[], None], warn: Notify) -> None:
-        """`warn` takes the end of a sentence that begins with the host's name."""
-        super().__init__(stream, wake)
+    def __init__(self, stream: Stream, wake: Callable[[], None], host_name: str) -> None:
+        super().__init__(stream, wake, _LIMIT_BYTES)
         self.send = self._send
-        self._warn = warn
-        self._has_warned = False
+        self._host_name = host_name
+        self._unanswered = 0
         self._ranks: set[int | None] = {None}
         self._questions: dict[tuple[int, int], type] = {}
 
@@ -49,17 +51,18 @@ class PlainClient(AgentClient):
         if isinstance(request, requests.StartWorkers):
             workers = [_plain_worker(pickle.loads(spec)) for spec in request.specs]
             self._ranks = {None, *(worker.place.rank for worker in workers)}
+            self._unanswered = 0
             return super().call(requests.StartWorkers(b"", list(map(encode, workers))))
         if isinstance(request, _AS_THEY_ARE):
             return super().call(request)
-        refusal: Future[requests.Reply] = Future()
-        refusal.set_result(requests.Reply(0, msgspec.Raw(encode(None)), f"sending files {NEEDS_SECRET}"))
-        return refusal
+        if isinstance(request, requests.ReadPieces):  # only a share without files gets so far
+            return _replied([Piece(b".")])
+        return _replied(None, f"sending files {NEEDS_SECRET}")
 
     def take_events(self) -> events.Heard:
         try:
             return [(rank, self._checked(rank, event)) for rank, event in super().take_events()]
-        except (msgspec.DecodeError, ValueError) as error:
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
             self.loss = self.loss or f"was lost: it has sent what no agent would ({error})."
             self.close()
             return []
@@ -72,23 +75,29 @@ class PlainClient(AgentClient):
                 return replace(event, exception=None)
             case events.Returned():
                 return events.Returned(None)
+            case events.Wrote():
+                raise ValueError("it has none of the run's files")
             case events.Reported() if event.checkpoint_name is not None:
                 return replace(event, checkpoint_name=None)
             case events.Asked(number, question) if rank is not None:
+                self._count_question()
                 self._questions[rank, number] = type(question)
                 return events.Asked(number, self._checked_question(question))
         return event
 
+    def _count_question(self) -> None:
+        """Each takes memory here, and then its answer does, until that is acknowledged."""
+        self._unanswered += 1
+        if self._unanswered > _MAX_UNANSWERED or self._channel.kept_bytes > _BROADCAST_BYTES * len(self._ranks):
+            raise ValueError("it asks and asks, and takes no answer")
+
     def _checked_question(self, question: events.Question) -> events.Question:
         match question:
+            case events.Share() if question.folder and not question.stock[0]:  # a folder without files
+                return events.Share(question.report, None, b"-")
             case events.Share() if question.folder:
-                if not self._has_warned:
-                    self._has_warned = True
-                    self._warn(
-                        "does not see the run directory, so checkpoints that it has a part in are dropped. "
-                        "Set TRAINWIRE_SECRET on every host, or give all a storage path on a shared disk."
-                    )
-                return events.Share(question.report)
+                cause = f"{self._host_name} has files for it, and does not see that folder. {GIVE_SECRET_OR_DISK}"
+                return events.Share(question.report, storage_error=cause)
             case events.Share():
                 paths = [Path(name_of(name)) for name in question.manifest or ()]
                 if question.in_place or any(path.is_absolute() or ".." in path.parts for path in paths):
@@ -109,8 +118,16 @@ class PlainClient(AgentClient):
     def _plain_order(self, rank: int, order: events.Order) -> events.Order:
         if not isinstance(order, events.Answer):
             return order
+        self._unanswered -= 1
         answer = _plain_answer(self._questions.pop((rank, order.number), None), pickle.loads(order.value))
         return events.Answer(order.number, encode(answer))
+
+
+def _replied(value: object, error: str = "") -> Future[requests.Reply]:
+    """Here, with no word to the host."""
+    reply: Future[requests.Reply] = Future()
+    reply.set_result(requests.Reply(0, msgspec.Raw(encode(value)), error))
+    return reply
 
 
 def _plain_host(spec: HostSpec) -> PlainHost:

@@ -30,10 +30,10 @@ from trainwire._protocol.client import AgentClient
 class JoinedProvider(HostProvider):
     """A node's id is its host's rank. A host that is released ends its agent, and joins again."""
 
-    keeps_working_directory = True  # so no file takes the direct route, which is not encrypted
+    keeps_working_directory = True
 
     def __init__(self, leader: Leader, own: OwnSetup) -> None:
-        self.carries_files = bool(leader.group.secret)
+        self.carries_files = bool(leader.group.secret) or leader.group.size == 1
         self.shares_interpreter = True
         self._leader = leader
         self._own = own
@@ -92,8 +92,7 @@ class JoinedProvider(HostProvider):
     def connect(self, node: str, wake: Callable[[], None]) -> AgentClient:
         if node == "0" or self._leader.group.secret:
             return super().connect(node, wake)
-        name = printable(self._held[node].hello.facts.name)
-        return PlainClient(self.start_agent(node), wake, lambda text: self.notify(f"warning: {name} {text}"))
+        return PlainClient(self.start_agent(node), wake, printable(self._held[node].hello.facts.name))
 
     def release(self, node: str) -> None:
         if node == "0":

@@ -3,27 +3,57 @@
 from __future__ import annotations
 
 import contextlib
-import queue
 import secrets
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 
 import msgspec
 
 from trainwire._hosts.joined.messages import Data, FromMember, Hello, Leaving
-from trainwire._hosts.joined.wire import Wire
+from trainwire._link.connection import Connection
 from trainwire._protocol.channel import HEARTBEAT_S, AgentLostError
 
 _REDIAL_S = 5.0  # a member whose connection was closed calls again at once, if it lives
 _FRESH_S = 2.0
+_QUEUED_BYTES = 1 << 20
 
 
-class _Connection:
-    def __init__(self, wire: Wire) -> None:
-        self.wire = wire
-        self.packets: queue.SimpleQueue[bytes] = queue.SimpleQueue()  # an empty one is the last
+class _Inbound:
+    """A member's connection, and what has come over it that the supervisor has yet to read."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
         self.is_open = True
+        self._changed = threading.Condition()
+        self._packets: deque[bytes] = deque()
+        self._bytes = 0
+
+    def put(self, packet: bytes) -> None:
+        """Waits for room, and so holds the member back."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._bytes < _QUEUED_BYTES or not self.is_open)
+            if not self.is_open:
+                raise ConnectionError("the connection has ended")
+            self._packets.append(packet)
+            self._bytes += len(packet)
+            self._changed.notify_all()
+
+    def take(self) -> bytes:
+        with self._changed:
+            self._changed.wait_for(lambda: self._packets or not self.is_open)
+            if not self._packets:
+                raise ConnectionError("the connection has ended")
+            self._bytes -= len(packet := self._packets.popleft())
+            self._changed.notify_all()
+            return packet
+
+    def cut(self) -> None:
+        with self._changed:
+            self.is_open = False
+            self._changed.notify_all()
+        self.connection.cut()
 
 
 class Seat:
@@ -36,8 +66,8 @@ class Seat:
         self.is_in_use = False
         self.is_leaving = False
         self._changed = threading.Condition()
-        self._latest: _Connection | None = None
-        self._numbered: tuple[int, _Connection | None] = (-1, None)
+        self._latest: _Inbound | None = None
+        self._numbered: tuple[int, _Inbound | None] = (-1, None)
         self._heard_at = time.monotonic()
         self._hung_up_at: float | None = None
         self._loss = ""
@@ -58,11 +88,11 @@ class Seat:
     def is_up(self) -> bool:
         if not (self._latest and self.is_connected):
             return False
-        return time.monotonic() - self._heard_at < _FRESH_S or self._latest.wire.is_acknowledged(_FRESH_S)
+        return time.monotonic() - self._heard_at < _FRESH_S or self._latest.connection.is_acknowledged(_FRESH_S)
 
-    def serve(self, wire: Wire, news: Callable[[], Iterable[msgspec.Struct]]) -> None:
+    def serve(self, connection: Connection, news: Callable[[], Iterable[msgspec.Struct]]) -> None:
         """Returns when this connection has ended."""
-        own = _Connection(wire)
+        own = _Inbound(connection)
         with self._changed:
             self._cut()
             self._latest, self._hung_up_at, self._heard_at = own, None, time.monotonic()
@@ -70,27 +100,26 @@ class Seat:
         threading.Thread(target=self._beat, args=(own,), name="trainwire-heartbeat", daemon=True).start()
         try:
             for missed in news():
-                wire.send(missed)
+                connection.send(missed)
             while not self._loss:
-                message = wire.receive(FromMember)
+                message = connection.receive(FromMember)
                 self._heard_at = time.monotonic()
                 if isinstance(message, Leaving):
                     self.is_leaving = True
                 elif self.is_in_use and message.packet:  # an agent that has been asked nothing sends only heartbeats
-                    own.packets.put(message.packet)
+                    own.put(message.packet)
         except OSError as error:
             with self._changed:
                 if own is self._latest and isinstance(error, ConnectionError):
                     self._hung_up_at = time.monotonic()
         finally:
-            own.is_open = False
-            own.packets.put(b"")
+            own.cut()
 
     def tell(self, message: msgspec.Struct) -> None:
         """If the member is connected."""
         if self._latest and self._latest.is_open:
             with contextlib.suppress(OSError):
-                self._latest.wire.send(message)
+                self._latest.connection.send(message)
 
     def end(self, loss: str) -> None:
         with self._changed:
@@ -99,21 +128,18 @@ class Seat:
             self._changed.notify_all()
 
     def read(self, connection: int) -> bytes:
-        used = self._use(connection)
-        if not (packet := used.packets.get()):
-            used.packets.put(b"")
-            raise ConnectionError("the connection has ended")
-        return packet
+        return self._use(connection).take()
 
     def write(self, connection: int, data: bytes) -> None:
-        wire = self._use(connection).wire
+        used = self._use(connection).connection
         try:
-            wire.send(Data(data))
+            for piece in Data.pieces(data):
+                used.send(piece)
         except OSError as error:
-            wire.cut()
+            used.cut()
             raise ConnectionError(error) from None
 
-    def _use(self, number: int) -> _Connection:
+    def _use(self, number: int) -> _Inbound:
         with self._changed:
             while not self.loss:
                 latest, (known, used) = self._latest, self._numbered
@@ -129,11 +155,10 @@ class Seat:
 
     def _cut(self) -> None:
         if self._latest:
-            self._latest.is_open = False
-            self._latest.wire.cut()
+            self._latest.cut()
 
-    def _beat(self, connection: _Connection) -> None:
+    def _beat(self, inbound: _Inbound) -> None:
         with contextlib.suppress(OSError):
-            while connection.is_open:
-                connection.wire.send(Data(b""))
+            while inbound.is_open:
+                inbound.connection.send(Data(b""))
                 time.sleep(HEARTBEAT_S)

@@ -1,0 +1,1 @@
+"""Connections between hosts: framing, the secret, admission and bulk data."""

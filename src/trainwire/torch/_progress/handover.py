@@ -10,7 +10,6 @@ import msgspec
 
 from trainwire._worker.specs import WorkerSpec
 from trainwire._worker.threads import Latch
-from trainwire.torch._progress.packing import pack
 from trainwire.torch._progress.peers import Address, Mirror, Server, fetching
 from trainwire.torch._progress.records import HeldRecords, Label, Records, body_of, file_reader
 from trainwire.torch._progress.team import Team
@@ -80,7 +79,7 @@ class Handover:
         hosts = sorted(self._ranks_on)
         there = self._ranks_on[hosts[(hosts.index(self._host) + 1) % len(hosts)]]
         address = self._members[there[self._ranks_on[self._host].index(self._rank) % len(there)]].address
-        return Mirror(address) if address else None
+        return Mirror(address, self._records.key) if address else None
 
     def close(self) -> None:
         """Once every rank has what it needs."""
@@ -91,14 +90,14 @@ class Handover:
     def _fetch(self, rank: int, label: Label) -> Any:
         address = self._members[rank].address
         assert address
-        with fetching(address, label) as read_into:
+        with fetching(address, label, self._records.key) as read_into:
             return self._records.read(read_into)
 
     def _pass_on(self) -> Iterator[Any]:
         self._has_whole.wait()
         assert self._whole
         label, state = self._whole
-        packed = pack(state)
+        packed = self._records.pack(state)
         yield self._records.front(label, packed)
         yield from body_of(packed)
 

@@ -6,7 +6,7 @@ Large ones are read only when they are saved. Small ones are copied before each 
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer, lr_scheduler
 from torch.utils.data import DataLoader
 
-from trainwire.torch._progress.packing import Meshes, bytes_of, freeze, is_sharded, local_part, pack
+from trainwire.torch._progress.packing import Meshes, bytes_of, is_sharded, local_part, pack
 from trainwire.torch._randomness import is_generator
 
 _SMALL_BYTES = 1 << 18
@@ -85,7 +85,7 @@ class Objects:
             for group, saved in zip(optimizer.param_groups, states[name], strict=True):
                 group.update(saved)
 
-    def frozen_own(self) -> bytes:
+    def frozen_own(self, freeze: Callable[[Any], bytes]) -> bytes:
         return freeze({name: value.state_dict() for name, value in self.own.items()}) if self.own else b""
 
     def load_own(self, states: Mapping[str, Any]) -> None:

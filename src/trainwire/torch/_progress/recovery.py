@@ -18,7 +18,7 @@ from trainwire.torch._progress.buffers import Buffers
 from trainwire.torch._progress.checkpoints import Checkpoints
 from trainwire.torch._progress.handover import Handover
 from trainwire.torch._progress.objects import Objects
-from trainwire.torch._progress.packing import Meshes, freeze
+from trainwire.torch._progress.packing import Meshes
 from trainwire.torch._progress.position import Position
 from trainwire.torch._progress.records import HeldRecords, Label, NoRoomError, Records
 from trainwire.torch._progress.replay import Replay
@@ -86,6 +86,10 @@ class Recovery:
         if found and found.state.world_size != team.size:
             position = found.state.mark.position
             self.mark = found.state.mark._replace(position=position._replace(is_resized=position.item > 0))
+        if self.mark:  # or a peer's bytes could reach a checkpoint unread, where they are trusted
+            is_own = self._source == "checkpoint"
+            own, data = (self._records.refreeze(part, is_own) for part in (self.mark.own, self.mark.data))
+            self.mark = self.mark._replace(own=own, data=data)
         self._first_step = self.mark.position.step if self.mark else 0
 
     @property
@@ -154,7 +158,7 @@ class Recovery:
 
     def note_data(self, state: object, is_forward_over: bool = False) -> None:
         """What this rank needs, beside the position, to go on after the step that is under way."""
-        self._data = freeze(state)
+        self._data = self._records.freeze(state)
         if self._survivor:
             self._survivor.note_data(self._data, is_forward_over)
 
@@ -285,7 +289,7 @@ class Recovery:
         self._checkpoints.save(self._state_at(self._mark_at(position)), self._is_sharded, self._is_replicated)
 
     def _mark_at(self, position: Position) -> Mark:
-        settings, own = self._objects.settings(), self._objects.frozen_own()
+        settings, own = self._objects.settings(), self._objects.frozen_own(self._records.freeze)
         return Mark(position, time.time(), self._updates.count, settings, own, self._buffers.read(), self._data)
 
     def _state_at(self, mark: Mark) -> State:

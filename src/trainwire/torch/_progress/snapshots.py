@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from trainwire._background import Notify
 from trainwire._worker.threads import Latch, start_thread
-from trainwire.torch._progress.packing import Packed, pack
+from trainwire.torch._progress.packing import Packed
 from trainwire.torch._progress.peers import Mirror
 from trainwire.torch._progress.records import HeldRecords, Label, NoRoomError, Records, body_of
 from trainwire.torch._progress.state import State
@@ -61,7 +61,7 @@ class Snapshots:
             self._held.drop_inherited()
         self._due, self._taken, self._copied = step + self._every, self._taken + 1, Latch()
         label = replace(self._label, kind="snapshot", step=step, slot=self._taken % 2)
-        start_thread(functools.partial(self._write, label, pack(state()), GpuWork(), self._copied))
+        start_thread(functools.partial(self._write, label, self._records.pack(state()), GpuWork(), self._copied))
 
     def await_copy(self) -> None:
         """If a copy outlasts the passes, snapshots become rare enough to cost little."""

@@ -10,7 +10,6 @@ What differs by rank is recorded as training goes, here and on another host:
 
 from __future__ import annotations
 
-import pickle
 import threading
 import time
 import weakref
@@ -23,7 +22,6 @@ from msgspec.structs import replace
 
 from trainwire.torch._progress.buffers import Buffers
 from trainwire.torch._progress.objects import Objects, are_same, sample
-from trainwire.torch._progress.packing import Packed, pack
 from trainwire.torch._progress.peers import Mirror
 from trainwire.torch._progress.position import Position
 from trainwire.torch._progress.records import HeldRecords, Kind, Label, Records, body_of
@@ -157,7 +155,7 @@ class Survivor:
         label = replace(self._label, step=mark.position.step, updates=state.updated.updates, earlier_step=earlier)
         with self._held.unless_host_has(label) as is_needed:
             if is_needed:
-                packed = pack(state)
+                packed = self._records.pack(state)
                 self._held.write(label, self._records.front(label, packed), body_of(packed))
 
     def _record_forward(self, step: int, buffers: bytes, data: bytes, slot: int) -> None:
@@ -167,7 +165,7 @@ class Survivor:
 
     def _record(self, kind: Kind, step: int, content: object, slot: int, checksum: int = 0) -> None:
         label = replace(self._label, kind=kind, step=step, slot=slot % _SLOTS, checksum=checksum)
-        front = self._records.front(label, Packed(pickle.dumps(content), []))
+        front = self._records.front(label, self._records.pack(content))
         self._held.write(label, front)
         if self._mirror:
             self._mirror.send(front)

@@ -2,8 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import pickle
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+
+
+class WorkerFailures(Mapping[int, BaseException]):
+    """What each rank raised. Loading an exception imports the user's modules, so that waits until it is asked for."""
+
+    def __init__(self, failures: Mapping[int, tuple[bytes | None, str]]) -> None:
+        """By rank: the pickled exception, and the words that stand in for one that does not load."""
+        self._failures = failures
+        self._loaded: dict[int, BaseException] = {}
+
+    def __getitem__(self, rank: int) -> BaseException:
+        if rank not in self._loaded:
+            pickled, words = self._failures[rank]
+            self._loaded[rank] = RuntimeError(words)
+            # Its __init__ may take other arguments, and its module may parse ours as it is imported.
+            with contextlib.suppress(Exception, SystemExit):
+                if pickled:
+                    self._loaded[rank] = pickle.loads(pickled)
+        return self._loaded[rank]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._failures)
+
+    def __len__(self) -> int:
+        return len(self._failures)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return WorkerFailures, (self._failures,)
 
 
 class TrainingFailedError(RuntimeError):
@@ -13,7 +46,7 @@ class TrainingFailedError(RuntimeError):
 
     def __init__(self, message: str, worker_failures: Mapping[int, BaseException] | None = None) -> None:
         super().__init__(message)
-        self.worker_failures = dict(worker_failures or {})
+        self.worker_failures = worker_failures or {}
 
 
 class NetworkError(TrainingFailedError):

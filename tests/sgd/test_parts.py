@@ -71,8 +71,7 @@ def test_broken_connections_alone_count_as_a_lost_worker_and_an_error_in_the_ope
         return Raised(repr(error), "", pickle.dumps(error), is_echo)
 
     def is_lost(*events):
-        errors = [pickle.loads(event.exception) if isinstance(event, Raised) else None for event in events]
-        return lost_a_worker(to_fault([Failure(rank, "a", one, (), errors[rank]) for rank, one in enumerate(events)]))
+        return lost_a_worker(to_fault([Failure(rank, "a", one) for rank, one in enumerate(events)]))
 
     echo = raised(RuntimeError("Connection closed by peer [10.77.0.2]:41233"), True)
     assert is_lost(echo, echo)

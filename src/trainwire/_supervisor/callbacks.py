@@ -41,7 +41,7 @@ class UserCallback:
     ) -> None:
         """Once all ranks have made a report, and its checkpoint is stored. `metrics` is in the order of ranks."""
 
-    def after_exception(self, run_context: TrainRunContext, worker_exceptions: dict[int, Exception]) -> None:
+    def after_exception(self, run_context: TrainRunContext, worker_exceptions: Mapping[int, Exception]) -> None:
         """When workers have failed, before any restart."""
 
     def after_run(self, run_context: TrainRunContext, error: BaseException | None) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import pickle
 import time
 from collections.abc import Callable, Iterator
 
@@ -82,12 +80,8 @@ class Workers:
                 yield m.Reached("stepped")
 
     def failure(self, rank: int | None, host: str, event: events.Raised | events.Exited) -> Failure:
-        exception = None
-        # Many exceptions pickle but do not load, such as those whose __init__ takes other arguments.
-        with contextlib.suppress(Exception):
-            exception = pickle.loads(event.exception) if isinstance(event, events.Raised) and event.exception else None
         lines = self._recorder.last_lines(rank, host)
-        return Failure(rank, host, event, lines, exception, known_error(event, lines))
+        return Failure(rank, host, event, lines, known_error(event, lines))
 
     def _hear(self, rank: int | None, host: str, event: events.Event) -> Iterator[object]:
         if self._is_script and event == CLEAN_EXIT and rank in self.saver.aligner.made:

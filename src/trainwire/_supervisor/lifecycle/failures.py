@@ -9,7 +9,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from trainwire._errors import WorkerGroupError
+from trainwire._errors import WorkerFailures, WorkerGroupError
 from trainwire._net.explain.gpu_errors import KnownError, recognise
 from trainwire._net.explain.words import ranks
 from trainwire._protocol.events import Exited, Raised
@@ -42,7 +42,6 @@ class Failure(Struct, frozen=True):
     host: str
     event: Raised | Exited
     last_lines: tuple[str, ...] = ()
-    exception: BaseException | None = None
     known: KnownError | None = None  # see `known_error`
 
     @property
@@ -86,12 +85,16 @@ def to_fault(failures: Sequence[Failure]) -> Fault:
             what = _echo_words(failure) if failure.is_echo else _what_happened(failure)
             others.setdefault(what, []).append(failure.rank)
     blocks += [f"Afterwards, {ranks(numbers)} {what}" for what, numbers in list(others.items())[:3]]
-    causes = {one.rank: one.exception or RuntimeError(_headline(one)) for one in ordered if one.rank is not None}
-    error = WorkerGroupError("\n\n".join(blocks), causes)
+    causes = {one.rank: (_pickled(one), _headline(one)) for one in ordered if one.rank is not None}
+    error = WorkerGroupError("\n\n".join(blocks), WorkerFailures(causes))
     is_widespread = _doubt(root) > 1 or any(one.host != root.host and _doubt(one) == _doubt(root) for one in failures)
     is_hardware = root.known is not None and root.known.origin == "host"
     kind: Kind = "raised" if isinstance(root.event, Raised) else "killed"
     return Fault(kind, error, root.rank, root.host, is_widespread, is_hardware)
+
+
+def _pickled(failure: Failure) -> bytes | None:
+    return failure.event.exception if isinstance(failure.event, Raised) else None
 
 
 def _echo_words(failure: Failure) -> str:

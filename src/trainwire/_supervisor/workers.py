@@ -109,6 +109,8 @@ class Workers:
                 self.requests.ask(rank, number, question)
             case events.Terminated():
                 yield m.Terminated(rank, time.time())
+            case events.TookNotice():
+                yield m.Reached("handling" if event.by_handler else "warned", rank)
             case events.Wrote():
                 self._written_by_job.add(event.path)
             case events.Loaded():

@@ -184,7 +184,7 @@ class Connection:
         """All that has arrived. Returns the part of `view` that is still to be filled."""
         with self._using_tls, contextlib.suppress(ssl.SSLWantReadError):
             while view:
-                count: int = session.read(min(len(view), _CHUNK_BYTES), view)  # type: ignore[assignment,arg-type]
+                count: int = session.read(min(len(view), _CHUNK_BYTES), view)  # type: ignore[assignment]
                 if not count:
                     raise ConnectionResetError("the connection was closed")
                 view = view[count:]

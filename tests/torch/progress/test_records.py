@@ -1,25 +1,37 @@
+import collections
 import io
 import pickle
+import random
+import types
 from fractions import Fraction
 
+import msgspec
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
+from torch.distributed.tensor.placement_types import Replicate, Shard, _StridedShard
 
+from tests.link.relay import Relay
+from trainwire._net.pin import Pin
 from trainwire._worker.held_memory import HeldMemory, MemoryHolder
-from trainwire.torch._progress import plan
+from trainwire.torch._progress import description, plan
 from trainwire.torch._progress.packing import Packed, pack
+from trainwire.torch._progress.peers import Mirror, Server, fetching
+from trainwire.torch._progress.position import Position
 from trainwire.torch._progress.records import HeldRecords, Label, NoRoomError, Records, body_of, file_reader
 
+WEIGHTS = b"weights" * 400_000
 WHOLE = Label("whole", 0, 0, 2, 0, 7, updates=7, earlier_step=6)
 
 
 def sent(state, key):
-    packed = pack(state)
+    packed = Records(key, {}).pack(state)
     return io.BytesIO(Records(key, {}).front(WHOLE, packed) + b"".join(body_of(packed))).readinto
 
 
-def test_state_arrives_as_it_was_and_tied_weights_travel_once():
+@pytest.mark.parametrize("key", [b"key", b""])
+def test_state_arrives_as_it_was_and_tied_weights_travel_once(key):
     tied = torch.randn(3, 4, dtype=torch.bfloat16)
     state = {
         "a": tied,
@@ -29,18 +41,112 @@ def test_state_arrives_as_it_was_and_tied_weights_travel_once():
         "rate": np.float64(0.1),
         "n": np.ones(2),
     }
-    back = Records(b"", {}).read(sent(state, b""))
+    back = Records(key, {}).read(sent(state, key))
     assert back["a"] is back["b"]
     assert torch.equal(back["t"], tied.t()) and back["t"].stride() == (1, 4)
     assert (back["none"].shape, back["rate"], back["n"].tolist()) == ((0,), 0.1, [1, 1])
 
 
-def test_other_classes_are_unpickled_only_under_the_runs_own_key():
-    assert Records(b"key", {}).read(sent(Fraction(1, 3), b"key")) == Fraction(1, 3)
-    with pytest.raises(ValueError, match="not signed by this run"):
-        Records(b"key", {}).read(sent(Fraction(1, 3), b"another"))
-    with pytest.raises(pickle.UnpicklingError, match=r"fractions\.Fraction.*needs TRAINWIRE_SECRET"):
-        Records(b"", {}).read(sent(Fraction(1, 3), b""))
+def test_without_a_key_containers_and_numbers_keep_their_types():
+    model = torch.nn.BatchNorm1d(2).state_dict()
+    state = [
+        (None, True, -(1 << 63), 1 << 64, float("inf"), 2j, "ü\udc80", b"\xff", bytearray(b"a"), range(3), slice(1, 2)),
+        {(1, "a"): {2}, 3: frozenset()},
+        collections.Counter("aab"),
+        collections.defaultdict(list, a=[1]),
+        collections.deque([1], maxlen=3),
+        (torch.Size([2]), torch.bfloat16, torch.device("cpu"), Position(step=4)),
+        (np.float32(1), np.str_("a"), np.array(1), np.eye(2)[:, ::-1], np.empty((0, 2)), np.datetime64("2020-01")),
+        (random.getstate(), np.random.get_state(), np.random.default_rng(0).bit_generator.state),
+        model,
+    ]
+    records = Records(b"", {})
+    for back in (records.read(sent(state, b"")), records.thaw(records.freeze(state), is_own=False)):
+        assert (repr(back), back[-1]._metadata) == (repr(state), model._metadata)
+
+
+def test_without_a_key_a_sharded_tensor_keeps_its_placements():
+    placements = (Replicate(), Shard(1), _StridedShard(0, split_factor=2))
+    fields = description.TensorFields(0, b"", (4, 4), torch.float32, "cpu", True, (("a", "b", "c"), placements))
+    described = description.describe(object(), lambda _: fields, bytes)
+    assert description.build(described, description.TensorFields, None) == fields
+
+
+@pytest.mark.parametrize(
+    ("value", "name"), [(Fraction(1, 3), "a fractions.Fraction"), (np.array([None]), "a NumPy array of object")]
+)
+def test_other_classes_need_the_runs_key_or_the_users_own_storage(value, name):
+    keyless = Records(b"", {})
+    assert Records(b"key", {}).read(sent(value, b"key")) == value
+    assert keyless.thaw(keyless.freeze(value), is_own=True) == value
+    for read in (lambda: keyless.read(sent(value, b"")), lambda: keyless.thaw(keyless.freeze(value), is_own=False)):
+        with pytest.raises(TypeError, match=f"holds {name}.*needs TRAINWIRE_SECRET"):
+            read()
+
+
+def test_without_a_key_no_pickle_is_loaded_or_passed_on():
+    keyless, objects = Records(b"", {}), np.array([None])
+    with pytest.raises(TypeError, match="holds a pickle"):
+        keyless.read(sent(objects, b"key"))
+    with pytest.raises(TypeError, match="holds a pickle"):
+        keyless.refreeze(pickle.dumps(objects), is_own=False)
+    assert keyless.thaw(keyless.refreeze(pickle.dumps([1]), is_own=True), is_own=False) == [1]
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        ["_Array", "|O8", [1], bytes(8), False],
+        ["_Array", "<f8", [2], bytes(8), False],
+        ["_Object", "eval", ["1"]],
+        ["_Object", "bytearray", [1 << 40]],
+        ["_Tensor", None, b"", [1], "torch.qint8", "cpu"],
+    ],
+)
+def test_a_description_of_anything_else_is_refused(node):
+    with pytest.raises(ValueError, match=r"malformed|reshape"):
+        Records(b"", {}).thaw(description.FORMAT + msgspec.msgpack.encode(node), is_own=False)
+
+
+@pytest.fixture
+def holding():
+    """A worker that has inherited the state, under the key b"key"."""
+    holder, records, state = (
+        MemoryHolder(),
+        Records(b"key", {}),
+        torch.frombuffer(bytearray(WEIGHTS), dtype=torch.uint8),
+    )
+    packed = pack(state)
+    HeldRecords(HeldMemory(holder.fds), records, 0, 0, print).write(
+        WHOLE, records.front(WHOLE, packed), body_of(packed)
+    )
+    holder.collect()
+    spec = types.SimpleNamespace(pin=Pin(("127.0.0.1",), {}))
+    server = Server(spec, HeldRecords(HeldMemory(holder.fds), records, 0, 1, print), records)
+    yield server.address
+    server.stop_listening()
+
+
+def test_state_is_encrypted_between_hosts(holding):
+    with Relay(holding.port) as relay, fetching(replace(holding, port=relay.port), WHOLE, b"key") as read_into:
+        assert Records(b"key", {}).read(read_into).numpy().tobytes() == WEIGHTS
+    assert len(relay.seen) > len(WEIGHTS) and b"weights" not in relay.seen and holding.token not in relay.seen
+
+
+def test_a_tensor_that_was_changed_on_its_way_is_not_taken(holding):
+    with (
+        Relay(holding.port, flips_at=len(WEIGHTS) // 2) as relay,
+        pytest.raises(RuntimeError, match="cannot fetch its state"),
+        fetching(replace(holding, port=relay.port), WHOLE, b"key") as read_into,
+    ):
+        Records(b"key", {}).read(read_into)
+
+
+def test_the_token_in_the_store_is_not_enough_to_get_state_or_give_it(holding):
+    with pytest.raises(RuntimeError, match="cannot fetch its state"), fetching(holding, WHOLE, b""):
+        pass
+    with pytest.raises(ConnectionError):
+        Mirror(holding, b"")
 
 
 def test_a_record_that_was_cut_short_is_not_inherited_and_dropping_frees_all():

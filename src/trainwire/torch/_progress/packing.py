@@ -11,22 +11,10 @@ from typing import Any, NamedTuple
 import cloudpickle
 import torch
 
-Meshes = Mapping[Any, Any]  # the DeviceMeshes of this process, by the names of their dimensions
+from trainwire.torch._progress import description
+from trainwire.torch._progress.description import NeedsSecretError, TensorFields
 
-# All that a pickle may name if it comes from hosts that share no secret.
-_HARMLESS = {
-    "builtins": {"set", "frozenset", "complex", "range", "slice", "bytearray", "int", "float", "list", "dict"},
-    "collections": {"OrderedDict", "defaultdict", "Counter", "deque"},
-    "numpy": {"dtype", "ndarray"},
-    "numpy.core.multiarray": {"scalar", "_reconstruct"},
-    "numpy._core.multiarray": {"scalar", "_reconstruct"},
-    "numpy.core.numeric": {"_frombuffer"},
-    "numpy._core.numeric": {"_frombuffer"},
-    "torch": {"Size", "device", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
-    "torch.distributed.tensor.placement_types": {"Shard", "Replicate", "_StridedShard"},
-    "trainwire.torch._progress.position": {"Position"},
-    "trainwire.torch._progress.state": {"State", "Mark", "Updated"},
-}
+Meshes = Mapping[Any, Any]  # the DeviceMeshes of this process, by the names of their dimensions
 
 
 class Packed(NamedTuple):
@@ -57,7 +45,7 @@ def fill(tensor: torch.Tensor, read_into: Callable[[memoryview], object]) -> Non
         tensor.copy_(target)
 
 
-def pack(state: Any) -> Packed:
+def pack(state: Any, may_pickle: bool = True) -> Packed:
     tensors: list[torch.Tensor] = []
     numbers: dict[object, int] = {}
 
@@ -69,7 +57,9 @@ def pack(state: Any) -> Packed:
             tensors.append(local)
         return numbers[memory]
 
-    return Packed(freeze(state, number_of), tensors)
+    if may_pickle:
+        return Packed(freeze(state, number_of), tensors)
+    return Packed(description.describe(state, functools.partial(_fields_of, number_of), bytes), tensors)
 
 
 def freeze(state: Any, name_of: Callable[[torch.Tensor], object] = lambda tensor: None) -> bytes:
@@ -79,15 +69,29 @@ def freeze(state: Any, name_of: Callable[[torch.Tensor], object] = lambda tensor
     return file.getvalue()
 
 
+def describe(state: Any) -> bytes:
+    """Like `freeze`, for a reader that may take no pickle."""
+    return description.describe(state, functools.partial(_fields_of, lambda tensor: None), lambda: freeze(state))
+
+
 def unpack(
     skeleton: bytes, is_trusted: bool, meshes: Meshes, load: Callable[[Any, torch.Tensor], object] | None = None
 ) -> Any:
     """`load` is given each named tensor once, empty, with its name."""
-    return _Unpickler(skeleton, is_trusted, meshes, load).load()
+    rebuild = functools.partial(_rebuild, {}, meshes, load)
+
+    def unpickle(data: bytes) -> Any:
+        return _Unpickler(data, rebuild).load()
+
+    if skeleton.startswith(description.FORMAT):
+        return description.build(skeleton, rebuild, unpickle if is_trusted else None)
+    if not is_trusted:
+        raise NeedsSecretError("a pickle")
+    return unpickle(skeleton)
 
 
 def _tensor(*description: Any) -> torch.Tensor:
-    """Only its name is used: `_Unpickler` puts a method in its place."""
+    """Only its name is used: `_Unpickler` puts `_rebuild` in its place."""
     raise pickle.UnpicklingError("Only trainwire.torch.Progress can read this.")
 
 
@@ -101,35 +105,34 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         if not isinstance(value, torch.Tensor):
             return super().reducer_override(value)
-        is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
-        if not is_sharded(value) and not (is_plain and value.layout is torch.strided and not value.is_quantized):
-            return NotImplemented
-        layout: Any = None
-        if is_sharded(value):
-            layout = (value.device_mesh.mesh_dim_names, tuple(value.placements))  # type: ignore[attr-defined]
-        elif not value.is_contiguous():
-            layout = torch.empty_like(value, device="meta").stride()
-        name = self._name_of(value)
-        values = bytes(bytes_of(local_part(value))) if name is None else b""
-        return _tensor, (name, values, tuple(value.shape), value.dtype, value.device.type, is_sharded(value), layout)
+        fields = _fields_of(self._name_of, value)
+        return (_tensor, tuple(fields)) if fields else NotImplemented
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, is_trusted: bool, meshes: Meshes, load: Callable[..., object] | None) -> None:
+    def __init__(self, data: bytes, rebuild: Callable[..., torch.Tensor]) -> None:
         super().__init__(io.BytesIO(data))
-        self._is_trusted = is_trusted
-        # Not a bound method: the unpickler would then be in a cycle, and keep the tensors until a collection.
-        self._rebuild = functools.partial(_rebuild, {}, meshes, load)
+        self._rebuild = rebuild
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == (__name__, _tensor.__name__):
-            return self._rebuild
-        if not self._is_trusted and name not in _HARMLESS.get(module, ()):
-            raise pickle.UnpicklingError(
-                f"Progress: the state holds a {module}.{name}. Anything but tensors, arrays, containers, text and "
-                "numbers needs TRAINWIRE_SECRET on every host."
-            )
-        return super().find_class(module, name)
+        return self._rebuild if (module, name) == (__name__, _tensor.__name__) else super().find_class(module, name)
+
+
+def _fields_of(name_of: Callable[[torch.Tensor], object], value: Any) -> TensorFields | None:
+    """None unless it is a dense or a sharded tensor."""
+    if not isinstance(value, torch.Tensor):
+        return None
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    if not is_sharded(value) and not (is_plain and value.layout is torch.strided and not value.is_quantized):
+        return None
+    layout: Any = None
+    if is_sharded(value):
+        layout = (value.device_mesh.mesh_dim_names, tuple(value.placements))  # type: ignore[attr-defined]
+    elif not value.is_contiguous():
+        layout = torch.empty_like(value, device="meta").stride()
+    name = name_of(value)
+    values = bytes(bytes_of(local_part(value))) if name is None else b""
+    return TensorFields(name, values, tuple(value.shape), value.dtype, value.device.type, is_sharded(value), layout)
 
 
 def _rebuild(

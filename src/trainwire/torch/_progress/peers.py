@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import hmac
 import os
 import secrets
-import socket
-import struct
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
 
+from trainwire._link.connection import Connection
+from trainwire._link.listener import Listener
 from trainwire._net.probe import sockets
 from trainwire._worker.specs import WorkerSpec
 from trainwire._worker.threads import start_thread
-from trainwire.torch._progress.records import HeldRecords, Label, ReadInto, Records, read_bytes, read_pieces
+from trainwire.torch._progress.records import HeldRecords, Label, ReadInto, Records, file_reader, read_pieces
 
-_CALL = struct.Struct("!16sH")  # the listener's token, and the size of the label that is wanted
 _CONNECT_S = 20.0
 _SILENCE_S = 600.0
 _DONE = b"."
@@ -28,7 +25,7 @@ _DONE = b"."
 class Address(msgspec.Struct, frozen=True, array_like=True):
     ip: str
     port: int
-    token: bytes
+    token: bytes  # anyone who reaches the process group's store can read it, so the run's key counts too
 
 
 class Server:
@@ -38,106 +35,79 @@ class Server:
         self.pass_on: Callable[[], Iterable[Any]] = tuple  # the pieces of a record that this rank is itself fetching
         self._held = held
         self._records = records
-        self._listener = sockets.listen_within(spec.pin.ips[0], spec.pin.ports)
-        self._listener.setblocking(True)
-        self.address = Address(spec.pin.ips[0], self._listener.getsockname()[1], secrets.token_bytes(16))
-        start_thread(self._accept)
+        ip, token = spec.pin.ips[0], secrets.token_bytes(16)
+        self._listener = Listener(
+            sockets.listen_within(ip, spec.pin.ports),
+            records.key + token,
+            self._serve,
+            start_thread=start_thread,
+            admission_s=_CONNECT_S,
+        )
+        self.address = Address(ip, self._listener.port, token)
 
     def stop_listening(self) -> None:
-        with self._listener, contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
 
-    def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
-                start_thread(functools.partial(self._serve, self._listener.accept()[0]))
-
-    def _serve(self, connection: socket.socket) -> None:
-        with connection, contextlib.suppress(OSError, EOFError, ValueError):  # the caller has the error to report
-            connection.settimeout(_CONNECT_S)
-            read_into = _reader(connection)
-            token, size = _CALL.unpack(read_bytes(read_into, _CALL.size))
-            if not hmac.compare_digest(token, self.address.token):
-                return
-            wanted = msgspec.msgpack.decode(read_bytes(read_into, size), type=Label) if size else None
-            connection.settimeout(None)
+    def _serve(self, connection: Connection) -> None:
+        wanted = connection.receive(Label | None)
+        connection.admit()
+        with contextlib.suppress(EOFError, ValueError):  # the caller has the error to report
             if wanted is None:
-                connection.sendall(_DONE)
+                connection.write(_DONE)
                 self._keep_copies(connection)
             elif wanted in self._held.inherited:
                 _send_file(connection, self._held.inherited[wanted])
             else:
                 for piece in self.pass_on():
-                    connection.sendall(piece)
+                    connection.write(piece)
 
-    def _keep_copies(self, connection: socket.socket) -> None:
-        with connection.makefile("rb") as stream:  # buffered, so that a small record costs one call
-
-            def read_into(view: memoryview) -> None:
-                if stream.readinto(view) < len(view):
-                    raise EOFError
-
-            while True:
-                front = self._records.read_front(read_into)
-                body = read_pieces(read_into, front.tensor_bytes) if front.tensor_bytes else ()
-                self._held.write(front.label, front.raw, body)
-                if front.label.kind == "snapshot":
-                    connection.sendall(_DONE)
+    def _keep_copies(self, connection: Connection) -> None:
+        while True:
+            front = self._records.read_front(connection.read_into)
+            body = read_pieces(connection.read_into, front.tensor_bytes) if front.tensor_bytes else ()
+            self._held.write(front.label, front.raw, body)
+            if front.label.kind == "snapshot":
+                connection.write(_DONE)
 
 
 class Mirror:
     """Sends copies of this rank's records to a rank on another host."""
 
-    def __init__(self, address: Address, key: bytes = b"") -> None:
-        self._connection = _call(address, None)
-        self._connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        read_bytes(_reader(self._connection), len(_DONE))
-        self._connection.settimeout(None)  # a host that stays silent ends the attempt
+    def __init__(self, address: Address, key: bytes) -> None:
+        self._connection = _call(address, key, None)
+        self._connection.read(len(_DONE))
+        self._connection.admit()  # a host that stays silent ends the attempt
 
     def send(self, front: bytes) -> None:
         with contextlib.suppress(OSError):  # that rank has died, which the script is about to learn
-            self._connection.sendall(front)
+            self._connection.write(front)
 
     def send_snapshot(self, fd: int, size: int) -> None:
         """Returns once the other host has it all."""
         _send_file(self._connection, fd, size)
-        read_bytes(_reader(self._connection), len(_DONE))
+        self._connection.read(len(_DONE))
 
     def close(self) -> None:
         self._connection.close()
 
 
 @contextlib.contextmanager
-def fetching(address: Address, label: Label, key: bytes = b"") -> Iterator[ReadInto]:
+def fetching(address: Address, label: Label, key: bytes) -> Iterator[ReadInto]:
     try:
-        with _call(address, label) as connection:
-            connection.settimeout(_SILENCE_S)
-            yield _reader(connection)
+        with contextlib.closing(_call(address, key, label)) as connection:
+            connection.admit(_SILENCE_S)
+            yield connection.read_into
     except (OSError, EOFError) as error:
         # In Gloo's words, by which the run knows that a peer's death would explain it.
         raise RuntimeError(f"Read error: Progress cannot fetch its state from {address.ip}: {error}") from error
 
 
-def _call(address: Address, wanted: Label | None) -> socket.socket:
-    connection = socket.create_connection((address.ip, address.port), _CONNECT_S)
-    label = msgspec.msgpack.encode(wanted) if wanted else b""
-    connection.sendall(_CALL.pack(address.token, len(label)) + label)
+def _call(address: Address, key: bytes, wanted: Label | None) -> Connection:
+    connection = Connection.dial(address.ip, address.port, key + address.token, _CONNECT_S, _CONNECT_S)
+    connection.send(wanted)
     return connection
 
 
-def _reader(connection: socket.socket) -> ReadInto:
-    def read_into(view: memoryview) -> None:
-        while view:
-            if not (count := connection.recv_into(view)):
-                raise EOFError("the connection was closed")
-            view = view[count:]
-
-    return read_into
-
-
-def _send_file(connection: socket.socket, fd: int, size: int = 0) -> None:
-    size, offset = size or os.fstat(fd).st_size, 0
-    while offset < size:
-        if not (count := os.sendfile(connection.fileno(), fd, offset, size - offset)):
-            raise EOFError("the held state ends early")
-        offset += count
+def _send_file(connection: Connection, fd: int, size: int = 0) -> None:
+    for piece in read_pieces(file_reader(fd), size or os.fstat(fd).st_size):
+        connection.write(piece)

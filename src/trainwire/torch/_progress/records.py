@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import hashlib
-import hmac
 import mmap
 import os
 import socket
 import struct
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -18,13 +17,13 @@ import msgspec
 from trainwire._agent.memory import memory_in_use
 from trainwire._background import Notify
 from trainwire._worker.held_memory import HeldMemory
-from trainwire.torch._progress.packing import Meshes, Packed, bytes_of, fill, freeze, local_part, pack, unpack
+from trainwire.torch._progress.packing import Meshes, Packed, bytes_of, describe, fill, freeze, local_part, pack, unpack
 
 ReadInto = Callable[[memoryview], object]  # fills all of it, or raises
 # whole: all that a DDP job has. snapshot: all that one rank has. own, forward: see `Survivor`.
 Kind = Literal["whole", "snapshot", "own", "forward"]
 
-_PREFIX = struct.Struct("!32sIQQ")  # a signature, then the sizes of the label, the skeleton and the tensors
+_PREFIX = struct.Struct("!QQQQ")  # a checksum of the front, then the sizes of the label, the skeleton and the tensors
 _REACHED = struct.Struct("!qqq")  # which Progress, the attempt, the step. No record is as short.
 _NOTE = struct.Struct("!qqqq")
 _PIECE_BYTES = 1 << 20
@@ -58,50 +57,46 @@ class Front(NamedTuple):
 
 
 class Records:
-    """Only holders of the run's key can sign a record, and nothing else is unpickled freely."""
+    """With the run's key, only its holders can send a record. Without it, records hold no pickle that anyone loads."""
 
     def __init__(self, key: bytes, meshes: Meshes) -> None:
         self.key = key
-        self._signer = hashlib.blake2b(key=key, digest_size=32)
         self._meshes = meshes
 
     def pack(self, state: Any) -> Packed:
-        return pack(state)
-
-    def freeze(self, part: Any) -> bytes:
-        return freeze(part)
-
-    def refreeze(self, frozen: bytes, is_own: bool) -> bytes:
-        return frozen
+        return pack(state, may_pickle=bool(self.key))
 
     def front(self, label: Label, packed: Packed) -> bytes:
         name = msgspec.msgpack.encode(label)
-        signed = name + packed.skeleton
+        content = name + packed.skeleton
         size = sum(tensor.nbytes for tensor in packed.tensors)
-        return _PREFIX.pack(self._signature(signed), len(name), len(packed.skeleton), size) + signed
+        return _PREFIX.pack(zlib.crc32(content), len(name), len(packed.skeleton), size) + content
 
     def read_front(self, read_into: ReadInto) -> Front:
-        """Raises ValueError for one that is half written, or not this run's."""
+        """Raises ValueError for one that is half written."""
         prefix = read_bytes(read_into, _PREFIX.size)
-        signature, label_bytes, skeleton_bytes, tensor_bytes = _PREFIX.unpack(prefix)
-        signed = read_bytes(read_into, label_bytes + skeleton_bytes)
-        if not hmac.compare_digest(signature, self._signature(signed)):
-            raise ValueError("the state is not signed by this run")
-        label = msgspec.msgpack.decode(signed[:label_bytes], type=Label)
-        return Front(label, signed[label_bytes:], tensor_bytes, prefix + signed)
+        checksum, label_bytes, skeleton_bytes, tensor_bytes = _PREFIX.unpack(prefix)
+        content = read_bytes(read_into, label_bytes + skeleton_bytes)
+        if not label_bytes or checksum != zlib.crc32(content):
+            raise ValueError("the state is only half written")
+        label = msgspec.msgpack.decode(content[:label_bytes], type=Label)
+        return Front(label, content[label_bytes:], tensor_bytes, prefix + content)
 
     def read(self, read_into: ReadInto) -> Any:
         skeleton = self.read_front(read_into).skeleton
         return unpack(skeleton, bool(self.key), self._meshes, lambda _, tensor: fill(local_part(tensor), read_into))
 
+    def freeze(self, part: Any) -> bytes:
+        """For the small parts of a record, which are copied at once."""
+        return freeze(part) if self.key else describe(part)
+
     def thaw(self, frozen: bytes, is_own: bool) -> Any:
-        """For the frozen parts of a record. `is_own`: it comes from the user's storage, not from another host."""
+        """`is_own`: it comes from the user's storage, not from another host."""
         return unpack(frozen, is_own or bool(self.key), self._meshes)
 
-    def _signature(self, data: bytes) -> bytes:
-        signer = self._signer.copy()
-        signer.update(data)
-        return signer.digest()
+    def refreeze(self, frozen: bytes, is_own: bool) -> bytes:
+        """Before it is passed on. Or a peer's bytes could get into a checkpoint unread, where they would be trusted."""
+        return self.freeze(self.thaw(frozen, is_own)) if frozen and not self.key else frozen
 
 
 class HeldRecords:

@@ -70,6 +70,7 @@ nav:
       - configuration.md
       - Error codes: errors.md
   - Exact rules:
+      - files.md
       - hosts.md
       - scripts.md
       - faults.md

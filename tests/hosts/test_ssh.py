@@ -17,7 +17,6 @@ WHERE = """
     import json, os, socket, sys
     files = sorted(os.path.relpath(os.path.join(parent, name)) for parent, _, names in os.walk(".") for name in names)
     seen = {"host": socket.gethostname(), "python": sys.executable, "files": files, "token": os.environ.get("TOKEN")}
-    seen["sent_at"] = {name: os.stat(name).st_mtime_ns for name in files}
     print(json.dumps(seen))
 """
 
@@ -66,34 +65,10 @@ def test_a_laptop_without_pytorch_trains_on_hosts_behind_a_bastion(site):
     assert not [pid for host in site.hosts for pid in host.pids("_agent.[s]tdio")]
 
 
-def test_the_folder_is_sent_without_what_git_ignores_and_then_only_what_changed(site):
-    files = {"where.py": WHERE, ".gitignore": "*.log\r\ndata/\r\n", "a.log": "", "data/big": "", "old.txt": ""}
-    in_project = project(site, "folder", **files, **{"sub/.gitignore": "!keep.log", "sub/keep.log": "x" * 100_000})
-    first = said_by(1, in_project("trainwire run --hosts gpu1,gpu2 --env TOKEN where.py", TOKEN="s3 cret'"))
-    assert first["files"] == [".gitignore", "old.txt", "sub/.gitignore", "sub/keep.log", "where.py"]
-    assert (first["host"], first["token"]) == ("node2", "s3 cret'")
-
-    project(site, "folder", **{"sub/keep.log": "y" * 100_000})("rm old.txt")
-    second = said_by(1, in_project("trainwire run where.py", TRAINWIRE_HOSTS="gpu1,gpu2"))
-    assert [name for name, at in second["sent_at"].items() if at != first["sent_at"][name]] == ["sub/keep.log"]
-    assert "old.txt" not in second["files"]
-
-    refused = in_project("truncate -s 501M weights; trainwire run --hosts gpu1 where.py")
-    assert "holds more than 500 MiB, which is too much to send. List large files in .gitignore" in refused.output
-
-
-@pytest.mark.slow
-def test_a_link_in_an_earlier_copy_never_leads_to_the_hosts_own_files(site):
-    theirs = write(site.hosts[2].path("/mnt/datasets/train.csv"), "precious")
-    script = (
-        "import pathlib, secret; print(secret.WORD, (pathlib.Path(__file__).parent / 'data/train.csv').read_text())"
-    )
-    in_project = project(site, "links", **{"a.py": script, ".gitignore": "secret.py", "secret.py": "WORD = 'read'"})
-    run = "trainwire run --hosts gpu1 a.py"
-    assert "read precious" in in_project(f"mkdir /mnt/datasets; ln -s /mnt/datasets data; {run}").output
-    assert "read sent" in in_project(f"rm data; mkdir data; echo sent >data/train.csv; {run}").output
-    assert "read precious" in in_project(f"rm -r data; ln -s /mnt/datasets data; {run}").output
-    assert theirs.read_text() == "precious"
+def test_the_folder_and_a_variable_that_is_asked_for_reach_the_hosts(site):
+    in_project = project(site, "folder", **{"where.py": WHERE, "sub/old.txt": ""})
+    seen = said_by(1, in_project("trainwire run --env TOKEN where.py", TOKEN="s3 cret'", TRAINWIRE_HOSTS="gpu1,gpu2"))
+    assert (seen["host"], seen["token"], seen["files"]) == ("node2", "s3 cret'", ["sub/old.txt", "where.py"])
 
 
 def test_a_trainer_leaves_its_checkpoint_on_the_laptop_and_needs_nothing_installed_on_the_hosts(site, tmp_path):

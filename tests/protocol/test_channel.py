@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import eventually
+from trainwire._agent.agent import HostAgent
 from trainwire._agent.server import AgentServer
 from trainwire._protocol import channel, requests
 from trainwire._protocol.channel import AgentLostError, Channel
@@ -110,15 +111,22 @@ class BreakingSockets:
 
 
 def test_a_real_agent_carries_out_each_call_once_over_a_socket_that_breaks(tmp_path):
-    server = AgentServer(b"secret", {})
+    handled = []
+
+    class Counting(HostAgent):
+        def handle(self, request):
+            handled.append(request.pieces[0].path)
+            return super().handle(request)
+
+    server = AgentServer(b"secret", {}, make_agent=Counting)
     client = AgentClient(stream := BreakingSockets(server.channel, budgets=[5, 3000, 9000]))
     try:
-        # A link can be made only once, so a call that was repeated would fail.
-        pieces = [[Piece(b"link%d" % n, link=b"x"), Piece(b"file", data=bytes(10_000))] for n in range(20)]
+        pieces = [[Piece(b"file%d" % n, data=bytes(10_000))] for n in range(20)]
         calls = [client.call(requests.WritePieces(os.fsencode(tmp_path), batch)) for batch in pieces]
         eventually(lambda: all(call.done() for call in calls))
         assert [call.result().error for call in calls] == [""] * 20
-        assert (len(list(tmp_path.iterdir())), len(stream.sockets), client.loss) == (21, 4, "")
+        assert handled == [batch[0].path for batch in pieces]
+        assert (len(list(tmp_path.iterdir())), len(stream.sockets), client.loss) == (20, 4, "")
     finally:
         client.close()
         server.stop()

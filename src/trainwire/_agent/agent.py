@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
 import pickle
@@ -17,20 +16,20 @@ from pathlib import Path
 
 from trainwire._agent.detached import DetachedRun
 from trainwire._agent.pool import WorkerPool
-from trainwire._agent.sources import search_path
 from trainwire._agent.transfer import offer_transfer
 from trainwire._agent.tunnels import Tunnels
 from trainwire._agent.usage import UsageSampler
-from trainwire._agent.working_directory import Listing
+from trainwire._agent.workspace import Workspace
 from trainwire._net.probe import sockets
 from trainwire._net.probe.prober import Prober
 from trainwire._net.report import PortRange
 from trainwire._ports import LIBRARY, preload_variables
 from trainwire._protocol import requests
 from trainwire._protocol.events import Heard, Order
+from trainwire._protocol.project import Needed, ProjectManifest
 from trainwire._storage.files import FolderWriter, Piece, read_pieces
 from trainwire._worker.process import job_file
-from trainwire._worker.specs import HostSpec
+from trainwire._worker.specs import HostSpec, gpu_variables
 
 _INBOX = "checkpoints"  # in the scratch folder
 
@@ -53,7 +52,7 @@ class HostAgent:
         self._store: socket.socket | None = None
         self._reserved: list[socket.socket] = []
         self._tunnels: Tunnels | None = None
-        self._copy: Path | None = None
+        self._workspaces: dict[Path, Workspace] = {}  # by the folder on the driver that each stands for
         self._detached: DetachedRun | None = None
         self._readers: dict[str, Iterator[Piece]] = {}
 
@@ -61,8 +60,12 @@ class HostAgent:
         match request:
             case requests.Probe():
                 return self._prober.handle(request.request)
-            case requests.FindWorkingDirectory():
-                return self._find_working_directory(pickle.loads(request.listing))
+            case requests.FindProject():
+                return self._has_project(Path(os.fsdecode(request.root)), request.marker)
+            case requests.OpenWorkspace():
+                return self._open_workspace(request.manifest)
+            case requests.FillWorkspace():
+                return self._workspaces[Path(os.fsdecode(request.root))].fill()
             case requests.Prepare():
                 return self._prepare(pickle.loads(request.spec))
             case requests.OpenStore():
@@ -99,11 +102,13 @@ class HostAgent:
                         self._send_events(self._pool.hold_state())
                 self._end_workers()
             case requests.StartDetached():
-                cwd, environ = str(self._copy or request.cwd), self._environ | request.variables
-                self._detached = DetachedRun(request.words, request.name, request.storage, cwd, environ)
+                cwd, environ = self._here(request.cwd), self._environ | request.variables
+                held = [fd for workspace in self._workspaces.values() for fd in workspace.descriptors]
+                self._detached = DetachedRun(request.words, request.name, request.storage, cwd, environ, held)
             case requests.CheckDetached() if self._detached:
                 return self._detached.news()
             case requests.LeaveDetached():
+                self._close_workspaces()
                 self._detached = None
         return None
 
@@ -127,6 +132,14 @@ class HostAgent:
     def stop(self) -> None:
         if self._detached:
             self._detached.end()
+        self._stop_pool()
+        self._close_workspaces()
+
+    def _close_workspaces(self) -> None:
+        while self._workspaces:
+            self._workspaces.popitem()[1].close(is_handed_over=self._detached is not None)
+
+    def _stop_pool(self) -> None:
         with self._using_pool:
             if self._pool:
                 self._pool.stop()
@@ -135,19 +148,27 @@ class HostAgent:
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _find_working_directory(self, listing: Listing) -> tuple[bytes, list[bytes]] | None:
-        if self._has_working_dir or self._pool is not None or listing.is_here():
-            return None
-        if listing.excess():
-            return b"", []
-        self._copy = listing.kept_copy() if listing.key else _lasting_folder()
-        return os.fsencode(self._copy), list(map(os.fsencode, listing.lacking_in(self._copy)))
+    def _has_project(self, root: Path, marker: str) -> bool:
+        if workspace := self._workspaces.get(root):
+            return workspace.is_settled
+        return self._has_working_dir or os.path.exists(root / marker)
+
+    def _open_workspace(self, manifest: ProjectManifest) -> Needed:
+        if (root := Path(os.fsdecode(manifest.root))) not in self._workspaces:
+            self._workspaces[root] = Workspace(manifest)
+        return self._workspaces[root].open(manifest)
+
+    def _here(self, path: str) -> str:
+        """What stands on this host for a path of the driver's."""
+        root = next((folder for folder in (Path(path), *Path(path).parents) if folder in self._workspaces), None)
+        return str(self._workspaces[root].folder / Path(path).relative_to(root)) if root else path
 
     def _prepare(self, spec: HostSpec) -> tuple[bool, bytes]:
         """Has the framework imported, unless it is. Says if this host sees the run, and where it takes checkpoints."""
-        settings = (spec.variables, spec.threads)  # a spare may get other workers than it was made ready for
+        # A spare may get other workers than it was made ready for, and a host's own folder may no longer do.
+        settings = (spec.variables, spec.threads, [workspace.folder for workspace in self._workspaces.values()])
         if not (self._pool and self._pool.is_alive and settings == self._pool_settings):
-            self.stop()
+            self._stop_pool()
             self._start_pool(spec)
             self._pool_settings = settings
         return os.access(spec.staging, os.W_OK), os.fsencode(f"{self._scratch}/{_INBOX}")
@@ -156,16 +177,13 @@ class HostAgent:
         self._scratch = Path(tempfile.mkdtemp(prefix="trainwire-"))
         path, cwd = [os.path.abspath(entry) for entry in sys.path], os.getcwd()
         if spec.sources and not self._has_working_dir:
-            root = Path(spec.sources.root)
-            if self._copy and root.is_relative_to(spec.cwd):
-                root = self._copy / root.relative_to(spec.cwd)
-            unpacked = self._scratch / "sources"
-            spare = _lasting_folder if spec.is_script else lambda: unpacked
-            if self._copy and root.resolve().is_relative_to(self._copy.resolve()):
-                spare = functools.partial(Path, root)  # it lacks only modules that .gitignore lists
-            path = search_path(spec.sources, root, spare)
-            cwd = str(self._copy or (spec.cwd if os.access(spec.cwd, os.X_OK) else cwd))
+            # The snapshot comes before this host's own installation, which may lead into another version of it.
+            sent = [here for entry in spec.sources.search_path if (here := self._here(entry)) != entry]
+            path = list(dict.fromkeys([self._here(spec.sources.root), *sent, *path, *spec.sources.search_path]))
+            cwd = next(filter(os.path.isdir, [self._here(spec.cwd), spec.cwd]), cwd)
         env = {"OMP_NUM_THREADS": str(spec.threads), **self._environ, **spec.variables}
+        listed = spec.variables.get("CUDA_VISIBLE_DEVICES", env.get("HIP_VISIBLE_DEVICES"))
+        env |= {} if listed is None else gpu_variables(listed, env)
         env |= preload_variables(env) if spec.has_port_range else {}
         shares_stdin = spec.is_script and spec.sources is None  # on the driver's own host, as under torchrun
         self._gpus = env.get("CUDA_VISIBLE_DEVICES")
@@ -221,8 +239,3 @@ class HostAgent:
         if self._store:
             self._store.close()
             self._store = None
-
-
-def _lasting_folder() -> Path:
-    """Not deleted after the run, since a script may write its results beside itself."""
-    return Path(tempfile.mkdtemp(prefix="trainwire-copy-"))

@@ -21,7 +21,16 @@ _NEWS_BYTES = 1 << 16
 class DetachedRun:
     """All that it prints is in its event log too, so its own output is kept only for as long as it runs."""
 
-    def __init__(self, words: Sequence[str], name: str, storage: str, cwd: str, environ: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        words: Sequence[str],
+        name: str,
+        storage: str,
+        cwd: str,
+        environ: Mapping[str, str],
+        held: Sequence[int] = (),
+    ) -> None:
+        """`held`: descriptors that stay open for as long as it runs."""
         self._output = tempfile.TemporaryFile(prefix="trainwire-")  # noqa: SIM115
         self._read_bytes = 0
         self._process = subprocess.Popen(
@@ -31,6 +40,7 @@ class DetachedRun:
             stderr=self._output,
             cwd=cwd,
             env=environ,
+            pass_fds=held,
             start_new_session=True,
         )
         self._name = name

@@ -26,6 +26,7 @@ from trainwire._protocol.client import AgentClient
 from trainwire._protocol.requests import DetachedNews
 from trainwire._supervisor.agents import Agents, PlacedHost
 from trainwire._supervisor.checkpoints.transfer import FileTransfer
+from trainwire._supervisor.project.snapshot import Project
 from trainwire._view.find import storage_folder
 
 _POLL_S = 0.1
@@ -58,15 +59,15 @@ def detach_over_ssh(
         for host in hosts:
             held.callback(host.agent.close)
         agents = Agents(hosts, say_if_late=notify)
-        FileTransfer(agents).ship_working_directory(notify, is_kept=True)
+        storage, name = os.fspath(config.storage_path or ""), config.name or ""
+        place = f"{storage.rstrip('/')}/{name}" if "://" in storage else str(storage_folder(storage) / name)
+        project = Project(os.getcwd(), place, notify, is_on_fast_network=False, had_shared_copy=bool(load_record(name)))
+        project.send(agents, FileTransfer(agents))
         sizes = _size_options(scaling, left_open, nodes)
         joining = _joining_options(agents, config.network or NetworkConfig())
         variables = {"TRAINWIRE_SECRET": secrets.token_hex(32), DETACHED_VARIABLE: "1"}
-        storage = os.fspath(config.storage_path or "")
         starts = {
-            host: requests.StartDetached(
-                [*options, *sizes[host], *own, *script], config.name or "", storage, os.getcwd(), variables
-            )
+            host: requests.StartDetached([*options, *sizes[host], *own, *script], name, storage, os.getcwd(), variables)
             for host, own in enumerate(joining)
         }
         agents.call_all(starts)
@@ -77,7 +78,7 @@ def detach_over_ssh(
 
         first = _await_training(news)
         if first.folder:
-            facts, name = provider.facts_of(nodes[0].id), config.name or ""
+            facts = provider.facts_of(nodes[0].id)
             copy_to = "" if first.is_in_remote_storage else str(storage_folder(storage) / name)
             DetachedRecord(
                 name=name,

@@ -47,7 +47,6 @@ class HostProvider(Protocol):
     shares_interpreter: bool  # workers import from the driver's own sys.path, so that no sources need to travel
     is_shared: bool = False  # other jobs may hold the rest of a host
     keeps_working_directory: bool = False  # hosts keep a copy from run to run, and all files go through the agent
-    sends_working_directory: bool = True  # to hosts that lack it
     carries_files: bool = True  # checkpoints may travel to and from hosts that do not see the run directory
     left_out: frozenset[str] = frozenset()  # the entries of `exclude_hosts` whose hosts `look` does not even show
     notify: Notify = print  # the terminal's at first, and the run's once that has a log

@@ -7,6 +7,7 @@ from msgspec import Raw, Struct
 from trainwire._net import messages
 from trainwire._net.report import PortRange
 from trainwire._protocol.events import Order
+from trainwire._protocol.project import ProjectManifest
 from trainwire._protocol.tunnels import Peer
 from trainwire._storage.files import Piece
 
@@ -21,10 +22,23 @@ class Probe(_Tagged):
     request: messages.Request
 
 
-class FindWorkingDirectory(_Tagged):
-    """Answered with None where the host has it, or else with the folder of a copy and what that lacks."""
+class FindProject(_Tagged):
+    """Answered with whether the host has no need of a snapshot: it sees the marker, or has been sent one."""
 
-    listing: bytes  # pickled
+    root: bytes
+    marker: str
+
+
+class OpenWorkspace(_Tagged):
+    """Answered with the files that the host needs."""
+
+    manifest: ProjectManifest
+
+
+class FillWorkspace(_Tagged):
+    """Once those have been sent. Answered with the layout."""
+
+    root: bytes
 
 
 class Prepare(_Tagged):
@@ -100,7 +114,7 @@ class StartDetached(_Tagged):
     words: list[str]
     name: str
     storage: str
-    cwd: str  # unless the host has been sent a copy
+    cwd: str  # unless the host has been sent a snapshot
     variables: dict[str, str]
 
 
@@ -122,7 +136,9 @@ class DetachedNews(Struct):
 
 Request = (
     Probe
-    | FindWorkingDirectory
+    | FindProject
+    | OpenWorkspace
+    | FillWorkspace
     | Prepare
     | OpenStore
     | ReservePorts

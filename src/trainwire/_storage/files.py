@@ -8,7 +8,7 @@ import shutil
 import stat
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote, unquote_to_bytes
@@ -29,7 +29,6 @@ class Piece(msgspec.Struct, frozen=True):
     data: bytes | None = None  # None: `path` is a folder
     last: bool = True
     mode: int | None = None  # None: as the umask has it
-    link: bytes | None = None
 
 
 def read_pieces(folder: Path) -> Iterator[Piece]:
@@ -41,28 +40,17 @@ def read_pieces(folder: Path) -> Iterator[Piece]:
         # The folder itself is mostly a temporary one, whose mode says nothing of who may read the files.
         yield Piece(os.fsencode(relative), mode=mode_of(Path(parent)) if relative.parts else None)
         for name in names:
-            yield from _file_pieces(folder, relative / name)
+            yield from file_pieces(folder / relative / name, os.fsencode(relative / name))
 
 
-def read_files(folder: Path, names: Iterable[str]) -> Iterator[Piece]:
-    """Only the named entries, each after the folder that holds it. A link to a folder stays a link."""
-    yield Piece(b".")
-    for name in names:
-        path = folder / name
-        if not path.is_dir():
-            yield from _file_pieces(folder, Path(name))
-        else:
-            yield Piece(os.fsencode(name), link=os.fsencode(os.readlink(path)) if path.is_symlink() else None)
-
-
-def _file_pieces(folder: Path, relative: Path) -> Iterator[Piece]:
-    mode = mode_of(folder / relative)
-    with (folder / relative).open("rb") as file:
+def file_pieces(path: Path, name: bytes) -> Iterator[Piece]:
+    mode = mode_of(path)
+    with path.open("rb") as file:
         offset, last = 0, False
         while not last:
             data = file.read(CHUNK_BYTES)
             last = len(data) < CHUNK_BYTES
-            yield Piece(os.fsencode(relative), offset, data, last, mode)
+            yield Piece(name, offset, data, last, mode)
             offset += len(data)
 
 
@@ -86,9 +74,7 @@ class FolderWriter:
         if relative.is_absolute() or ".." in relative.parts:
             raise ValueError(f"{relative} leads out of {self.folder}")
         target = self.folder / relative
-        if piece.link is not None:
-            target.symlink_to(os.fsdecode(piece.link))
-        elif piece.data is None:
+        if piece.data is None:
             target.mkdir(parents=True, exist_ok=True)
             _set_mode(target, piece.mode, stat.S_IRWXU)
         else:

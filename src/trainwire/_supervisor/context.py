@@ -19,6 +19,7 @@ from trainwire._storage.index import Entry
 from trainwire._storage.run_directory import RunDirectory
 from trainwire._supervisor.callbacks import TrainRunContext
 from trainwire._supervisor.datasets import DataConfig
+from trainwire._supervisor.project.snapshot import Project
 from trainwire._supervisor.recorder import Recorder
 from trainwire._worker.process import Job
 
@@ -48,9 +49,11 @@ class RunContext:
     run: RunDirectory
     recorder: Recorder
     engine: str
+    project: Project
     state_key: bytes = field(default_factory=secrets.token_bytes, repr=False)  # see `WorkerSpec`
     link_speeds: Speeds = field(default_factory=dict)
     slow_causes_told: set[str] = field(default_factory=set)
+    ranks_with_progress: set[int] = field(default_factory=set)  # that have used `Progress`, in any attempt
     written_by_job: set[bytes] = field(default_factory=set)  # see `events.Wrote`
 
     @property

@@ -9,7 +9,6 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainwire._agent.sources import collect_sources
 from trainwire._boot._trainwire_ddp.settings import variables_for_workers
 from trainwire._config import NetworkConfig
 from trainwire._errors import ControllerError
@@ -35,6 +34,7 @@ from trainwire._supervisor.datasets import Shards
 from trainwire._supervisor.health.nccl_log import PrintedNcclLog
 from trainwire._supervisor.lifecycle.messages import Checked, Measured, Reached
 from trainwire._supervisor.tunnels import consider_tunnels
+from trainwire._worker.edits import ProjectFiles
 from trainwire._worker.specs import HostSpec, WorkerSpec
 
 
@@ -46,6 +46,7 @@ class Launch:
         self.verdict: Verdict | None = None
         self.slowest_link: TimedLink | None = None
         self.nccl_log = PrintedNcclLog(context.recorder.notify)
+        self.cannot_resume: ControllerError | None = None  # raised if `Progress` finds no state of its own either
         self._may_send_directly = False
         self._carries_files = True
         self._is_over_ssh = False
@@ -92,7 +93,8 @@ class Launch:
 
     def measure(self) -> Verdict:
         is_guess = self._job.is_script and not getattr(self._job.framework, "group_backend", None)
-        report = survey(self._agents, self._backend, self._network._settings(self._is_over_ssh), is_guess=is_guess)
+        given = self._network._settings(self._is_over_ssh)
+        report = survey(self._agents, self._backend, given, is_guess=is_guess, beside_job=self.verdict is not None)
         verdict = judge(consider_tunnels(self._agents, report, self._network) if self._is_over_ssh else report)
         self._save(verdict)
         return verdict
@@ -136,20 +138,22 @@ class Launch:
             shards.close()
 
     def _save(self, verdict: Verdict) -> None:
-        with self._context.using_run_directory():
-            (self._context.run.path / NETWORK_FILE).write_text(to_json(verdict), encoding="utf-8")
+        self._context.recorder.save(NETWORK_FILE, to_json(verdict).encode())
 
     def prepare_hosts(self, provider: HostProvider) -> None:
-        sources = None if provider.shares_interpreter else collect_sources(self._job.script_folder)
-        if sources and provider.sends_working_directory and (self._job.is_script or provider.keeps_working_directory):
-            self._transfer.ship_working_directory(self._notify, provider.keeps_working_directory)
+        sources = None if provider.shares_interpreter else self._context.project.sources()
+        if sources:
+            self._context.project.send(self._agents, self._transfer)
         self._may_send_directly = not provider.keeps_working_directory
         self._carries_files = provider.carries_files
         has_cpus = "CPU" in (self._context.public.scaling_config.resources_per_worker or {})
+        # As under torchrun, where a worker may use more GPUs than one.
+        sees_all = "gpus" in self._context.inputs.left_open and self._context.public.scaling_config.workers_per_host
         asked = {}
         for index, (host, (visible, _)) in enumerate(zip(self._agents.hosts, self._devices, strict=True)):
             # A Ray node's GPUs belong to those who reserved them.
-            variables = {"CUDA_VISIBLE_DEVICES": ",".join(visible)} if visible or provider.is_shared else {}
+            is_confined = provider.is_shared or (visible and not sees_all)
+            variables = {"CUDA_VISIBLE_DEVICES": ",".join(visible)} if is_confined else {}
             variables |= variables_for_workers(os.environ)
             usual_threads = self._job.framework.default_threads(len(host.gpus_by_worker))
             spec = HostSpec(
@@ -197,16 +201,13 @@ class Launch:
         return {host: sent.get(host, str(folder)) for host in range(len(self._agents.hosts))}
 
     def _go_without_checkpoint(self) -> None:
-        """All ranks must start alike. That may not cost the user their starting point, or an earlier run's work."""
-        context = self._context
-        why = (
-            f"the checkpoint cannot reach {self._agents.names.of(self._distant)}. Set TRAINWIRE_SECRET on every host, "
-            "or give all a storage path on a shared disk."
+        """All ranks must start alike, and none afresh over earlier work. Only `Progress` has another way to go on."""
+        self.cannot_resume = ControllerError(
+            f"Cannot resume: the checkpoint cannot reach {self._agents.names.of(self._distant)}. Set TRAINWIRE_SECRET "
+            "on every host, or give all a storage path on a shared disk. To start afresh, give the run another name."
         )
-        may_delete = self._attempt == 0 and context.config.checkpoint_config.num_to_keep
-        if context.inputs.first_checkpoint or may_delete:
-            raise ControllerError(f"Cannot resume: {why}")
-        self._notify(f"warning: starting from the beginning, since {why}")
+        if not self._context.ranks_with_progress:
+            raise self.cannot_resume
 
     def _tf_configs(self, pins: Sequence[Pin]) -> list[str]:
         """By rank."""
@@ -229,6 +230,10 @@ class Launch:
             )
         doubt = verdict.doubt() if verdict and self._job.is_script else ""  # the life cycle covers a trainer
         tf_configs = self._tf_configs(pins)
+        # All ranks must read alike, and hosts that carry no files cannot be given the originals.
+        files = ProjectFiles()
+        if self._carries_files:
+            files = self._context.project.files_for_workers(self._context.written_by_job, self._attempt > 0)
         storage = b""
         with contextlib.suppress(Exception):  # a custom file system need not pickle
             storage = pickle.dumps(run.storage)
@@ -259,6 +264,7 @@ class Launch:
                 shards=shards.packed_for(rank),
                 metadata=self._context.inputs.metadata,
                 run_id=self._context.public.run_id,
+                project_files=files,
                 state_key=self._context.state_key if self._carries_files else b"",
             )
             for rank, (host, local_rank, gpus) in enumerate(seats)

@@ -9,28 +9,35 @@ import os
 import pickle
 import secrets
 import socket
+import sys
 import sysconfig
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from trainwire._background import T, in_background
 from trainwire._boot._trainwire_ddp.settings import variables_for_workers
 from trainwire._config import RunConfig, ScalingConfig
+from trainwire._config.flags import spell
 from trainwire._debug import start_debug_log_if_asked
-from trainwire._errors import ControllerError, TrainingFailedError
+from trainwire._errors import ControllerError, PreemptionError, TrainingFailedError
 from trainwire._hosts.provider import Needs, Software
 from trainwire._hosts.select import check_engine, make_provider, select_engine
 from trainwire._hosts.slurm_allocation import is_batch_script
 from trainwire._net.explain.words import count
 from trainwire._net.settings import forwarded_variables
+from trainwire._storage.event_log import read_events
 from trainwire._storage.result import Result, result_of
-from trainwire._storage.run_directory import RunDirectory
+from trainwire._storage.run_directory import LAUNCH_FILE, LOG_FILE, RunDirectory
 from trainwire._supervisor.callbacks import TrainRunContext, around_run
 from trainwire._supervisor.checkpoints.validator import Validator
 from trainwire._supervisor.context import Inputs, RunContext
 from trainwire._supervisor.loop import Supervisor
+from trainwire._supervisor.project.record import LaunchRecord
+from trainwire._supervisor.project.snapshot import Project
 from trainwire._supervisor.recorder import Recorder
 from trainwire._supervisor.signals import SignalCatcher
 from trainwire._supervisor.slurm_end import JobEndWatch
@@ -96,7 +103,12 @@ def open_run(
         config = replace(config, name=run.name, storage_path=config.storage_path or run.storage.path)
         public = TrainRunContext(secrets.token_hex(16), config, scaling, inputs.train_loop_config, str(run.path))
         recorder = Recorder(run, console, config.checkpoint_config.checkpoint_score_attribute)
-        context = RunContext(job, inputs, public, run, recorder, choice.name)
+        is_resumed = next(itertools.islice(read_events(run.path / LOG_FILE), 1, None), None) is not None
+        earlier = run.checkpoints.store.read(LAUNCH_FILE) if is_resumed else None
+        project = Project(
+            job.script_folder, str(run.place), recorder.notify, provider.is_shared, is_resumed and not earlier
+        )
+        context = RunContext(job, inputs, public, run, recorder, choice.name, project)
         held.enter_context(_noting_end(context, signals))
         size = count(scaling.max_workers, "worker")
         size = f"{scaling.min_workers} to {size}" if scaling.elasticity_enabled else size
@@ -111,10 +123,25 @@ def open_run(
         with context.using_run_directory():
             for name, data in inputs.saved_files.items():
                 run.checkpoints.store.write(name, data)
+        recording = in_background(_record_launch, context, earlier)
+        held.callback(futures.wait, [recording], _STUCK_AFTER_SIGNAL_S)
         provider.notify = recorder.notify
         supervisor = held.enter_context(contextlib.closing(Supervisor(context, provider, signals.inbox)))
         supervisor.job_end = job_end
         yield context, supervisor
+
+
+def _record_launch(context: RunContext, earlier: bytes | None) -> None:
+    variables = {*(context.config.worker_runtime_env.get("env_vars") or ())}
+    command = [os.path.basename(sys.argv[0]), *sys.argv[1:]] if sys.argv else []
+    record = LaunchRecord.of(command, context.inputs.train_loop_config, variables, context.project.snapshots)
+    context.recorder.note(
+        "launch", command=record.command, variables=record.variables, code=record.code, commit=record.commit
+    )
+    if earlier and (changes := record.changes_since(earlier)):
+        context.recorder.notify(f"changed since this run was last started: {changes}")
+    with contextlib.suppress(OSError):  # storage that fails is reported where it matters
+        context.run.checkpoints.store.write(LAUNCH_FILE, msgspec.json.encode(record))
 
 
 def needs_of(job: Job, scaling: ScalingConfig, config: RunConfig) -> Needs:
@@ -136,9 +163,14 @@ def _noting_end(context: RunContext, signals: SignalCatcher) -> Iterator[None]:
         recorder.note("run_ended", status="finished")
     except BaseException as error:
         status = "failed" if isinstance(error, Exception) else "interrupted"
+        status = "preempted" if isinstance(error, PreemptionError) else status
         recorder.note("run_ended", status=status, error=str(error))
-        if status == "interrupted" and (kept := run.checkpoints.entries):
-            recorder.notify(f"interrupted; RunConfig(name={run.name!r}) resumes from {kept[-1].name}")
+        kept, name = run.checkpoints.entries, spell("name", run.name, "RunConfig")
+        resuming = f"; {name} resumes from {kept[-1].name}" if kept else ""
+        if status == "preempted":
+            recorder.notify(f"pre-empted before it had finished{resuming}")
+        elif status == "interrupted" and kept:
+            recorder.notify(f"interrupted{resuming}")
         raise
     finally:
         recorder.close()
@@ -172,6 +204,6 @@ def _result(context: RunContext, signals: SignalCatcher) -> Result:
 def _load_return_value(recorder: Recorder) -> Any:
     try:
         return recorder.return_value and pickle.loads(recorder.return_value)
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # a module may parse arguments as it is imported
         recorder.notify(f"rank 0's return value cannot be loaded here, so Result.return_value is None: {error}")
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,12 +15,17 @@ from trainwire._worker.inheritance import inherited_variables
 START_TIMEOUT_S = 1800.0
 
 
+def gpu_variables(listed: str, environ: Mapping[str, str]) -> dict[str, str]:
+    """Those that show a process only these GPUs. ROCm obeys CUDA's variable unless one of its own is set."""
+    has_rocms = "HIP_VISIBLE_DEVICES" in environ or "ROCR_VISIBLE_DEVICES" in environ
+    return {"CUDA_VISIBLE_DEVICES": listed, **({"HIP_VISIBLE_DEVICES": listed} if has_rocms else {})}
+
+
 @dataclass(frozen=True)
 class Sources:
-    """The user's own Python files, for hosts that lack them."""
+    """Where the driver imports the user's own modules from."""
 
     root: str
-    files: dict[str, bytes]
     search_path: tuple[str, ...]  # the driver's other entries in sys.path that are not its installation's
 
 
@@ -68,8 +74,9 @@ class WorkerSpec:
 
     def hide_other_gpus(self) -> None:
         """Call it in the worker, before CUDA starts."""
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[index] for index in self.gpus)
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES")  # unset where workers see all of their host's GPUs
+        own = [listed.split(",")[index] if listed else str(index) for index in self.gpus]
+        os.environ.update(gpu_variables(",".join(own), os.environ))
 
     def variables(self) -> dict[str, str]:
         """torchrun's variables, TensorFlow's, and the pin. Call it in the worker."""

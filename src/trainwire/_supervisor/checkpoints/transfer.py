@@ -5,17 +5,15 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import pickle
 import secrets
 import shutil
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from trainwire._agent import transfer
-from trainwire._agent.working_directory import list_working_directory
-from trainwire._background import Notify, in_background
-from trainwire._errors import ControllerError, TrainingFailedError
+from trainwire._background import in_background
+from trainwire._errors import ControllerError
 from trainwire._net.report import PortRange
 from trainwire._protocol import requests
 from trainwire._storage import files
@@ -66,27 +64,12 @@ class FileTransfer:
             return self._write_through_agent(host, read_pieces(source), target)
 
     def push_to_all(self, source: Path, hosts: Iterable[int]) -> Mapping[int, str]:
-        return _on_each(hosts, lambda host: self.push(host, source))
+        sending = {host: in_background(self.push, host, source) for host in hosts}
+        return {host: sent.result() for host, sent in sending.items()}
 
-    def ship_working_directory(self, notify: Notify, is_kept: bool) -> None:
-        agents, listing = self._agents, list_working_directory(is_kept)
-        question = requests.FindWorkingDirectory(pickle.dumps(listing))
-        found = agents.call_all(dict.fromkeys(range(len(agents.hosts)), question), tuple[bytes, list[bytes]] | None)
-        lacking = [host for host, copy in found.items() if copy]
-        if lacking and (excess := listing.excess()):
-            way = "List large files in .gitignore" if is_kept else "Run from a smaller folder"
-            raise TrainingFailedError(
-                f"{listing.root} is missing on {agents.names.of(lacking)}, and holds {excess}, which is too much to "
-                f"send. {way}, or put it on shared storage."
-            )
-
-        def ship(host: int) -> str:
-            with self._turns:
-                target, names = os.fsdecode(found[host][0]), map(os.fsdecode, found[host][1])
-                return self._write_through_agent(host, files.read_files(listing.root, names), target)
-
-        for host, copy in list(_on_each(lacking, ship).items())[:3]:
-            notify(f"{agents.names[host]} works in a copy of {listing.root}, which stays at {copy}")
+    def send_through_agent(self, host: int, pieces: Iterator[Piece], target: str) -> None:
+        with self._turns:
+            self._write_through_agent(host, pieces, target)
 
     def _offer(self, host: int, folder: bytes, sends: bool) -> transfer.Offer:
         ip, ports = self.addresses.get(host, ("", None))
@@ -126,8 +109,3 @@ class FileTransfer:
             self._agents.check_cancelled()
             self.pieces_moved += 1
             yield piece
-
-
-def _on_each(hosts: Iterable[int], send: Callable[[int], str]) -> dict[int, str]:
-    sending = {host: in_background(send, host) for host in hosts}
-    return {host: sent.result() for host, sent in sending.items()}

@@ -1,0 +1,258 @@
+"""A run's own version of the folder that it was started from. Hosts that do not see that folder are sent it."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import secrets
+import site
+import socket
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from trainwire._background import Notify, in_background
+from trainwire._net.explain.words import printable
+from trainwire._protocol import requests
+from trainwire._protocol.project import Layout, Needed, ProjectEntry, ProjectManifest, digest_of
+from trainwire._storage.files import Piece, file_pieces
+from trainwire._supervisor.agents import Agents
+from trainwire._supervisor.checkpoints.transfer import FileTransfer
+from trainwire._supervisor.project import listing as rules
+from trainwire._worker.edits import Edit, ProjectFiles
+from trainwire._worker.specs import Sources
+
+_TEXT_BYTES = 1 << 19
+_TEXTS_IN_ALL_BYTES = 64 << 20
+_MAX_OTHER_TEXTS = 2000  # beside the code; more would be a data set
+
+
+class Snapshot:
+    """It holds code and settings as they were at the start. Other files are read when a host needs them."""
+
+    def __init__(self, listing: rules.Listing) -> None:
+        self.listing = listing
+        self.root = listing.root
+        self.texts: dict[str, bytes] = {}
+        self.withheld = set(listing.credentials)
+        self._described: dict[str, tuple[tuple[int, int], ProjectEntry]] = {}
+        self._describing = threading.Lock()  # spares are made ready side by side
+        small = [one for one in listing.entries.values() if one.kind == "file" and one.size <= _TEXT_BYTES]
+        others = sorted((one for one in small if not one.is_code and rules.is_text(one.name)), key=_depth)
+        size = 0
+        for entry in [*(one for one in small if one.is_code), *others[:_MAX_OTHER_TEXTS]]:
+            if (size := size + entry.size) <= _TEXTS_IN_ALL_BYTES:
+                with contextlib.suppress(OSError):
+                    self.texts[entry.name] = (self.root / entry.name).read_bytes()
+
+    def entries(self) -> list[ProjectEntry]:
+        """What hosts are told: with digests, and without private keys."""
+        described = []
+        with self._describing:
+            for _, entry in sorted(self.listing.entries.items()):
+                with contextlib.suppress(OSError):  # it has gone since
+                    described.append(self._describe(entry) if entry.kind == "file" else entry)
+        return [entry for entry in described if entry.name not in self.withheld]
+
+    def pieces(self, entries: Sequence[ProjectEntry]) -> Iterator[Piece]:
+        for entry in entries:
+            if entry.name in self.texts:
+                yield Piece(entry.digest.encode(), data=self.texts[entry.name])
+            else:
+                yield from file_pieces(self.root / entry.name, entry.digest.encode())
+
+    def edits(self, written_by_job: Collection[bytes]) -> Iterator[tuple[str, Edit]]:
+        for name, original in self.texts.items():
+            path = self.root / name
+            with contextlib.suppress(OSError):
+                if path.stat().st_size > 2 * _TEXT_BYTES or os.fsencode(path) in written_by_job:
+                    continue
+                now = path.read_bytes()
+                is_log = not self.listing.entries[name].is_code and now.startswith(original)
+                if now != original and not is_log:
+                    yield name, Edit(original, now)
+
+    def _describe(self, entry: ProjectEntry) -> ProjectEntry:
+        path, text = self.root / entry.name, self.texts.get(entry.name)
+        if text is None:
+            status = path.stat()
+            state, entry = (status.st_size, status.st_ctime_ns), replace(entry, mtime_s=int(status.st_mtime))
+        else:
+            state = (len(text), 0)
+        if entry.name not in self._described or self._described[entry.name][0] != state:
+            if text is None and state[0] <= _TEXT_BYTES:
+                text = path.read_bytes()
+            if text and rules.holds_private_key(text):
+                if entry.name.endswith(".py"):  # the job cannot run without it
+                    entry = replace(entry, is_private=True)
+                else:
+                    self.withheld.add(entry.name)
+            digest = digest_of(path) if text is None else hashlib.sha256(text).hexdigest()
+            self._described[entry.name] = (state, replace(entry, size=state[0], digest=digest))
+        return self._described[entry.name][1]
+
+
+def _depth(entry: ProjectEntry) -> int:
+    return entry.path.count(b"/")
+
+
+class Project:
+    """The working directory and, where the script lies elsewhere, the modules beside it. Its calls block."""
+
+    def __init__(
+        self, script_folder: str | None, place: str, notify: Notify, is_on_fast_network: bool, had_shared_copy: bool
+    ) -> None:
+        """`place`: the run directory. `had_shared_copy`: the run may have begun before runs had snapshots."""
+        self._cwd = Path.cwd()
+        self._script_folder = Path(script_folder) if script_folder else _folder_of_main(self._cwd)
+        name = re.sub(r"[^\w.-]+", "-", Path(place).name, flags=re.ASCII)[:100]
+        self._workspace = f"{name}-{_short_digest(place)}"
+        self._launch = secrets.token_hex(8)
+        self._had_shared_copy = had_shared_copy
+        self._notify = notify
+        self._said: set[str] = set()
+        self._taking = in_background(self._take, rules.MAX_BYTES if is_on_fast_network else rules.MAX_IGNORED_BYTES)
+
+    @property
+    def snapshots(self) -> list[Snapshot]:
+        return self._taking.result()
+
+    def sources(self) -> Sources:
+        root, installed = self._script_folder, (sys.prefix, sys.base_prefix, site.getusersitepackages())
+
+        def is_users(path: str) -> bool:
+            return not any(Path(path).is_relative_to(one) for one in installed if not root.is_relative_to(one))
+
+        entries = [os.path.abspath(entry) for entry in sys.path]
+        return Sources(str(root), tuple(entry for entry in entries if is_users(entry) and entry != str(root)))
+
+    def send(self, agents: Agents, transfer: FileTransfer) -> None:
+        if not self._hosts_without(agents, self._cwd) and self._script_folder.is_relative_to(self._cwd):
+            return  # with no wait for the snapshot, which a shared file system makes slow
+        for index, snapshot in enumerate(self.snapshots):
+            if hosts := self._hosts_without(agents, snapshot.root):
+                self._send(snapshot, self._workspace + ("-script" if index else ""), agents, transfer, hosts)
+
+    def files_for_workers(self, written_by_job: Collection[bytes], is_restart: bool) -> ProjectFiles:
+        watched: set[str] = set()
+        edits: dict[str, Edit] = {}
+        for snapshot in self.snapshots:
+            watched |= {str(snapshot.root / name) for name in snapshot.texts if not name.endswith(".py")}
+            if edited := dict(snapshot.edits(written_by_job) if is_restart else ()):
+                edits |= {str(snapshot.root / name): edit for name, edit in edited.items()}
+                self._say(f"the run keeps to its own {_names(edited)}, without the edits made since it began")
+        return ProjectFiles(frozenset(watched), edits)
+
+    def _take(self, max_ignored_bytes: int) -> list[Snapshot]:
+        listings = [rules.list_project(self._cwd, max_ignored_bytes)]
+        inside = listings[0].entries.get(os.path.relpath(self._script_folder, self._cwd))
+        is_listed = self._script_folder == self._cwd or (inside and inside.kind == "folder")
+        if not is_listed and self._script_folder.is_dir():
+            listings.append(rules.list_modules(self._script_folder))
+        return list(map(Snapshot, listings))
+
+    def _hosts_without(self, agents: Agents, root: Path) -> list[int]:
+        """Only a new file proves that a host sees this very folder. Where none can be made, contents decide."""
+        marker = root / f"{rules.MARKER_PREFIX}{secrets.token_hex(8)}"
+        try:
+            with contextlib.suppress(OSError):
+                marker.touch()
+            question = requests.FindProject(os.fsencode(root), marker.name)
+            found = agents.call_all(dict.fromkeys(range(len(agents.hosts)), question), bool)
+        finally:
+            with contextlib.suppress(OSError):
+                marker.unlink()
+        return [host for host, is_there in found.items() if not is_there]
+
+    def _send(self, snapshot: Snapshot, name: str, agents: Agents, transfer: FileTransfer, hosts: list[int]) -> None:
+        root, home, entries = snapshot.root, Path.home().resolve(), snapshot.entries()
+        shared_copy = f"{root.name}-{_short_digest(f'{socket.gethostname()}:{root}')}" if self._had_shared_copy else ""
+        in_home = os.fsencode(root.relative_to(home)) if root.is_relative_to(home) else None
+        manifest = ProjectManifest(os.fsencode(root), in_home, name, self._launch, entries, os.fsencode(shared_copy))
+        needed = agents.call_all(dict.fromkeys(hosts, requests.OpenWorkspace(manifest)), Needed)
+        by_digest = {entry.digest: entry for entry in entries}
+
+        def send(host: int) -> None:
+            pieces = snapshot.pieces([by_digest[digest] for digest in needed[host].digests])
+            transfer.send_through_agent(host, pieces, os.fsdecode(needed[host].inbox))
+
+        for sending in [in_background(send, host) for host in hosts]:
+            sending.result()
+        layouts = agents.call_all(dict.fromkeys(hosts, requests.FillWorkspace(manifest.root)), Layout)
+        self._report(snapshot, entries, layouts, agents)
+
+    def _report(
+        self, snapshot: Snapshot, entries: Sequence[ProjectEntry], layouts: Mapping[int, Layout], agents: Agents
+    ) -> None:
+        for prefix, remarks in (("", _remarks), ("warning: ", _warnings)):
+            hosts: dict[str, list[int]] = defaultdict(list)
+            for host, layout in layouts.items():
+                for text in remarks(snapshot.listing, layout):
+                    hosts[text].append(host)
+            for text, those in hosts.items():
+                self._say(f"{prefix}on {agents.names.of(those)}, {text}")
+        if any(layout.folder != layout.own for layout in layouts.values()):
+            if private := _outermost([one.name for one in entries if one.is_private], snapshot.listing.ignored):
+                self._say(f"sent privately, and removed when the run ends: {_names(private, most=20)}")
+        if snapshot.withheld:
+            self._say(f"not sent, since keys and credentials never are: {_names(snapshot.withheld, most=20)}")
+
+    def _say(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._notify(printable(text))
+
+
+def _remarks(listing: rules.Listing, layout: Layout) -> Iterator[str]:
+    folder, own = os.fsdecode(layout.folder), os.fsdecode(layout.own)
+    if folder != own:
+        rest = f", with links to the rest of {own}" if own else ""
+        yield f"the job works in a snapshot of {listing.root}{rest}. What it writes stays in {folder}"
+    elif own != str(listing.root):
+        yield f"the job works in {own}, which has the same files"
+    if layout.kept:
+        yield f"the job finds {_names(layout.kept)} as it left it, and not as it is here"
+    if layout.set_aside:
+        yield f"files that were changed both there and here are kept as {_names(layout.set_aside)}"
+
+
+def _warnings(listing: rules.Listing, layout: Layout) -> Iterator[str]:
+    place = os.fsdecode(layout.own) or listing.root
+    reasons: dict[str, list[str]] = defaultdict(list)
+    for name in map(os.fsdecode, layout.lacking):
+        if listing.entries[name].kind == "link":
+            reasons["a link's folder is not sent"].append(f"{name} -> {os.fsdecode(listing.entries[name].target)}")
+        elif name in listing.ignored:
+            reasons["git ignores it, and it is too large to send privately"].append(name)
+        else:
+            reasons[f"at most {rules.MAX_BYTES >> 20} MiB and {rules.MAX_FILES:,} files are sent"].append(name)
+    for reason, names in reasons.items():
+        yield f"the job lacks {_names(names)}: {reason}. If it needs that, put it in {place} there."
+    if layout.of_other_size:
+        yield f"the job gets the host's own {_names(layout.of_other_size)}, which differs from yours in size"
+
+
+def _outermost(names: Sequence[str], ignored: Collection[str]) -> set[str]:
+    """An ignored folder stands for its files."""
+    return {next((f"{one}/" for one in Path(name).parents[::-1] if str(one) in ignored), name) for name in names}
+
+
+def _names(names: Collection[str] | Collection[bytes], most: int = 5) -> str:
+    ordered = sorted(map(os.fsdecode, names), key=lambda name: (name.count("/"), name))
+    return ", ".join(ordered[:most]) + (f" and {len(ordered) - most} more" if len(ordered) > most else "")
+
+
+def _folder_of_main(otherwise: Path) -> Path:
+    main = sys.modules["__main__"]
+    is_script = getattr(main, "__file__", None) and main.__spec__ is None
+    return Path(str(main.__file__)).resolve().parent if is_script else otherwise
+
+
+def _short_digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:12]

@@ -1,0 +1,98 @@
+"""A run owns its files, on hosts that share no disk. The command is typed on the first of them."""
+
+import re
+
+import pytest
+
+from tests.lab import Lab, networks, unavailable
+from tests.lab.ssh import HOME, start_sshd
+from tests.support import events_of, eventually, require, write
+
+WAITING = """
+    import os, pathlib, sys, time
+    import helper
+
+    step = pathlib.Path("step.txt")
+    print("sees", helper.WORD, open("config.yaml").read(), pathlib.Path(".env").read_text(), step.read_text())
+    step.write_text(str(int(step.read_text()) + 1))
+    pathlib.Path("result-" + os.environ["RANK"]).touch()
+    print("waits")
+    while not os.path.exists(sys.argv[1]):
+        time.sleep(0.05)
+"""
+FILES = {"train.py": WAITING, "helper.py": "WORD = 'old'", "config.yaml": "0.1", ".env": "made-up", "step.txt": "0"}
+
+
+@pytest.fixture(scope="module")
+def site():
+    require(not unavailable(), unavailable())
+    with Lab() as lab:
+        networks.lan(lab, 2)
+        start_sshd(lab)
+        yield lab
+
+
+def project(host, name, files):
+    for file, text in files.items():
+        write(host.path(f"/mnt/{name}/{file}"), text)
+    return lambda command: host.start(f"cd /mnt/{name}; {command}")
+
+
+def secrets_on(host):
+    return host.run(f"grep -rl made-up {HOME}").output
+
+
+def test_a_run_keeps_to_its_own_files_through_an_edit_a_second_run_and_a_kill(site):
+    here, there = site.hosts
+    start, go = project(here, "edited", FILES), here.folder / "go"
+    first = start(f"trainwire run --hosts node1,node2 --name first --max-restarts 1 train.py {go}")
+    eventually(lambda: first.output.count("] waits") == 2)
+    assert "sent privately, and removed when the run ends: .env" in first.output
+
+    project(here, "edited", {"helper.py": "WORD = 'new'", "config.yaml": "0.5", "train.py": WAITING + "    print(1)"})
+    second = start("trainwire run --hosts node2 --name second train.py /").wait()
+    assert "sees new 0.5 made-up 1" in second.output
+
+    started = events_of(here.path(f"{HOME}/trainwire_results/first"), "worker_started")
+    there.sh(f"kill -9 {next(one['pid'] for one in started if one['rank'] == 1)}")
+    eventually(lambda: first.output.count("] waits") == 4)
+    go.touch()
+    result = first.wait()
+    assert result.code == 0, result.output
+    assert sorted(re.findall("] sees (.*)", result.output)) == ["old 0.1 made-up 0"] * 2 + ["old 0.1 made-up 1"] * 2
+    assert "the run keeps to its own config.yaml, helper.py, train.py," in result.output
+    assert "] 1\n" not in result.output
+    assert here.path("/mnt/edited/result-0").exists()
+    assert not secrets_on(there)
+
+    again = start("trainwire run --hosts node2 --name first train.py /").wait().output
+    assert "sees new 0.5 made-up 2" in again
+    assert "the code differs in helper.py and train.py" in again
+
+
+def test_private_files_go_when_the_agent_is_killed_and_stay_while_a_detached_run_lasts(site):
+    here, there = site.hosts
+    start, go = project(here, "private", FILES), here.folder / "finish"
+    killed = start(f"trainwire run --hosts node2 train.py {go}")
+    eventually(lambda: "waits" in killed.output)
+    there.sh(f"kill -9 {there.pids('_agent.[s]tdio')[0]}")
+    assert killed.wait().code == 1
+    eventually(lambda: not secrets_on(there))
+
+    assert "detached." in start(f"trainwire run --detach --name left --hosts node2 train.py {go}").wait().output
+    eventually(lambda: events_of(there.path(f"{HOME}/trainwire_results/left"), "output"))
+    assert secrets_on(there).endswith("/.env\n")
+    go.touch()
+    eventually(lambda: not there.run(f"find {HOME} -name .env").output)
+
+
+def test_a_host_is_told_what_it_lacks_before_the_job_starts_and_a_script_may_lie_elsewhere(site):
+    here, there = site.hosts
+    script = "import beside, os; print('finds', beside.WORD, sorted(os.listdir()))"
+    project(here, "tools", {"main.py": script, "beside.py": "WORD = 'it'", "unrelated.txt": ""})
+    project(there, "large", {"own/file": ""})
+    start = project(here, "large", {"id_rsa": ""})
+    output = start("truncate -s 501M weights; trainwire run --hosts node2 ../tools/main.py").wait().output
+    assert output.index("warning: on node2, the job lacks weights: at most 500 MiB") < output.index("finds it ['own']")
+    assert "not sent, since keys and credentials never are: id_rsa" in output
+    assert not there.run(f"find {HOME} -name unrelated.txt").output

@@ -205,7 +205,9 @@ def test_modes_empty_folders_and_odd_names_are_kept_but_no_environment(site):
     (site.project / "bin/tool").chmod(0o750)
     (site.project / "closed").chmod(0o600)
     (site.project / "out").mkdir()
+    (site.project / "latest").symlink_to(site.project / "closed")
     opened = site.launch()
+    assert os.readlink(opened.folder / "latest") == "closed"
     assert set(os.listdir(opened.folder)) == set(os.listdir(site.project)) - {"env"}
     FolderWriter(checkpoint := site.cache / "checkpoint").write(next(pieces := read_pieces(opened.folder)))
     for piece in pieces:

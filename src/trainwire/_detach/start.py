@@ -26,6 +26,7 @@ from trainwire._protocol.client import AgentClient
 from trainwire._protocol.requests import DetachedNews
 from trainwire._supervisor.agents import Agents, PlacedHost
 from trainwire._supervisor.checkpoints.transfer import FileTransfer
+from trainwire._supervisor.project.record import COMMIT_VARIABLE
 from trainwire._supervisor.project.snapshot import Project
 from trainwire._view.find import storage_folder
 
@@ -66,6 +67,7 @@ def detach_over_ssh(
         sizes = _size_options(scaling, left_open, nodes)
         joining = _joining_options(agents, config.network or NetworkConfig())
         variables = {"TRAINWIRE_SECRET": secrets.token_hex(32), DETACHED_VARIABLE: "1"}
+        variables[COMMIT_VARIABLE] = project.snapshots[0].listing.commit
         starts = {
             host: requests.StartDetached([*options, *sizes[host], *own, *script], name, storage, os.getcwd(), variables)
             for host, own in enumerate(joining)

@@ -14,7 +14,7 @@ from trainwire._storage.files import CHUNK_BYTES
 
 class ProjectEntry(Struct, frozen=True, omit_defaults=True):
     path: bytes  # relative
-    kind: Literal["file", "folder", "link", "left_out"]  # a link leads to a folder; one to a file is that file
+    kind: Literal["file", "folder", "link", "left_out"]  # a link to a file outside the project is that file
     mode: int = 0
     size: int = 0
     mtime_s: int = 0

@@ -103,8 +103,7 @@ def open_run(
         config = replace(config, name=run.name, storage_path=config.storage_path or run.storage.path)
         public = TrainRunContext(secrets.token_hex(16), config, scaling, inputs.train_loop_config, str(run.path))
         recorder = Recorder(run, console, config.checkpoint_config.checkpoint_score_attribute)
-        is_resumed = next(itertools.islice(read_events(run.path / LOG_FILE), 1, None), None) is not None
-        earlier = run.checkpoints.store.read(LAUNCH_FILE) if is_resumed else None
+        is_resumed, earlier = _earlier_launch(run)
         project = Project(
             job.script_folder, str(run.place), recorder.notify, provider.is_shared, is_resumed and not earlier
         )
@@ -131,9 +130,17 @@ def open_run(
         yield context, supervisor
 
 
+def _earlier_launch(run: RunDirectory) -> tuple[bool, bytes | None]:
+    """Whether the run has been started before, and the record of that, which its first releases did not keep."""
+    with contextlib.suppress(OSError, ValueError):
+        if any(itertools.islice(read_events(run.path / LOG_FILE), 1, 2)):
+            return True, run.checkpoints.store.read(LAUNCH_FILE)
+    return False, None
+
+
 def _record_launch(context: RunContext, earlier: bytes | None) -> None:
     variables = {*(context.config.worker_runtime_env.get("env_vars") or ())}
-    command = [os.path.basename(sys.argv[0]), *sys.argv[1:]] if sys.argv else []
+    command = [os.path.basename(sys.argv[0]), *sys.argv[1:]] if sys.argv and "ipykernel" not in sys.modules else []
     record = LaunchRecord.of(command, context.inputs.train_loop_config, variables, context.project.snapshots)
     context.recorder.note(
         "launch", command=record.command, variables=record.variables, code=record.code, commit=record.commit

@@ -88,7 +88,8 @@ def list_modules(root: Path) -> Listing:
         names = list(dict.fromkeys(str(path.relative_to(root)) for path in paths))
         listing.ignored, listing.commit = git.ignored(names), git.commit
     for name in names:
-        if (entry := _entry(listing, name)) and entry.kind == "file" and (size := size + entry.size) <= MAX_BYTES:
+        entry = _entry(listing, name, follows_links=True)
+        if entry and entry.kind == "file" and (size := size + entry.size) <= MAX_BYTES:
             listing.entries |= {folder: ProjectEntry(os.fsencode(folder), "folder", 0o755) for folder in _above(name)}
             listing.entries[name] = entry
     return listing
@@ -208,7 +209,7 @@ def _is_made(folder: os.DirEntry[str]) -> bool:
     return any(all(os.path.exists(os.path.join(folder, name)) for name in names) for names in _SKIPPED_IF_HOLDING)
 
 
-def _entry(listing: Listing, name: str) -> ProjectEntry | None:
+def _entry(listing: Listing, name: str, follows_links: bool = False) -> ProjectEntry | None:
     """None for what cannot be read, and for sockets and the like."""
     root, path, encoded = listing.root, listing.root / name, os.fsencode(name)
     try:
@@ -217,8 +218,10 @@ def _entry(listing: Listing, name: str) -> ProjectEntry | None:
         status = path.stat() if is_link and path.exists() else own
     except OSError:
         return None
-    if is_link and not stat.S_ISREG(status.st_mode):
+    is_from_outside = is_link and not Path(os.path.realpath(path)).is_relative_to(root)
+    if is_link and not (stat.S_ISREG(status.st_mode) and (is_from_outside or follows_links)):
         target = Path(os.path.normpath(path.parent / os.readlink(path)))
+        target = target if is_from_outside else Path(os.path.realpath(path))
         spelled = os.path.relpath(target, path.parent) if target.is_relative_to(root) else target
         return ProjectEntry(encoded, "link", target=os.fsencode(spelled))
     if stat.S_ISDIR(status.st_mode):
@@ -226,7 +229,6 @@ def _entry(listing: Listing, name: str) -> ProjectEntry | None:
     if not (stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK)):
         return None
     holds_secrets = bool(_PRIVATE.fullmatch(path.name))
-    is_from_outside = is_link and not path.resolve().is_relative_to(root)
     return ProjectEntry(
         encoded,
         "file",

@@ -6,6 +6,7 @@ import contextlib
 import difflib
 import hashlib
 import json
+import os
 import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -18,9 +19,11 @@ from trainwire._storage.metrics import valid_text
 from trainwire._supervisor.project.snapshot import Snapshot
 
 FORMAT = 1
+COMMIT_VARIABLE = "TRAINWIRE_COMMIT"  # for a detached run, which starts in a snapshot
 _HIDDEN = "(hidden)"
 _SECRET_NAME = re.compile(r"(token|secret|password|passwd|credentials?|(api|access|secret|wandb)[-_]?key)$", re.I)
 _SECRET_VALUE = re.compile(r"\b(hf_|ghp_|sk-)[\w-]{20,}|(?<=://)[^/@\s]+:[^/@\s]+(?=@)")
+_WHERE_HOSTS_MEET = re.compile(r"--(master|rdzv)[-_]")  # which differs from start to start
 _MAX_VALUE = 200
 _MAX_SETTINGS = 1000
 
@@ -54,7 +57,7 @@ class LaunchRecord(msgspec.Struct):
             command=[valid_text(word) for word in _without_secrets(command)],
             config=dict(_plain_values(config or {}, "")),
             variables=sorted(map(valid_text, variables)),
-            commit=snapshots[0].listing.commit,
+            commit=os.environ.get(COMMIT_VARIABLE, snapshots[0].listing.commit),
             code=hashlib.sha256(json.dumps(files).encode()).hexdigest()[:16],
             files=files,
         )
@@ -99,7 +102,7 @@ def _arguments(command: Sequence[str]) -> list[str]:
             joined[-1] += f" {shlex.quote(word)}"
         else:
             joined.append(shlex.quote(word))
-    return joined
+    return [argument for argument in joined if not _WHERE_HOSTS_MEET.match(argument)]
 
 
 def _without_secrets(command: Sequence[str]) -> Iterator[str]:

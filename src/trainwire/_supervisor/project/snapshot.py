@@ -197,9 +197,9 @@ class Project:
                     hosts[text].append(host)
             for text, those in hosts.items():
                 self._say(f"{prefix}on {agents.names.of(those)}, {text}")
-        if any(layout.folder != layout.own for layout in layouts.values()):
-            if private := _outermost([one.name for one in entries if one.is_private], snapshot.listing.ignored):
-                self._say(f"sent privately, and removed when the run ends: {_names(private, most=20)}")
+        private = _outermost([one.name for one in entries if one.is_private], snapshot.listing.ignored)
+        if private and any(layout.folder != layout.own for layout in layouts.values()):
+            self._say(f"sent privately, and removed when the run ends: {_names(private, most=20)}")
         if snapshot.withheld:
             self._say(f"not sent, since keys and credentials never are: {_names(snapshot.withheld, most=20)}")
 
@@ -227,7 +227,9 @@ def _warnings(listing: rules.Listing, layout: Layout) -> Iterator[str]:
     reasons: dict[str, list[str]] = defaultdict(list)
     for name in map(os.fsdecode, layout.lacking):
         if listing.entries[name].kind == "link":
-            reasons["a link's folder is not sent"].append(f"{name} -> {os.fsdecode(listing.entries[name].target)}")
+            reasons["what the link leads to is not sent"].append(
+                f"{name} -> {os.fsdecode(listing.entries[name].target)}"
+            )
         elif name in listing.ignored:
             reasons["git ignores it, and it is too large to send privately"].append(name)
         else:

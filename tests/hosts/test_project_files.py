@@ -5,8 +5,10 @@ import re
 import pytest
 
 from tests.lab import Lab, networks, unavailable
+from tests.lab.joined import SECRET
+from tests.lab.schedulers import BatchJob, start_slurm
 from tests.lab.ssh import HOME, start_sshd
-from tests.support import events_of, eventually, require, write
+from tests.support import FLAGS, events_of, eventually, require, write
 
 WAITING = """
     import os, pathlib, sys, time
@@ -96,3 +98,39 @@ def test_a_host_is_told_what_it_lacks_before_the_job_starts_and_a_script_may_lie
     assert output.index("warning: on node2, the job lacks weights: at most 500 MiB") < output.index("finds it ['own']")
     assert "not sent, since keys and credentials never are: id_rsa" in output
     assert not there.run(f"find {HOME} -name unrelated.txt").output
+
+
+COUNTING = """
+    import os, pathlib
+    saved = pathlib.Path("last.ckpt")
+    seen = [pathlib.Path(name).read_text() for name in ("rate.json", "local.cfg", "data/part", saved)]
+    print("sees", *seen, os.path.exists(".netrc"))
+    if os.environ["RANK"] == "1":
+        saved.write_text(str(int(seen[-1]) + 100))
+"""
+
+
+@pytest.mark.parametrize("engine", ["ray", "slurm", "joined"])
+def test_every_kind_of_host_sees_this_project_beside_its_own_data_and_finds_what_it_wrote(lab, engine):
+    here, there = networks.lan(lab, 2)
+    networks.publish_names(lab)
+    ours = {"train.py": COUNTING, "rate.json": "0.1", "last.ckpt": "100", ".gitignore": "local.cfg\ndata"}
+    project(here, "project", ours | {"local.cfg": "made-up", ".netrc": "made-up", "data/part": "here"})
+    here.sh("truncate -s 501M /mnt/project/data/large")
+    project(there, "project", {"rate.json": "0.9", "data/part": "there"})("touch -d tomorrow rate.json").wait()
+    run = "cd /mnt/project; trainwire run --name run --workers 2 --strategy STRICT_SPREAD train.py"
+    if engine == "ray":
+        lab.start_ray()
+    elif engine == "slurm":
+        start_slurm(lab)
+
+    for step in (100, 200):
+        if engine == "joined":
+            joining = f"trainwire run {FLAGS} --name run train.py"
+            result, _ = lab.run_each(f"cd /mnt/project; {joining}", TRAINWIRE_SECRET=SECRET)
+        else:
+            result = (BatchJob(lab, run) if engine == "slurm" else here.start(run)).wait()
+        assert result.code == 0, result.output
+        assert "[rank 0] sees 0.1 made-up here 100 True" in result.output
+        assert f"[rank 1] sees 0.1 made-up there {step} False" in result.output
+        assert not there.run(f"grep -rls made-up {here.folder}/.cache {there.folder}/.cache /mnt/project").output

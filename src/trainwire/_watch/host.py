@@ -25,7 +25,7 @@ from trainwire._protocol import events
 from trainwire._storage.metrics import valid_text
 from trainwire._watch import messages
 from trainwire._watch.exits import ForeignProcess
-from trainwire._watch.messages import MAX_BYTES, Connection, Heard
+from trainwire._watch.messages import MAX_BYTES, Heard, WatchConnection
 from trainwire._worker.stacks import Finding, dump_stack
 
 _CREDENTIALS = struct.Struct("iII")  # process, user and group
@@ -44,7 +44,7 @@ class _Worker:
 
 
 class HostWatcher:
-    def __init__(self, leader: Connection, prober: Prober, place: tuple[int, int], may_kill: bool) -> None:
+    def __init__(self, leader: WatchConnection, prober: Prober, place: tuple[int, int], may_kill: bool) -> None:
         """`place` is the rank and size of a worker that does not know its own."""
         self._leader = leader
         self._prober = prober

@@ -10,7 +10,7 @@ from trainwire._net.explain.words import Names
 from trainwire._net.messages import Reply, Request
 from trainwire._net.recheck import broken_links, describe_broken
 from trainwire._net.survey import Contact
-from trainwire._watch.messages import Connection, Examine, Examined, Frame
+from trainwire._watch.messages import Examine, Examined, Frame, WatchConnection
 from trainwire._worker.stacks import Finding
 
 _EXAMINE_S = 3.0
@@ -26,7 +26,7 @@ class Hosts:
 
     contacts: Sequence[Contact] = ()
 
-    def __init__(self, connections: Sequence[Connection], verdict: Verdict) -> None:
+    def __init__(self, connections: Sequence[WatchConnection], verdict: Verdict) -> None:
         self.connections = connections
         self.names = Names(verdict.report.hosts)
         self._verdict = verdict

@@ -58,13 +58,13 @@ Frame = Joined | Heard | Unwatched | Examine | Examined | KillWorkers | CommandE
 _decoder: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
 
 
-class Connection:
+class WatchConnection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader
         self._writer = writer
 
     @classmethod
-    async def over(cls, sock: socket.socket) -> Connection:
+    async def over(cls, sock: socket.socket) -> WatchConnection:
         return cls(*await asyncio.open_connection(sock=sock))
 
     def send(self, frame: Frame) -> None:

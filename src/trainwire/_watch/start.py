@@ -52,7 +52,7 @@ async def _watch(
 ) -> None:
     # Imported after the fork, so that the command does not wait for it.
     from trainwire._watch.host import HostWatcher
-    from trainwire._watch.messages import Connection
+    from trainwire._watch.messages import WatchConnection
 
     # A scheduler signals every process of the job. The watcher stays for as long as the command does.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
@@ -60,7 +60,7 @@ async def _watch(
     assert kept.prober
     own_end, leaders_end = socket.socketpair() if kept.verdict else (kept.sockets[0], None)
     may_kill = config.failure_config.hang_timeout_s is not None
-    host = HostWatcher(await Connection.over(own_end), kept.prober, kept.place, may_kill)
+    host = HostWatcher(await WatchConnection.over(own_end), kept.prober, kept.place, may_kill)
     leading = [_lead(config, notify, kept, leaders_end)] if leaders_end else []
     await asyncio.gather(host.run(listener, command), *leading)
 
@@ -68,10 +68,10 @@ async def _watch(
 async def _lead(config: RunConfig, notify: Notify, kept: KeptOpen, own: socket.socket) -> None:
     from trainwire._watch.hosts import Hosts
     from trainwire._watch.leader import Leader
-    from trainwire._watch.messages import Connection
+    from trainwire._watch.messages import WatchConnection
     from trainwire._watch.record import RunRecord
 
     assert kept.verdict
-    hosts = Hosts([await Connection.over(sock) for sock in (own, *kept.sockets)], kept.verdict)
+    hosts = Hosts([await WatchConnection.over(sock) for sock in (own, *kept.sockets)], kept.verdict)
     with contextlib.closing(RunRecord(config, kept.verdict, notify)) as record:
         await Leader(hosts, kept.link, record, config.failure_config).run()

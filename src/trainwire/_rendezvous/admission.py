@@ -45,6 +45,7 @@ class Admission:
         self._changed = asyncio.Event()
         self._error: RendezvousError | None = None
         self._turned_away: list[str] = []
+        self._introducing = 0  # callers between the handshake and their Join
 
     async def fill(self, listener: socket.socket) -> None:
         """Raises RendezvousError. The port is free again when it returns."""
@@ -102,8 +103,14 @@ class Admission:
         except MismatchError as error:
             self._note_turned_away(f"{channel.peer_ip} was turned away: it {error}")
             return
-        trust()
-        await self._admit(channel)
+        # Without a secret anyone gets this far. All members may be here at once, and the rest are limited as strangers.
+        self._introducing += 1
+        if self._introducing < self._terms.size:
+            trust()
+        try:
+            await self._admit(channel)
+        finally:
+            self._introducing -= 1
 
     async def _reach_out(self, rank: int, hosts: Sequence[str], port: int) -> None:
         """Finds a member that cannot find us. Rank 0's own place should lead here, and not to a rival."""

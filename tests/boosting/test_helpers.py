@@ -6,7 +6,7 @@ import pytest
 import xgboost
 
 from trainwire import RunConfig, ScalingConfig
-from trainwire.lightgbm import LightGBMCheckpoint, LightGBMTrainer, normalize_pandas_for_lightgbm
+from trainwire.lightgbm import LightGBMCheckpoint, LightGBMTrainer, get_network_params, normalize_pandas_for_lightgbm
 from trainwire.lightgbm import RayTrainReportCallback as LightGBMCallback
 from trainwire.xgboost import XGBoostCheckpoint
 
@@ -27,6 +27,24 @@ def test_arrows_numbers_become_types_that_lightgbm_takes():
     table = pyarrow.table({"a": pyarrow.array([1, None], "uint8"), "b": [0.5, 1], "c": [True, False], "d": ["x", "y"]})
     frame = normalize_pandas_for_lightgbm(table.to_pandas(types_mapper=pandas.ArrowDtype))
     assert list(map(str, frame.dtypes)) == ["UInt8", "Float64", "boolean", "string[pyarrow]"]
+
+
+def test_after_lightgbm_stops_early_the_checkpoint_is_the_model_that_it_returns(tmp_path):
+    def train():
+        params = {"verbose": -1, "min_data": 2, "num_threads": 1, "tree_learner": "data", **get_network_params()}
+        rows = lightgbm.Dataset(X, Y)
+        held_out = lightgbm.Dataset(X, 0.3 + 0.35 * Y, reference=rows)  # the model overshoots these after a few rounds
+        callbacks = [LightGBMCallback(), lightgbm.early_stopping(3, verbose=False)]
+        model = lightgbm.train(params, rows, 100, [held_out], ["held"], callbacks=callbacks)
+        return model.best_iteration, model.best_score["held"]["l2"], model.predict(X).tolist()
+
+    run = RunConfig(storage_path=tmp_path)
+    result = LightGBMTrainer(train, scaling_config=ScalingConfig(num_workers=2), run_config=run).fit()
+    rounds, score, predictions = result.return_value
+    stored = LightGBMCallback.get_model(result.checkpoint)
+    assert 1 < stored.current_iteration() == rounds < 90
+    assert stored.predict(X).tolist() == predictions
+    assert result.metrics == {"held-l2": score}
 
 
 @pytest.mark.slow

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import lightgbm
-from lightgbm.callback import CallbackEnv
+from lightgbm.callback import CallbackEnv, EarlyStopException
 
 from trainwire._storage.checkpoint import Checkpoint
 from trainwire._storage.model_checkpoint import ModelCheckpoint
@@ -15,6 +17,8 @@ from trainwire._trainers.boosting import MetricNames, Postprocessing, RoundRepor
 from trainwire._worker.context import get_context
 
 _LEARNER_NAMES = ("tree_learner", "tree", "tree_type", "tree_learner_type")
+
+_in_training: dict[RayTrainReportCallback, Any] = {}  # each one's model, until its last round
 
 
 class RayTrainReportCallback:
@@ -24,7 +28,7 @@ class RayTrainReportCallback:
         metrics: Picks from them: a name, a list of names, or a dict from the name to report to LightGBM's name.
         filename: The model's file in each checkpoint.
         frequency: Checkpoints after every so many rounds. With 0, a restart begins again.
-        checkpoint_at_end: Whether to checkpoint after the last round. LightGBM tells no callback of an early stop.
+        checkpoint_at_end: Whether to checkpoint the final model. After an early stop, that is the best round's.
         results_postprocessing_fn: Changes the metrics before they are reported.
     """
 
@@ -50,16 +54,30 @@ class RayTrainReportCallback:
     def __call__(self, env: CallbackEnv) -> None:
         """LightGBM calls this after each round."""
         if env.iteration == env.begin_iteration:
-            _warn_if_training_alone(env.params)
-        results: dict[str, Any] = {}
-        for data, name, value, _, *spread in env.evaluation_result_list or ():
-            if spread and spread[0] is not None:  # from cross-validation
-                results |= {f"{data}-{name}-mean": value, f"{data}-{name}-stdv": spread[0]}
-            else:
-                results[f"{data}-{name}"] = value
+            self._begin(env)
         rounds = env.iteration + 1
+        if rounds == env.end_iteration:
+            _in_training.pop(self, None)
         is_due = self._reporter.is_due(rounds) or (self._checkpoint_at_end and rounds == env.end_iteration)
-        self._reporter.report(results, env.model if is_due else None)
+        self._reporter.report(_named(env.evaluation_result_list or ()), env.model if is_due else None)
+
+    def _begin(self, env: CallbackEnv) -> None:
+        if env.model not in _in_training.values():
+            _in_training.clear()  # of a training that an error ended
+        if _trains_apart(env.params):  # the workers would stop in different rounds, and so share no checkpoint
+            if get_context().get_world_rank() == 0:
+                warnings.warn(
+                    "Each worker trains a model of its own, and only rank 0's is stored. To train one together, add "
+                    '"tree_learner": "data" and **get_network_params() to the parameters.',
+                    stacklevel=4,
+                )
+        elif self._checkpoint_at_end:
+            _hear_early_stops()
+            _in_training[self] = env.model
+
+    def _report_best(self, model: Any, stop: EarlyStopException) -> None:
+        model.best_iteration = stop.best_iteration + 1  # as LightGBM is about to; it then saves no later round
+        self._reporter.report(_named(stop.best_score), model)
 
 
 class LightGBMCheckpoint(ModelCheckpoint):
@@ -79,11 +97,29 @@ class LightGBMCheckpoint(ModelCheckpoint):
         return RayTrainReportCallback.get_model(self, self.MODEL_FILENAME)
 
 
-def _warn_if_training_alone(params: dict[str, Any]) -> None:
+@functools.cache
+def _hear_early_stops() -> None:
+    """LightGBM calls no callback after the one that stops it. The only sign is that this exception is made."""
+    initialize = EarlyStopException.__init__
+
+    def initialize_and_tell(stop: EarlyStopException, *arguments: Any, **keywords: Any) -> None:
+        initialize(stop, *arguments, **keywords)
+        for callback in list(_in_training):
+            callback._report_best(_in_training.pop(callback), stop)
+
+    EarlyStopException.__init__ = initialize_and_tell
+
+
+def _named(evaluations: Sequence[Any]) -> dict[str, Any]:
+    results: dict[str, Any] = {}
+    for data, name, value, _, *spread in evaluations:
+        if spread and spread[0] is not None:  # from cross-validation
+            results |= {f"{data}-{name}-mean": value, f"{data}-{name}-stdv": spread[0]}
+        else:
+            results[f"{data}-{name}"] = value
+    return results
+
+
+def _trains_apart(params: dict[str, Any]) -> bool:
     is_parallel = "machines" in params and any(params.get(name, "serial") != "serial" for name in _LEARNER_NAMES)
-    if not is_parallel and get_context().get_world_size() > 1 and get_context().get_world_rank() == 0:
-        warnings.warn(
-            "Each worker trains a model of its own, and only rank 0's is stored. To train one together, add "
-            '"tree_learner": "data" and **get_network_params() to the parameters.',
-            stacklevel=4,
-        )
+    return not is_parallel and get_context().get_world_size() > 1

@@ -1,9 +1,11 @@
 import functools
 
+import pytest
+
 import trainwire
 from tests.conftest import fitter
 from trainwire.tensorflow import TensorflowCheckpoint, TensorflowTrainer
-from trainwire.tensorflow._keras_version import keras_use
+from trainwire.tensorflow._keras_version import keras_use, keras_use_in_script
 
 
 def test_keras_3_is_noticed_when_the_function_imports_it_itself():
@@ -15,6 +17,20 @@ def test_keras_3_is_noticed_when_the_function_imports_it_itself():
             keras.Sequential().fit(epochs=epochs)
 
     assert keras_use(train) == keras_use(functools.partial(train, 1)) == "keras"
+
+
+@pytest.mark.parametrize(
+    ("lines", "is_keras_fit"),
+    [
+        ("scaler.fit(x); for_each_epoch(model)", False),
+        ("model.compile('sgd'); model.fit(x)", True),
+        ("made_elsewhere().fit(x, epochs=3)", True),
+    ],
+)
+def test_a_custom_loop_beside_a_scalers_fit_is_neither_refused_nor_given_another_keras(lines, is_keras_fit):
+    source = f"def train():\n import tensorflow as tf; tf.keras, tf.distribute.MultiWorkerMirroredStrategy(); {lines}"
+    exec(source, defined := {})
+    assert keras_use_in_script(source) == keras_use(defined["train"]) == ("tf.keras" if is_keras_fit else None)
 
 
 def test_a_variable_that_has_no_value_yet_is_passed_over():

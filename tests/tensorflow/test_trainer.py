@@ -63,7 +63,7 @@ def test_keras_3_alone_is_refused_with_what_to_install_before_anything_starts(tm
     find_spec = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "tf_keras" else find_spec(name))
     with pytest.raises(ValueError, match="pip install tf-keras"):
-        trainer(lambda: build(None).fit(), tmp_path).fit()
+        trainer(lambda: build(None).fit(epochs=1), tmp_path).fit()
     assert not list(tmp_path.iterdir())
 
 

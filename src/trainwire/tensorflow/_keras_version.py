@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import dis
 import functools
@@ -17,6 +18,9 @@ VARIABLE = "TF_USE_LEGACY_KERAS"
 
 KerasUse = Literal["tf.keras", "keras"]
 
+# A scaler or an encoder has a `fit` too. Keras's comes with one of these, as a method or as a keyword.
+_SIGNS_OF_KERAS_FIT = {"compile", "epochs", "steps_per_epoch", "validation_data", "callbacks"}
+
 
 def prefer_legacy_keras() -> None:
     """Makes `tf.keras` mean Keras 2. It must come before TensorFlow is imported."""
@@ -29,7 +33,7 @@ def keras_use(function: Callable[..., Any]) -> KerasUse | None:
     used = list(_things_used(function, set()))
     names = {thing for thing in used if isinstance(thing, str)}
     origins = {_origin(thing) for thing in used}
-    if "fit" not in names or "MultiWorkerMirroredStrategy" not in names:
+    if not ({"fit", "MultiWorkerMirroredStrategy"} <= names and names & _SIGNS_OF_KERAS_FIT):
         return None
     if "keras" in origins or "import keras" in names:
         return "keras"
@@ -37,8 +41,21 @@ def keras_use(function: Callable[..., Any]) -> KerasUse | None:
 
 
 def keras_use_in_script(source: str) -> KerasUse | None:
-    fits = all(word in source for word in (".fit(", "MultiWorkerMirroredStrategy", "keras"))
-    return "tf.keras" if fits else None
+    if not all(word in source for word in (".fit(", "MultiWorkerMirroredStrategy", "keras")):
+        return None
+    try:
+        calls = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call)]
+    except (SyntaxError, ValueError):  # the worker's own Python will say so, or is newer than this one
+        return "tf.keras"
+    return "tf.keras" if any(map(_is_keras_training, calls)) else None
+
+
+def _is_keras_training(call: ast.Call) -> bool:
+    if not isinstance(call.func, ast.Attribute):
+        return False
+    if call.func.attr == "fit":  # a keyword without a name is **options
+        return any(not keyword.arg or keyword.arg in _SIGNS_OF_KERAS_FIT for keyword in call.keywords)
+    return call.func.attr == "compile" and ast.unparse(call.func.value) != "re"
 
 
 def check_keras(use: KerasUse | None) -> None:
@@ -91,10 +108,12 @@ def _things_used(function: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
-    """Also "import x", for each package that the code imports itself."""
+    """Also the keywords in its calls, and "import x" for each package that the code imports itself."""
     yield from code.co_names
     imports = (step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME")
     yield from (f"import {module.partition('.')[0]}" for module in imports)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names(constant)
+        elif isinstance(constant, tuple):
+            yield from _SIGNS_OF_KERAS_FIT.intersection(constant)

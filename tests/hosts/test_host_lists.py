@@ -54,6 +54,42 @@ def test_host_files_of_open_mpi_deepspeed_mpich_and_pbs(tmp_path, text):
     assert parsed(read_hostfile(str(tmp_path / "hosts"))) == [("gpu1", 2), ("gpu2", 4)]
 
 
+@pytest.mark.parametrize(
+    ("line", "hosts"),
+    [
+        ("me@gpu1:22", [("me@gpu1:22", 0)]),
+        ("gpu1:2222", [("gpu1:2222", 0)]),
+        ("ssh://gpu1:22", [("gpu1:22", 0)]),
+        ("gpu1:22 slots=2", [("gpu1:22", 2)]),
+        ("10.0.0.1\tgpu1.lan gpu1", [("10.0.0.1", 0)]),
+        ("fd00::1 gpu1 slots=2", [("fd00::1", 2)]),
+        ("; old box\ngpu1,4;", [("gpu1", 4)]),
+        ("gpu[1, 3] slots=2, gpu4", [("gpu1", 2), ("gpu3", 2), ("gpu4", 0)]),
+    ],
+)
+def test_ports_and_other_names_in_a_host_file_add_no_workers(tmp_path, line, hosts):
+    (tmp_path / "hosts").write_text(line)
+    assert parsed(read_hostfile(str(tmp_path / "hosts"))) == hosts
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("gpu1:22", "Write ssh://gpu1:22 or gpu1 slots=22"),
+        ("gpu1:443", "a port or a number of workers"),
+        ("gpu1 2222", "a port or a number of workers"),
+        ("gpu1 ; old box", "a comment or another host"),
+        ("gpu1 old box", "one host or several"),
+        ("10.0.0.1 10.0.0.2", "one host or several"),
+        ("10.0.0.1 gpu1 4", "4 is no host"),
+    ],
+)
+def test_a_line_of_a_host_file_that_has_two_meanings_is_refused_with_both(tmp_path, line, message):
+    (tmp_path / "hosts").write_text(f"gpu0\n{line}\n")
+    with pytest.raises(ValueError, match=f"line 2: .*{message}"):
+        read_hostfile(str(tmp_path / "hosts"))
+
+
 def test_a_bad_line_of_a_host_file_is_named(tmp_path):
     (tmp_path / "hosts").write_text("gpu1\ngpu2 slots=many\n")
     with pytest.raises(ValueError, match="hosts, line 2: 'slots=many'"):

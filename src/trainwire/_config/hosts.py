@@ -18,7 +18,11 @@ _RANGES = re.compile(r"\[([\d,\s-]+)\]")
 _HOST = re.compile(r"(?:(?P<user>\w[\w.@-]*)@)?(?:\[(?P<six>[\w:.%]+)\]|(?P<name>\w[\w.-]*))(?::(?P<port>\d{1,5}))?")
 _BARE_IPV6 = re.compile(r"(?:(?P<user>\w[\w.@-]*)@)?(?P<six>[0-9A-Fa-f]*:[0-9A-Fa-f]*:[\w:.%]*)")
 _SETTING = re.compile(r"(slots|cpu|count|max[-_]slots)=(.*)", re.IGNORECASE)
-_LOWEST_PORT_IN_FILE = 1024
+_COUNTED = re.compile(r"([^\s:,]+)\s*([:,\s])\s*([0-9]+)")
+_ADDRESS = re.compile(r"[\d.]+|[0-9A-Fa-f]*:[0-9A-Fa-f]*:[\w:.%]*")
+_SSH_PORT = 22
+_MOST_SLOTS_AFTER_COLON = 128
+_LOWEST_FREE_PORT = 1024
 
 
 @dataclass(frozen=True)
@@ -60,18 +64,48 @@ def parse_hosts(given: str | Sequence[str], origin: str) -> tuple[SshHost, ...]:
 
 
 def read_hostfile(path: str) -> list[str]:
-    """Its lines, as `parse_hosts` takes them. MPICH writes slots as HOST:N, so a low number there is no port."""
+    """Its lines, as `parse_hosts` takes them."""
     text = read_small_file(Path(path).expanduser(), "the host file", _MAX_FILE_CHARACTERS)
     lines = []
     for number, line in enumerate(text.splitlines(), 1):
-        if line := line.partition("#")[0].strip():
-            counted = re.fullmatch(r"([^\s:]+)\s*[:\s]\s*([0-9]+)", line)
-            if counted and int(counted[2]) < _LOWEST_PORT_IN_FILE:
-                line = f"{counted[1]} slots={counted[2]}"
-            parse_hosts(line, f"{path}, line {number}")
-            lines.append(line)
+        if (line := line.partition("#")[0].strip()) and not line.startswith(";"):
+            origin = f"{path}, line {number}"
+            lines.append(_without_other_names(_with_slots(line.strip(",; \t"), origin), origin))
+            parse_hosts(lines[-1], origin)
     parse_hosts(lines, f"The host file {path}")
     return lines
+
+
+def _with_slots(line: str, origin: str) -> str:
+    """MPICH writes slots as HOST:N, which is also how people write a port."""
+    if not (found := _COUNTED.fullmatch(line)):
+        return line
+    host, separator, number = found[1], found[2], int(found[3])
+    if number != _SSH_PORT and number <= _MOST_SLOTS_AFTER_COLON:
+        return f"{host} slots={number}"
+    if separator == ":" and ("@" in host or number >= _LOWEST_FREE_PORT):
+        return f"{host}:{number}"
+    raise ValueError(
+        f"{origin}: in {line!r}, {number} may be a port or a number of workers. "
+        f"Write ssh://{host}:{number} or {host} slots={number}."
+    )
+
+
+def _without_other_names(line: str, origin: str) -> str:
+    """Only a comma separates hosts. Names after an address are that host's, as in /etc/hosts."""
+    if ";" in line:
+        raise ValueError(f"{origin}: in {line!r}, ; may start a comment or another host. Write # or a new line.")
+    items = [_ITEM.findall(part) for part in re.split(r",(?![^\[]*\])", re.sub(r"\s*=\s*", "=", line))]
+    for words in items:
+        names = [word for word in words if "=" not in word]
+        if number := next(filter(str.isdecimal, names), None):
+            raise ValueError(f"{origin}: in {line!r}, {number} is no host. For so many workers, write slots={number}.")
+        if len(names) > 1 and [name for name in names if _ADDRESS.fullmatch(name)] != names[:1]:
+            raise ValueError(
+                f"{origin}: {line!r} may be one host or several. Put each on its own line, and # before a comment."
+            )
+        words[1:] = [word for word in words[1:] if "=" in word]
+    return ",".join(map(" ".join, items))
 
 
 def parse_excluded(given: str | Sequence[str] | None, origin: str) -> frozenset[str]:

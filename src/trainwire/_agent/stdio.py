@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import importlib.metadata
 import os
 import platform
@@ -10,13 +11,16 @@ import select
 import socket
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 import psutil
+from msgspec.structs import replace
 
 from trainwire._agent.resources import usable_cpus, visible_gpus
 from trainwire._agent.server import AgentServer
+from trainwire._config.variables import own_variables, with_offered
+from trainwire._net.inventory import list_addresses, read_kernel_file
 from trainwire._ports.build import fit_to_this_host
 from trainwire._protocol.channel import AgentLostError
 from trainwire._protocol.login import AgentSettings, HostFacts
@@ -31,12 +35,14 @@ def main(shipped: Sequence[str]) -> None:
     outgoing = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that a stray print cannot garble the stream
     fit_to_this_host()
-    outgoing.write(msgspec.json.encode({"facts": describe_host(shipped)}) + b"\n")
+    facts = describe_host(shipped)
+    facts = replace(facts, machine=_identify_machine(facts), variables=own_variables(os.environ))
+    outgoing.write(msgspec.json.encode({"facts": facts}) + b"\n")
     outgoing.flush()
     if not (line := _read_line()):
         return
     settings = msgspec.json.decode(line, type=AgentSettings)
-    server = AgentServer(settings.secret, _environment(shipped, settings.variables))
+    server = AgentServer(settings.secret, _environment(shipped, settings))
 
     def send() -> None:
         with contextlib.suppress(OSError, AgentLostError):
@@ -54,17 +60,26 @@ def main(shipped: Sequence[str]) -> None:
     os._exit(0)
 
 
-def describe_host(shipped: Sequence[str] = ()) -> HostFacts:
+def describe_host(shipped: Sequence[str] = (), variables: Mapping[str, str] | None = None) -> HostFacts:
     versions = {"Python": ".".join(platform.python_version_tuple()[:2])}
     for name in _DISTRIBUTIONS:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     login = os.environ.get("SSH_CONNECTION", "").split()
     reached_at = (login[2], int(login[3])) if len(login) == 4 else None
-    memory = psutil.virtual_memory().total
+    memory, gpus = psutil.virtual_memory().total, visible_gpus(variables)
     return HostFacts(
-        socket.gethostname(), usable_cpus(), memory, visible_gpus(), sys.executable, list(shipped), versions, reached_at
+        socket.gethostname(), usable_cpus(), memory, gpus, sys.executable, list(shipped), versions, reached_at
     )
+
+
+def _identify_machine(facts: HostFacts) -> str:
+    """Containers on one kernel differ in their namespaces, and machines from one snapshot in their addresses."""
+    marks: list[object] = [facts.name, facts.gpus, read_kernel_file("/proc/sys/kernel/random/boot_id")]
+    marks += sorted(address.ip for address in list_addresses())
+    with contextlib.suppress(OSError):
+        marks += [os.stat(f"/proc/self/ns/{kind}").st_ino for kind in ("net", "pid")]
+    return hashlib.sha256(repr(marks).encode()).hexdigest()
 
 
 def _read_line() -> bytes:
@@ -75,9 +90,9 @@ def _read_line() -> bytes:
     return bytes(line)
 
 
-def _environment(shipped: Sequence[str], variables: dict[str, str]) -> dict[str, str]:
+def _environment(shipped: Sequence[str], settings: AgentSettings) -> dict[str, str]:
     """As if this Python's environment had been activated, so that the job's child processes find it too."""
-    environ = {**os.environ, **variables}
+    environ = with_offered(os.environ, settings.offered) | settings.variables
     for name, first in (("PATH", [os.path.dirname(sys.executable)]), ("PYTHONPATH", shipped)):
         environ[name] = os.pathsep.join(filter(None, [*first, environ.get(name)]))
     return environ

@@ -22,7 +22,7 @@ def add_scaling_options(parser: argparse.ArgumentParser, can_wait: bool = False)
         "--gpus",
         type=amount,
         metavar="N",
-        help="the number of GPUs for each worker (default: 0; with --hosts or under Slurm, 1 if they have any)",
+        help="the number of GPUs for each worker (default: 0; on SSH hosts, Slurm or Ray, 1 if there are enough)",
     )
     group.add_argument(
         "--resource",

@@ -1,10 +1,21 @@
-"""Which GPUs each worker gets, and how it numbers them."""
+"""How many workers a host's devices call for, which GPUs each gets, and how it numbers them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from trainwire._placement.model import Resources
+
+
+def workers_on_host(word: str, gpus: int, cpus: float) -> int:
+    """As torchrun reads --nproc-per-node. Without that, there is one for each GPU."""
+    if word.isdecimal() and int(word):
+        return int(word)
+    if word not in ("", "gpu", "cpu", "auto"):
+        raise ValueError(f"--nproc-per-node is {word!r}, not a number from 1, gpu, cpu or auto.")
+    if word == "gpu" and not gpus:
+        raise ValueError("--nproc-per-node is gpu, but a host has no GPU.")
+    return max(1, int(cpus) if word == "cpu" or (word == "auto" and not gpus) else gpus)
 
 
 def gpus_for(bundles: Sequence[Resources], gpus: Sequence[str]) -> list[tuple[str, ...]]:

@@ -20,10 +20,10 @@ from trainwire._protocol.channel import Stream
 _NODE_ID = "local"
 
 
-def this_machine(with_gpus: bool) -> Node:
+def this_machine(with_gpus: bool, variables: Mapping[str, str] | None = None) -> Node:
     """Its CPUs may be oversubscribed. Looking for GPUs can take a second."""
     total = {"CPU": usable_cpus(), "memory": psutil.virtual_memory().total}
-    total |= {"GPU": len(visible_gpus())} if with_gpus else {}
+    total |= {"GPU": len(visible_gpus(variables))} if with_gpus else {}
     return Node(_NODE_ID, socket.gethostname(), total, {**total, "CPU": math.inf}, {}, True, Contact())
 
 
@@ -33,14 +33,14 @@ class LocalProvider(HostProvider):
     def __init__(self, needs: Needs) -> None:
         self._secret = needs.secret
         self._environ = {**os.environ, **needs.variables}
-        self._node = this_machine(needs.uses_gpus)
+        self._node = this_machine(needs.uses_gpus, needs.variables)
         self._agent: AgentServer | None = None
 
     def look(self) -> Cluster:
         return Cluster((self._node,))
 
     def acquire(self, bundles: Mapping[str, Sequence[Resources]], seconds: float) -> dict[str, list[Gpus]]:
-        gpus = visible_gpus() if self._node.total.get("GPU") else []
+        gpus = visible_gpus(self._environ) if self._node.total.get("GPU") else []
         return {node: gpus_for(on_node, gpus) for node, on_node in bundles.items()}
 
     def threads_for(self, node: Node, cpus: float | None, workers: int) -> int:

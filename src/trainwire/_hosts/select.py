@@ -22,8 +22,10 @@ from trainwire._hosts.ray.connection import (
     connect_to_ray,
     ray_is_connected,
     ray_is_installed,
-    ray_runs_here,
+    ray_is_private,
     require_ray,
+    user_has_connected,
+    users_of_ray_here,
 )
 from trainwire._net.explain.words import listing, printable
 from trainwire._placement.explain import explain_shortfall
@@ -72,7 +74,7 @@ def check_engine(choice: EngineChoice, scaling: ScalingConfig, config: RunConfig
         )
     if choice.name != "local":
         return
-    request, nodes = Request.of(scaling), [this_machine(scaling.use_gpu)]
+    request, nodes = Request.of(scaling), [this_machine(scaling.use_gpu, config.worker_runtime_env.get("env_vars"))]
     if not plan(request, nodes):
         raise ValueError(f"This run is local, so the cluster is this machine. {explain_shortfall(request, nodes)}")
 
@@ -98,14 +100,18 @@ def choose_engine(asked: str | None, hosts: str | Sequence[str] | None = None) -
         return EngineChoice("ssh", f"{HOSTS_VARIABLE} is set", ssh_hosts=parse_hosts(listed, HOSTS_VARIABLE))
     if name:
         raise ValueError(f"The SSH engine needs a list of hosts: give {spell('hosts')}, or set {HOSTS_VARIABLE}.")
+    if ray_is_private() and (slurms := _without_ray("")).name == "slurm":
+        return slurms
     if ray_is_connected():
-        return EngineChoice("ray", "ray.init() was called")
+        return EngineChoice("ray", "ray.init() was called" if user_has_connected() else "")
     if os.environ.get("RAY_ADDRESS"):
         return EngineChoice("ray", "RAY_ADDRESS is set")
     if not (address := address_of_last_start()):
         return _without_ray("")
-    if not ray_runs_here():
+    if not (users := users_of_ray_here()):
         return _without_ray(f"this host has left the Ray cluster at {address}; `ray stop` forgets it")
+    if os.getuid() not in users:  # the job would run as that user, and its files be theirs to read
+        return _without_ray(f"the Ray cluster at {address} is another user's; RAY_ADDRESS=auto uses it")
     if not ray_is_installed():
         return _without_ray(f"a Ray cluster runs at {address}, but this Python has no Ray")
     return EngineChoice("ray", f"found a cluster at {address}", found_at=address)
@@ -174,7 +180,7 @@ def make_provider(choice: EngineChoice, needs: Needs, notify: Notify) -> HostPro
         return SshProvider(choice.ssh_hosts, _with_software(needs), notify)
     from trainwire._hosts.ray.provider import RayProvider
 
-    return RayProvider(needs.secret, needs.runtime_env)
+    return RayProvider(needs.secret, needs.runtime_env, notify)
 
 
 def _with_software(needs: Needs) -> Needs:

@@ -15,6 +15,7 @@ from trainwire._background import Notify
 from trainwire._config.hosts import SshHost
 from trainwire._hosts.provider import Needs
 from trainwire._hosts.remote.provider import RemoteProvider
+from trainwire._hosts.remote.sharing import Shares
 from trainwire._placement.model import Node
 
 _CONNECT_S = 8
@@ -39,6 +40,8 @@ def ssh_environment() -> dict[str, str]:
 
 
 class SshProvider(RemoteProvider):
+    inherits_variables = False
+
     def __init__(self, hosts: Sequence[SshHost], needs: Needs, notify: Notify) -> None:
         super().__init__({str(host): host.slots for host in hosts}, needs, notify)
         self._hosts = {str(host): host for host in hosts}
@@ -58,6 +61,17 @@ class SshProvider(RemoteProvider):
     def turn_to_log_in(self, host: str) -> Iterator[None]:
         with self._turns.setdefault(self._jump(host), threading.Semaphore(_LOGINS_THROUGH_ONE_JUMP)):
             yield
+
+    def merge_hosts(self) -> None:
+        """The first name stays, and takes the slots that the list gives to the others."""
+        by_machine: dict[str, str] = {}
+        for host in [host for host in self._slots if self._session(host)]:
+            if (first := by_machine.setdefault(self.facts_of(host).machine, host)) != host:
+                self.notify(f"{host} is the same machine as {first}, so they count as one host")
+                if self._slots[first] or self._slots[host]:
+                    self._slots[first] = (self._slots[first] or 1) + (self._slots[host] or 1)
+                self._forget(host)
+        self._shares = Shares(self._slots)
 
     def ping(self, node: Node) -> Literal["up", "silent", "refused"]:
         """The kernel answers even while every process is starved. A refusal is only sshd's, which a login outlives."""

@@ -16,6 +16,8 @@ class HostFacts(msgspec.Struct, frozen=True):
     search_path: list[str]  # the folders that hold trainwire and its libraries
     versions: dict[str, str]  # of Python and the frameworks
     reached_at: tuple[str, int] | None  # the address and port of the login, as the host sees them
+    machine: str = ""  # the same for all logins that reach one host
+    variables: dict[str, str | None] = {}  # see `own_variables`
 
 
 class AgentSettings(msgspec.Struct, frozen=True):
@@ -24,3 +26,4 @@ class AgentSettings(msgspec.Struct, frozen=True):
     secret: bytes
     variables: dict[str, str]
     silence_limit_s: float  # an agent that hears nothing for so long ends its workers
+    offered: dict[str, str] = {}  # variables that the host takes unless it has its own

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import socket
 from typing import Any
 
 import ray
 
 from trainwire._agent.server import AgentServer
+from trainwire._config.variables import own_variables, with_offered
 from trainwire._protocol.channel import AgentLostError
 from trainwire._worker.ray_link import variables_for_workers
 
@@ -16,15 +18,18 @@ _WORKER_ONLY_VARIABLES = ("RAY_JOB_ID", "RAY_RAYLET_PID", "RAY_NODE_ID", "SPT_NO
 
 
 class AgentActor:
-    def __init__(self, secret: bytes, users_threads: str | None) -> None:
+    def __init__(self, secret: bytes, offered: dict[str, str]) -> None:
         runtime_env = ray.get_runtime_context().runtime_env
         environ = {name: value for name, value in os.environ.items() if name not in _WORKER_ONLY_VARIABLES}
         # Where nobody else set it, Ray has set it to 1 for this actor, which holds no CPU.
         if environ.get("OMP_NUM_THREADS") == "1" and "OMP_NUM_THREADS" not in runtime_env.get("env_vars", {}):
             del environ["OMP_NUM_THREADS"]
-        if users_threads:
-            environ.setdefault("OMP_NUM_THREADS", users_threads)
-        self._server = AgentServer(secret, environ | variables_for_workers(), "working_dir" in runtime_env)
+        self._own_variables = own_variables(environ)
+        environ = with_offered(environ, offered) | variables_for_workers()
+        self._server = AgentServer(secret, environ, "working_dir" in runtime_env)
+
+    def describe(self) -> tuple[str, dict[str, str | None]]:
+        return socket.gethostname(), self._own_variables
 
     def read(self, connection: int) -> bytes:
         return self._server.channel.read(connection)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import logging
 import os
@@ -18,12 +19,24 @@ from trainwire._net.names import resolve
 
 _REACH_S = 5.0
 _connecting = threading.RLock()  # trainers may start from several threads, and ray.init() must run once
+_is_own_connection = False
 
 
 def ray_is_connected() -> bool:
     with _connecting:
         ray = sys.modules.get("ray")
         return bool(ray and ray.is_initialized())
+
+
+def user_has_connected() -> bool:
+    return ray_is_connected() and not _is_own_connection
+
+
+def ray_is_private() -> bool:
+    """Whether this process has started a Ray of one node for itself, as making a dataset does."""
+    with contextlib.suppress(AttributeError, KeyError):  # the names are private
+        return ray_is_connected() and bool(sys.modules["ray"]._private.worker._global_node.is_head())
+    return False
 
 
 def ray_is_installed() -> bool:
@@ -40,10 +53,14 @@ def address_of_last_start() -> str | None:
         return None
 
 
-def ray_runs_here() -> bool:
+def users_of_ray_here() -> set[int]:
     """A driver needs a Ray node on its own host. The address file outlives one that crashed."""
-    commands = (process.info["cmdline"] for process in psutil.process_iter(["cmdline"]))
-    return any(command and "raylet" in os.path.basename(command[0]) for command in commands)
+    found = (process.info for process in psutil.process_iter(["cmdline", "uids"]))
+    return {
+        one["uids"].real
+        for one in found
+        if one["uids"] and one["cmdline"] and "raylet" in os.path.basename(one["cmdline"][0])
+    }
 
 
 def require_ray(because: str) -> None:
@@ -52,15 +69,17 @@ def require_ray(because: str) -> None:
 
 
 def connect_to_ray(address: str | None = None) -> None:
+    global _is_own_connection
     with _connecting:
         if not ray_is_connected():
             _connect(address or os.environ.get("RAY_ADDRESS") or "auto")
+            _is_own_connection = True
 
 
 def _connect(address: str) -> None:
     if address != "auto":
         _check_reachable(address)
-    elif (last := address_of_last_start()) and not ray_runs_here():
+    elif (last := address_of_last_start()) and not users_of_ray_here():
         _check_reachable(last)  # the only address that Ray would try
     import ray
 

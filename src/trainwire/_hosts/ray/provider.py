@@ -5,18 +5,24 @@ from __future__ import annotations
 import os
 import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, Literal
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from trainwire._background import Notify, in_background
+from trainwire._config import ScalingConfig
+from trainwire._config.variables import describe_unsent, training_variables
 from trainwire._errors import ControllerError
 from trainwire._hosts.provider import Gpus, HostProvider
 from trainwire._hosts.ray import view
 from trainwire._hosts.ray.actor import ActorStream, AgentActor, explain
 from trainwire._hosts.ray.groups import Groups
 from trainwire._placement.model import Cluster, Node, Request, Resources
+from trainwire._placement.plan import if_idle, plan
 from trainwire._protocol.channel import Stream
 
 _STOP_S = 6.0
@@ -34,13 +40,24 @@ class RayProvider(HostProvider):
     shares_interpreter = False
     is_shared = True
 
-    def __init__(self, secret: bytes, runtime_env: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, secret: bytes, runtime_env: Mapping[str, Any], notify: Notify) -> None:
+        self.notify = notify
         self._secret = secret
-        self._runtime_env = dict(runtime_env or {})
+        self._runtime_env = dict(runtime_env)
         self._groups = Groups()
         self._reserved: dict[str, Any] = {}
         self._demand: Any = None
         self._actors: dict[str, Any] = {}
+        self._comparison: Future[None] | None = None
+
+    def open(self, scaling: ScalingConfig, left_open: Collection[str] = ()) -> ScalingConfig:
+        """Workers see only the GPUs that they reserve, and a script that finds none may quietly use the CPU."""
+        if "gpus" not in left_open or scaling.use_gpu:
+            return scaling
+        with_gpus = replace(
+            scaling, use_gpu=True, resources_per_worker={**(scaling.resources_per_worker or {}), "GPU": 1}
+        )
+        return with_gpus if plan(Request.of(with_gpus), if_idle(view.look().nodes)) else scaling
 
     def look(self) -> Cluster:
         if self._demand and self._groups.is_ready(self._demand):
@@ -74,9 +91,11 @@ class RayProvider(HostProvider):
             actor = actor.options(
                 scheduling_strategy=where, runtime_env=self._runtime_env or None, max_concurrency=_CALLS_AT_ONCE
             )
-            self._actors[node] = actor.remote(self._secret, os.environ.get("OMP_NUM_THREADS"))
+            self._actors[node] = actor.remote(self._secret, training_variables(os.environ))
         except (TypeError, ValueError) as error:
             raise ValueError(f"RunConfig(worker_runtime_env): {error}") from None
+        if not self._comparison:
+            self._comparison = in_background(self._compare_variables)
         return ActorStream(self._actors[node])
 
     def release(self, node: str) -> None:
@@ -108,6 +127,16 @@ class RayProvider(HostProvider):
                 ray.kill(actor)
             self._actors.clear()
             self._groups.close()
+
+    def _compare_variables(self) -> None:
+        """For the first placement, whose agents have all been asked for by the time that one answers."""
+        by_node: dict[str, tuple[str, dict[str, str | None]]] = {}
+        while waiting := {node: actor for node, actor in dict(self._actors).items() if node not in by_node}:
+            answers = {node: actor.describe.remote().future() for node, actor in waiting.items()}
+            by_node |= {node: answer.result() for node, answer in answers.items()}
+        given = self._runtime_env.get("env_vars") or {}
+        for line in describe_unsent(os.environ, given, dict(by_node.values())):
+            self.notify(line)
 
     def _gpus_of(self, bundles: Mapping[str, Sequence[Resources]]) -> dict[str, list[Gpus]] | None:
         """None if a node does not say, as when it has just been lost."""

@@ -1,24 +1,34 @@
 """Runs first on a host, in whichever Python 3.6 or later is there, with nothing but the standard library.
 
-It finds the Python that can train, has trainwire sent if the cache lacks it, and becomes the agent.
-It speaks to the driver in lines of JSON.
+It reads the login profile, finds the Python that can train, has trainwire sent if the cache lacks it, and becomes
+the agent. It speaks to the driver in lines of JSON.
 """
 
+import contextlib
 import fcntl
 import glob
 import hashlib
 import io
 import json
 import os
+import re
+import select
+import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import time
 import zipfile
 
 CACHE = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "trainwire")
 USUAL_PLACES = ("~/.venv", "~/venv", "~/mini*3", "~/anaconda3", "/opt/conda", "/opt/venv", "/opt/pytorch")
+FIRST_PATH = os.environ.get("PATH", os.defpath)  # before the profile
 ASK_S = 15
+PROFILE_S = 20
+PRINT_VARIABLES = "import json, os; print(); print('variables', json.dumps(dict(os.environ)))"
+OF_ONE_SHELL = ("_", "SHLVL", "PWD", "OLDPWD", "PS1")
 INSTALL_S = 3600
 DESCRIBE = """
 import glob, importlib.util, json, os, re, sys, sysconfig
@@ -53,6 +63,9 @@ class CannotStartError(Exception):
 
 def main(wish: "dict[str, Any]") -> None:
     try:
+        if wish["reads_profile"]:
+            os.environ.update(read_profile(PROFILE_S))
+        os.environ.update(wish["devices"])
         python, found = choose_python(wish)
         if wish["requirements"]:
             python = build_environment(python, found, wish["requirements"])
@@ -68,6 +81,45 @@ def main(wish: "dict[str, Any]") -> None:
 
 def say(message: "dict[str, Any]") -> None:
     os.write(1, json.dumps(message).encode() + b"\n")
+
+
+def read_profile(seconds: float) -> "dict[str, str]":
+    """The variables that the user has after logging in by hand. The profile runs aside, where it can break nothing."""
+    shell = os.environ.get("SHELL") or "sh"
+    line = "exec " + " ".join(map(shlex.quote, [sys.executable, "-ESc", PRINT_VARIABLES]))
+    # A profile that becomes another shell loses the command, but that shell still reads the input.
+    for command, text in (([shell, "-lic", line], ""), ([shell, "-l"], line + "\n")):
+        variables = variables_from(command, text, seconds)
+        if variables:
+            return {name: value for name, value in variables.items() if name and name not in OF_ONE_SHELL}
+    say({"notice": f"warning: going on without its login profile, since `{shell} -l` fails or takes over {seconds} s"})
+    return {}
+
+
+def variables_from(command: "list[str]", text: str, seconds: float) -> "dict[str, str]":
+    """It has no terminal to prompt at. What it leaves running, such as an ssh-agent, may hold its output open."""
+    pipe, deadline, printed = subprocess.PIPE, time.monotonic() + seconds, b""
+    try:
+        shell = subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True)
+    except OSError:
+        return {}
+    assert shell.stdin and shell.stdout
+    with shell:
+        with contextlib.suppress(OSError), shell.stdin:
+            shell.stdin.write(text.encode())
+        while time.monotonic() < deadline:
+            has_ended = shell.poll() is not None
+            data = shell.stdout.read(1 << 16) if select.select([shell.stdout], [], [], 0.1)[0] else None
+            printed = printed[-(1 << 21) :] + (data or b"")
+            found = re.search(rb"\nvariables (\{.*\})\n", printed)
+            if found:
+                shell.kill()  # by now, the Python that has printed them
+                return dict(json.loads(found.group(1).decode()))
+            if data == b"" or (has_ended and not data):
+                break
+        with contextlib.suppress(OSError):
+            os.killpg(shell.pid, signal.SIGKILL)
+    return {}
 
 
 def choose_python(wish: "dict[str, Any]") -> "tuple[str, dict[str, Any]]":
@@ -109,10 +161,8 @@ def candidates(wish: "dict[str, Any]") -> "Iterator[str]":
         yield os.path.join(folder, ".venv/bin/python")
         yield os.path.join(folder, "venv/bin/python")
     yield os.path.join("~", wish["own_python_in_home"])
-    yield "python3"
-    yield "python"
-    printed = output_of([os.environ.get("SHELL") or "sh", "-lic", "command -v python python3"])
-    yield from (line for line in printed.splitlines() if line.startswith("/") and "python" in os.path.basename(line))
+    for path in (FIRST_PATH, os.environ.get("PATH")):
+        yield from filter(None, (shutil.which(name, path=path) for name in ("python3", "python")))
     for place in USUAL_PLACES:
         yield from sorted(glob.glob(os.path.expanduser(place + "/bin/python")))
 

@@ -13,6 +13,7 @@ from trainwire._background import Notify, in_background
 from trainwire._config import ScalingConfig
 from trainwire._config.flags import spell
 from trainwire._config.hosts import matching
+from trainwire._config.variables import describe_unsent, offered_variables
 from trainwire._errors import ControllerError
 from trainwire._hosts.gpus import gpus_for
 from trainwire._hosts.provider import Gpus, HostProvider, Needs
@@ -36,6 +37,7 @@ class RemoteProvider(HostProvider):
 
     shares_interpreter = False
     keeps_working_directory = True
+    inherits_variables = True  # the command on the host starts with the driver's, as under srun
 
     def __init__(self, slots: Mapping[str, int], needs: Needs, notify: Notify) -> None:
         """`slots`: by host, in the order of ranks, how many workers it takes, or 0 for as many as suits it."""
@@ -49,6 +51,7 @@ class RemoteProvider(HostProvider):
         self._began_at: dict[str, float] = {}
         self._in_use: set[str] = set()
         self._reasons: dict[str, str] = {}
+        self._unsent: list[str] = []  # lines on variables, which matter only once an agent starts
 
     def command(self, host: str) -> Sequence[str]:
         """One that runs `sh` on the host, with its standard streams connected."""
@@ -61,12 +64,16 @@ class RemoteProvider(HostProvider):
     def turn_to_log_in(self, host: str) -> Iterator[None]:
         yield
 
+    def merge_hosts(self) -> None:
+        """Once all have been logged in to, where the list may name one twice."""
+
     def open(self, scaling: ScalingConfig, left_open: Collection[str] = ()) -> ScalingConfig:
         self._leave_out(scaling, {host: [host] for host in self._slots})
         for host in self._slots:
             self._log_in(host)
         futures.wait(self._logins.values())  # each step of a login has a deadline, and says so when it is slow
         self._leave_out(scaling, {node.id: node.aliases for node in self._nodes()})  # by names that only a login shows
+        self.merge_hosts()
         failed = {host: str(error) for host, login in self._logins.items() if (error := login.exception())}
         facts = {host: self._logins[host].result().facts for host in self._slots if host not in failed}
         if failed and (not facts or "workers" in left_open):
@@ -77,6 +84,9 @@ class RemoteProvider(HostProvider):
             raise ControllerError(_cannot_use(failed))
         for host, reason in failed.items():
             self._warn(host, reason)
+        if not self.inherits_variables:
+            by_host = {host: one.variables for host, one in facts.items()}
+            self._unsent = list(describe_unsent(os.environ, self._needs.variables, by_host))
         return scaling
 
     def look(self) -> Cluster:
@@ -98,8 +108,12 @@ class RemoteProvider(HostProvider):
 
     def start_agent(self, node: str) -> Stream:
         needs = self._needs
+        while self._unsent:
+            self.notify(self._unsent.pop(0))
         self._in_use.add(node)
-        self._sessions[node].start_agent(AgentSettings(needs.secret, dict(needs.variables), needs.silence_limit_s))
+        offered = {} if self.inherits_variables else offered_variables(os.environ)
+        settings = AgentSettings(needs.secret, dict(needs.variables), needs.silence_limit_s, offered)
+        self._sessions[node].start_agent(settings)
         return self._sessions[node]
 
     def release(self, node: str) -> None:
@@ -131,12 +145,15 @@ class RemoteProvider(HostProvider):
         for host, names in aliases.items():
             if entries := matching(excluded, *names):
                 self.left_out |= entries
-                del self._slots[host]
-                self._shares.leave_out(host)
-                if self._logins.pop(host, None):
-                    self._sessions.pop(host).close()
+                self._forget(host)
         if not self._slots:
             raise ValueError(f"{spell('exclude_hosts')} leaves no host.")
+
+    def _forget(self, host: str) -> None:
+        del self._slots[host]
+        self._shares.leave_out(host)
+        if self._logins.pop(host, None):
+            self._sessions.pop(host).close()
 
     def _log_in(self, host: str) -> None:
         def connect() -> Session:
@@ -148,7 +165,7 @@ class RemoteProvider(HostProvider):
                         raise LoginError("the run has ended")
                     session.log_in(self._needs.software)
             with _closing_on_error(session):
-                session.set_up(self._needs.software)
+                session.set_up(self._needs.software, self._needs.variables, reads_profile=not self.inherits_variables)
             if self._reasons.pop(host, None):
                 say("can be used again")
             return session

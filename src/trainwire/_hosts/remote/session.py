@@ -79,9 +79,11 @@ class Session:
         while self._read_line(deadline, "a login").strip() != mark.encode():
             pass
 
-    def set_up(self, software: Software) -> None:
-        """Returns once the agent runs, and has described its host."""
-        self._send(json.dumps(_wish(software)).encode() + b"\n")
+    def set_up(self, software: Software, variables: Mapping[str, str], reads_profile: bool) -> None:
+        """Returns once the agent runs, and has described its host as workers with these `variables` will see it."""
+        devices = {name: value for name, value in variables.items() if name.endswith("_VISIBLE_DEVICES")}
+        wish = {**_wish(software), "devices": devices, "reads_profile": reads_profile}
+        self._send(json.dumps(wish).encode() + b"\n")
         seconds = _SET_UP_S
         while True:
             line = self._read_line(time.monotonic() + seconds, "its Python to be set up")

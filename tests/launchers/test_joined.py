@@ -1,6 +1,7 @@
 """Which hosts a `trainwire run` joins, by its flags and by its platform's variables."""
 
 import json
+import os
 
 import pytest
 
@@ -81,16 +82,31 @@ def test_waits_for_nobody_on_one_pod_or_inside_another_launchers_task(environ):
         ({"TRAINWIRE_ENGINE": "local"}, {}),
         ({}, {"engine": "local"}),
         ({}, {"hosts": "gpu1"}),
-        ({"PET_NODE_RANK": "three"}, {}),
     ],
 )
-def test_another_engine_or_a_broken_variable_leaves_a_pod_to_itself(monkeypatch, environ, config):
+def test_another_engine_leaves_a_pod_to_itself(monkeypatch, environ, config):
     for name, value in TRAINER_V2.items():
         monkeypatch.setenv(name, value)
     assert platform_group(RunConfig(), None).size == 3
     for name, value in environ.items():
         monkeypatch.setenv(name, value)
     assert platform_group(RunConfig(**config), None) is None
+
+
+def test_neither_a_terminal_nor_a_broken_variable_makes_a_pod_train_alone(monkeypatch):
+    for name, value in TRAINER_V2.items():
+        monkeypatch.setenv(name, value)
+    terminal, own_input = os.openpty(), os.dup(0)
+    os.dup2(terminal[1], 0)  # as in a pod with `tty: true`
+    try:
+        assert platform_group(RunConfig(), None).size == 3
+    finally:
+        os.dup2(own_input, 0)
+        for descriptor in (*terminal, own_input):
+            os.close(descriptor)
+    monkeypatch.setenv("PET_NODE_RANK", "three")
+    with pytest.raises(ValueError, match="three"):
+        platform_group(RunConfig(), None)
 
 
 def test_flags_win_over_variables_which_fill_in_the_rest():

@@ -6,12 +6,18 @@ import argparse
 import dataclasses
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
+from trainwire._cli.common import notify
 from trainwire._cli.torchrun_flags import torchrun_flags
 from trainwire._config import RunConfig, ScalingConfig
+from trainwire._config.group import HostGroup
+from trainwire._hosts.forecast import forecast
+from trainwire._hosts.gpus import workers_on_host
+from trainwire._hosts.select import ENGINE_VARIABLE, choose_engine
 from trainwire._launchers.job import whole_number
-from trainwire._launchers.joined import group_from_flags
+from trainwire._launchers.joined import group_from_flags, host_counts, refuse_separate_tasks, runs_on_each_host
+from trainwire._placement.model import Node, Request, room_for
 from trainwire._script_job import script_job
 from trainwire._supervisor.context import Inputs
 from trainwire._supervisor.run import run_job
@@ -22,16 +28,17 @@ def run_script(
     arguments: argparse.Namespace, words: list[str], scaling: ScalingConfig, config: RunConfig, inputs: Inputs
 ) -> None:
     flags = torchrun_flags(arguments)
-    if flags and (config.hosts or config.engine not in (None, "local")):
-        group, scaling = None, _on_listed_hosts(flags, scaling)
-    elif flags:
-        group = group_from_flags(flags, os.environ)
+    group = None
+    if not flags:
+        group = _platforms_group(arguments, scaling, config)
+    elif _starts_the_hosts(flags, config):
+        scaling, left_open = _on_engines_hosts(flags, scaling, inputs.left_open, config)
+        inputs = dataclasses.replace(inputs, left_open=left_open)
+    else:
+        is_local = (config.engine or os.environ.get(ENGINE_VARIABLE)) == "local" and "nnodes" not in flags
+        group = group_from_flags({**flags, "standalone": "1"} if is_local else flags, os.environ)
         if config.engine and group.size > 1:
             raise ValueError(f"--engine local means one host, but --nnodes is {group.size}.")
-    else:
-        group = platform_group(config, scaling if arguments.workers else None)
-        if group and group.size == 1 and (arguments.workers or arguments.workers_per_host):
-            group = None
     if group and arguments.max_restarts is None and (text := os.environ.get("PET_MAX_RESTARTS")):
         config.failure_config.max_failures = whole_number(text, "PET_MAX_RESTARTS")
     comes_from_host_0 = group and group.secret and group.rank and not arguments.is_module
@@ -49,9 +56,67 @@ def run_script(
         run_job(job, scaling, config, inputs)
 
 
-def _on_listed_hosts(flags: Mapping[str, str], scaling: ScalingConfig) -> ScalingConfig:
-    """Where one command starts all hosts, only the sizes make sense."""
-    if other := sorted(flags.keys() - {"nproc-per-node"}):
+def _platforms_group(arguments: argparse.Namespace, scaling: ScalingConfig, config: RunConfig) -> HostGroup | None:
+    group = platform_group(config, scaling if arguments.workers else None)
+    if arguments.workers or arguments.workers_per_host:
+        return group if group and group.size > 1 else None
+    if group and os.environ.get("PET_NNODES"):  # to torchrun, that is --nnodes
+        return dataclasses.replace(group, is_asked_for=True)
+    if not group and (choice := choose_engine(config.engine, config.hosts)).name == "local" and not choice.is_named:
+        refuse_separate_tasks(os.environ)
+    return group
+
+
+def _starts_the_hosts(flags: Mapping[str, str], config: RunConfig) -> bool:
+    """Whether an engine does, and not the user or a platform."""
+    if config.hosts or config.engine:
+        return config.engine != "local"
+    return not runs_on_each_host(flags, os.environ) and choose_engine(None).name != "local"
+
+
+def _on_engines_hosts(
+    flags: Mapping[str, str], scaling: ScalingConfig, left_open: Collection[str], config: RunConfig
+) -> tuple[ScalingConfig, Collection[str]]:
+    """torchrun's sizes, and what they still leave open: so many workers on each host, of all unless --nnodes says."""
+    if other := sorted(flags.keys() & {"standalone", "node-rank", "master-addr", "rdzv-endpoint"}):
         raise ValueError(f"--{other[0]} is for a command that runs on each host, so leave out --hosts and --engine.")
-    each = whole_number(flags["nproc-per-node"], "--nproc-per-node, with --hosts or --engine,", 1)
-    return dataclasses.replace(scaling, num_workers=each, workers_per_host=each)
+    if not flags.keys() & {"nnodes", "nproc-per-node"}:
+        return scaling, left_open
+    if "workers" not in left_open:
+        raise ValueError("--nnodes and --workers both say how large the job is, so give one of them.")
+    word = flags.get("nproc-per-node", str(scaling.workers_per_host or "")).lower()
+    hosts = host_counts(flags["nnodes"]) if "nnodes" in flags else None
+    is_ray = choose_engine(config.engine, config.hosts).name == "ray"
+    if word.isdecimal() and not is_ray:
+        each = whole_number(word, "--nproc-per-node", 1)
+    else:
+        nodes = _usable_nodes(scaling, config, int(word) if word.isdecimal() else 1, "gpus" in left_open)
+        counts = [workers_on_host(word, int(node.total.get("GPU", 0)), node.total.get("CPU", 0)) for node in nodes]
+        if len(set(counts)) > 1:
+            raise ValueError(
+                f"the hosts would take {min(counts)} to {max(counts)} workers each. Give --workers instead."
+            )
+        each = counts[0]
+        if is_ray:  # its nodes are not ours unless we reserve them
+            hosts = hosts or (len(nodes), len(nodes))
+            gpus = int(min(node.total.get("GPU", 0) for node in nodes)) // each
+            if gpus and "gpus" in left_open:
+                resources = {**(scaling.resources_per_worker or {}), "GPU": gpus}
+                scaling = dataclasses.replace(scaling, use_gpu=True, resources_per_worker=resources)
+    if not hosts:
+        return dataclasses.replace(scaling, num_workers=each, workers_per_host=each), left_open
+    least, most = (each * count for count in hosts)
+    scaling = dataclasses.replace(scaling, num_workers=(least, most) if least < most else most, workers_per_host=each)
+    return scaling, [name for name in left_open if name != "workers"]
+
+
+def _usable_nodes(scaling: ScalingConfig, config: RunConfig, workers: int, prefers_gpus: bool) -> list[Node]:
+    """On Ray, a node without GPUs beside some that have them is a head or a helper."""
+    outlook, request = forecast(scaling, ["workers"], config, notify), Request.of(scaling)
+    nodes = [node for node in outlook.nodes if request.admits(node, request.selectors[0])]
+    if choose_engine(config.engine, config.hosts).name == "ray":
+        nodes = [node for node in nodes if room_for(request.each, node.total) >= workers]
+        nodes = [node for node in nodes if prefers_gpus and node.total.get("GPU", 0) >= workers] or nodes
+    if not nodes:
+        raise ValueError(f"no host has room for {workers} workers. `trainwire plan` shows what they have.")
+    return nodes

@@ -18,8 +18,7 @@ class HostGroup:
     workers: str = ""  # on this host: a number, "gpu", "cpu" or "auto", as in torchrun's --nproc-per-node
     job: str = ""  # the platform's id, which all hosts have in common
     names_run: bool = False  # no other job has that id, and it outlasts a restart of all hosts
-    is_asked_for: bool = True  # by the user; otherwise hosts join only if they run the same command
-    is_certain: bool = True  # that the other hosts start a command too
+    is_asked_for: bool = True  # by the user; otherwise hosts that run different commands are refused
     merges_output: bool = False  # the platform shows all hosts' output as one
     may_return: bool = True  # a command that has died may be started again
     secret: bytes = field(default=b"", repr=False)

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-
-import psutil
 
 from trainwire._config.checks import read_small_file
 from trainwire._config.group import HostGroup
@@ -48,13 +45,13 @@ def group_from_flags(flags: Options, environ: Environ) -> HostGroup:
             raise ValueError("--node-rank needs --nnodes, the number of hosts.")
         return replace(group_from_variables(environ) or HostGroup(""), workers=workers)
     group = _described(given, environ, platform or HostGroup("", rank=_own_index(environ), address=""))
-    return replace(group, is_asked_for=True, is_certain=True)
+    return replace(group, is_asked_for=True)
 
 
 def group_from_variables(environ: Environ) -> HostGroup | None:
     """None unless the platform starts one command on each host, and this is that command."""
-    if any(name in environ for name in ("TORCHELASTIC_RUN_ID", "CROSS_RANK")):
-        return None  # a worker of torchrun, of DeepSpeed or of our own
+    if _is_worker(environ):
+        return None
     if "LOCAL_RANK" in environ and not environ.get("SLURM_STEP_NUM_TASKS"):
         return None
     if innermost_launcher(environ) not in (None, batch.SLURM):
@@ -63,26 +60,55 @@ def group_from_variables(environ: Environ) -> HostGroup | None:
     if given.get("nnodes") in ("1", "1:1"):
         return HostGroup("", workers=given["nproc-per-node"]) if "nproc-per-node" in given else None
     if "nnodes" in given and (given.keys() & {"master-addr", "rdzv-endpoint"} or environ.get("MASTER_ADDR")):
-        base = HostGroup("the PET_* variables", rank=_own_index(environ), address="", is_certain=_is_pods_command())
+        base = HostGroup("the PET_* variables", rank=_own_index(environ), address="")
         group = _described(given, environ, base)
     elif platform := _from_platform(environ):
         group = _described({}, environ, platform)
     else:
         return None
-    return replace(group, is_asked_for=bool(group.secret), is_certain=group.is_certain or bool(group.secret))
+    return replace(group, is_asked_for=bool(group.secret))
+
+
+def runs_on_each_host(flags: Options, environ: Environ) -> bool:
+    """As under torchrun. Otherwise the flags are only sizes, and this one command may start all hosts."""
+    given = {**_torchrun_variables(environ), **flags}
+    if given.keys() & {"standalone", "node-rank", "master-addr", "rdzv-endpoint"} or given.get("nnodes") in (
+        "1",
+        "1:1",
+    ):
+        return True
+    return bool(("nnodes" in given and environ.get("MASTER_ADDR")) or _from_platform(environ))
+
+
+def refuse_separate_tasks(environ: Environ) -> None:
+    """A launcher's tasks that do not join would each train a model of their own, and nothing would show it."""
+    launcher = None if _is_worker(environ) else innermost_launcher(environ)
+    size_variable = "SLURM_STEP_NUM_TASKS" if launcher is batch.SLURM else launcher and launcher.size_variable
+    tasks = environ.get(size_variable or "", "")
+    if tasks.isdecimal() and int(tasks) > 1 and "SLURM_PTY_PORT" not in environ:
+        raise ValueError(
+            f"this is one of {tasks} tasks, each of which would train alone. For one run, start this command once, or "
+            "once on each node with `srun --ntasks-per-node=1`. For a run in each task, pass --standalone."
+        )
+
+
+def host_counts(nnodes: str) -> tuple[int, int]:
+    """The least and the most."""
+    low, _, high = nnodes.partition(":")
+    least, most = (whole_number(text, "--nnodes", 1) for text in (low, high or low))
+    if least > most:
+        raise ValueError(f"--nnodes {nnodes} must name the lower number first.")
+    return least, most
+
+
+def _is_worker(environ: Environ) -> bool:
+    """Of torchrun, of DeepSpeed or of our own."""
+    return "TORCHELASTIC_RUN_ID" in environ or "CROSS_RANK" in environ
 
 
 def _torchrun_variables(environ: Environ) -> dict[str, str]:
     found = {name: environ.get("PET_" + name.upper().replace("-", "_"), "").strip() for name in OPTIONS}
     return {name: value for name, value in found.items() if value}
-
-
-def _is_pods_command() -> bool:
-    """What `kubectl exec` starts has the pod's variables too, but does not descend from the pod's first process."""
-    with contextlib.suppress(psutil.Error):
-        if psutil.Process(1).name() == "pause":  # the pod's containers share their processes, so none is the first
-            return True
-    return any(ancestor.pid == 1 for ancestor in list_ancestors())
 
 
 def _own_index(environ: Environ) -> int | None:
@@ -97,10 +123,7 @@ def _described(given: Options, environ: Environ, base: HostGroup) -> HostGroup:
         raise ValueError(
             f"--rdzv-backend {backend} is not supported: the hosts meet at one of them. Name it with --master-addr."
         )
-    low, _, high = given.get("nnodes", str(base.size)).partition(":")
-    enough, size = (whole_number(text, "--nnodes", 1) for text in (low, high or low))
-    if enough > size:
-        raise ValueError(f"--nnodes {given['nnodes']} must name the lower number first.")
+    enough, size = host_counts(given.get("nnodes", str(base.size)))
     rank = whole_number(given["node-rank"], "--node-rank") if "node-rank" in given else base.rank
     if backend == "c10d" and "rdzv-endpoint" in given:  # as under torchrun, the host that has the address leads
         rank = None
@@ -131,7 +154,6 @@ def _described(given: Options, environ: Environ, base: HostGroup) -> HostGroup:
 
 
 def _from_platform(environ: Environ) -> HostGroup | None:
-    """Their scripts often run a command on the first host only, so the others may never come."""
     if environ.get("SLURM_STEP_NUM_TASKS"):
         group = _from_slurm_step(environ)
     else:
@@ -143,8 +165,7 @@ def _from_slurm_step(environ: Environ) -> HostGroup | None:
     is_one_a_node = environ["SLURM_STEP_NUM_TASKS"] == environ.get("SLURM_STEP_NUM_NODES")
     if not is_one_a_node or "SLURM_PROCID" not in environ or "SLURM_PTY_PORT" in environ:
         return None
-    ancestors = list_ancestors()
-    task = batch.SLURM.read(Surroundings(environ, ancestors))
+    task = batch.SLURM.read(Surroundings(environ, list_ancestors()))
     if not task or not task.hosts:
         return None
     return HostGroup(
@@ -155,7 +176,6 @@ def _from_slurm_step(environ: Environ) -> HostGroup | None:
         port_of_job(task.job_id, environ),
         job=f"slurm-{task.job_id}",
         names_run=True,
-        is_certain=any(parent.name in batch.SLURM.daemons for parent in ancestors[1:2]),
         merges_output=True,
         may_return=False,
     )
@@ -175,7 +195,6 @@ def _from_skypilot(environ: Environ) -> HostGroup | None:
         port_of_job(job, environ),
         job=job,
         names_run=bool(job),
-        is_certain=False,
         merges_output=True,
     )
 
@@ -198,7 +217,7 @@ def _from_sagemaker(environ: Environ) -> HostGroup | None:
         rank = hosts.index(own)
     except (ValueError, TypeError, KeyError):
         raise ValueError(f'{origin} must list the hosts, this one among them, as in ["algo-1", "algo-2"].') from None
-    return HostGroup("SageMaker", len(hosts), rank, str(hosts[0]), job=job, names_run=bool(job), is_certain=False)
+    return HostGroup("SageMaker", len(hosts), rank, str(hosts[0]), job=job, names_run=bool(job))
 
 
 def _from_pytorch_job(environ: Environ) -> HostGroup | None:
@@ -208,4 +227,4 @@ def _from_pytorch_job(environ: Environ) -> HostGroup | None:
         return None
     size, rank = size_and_rank(environ, "WORLD_SIZE", index)
     port = port_number(environ["MASTER_PORT"], "MASTER_PORT") if environ.get("MASTER_PORT") else 0
-    return HostGroup("WORLD_SIZE and MASTER_ADDR", size, rank, environ["MASTER_ADDR"], port, is_certain=False)
+    return HostGroup("WORLD_SIZE and MASTER_ADDR", size, rank, environ["MASTER_ADDR"], port)

@@ -8,34 +8,21 @@ import sys
 from trainwire._agent.resources import visible_gpus
 from trainwire._config import RunConfig, ScalingConfig
 from trainwire._config.group import HostGroup
+from trainwire._hosts.ray.connection import ray_is_private
 from trainwire._hosts.select import ENGINE_VARIABLE, choose_engine
 from trainwire._launchers.joined import group_from_variables
-
-_stays_alone = False
-
-
-def stay_alone() -> None:
-    """Once the other hosts have not joined, this process's later runs do not wait for them."""
-    global _stays_alone
-    _stays_alone = True
 
 
 def platform_group(config: RunConfig, size: ScalingConfig | None) -> HostGroup | None:
     """Any other engine comes first, whether it was named or found. `size`: what the user has asked for."""
-    if config.engine or os.environ.get(ENGINE_VARIABLE) or choose_engine(None, config.hosts).name != "local":
+    if config.engine or os.environ.get(ENGINE_VARIABLE):
         return None
-    if _stays_alone:
+    engine = choose_engine(None, config.hosts).name
+    if engine != "local" and not (engine == "ray" and ray_is_private()):
         return None
-    try:
-        group = group_from_variables(os.environ)
-    except ValueError as error:
-        _say(f"warning: this host runs alone, since its variables do not describe the others: {error}")
-        return None
+    group = group_from_variables(os.environ)
     if group and group.size > 1 and not group.is_asked_for and size and _needs_no_other_host(size):
-        _say("this host runs alone, since all the workers that were asked for fit on it")
-        return None
-    if group and group.size > 1 and os.isatty(0):
-        _say(f"this host runs alone, since it was started from a terminal; --nnodes {group.size} joins the others")
+        print("trainwire: this host runs alone, since all the workers that were asked for fit on it", file=sys.stderr)
         return None
     return group
 
@@ -46,7 +33,3 @@ def _needs_no_other_host(size: ScalingConfig) -> bool:
         return True
     is_packed = size.placement_strategy in ("PACK", "STRICT_PACK") and not size.workers_per_host
     return size.use_gpu and is_packed and size.max_workers * size.num_gpus_per_worker <= len(visible_gpus())
-
-
-def _say(text: str) -> None:
-    print(f"trainwire: {text}", file=sys.stderr)

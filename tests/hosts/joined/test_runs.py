@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 
 import pytest
 import yaml
@@ -110,30 +111,6 @@ def test_with_a_secret_a_host_that_lacks_the_script_is_sent_it(lab):
     assert_all_print(lab.run_each(command, TRAINWIRE_SECRET=SECRET), "RANK 1 of 2")
 
 
-@pytest.mark.slow
-def test_without_a_secret_or_a_shared_disk_a_run_restarts_from_the_beginning(lab, tmp_path):
-    script = """
-        import os, pathlib, tempfile, trainwire
-        rank, attempt = os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]
-        print("attempt", attempt, "resumes from", trainwire.get_checkpoint())
-        folder = tempfile.mkdtemp()
-        pathlib.Path(folder, rank).touch()
-        trainwire.report({}, trainwire.Checkpoint(folder) if rank == "0" else None)
-        trainwire.report({}, trainwire.Checkpoint(folder))
-        trainwire.get_all_reported_checkpoints()
-        trainwire.collective.barrier()
-        assert attempt == "1"
-    """
-    networks.lan(lab)
-    results = lab.run_each(
-        f"trainwire run {FLAGS} --max-restarts 1 --storage-path /mnt/runs {write(tmp_path / 'a.py', script)}"
-    )
-    assert_all_print(results, "[rank 1] attempt 1 resumes from None")
-    assert "[rank 0] attempt 1 resumes from None" in results[0].output
-    assert results[0].output.count("node2 does not see the run directory") == 1
-    assert "starting from the beginning, since the checkpoint cannot reach node2" in results[0].output
-
-
 @pytest.mark.parametrize("secret", [SECRET, pytest.param("", marks=pytest.mark.slow)])
 def test_a_trainer_on_every_pod_forms_one_run(lab, tmp_path, secret):
     script = f"""
@@ -174,20 +151,29 @@ def test_a_platforms_hosts_that_each_ask_for_one_worker_each_run_their_own(lab, 
     assert_all_print(results, "RANK 0 of 1")
 
 
-def test_a_platforms_hosts_that_run_different_commands_each_run_alone(lab, script):
+def test_a_platforms_hosts_that_run_different_commands_train_only_as_they_are_told(lab, script):
     networks.lan(lab)
-    results = lab.run_each(f"SKYPILOT_NODE_RANK=$NODE_RANK trainwire run {script} lr=$NODE_RANK", **skypilot(lab))
-    assert_all_print(results, "the hosts run different commands")
-    for rank, result in enumerate(results):
-        assert f"RANK 0 of 1 lr={rank}" in result.output
+    command = f"SKYPILOT_NODE_RANK=$NODE_RANK trainwire run --nproc-per-node 1 {script} lr=$NODE_RANK"
+    for result in lab.run_each(command, **skypilot(lab)):
+        assert (result.code, "run different commands" in result.output, "RANK" in result.output) == (2, True, False)
+    assert_all_print(lab.run_each(command, TRAINWIRE_ENGINE="local", **skypilot(lab)), "RANK 0 of 1 lr=")
+    command = f"PET_NODE_RANK=$NODE_RANK trainwire run {script} lr=$NODE_RANK"
+    assert_all_print(lab.run_each(command, PET_NNODES="2", PET_MASTER_ADDR="node1"), "RANK 1 of 2 lr=1")
 
 
-@pytest.mark.parametrize("rank", [0, pytest.param(1, marks=pytest.mark.slow)])
-def test_a_command_that_a_platforms_script_starts_on_one_host_only_runs_alone(lab, script, rank):
-    host = networks.lan(lab)[rank]
-    result = host.run(f"trainwire run --placement-timeout 0.5 {script}", SKYPILOT_NODE_RANK=str(rank), **skypilot(lab))
-    assert_all_print([result], "RANK 0 of 1")
-    assert "so this host runs alone" in result.output
+def test_a_platforms_host_waits_the_whole_time_for_the_others_and_never_trains_alone(lab, script):
+    networks.lan(lab)
+
+    def start(rank, options=""):
+        return lab.hosts[rank].start(f"trainwire run {options} {script}", SKYPILOT_NODE_RANK=str(rank), **skypilot(lab))
+
+    for rank in (0, 1):
+        result = start(rank, "--placement-timeout 0.5").wait()
+        assert (result.code, "TRAINWIRE_ENGINE=local" in result.output, "RANK" in result.output) == (1, True, False)
+    early = start(0)
+    assert int(eventually(lambda: re.search(r"waiting up to (\d+) s", early.output))[1]) > 500
+    assert start(1).wait().code == 0
+    assert_all_print([early.wait()], "RANK 1 of 2")
 
 
 @pytest.mark.slow
@@ -218,7 +204,9 @@ def test_sruns_tasks_join_only_if_there_is_one_on_each_node(lab, script):
     start_slurm(lab)
     output = head.sh(f"srun -N2 --mpi=pmi2 trainwire run {script}")
     assert (output.count("RANK 0 of 2"), output.count("RANK 1 of 2"), "/slurm-1.0-" in output) == (1, 1, True)
-    assert head.sh(f"srun -N1 -n2 trainwire run {script}").count("RANK 0 of 1") == 2
+    refused = head.run(f"srun -N1 -n2 trainwire run {script}")
+    assert (refused.code, "one of 2 tasks, each of which would train alone" in refused.output) == (2, True)
+    assert head.sh(f"srun -N1 -n2 trainwire run --standalone {script}").count("RANK 0 of 1") == 2
 
 
 @pytest.mark.slow

@@ -8,9 +8,11 @@ import os
 import re
 import secrets
 
+from trainwire._agent.resources import count_xpus
 from trainwire._agent.stdio import describe_host
 from trainwire._config import RunConfig, ScalingConfig
 from trainwire._config.group import HostGroup
+from trainwire._hosts.gpus import workers_on_host
 from trainwire._hosts.joined.agent import OwnSetup
 from trainwire._hosts.joined.messages import MAX_WORKERS_ON_HOST, Hello, RunId
 from trainwire._launchers.job import whole_number
@@ -19,11 +21,7 @@ from trainwire._supervisor.context import Inputs
 from trainwire._supervisor.placement_wait import DEFAULT_TIMEOUT_S
 from trainwire._worker.process import Job
 
-_UNCERTAIN_S = 20.0  # platforms that may start the command on one host only do start all their hosts at once
-
-
-class SeparateRunsError(Exception):
-    """The hosts turn out not to form one run. The text says why."""
+TO_RUN_ALONE = "For a run on each host alone, set TRAINWIRE_ENGINE=local."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,10 +36,6 @@ class HostCommand:
     @property
     def timeout_s(self) -> float:
         return self.scaling.placement_timeout_s or DEFAULT_TIMEOUT_S
-
-    @property
-    def uncertain_s(self) -> float:
-        return self.scaling.placement_timeout_s or _UNCERTAIN_S
 
     @property
     def _digest(self) -> str:
@@ -64,7 +58,7 @@ class HostCommand:
         )
 
     def hello(self) -> Hello:
-        group, facts = self.group, describe_host()
+        group, facts = self.group, describe_host(variables=self.config.worker_runtime_env.get("env_vars"))
         command = "" if group.is_asked_for else self._digest
         is_open = "workers" in self.inputs.left_open and not self.scaling.workers_per_host
         slots = _slots(group.workers, facts) if is_open else 0
@@ -73,14 +67,12 @@ class HostCommand:
 
 
 def _slots(workers: str, facts: HostFacts) -> int:
-    """As torchrun reads --nproc-per-node."""
+    """0: as many as suit the host."""
     word = workers.strip().lower()
-    if word == "gpu" and not facts.gpus:
-        raise ValueError("--nproc-per-node is gpu, but this host has no GPU.")
-    if word in ("gpu", "auto") and facts.gpus:
-        return len(facts.gpus)
-    if word in ("cpu", "auto"):
-        return max(1, int(facts.cpus))
-    if word and not word.isdecimal():
-        raise ValueError(f"--nproc-per-node is {workers!r}, not a number, gpu, cpu or auto.")
-    return whole_number(word, "--nproc-per-node", 1, MAX_WORKERS_ON_HOST) if word else 0
+    if word == "xpu" or (word == "auto" and not facts.gpus):
+        if xpus := count_xpus():
+            return xpus
+        if word == "xpu":
+            raise ValueError("--nproc-per-node is xpu, but PyTorch finds no XPU on this host.")
+    count = workers_on_host(word, len(facts.gpus), facts.cpus)
+    return whole_number(str(count), "--nproc-per-node", 1, MAX_WORKERS_ON_HOST) if word else 0

@@ -10,7 +10,7 @@ import socket
 
 from trainwire._background import in_background
 from trainwire._errors import ControllerError, TrainingFailedError
-from trainwire._hosts.joined.member import LeaderAbsentError, Member
+from trainwire._hosts.joined.member import Member
 from trainwire._hosts.joined.messages import Goodbye
 from trainwire._net.explain.words import printable
 from trainwire._protocol.events import Output
@@ -18,7 +18,7 @@ from trainwire._storage.paths import locate
 from trainwire._storage.result import Result
 from trainwire._storage.run_directory import DEFAULT_STORAGE
 from trainwire._supervisor.signals import SignalCatcher
-from trainwire._trainers.joined.command import HostCommand, SeparateRunsError
+from trainwire._trainers.joined.command import TO_RUN_ALONE, HostCommand
 from trainwire._view.console import Console
 
 
@@ -31,10 +31,9 @@ def follow(command: HostCommand, console: Console) -> Result:
     is_own = command.job and (command.job.is_script or not command.group.secret)
     own = dataclasses.replace(command.own_setup(command.job if is_own else None), show=show)
     member = Member(command.group, command.hello(), own, console.notify, command.name_of)
-    first_wait_s = command.timeout_s if command.group.is_certain else command.uncertain_s
     with SignalCatcher() as signals, contextlib.closing(member):
         signals.start()
-        following = in_background(member.follow, first_wait_s, command.config.failure_config.outage_timeout_s)
+        following = in_background(member.follow, command.timeout_s, command.config.failure_config.outage_timeout_s)
         following.add_done_callback(signals.inbox.put)
         while not (following.done() or signals.caught):
             with contextlib.suppress(queue.Empty):
@@ -44,11 +43,9 @@ def follow(command: HostCommand, console: Console) -> Result:
             member.hand_over()
     if signals.caught:  # process 1 of a container outlives its own SIGTERM
         raise ControllerError("This host has left the run: it got SIGTERM.")
-    if isinstance(following.exception(), LeaderAbsentError) and not (command.group.is_certain or member.has_joined):
-        raise SeparateRunsError("host 0 has not started this command")
+    if isinstance(error := following.exception(), ControllerError) and not member.has_joined:
+        raise ControllerError(f"{error}\n{TO_RUN_ALONE}" if command.group.source else str(error))
     goodbye = following.result()
-    if goodbye.outcome in ("refused", "taken") and not (command.group.is_asked_for or member.has_joined):
-        raise SeparateRunsError("host 0 is busy with another job")
     if command.group.merges_output:  # host 0 has printed all of it
         goodbye = Goodbye(goodbye.outcome, goodbye.text.partition("\n")[0])
     _raise_unless_finished(goodbye)
@@ -69,8 +66,6 @@ def _result_seen_here(command: HostCommand, name: str) -> Result:
 def _raise_unless_finished(goodbye: Goodbye) -> None:
     text = printable(goodbye.text)
     match goodbye.outcome:
-        case "separate":
-            raise SeparateRunsError(text)
         case "interrupted":
             raise KeyboardInterrupt
         case "invalid":

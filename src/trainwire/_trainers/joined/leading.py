@@ -22,7 +22,7 @@ from trainwire._net.explain.words import listing, printable
 from trainwire._storage.result import Result
 from trainwire._supervisor.run import run_job
 from trainwire._supervisor.signals import SignalCatcher
-from trainwire._trainers.joined.command import HostCommand, SeparateRunsError
+from trainwire._trainers.joined.command import TO_RUN_ALONE, HostCommand
 from trainwire._view.console import Console
 from trainwire._worker.process import Job
 
@@ -70,23 +70,24 @@ def _gather(command: HostCommand, leader: Leader, provider: JoinedProvider, sign
             seen, enough_at = len(present), waited if may_start else None
         if enough_at is not None and waited >= min(enough_at + _LAST_CALL_S, command.timeout_s):
             break
-        if not (group.is_certain or leader.seats) and waited >= command.uncertain_s:
-            raise SeparateRunsError("no other host has started this command")
         absent = [f"host {rank}" for rank in range(1, group.size) if rank not in present]
         missing = f"{listing(absent)} to join on port {group.port}"
+        advice = f" {TO_RUN_ALONE}" if group.source and not leader.seats else ""
         if waited >= command.timeout_s:
             raise ControllerError(
                 f"Waited {command.timeout_s:g} s in vain for {missing} ({spell('placement_timeout_s')}). Start the "
-                "same command on every host, and let that port through. `--engine local` runs on this host alone."
+                f"same command on every host, and let that port through.{advice}"
             )
         if waited >= notice_at:
             notice_at = waited + _NOTICE_EVERY_S
-            limit_s = command.timeout_s if group.is_certain or leader.seats else command.uncertain_s
-            limit_s = limit_s if enough_at is None else enough_at + _LAST_CALL_S
-            leader.notify(f"waiting up to {limit_s - waited:.0f} s for {missing}")
+            limit_s = command.timeout_s if enough_at is None else enough_at + _LAST_CALL_S
+            leader.notify(f"waiting up to {limit_s - waited:.0f} s for {missing}{advice and '.'}{advice}")
         time.sleep(0.02)
     if leader.own.command and any(seat.hello.command not in ("", leader.own.command) for seat in present.values()):
-        raise SeparateRunsError("the hosts run different commands")
+        raise ValueError(
+            "the hosts run different commands, so it is unclear whether they form one run. For one run, pass --nnodes "
+            f"or set TRAINWIRE_SECRET. {TO_RUN_ALONE}"
+        )
 
 
 def _comeback_s(command: HostCommand) -> float:
@@ -106,9 +107,6 @@ def _telling_members(leader: Leader, signals: SignalCatcher) -> Iterator[None]:
     """A leader that SIGTERM ends says nothing, since its platform may start it again."""
     try:
         yield
-    except SeparateRunsError as error:
-        leader.say_goodbye(Goodbye("separate", str(error)))
-        raise
     except KeyboardInterrupt:
         leader.say_goodbye(Goodbye("interrupted"))
         raise

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import sys
 from dataclasses import dataclass
 
 from trainwire._boot._trainwire_ddp.settings import FAST_VARIABLE
 from trainwire._boot._trainwire_hooks import pin_frameworks
-from trainwire._boot._trainwire_torch import PEER_ERRORS, count_collectives, count_groups
+from trainwire._boot._trainwire_torch import PEER_ERRORS, count_collectives
 from trainwire._net.report import Backend
 from trainwire._worker.specs import START_TIMEOUT_S, Framework, WorkerSpec
 from trainwire.torch._store_process import start_store
@@ -77,5 +76,4 @@ class TorchScript(Torch):
         """The script does."""
 
     def disconnect(self) -> None:
-        if "torch.distributed" in sys.modules and count_groups():
-            sys.modules["torch.distributed"].destroy_process_group()
+        """Its groups are its own, as under torchrun. On NCCL, destroying one waits for ever for a CUDA graph."""

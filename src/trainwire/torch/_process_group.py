@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import os
+import sys
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -11,8 +15,12 @@ import torch.distributed as dist
 
 from trainwire._boot._trainwire_hooks import pin_frameworks
 from trainwire._worker.specs import WorkerSpec
+from trainwire._worker.threads import Latch, start_thread
 from trainwire.torch._loop import get_device
 
+_LEAVE_S = 5.0
+
+_leaving, _left = Latch(), Latch()
 _store: dist.Store | None = None  # outlives the group, for code that destroys that and makes its own
 
 
@@ -56,6 +64,7 @@ def join(spec: WorkerSpec, store_fd: int | None, backend: str, timeout_s: float)
     store = dist.PrefixStore("trainwire", open_store(spec, store_fd, timeout_s, is_script=False))
     timeout = timedelta(seconds=timeout_s)
     dist.init_process_group(backend, store=store, rank=spec.rank, world_size=spec.world_size, timeout=timeout)
+    start_thread(_exit_if_stuck)  # now, since Python 3.12 starts none as it exits
 
 
 def first_claim(key: str, value: str) -> str:
@@ -66,5 +75,23 @@ def first_claim(key: str, value: str) -> str:
 
 
 def leave() -> None:
+    """On NCCL, this waits for every CUDA graph that has captured a collective to be freed, which may be never."""
     if dist.is_initialized():
-        dist.destroy_process_group()
+        _leaving.set()
+        if torch.cuda.is_initialized():
+            gc.collect()
+        try:
+            dist.destroy_process_group()
+        finally:
+            _left.set()
+
+
+def _exit_if_stuck() -> None:
+    """By then all ranks have returned, and the exit handlers of the user's code have run."""
+    _leaving.wait()
+    time.sleep(_LEAVE_S)
+    if not _left.is_set:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                stream.flush()
+        os._exit(0)

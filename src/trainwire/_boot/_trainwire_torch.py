@@ -265,6 +265,14 @@ def count_all_collectives() -> int | None:
     return total
 
 
+def nccl_backends() -> list[Any]:
+    """Of all this rank's groups."""
+    world = sys.modules["torch.distributed.distributed_c10d"]._world
+    groups = [group for group, config in list(world.pg_backend_config.items()) if "cuda:nccl" in config]
+    backends = [group._get_backend(sys.modules["torch"].device("cuda")) for group in groups]
+    return [getattr(backend, "wrapped_pg", backend) for backend in backends]  # TORCH_DISTRIBUTED_DEBUG wraps them
+
+
 def default_store() -> Any:
     """The default group's."""
     return sys.modules["torch.distributed.distributed_c10d"]._get_default_store()

@@ -80,7 +80,8 @@ class ProgressCallback(pl.Callback):
             self._target = None
             recovery.load_small_state()
         recovery.seeds.reseed(STEP, self._step, 1)
-        recovery.begin_step(Position(self._step, epoch=trainer.current_epoch, item=index))
+        position = Position(self._step, epoch=trainer.current_epoch, item=index)
+        recovery.begin_step(self._pass.with_sizes(position) if self._pass else position)
         is_read_ahead = trainer.num_training_batches == float("inf")
         if self._pass and not is_read_ahead and (state := self._pass.state()):
             recovery.note_data(state)
@@ -89,13 +90,19 @@ class ProgressCallback(pl.Callback):
         """Notes that the step is done."""
         if self._recovery:
             self._recovery.end_step(self._step)
-            self._recovery.end_loop()
+            self._recovery.end_loop("finished")
             self._step += 1
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        """Waits for a checkpoint that is on its way to `directory`."""
+        """Writes the last checkpoint."""
         if self._recovery:
-            self._recovery.end_training(None)
+            self._recovery.end_training("finished")
+
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        """Writes the last checkpoint, if all ranks have got equally far."""
+        if self._recovery:
+            self._recovery.note_broken_step()
+            self._recovery.end_training("failed")
 
     def _take_over_loader(self, trainer: pl.Trainer) -> bool:
         combined = trainer.fit_loop._combined_loader
@@ -106,7 +113,7 @@ class ProgressCallback(pl.Callback):
 
         def one_pass() -> Iterator[Any]:
             start = self._target or Position(self._step, epoch=trainer.current_epoch)
-            self._pass = Pass(loader, start._replace(is_resized=False), recovery)  # Lightning counts the batches
+            self._pass = Pass(loader, start._replace(is_resized=False), recovery, is_counted=True)
             for _, batch in self._pass:
                 yield batch
 
@@ -148,6 +155,14 @@ class _Counters:
             counts["ready"] = counts["started"]
         callbacks = {callback.state_key: callback.state_dict() for callback in self._trainer.callbacks}
         return {"state": (loops, copy.deepcopy(callbacks))}  # a tuple is one entry of a checkpoint
+
+    def given(self) -> dict[str, Any]:
+        """The callbacks' numbers, such as a patience, unless they come from a checkpoint."""
+        numbers = {
+            callback.state_key: {key: one for key, one in callback.state_dict().items() if type(one) in (int, float)}
+            for callback in ([] if self._trainer.ckpt_path else self._trainer.callbacks)
+        }
+        return {"state": ({}, numbers)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         (loops, callbacks), fit_loop = state["state"], self._trainer.fit_loop

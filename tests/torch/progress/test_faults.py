@@ -92,13 +92,13 @@ def test_the_same_script_gives_the_same_bits_under_torchrun_and_resumes_from_a_d
     assert result_in(ended.stdout) == run_here(tmp_path, 3)
 
 
-@pytest.mark.slow
 def test_state_crosses_between_joined_hosts_that_have_no_secret(lab, tmp_path):
     networks.lan(lab)
     faults = [{"ranks": [1], "at": "update", "after": 3}, {"ranks": [0], "at": "backward", "after": 3}]
-    result = result_in(Pods(lab, secret="").start(words("/mnt/runs", faults=faults)).wait().output)
+    result = result_in(Pods(lab, secret="").start(words("/mnt/runs", faults=faults, progress={})).wait().output)
     assert result == run_here(tmp_path, 2)
     assert [one["source"] for one in resumptions(lab.hosts[0].path("/mnt/runs/run"))] == ["memory"] * 2
+    assert lab.hosts[0].path("/mnt/runs/run/progress-b/.metadata").exists()
 
 
 COUNTING = """

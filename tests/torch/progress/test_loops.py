@@ -93,8 +93,8 @@ def test_a_loader_goes_on_with_the_same_batches_and_random_numbers(kind, tmp_pat
     unbroken = train(LOADERS[kind], None)
     loads = Noisy.loads
     assert train(LOADERS[kind], tmp_path, stop_at=9) == unbroken[:9]
-    assert train(LOADERS[kind], tmp_path) == unbroken[8:]
-    assert Noisy.loads * 18 == loads * (12 if kind == "stream" else 10)  # which must read its epoch from the start
+    assert train(LOADERS[kind], tmp_path) == unbroken[9:]
+    assert Noisy.loads * 18 == loads * (12 if kind == "stream" else 9)  # which must read its epoch from the start
     assert len({numbers[1:] for *_, numbers in unbroken}) == 18
     if "stream" not in kind and kind != "list":
         assert [int(value) for value in unbroken[0][3]] != [int(value) for value in unbroken[6][3]]
@@ -170,7 +170,7 @@ def test_a_duration_saves_no_sooner_than_it_has_passed(tmp_path):
     for every, folder in ((timedelta(hours=1), tmp_path / "rarely"), ("0.02 s", tmp_path / "often")):
         for _ in Progress(save_every=every, directory=folder).steps(10):
             time.sleep(0.01)
-    assert not (tmp_path / "rarely").exists()
+    assert [folder.name for folder in (tmp_path / "rarely").iterdir()] == ["step-10"]
     assert len(list((tmp_path / "often").iterdir())) == 2
 
 

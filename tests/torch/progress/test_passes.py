@@ -11,7 +11,9 @@ from trainwire.torch._progress.seeds import Seeds
 
 def passes(size, batch_size, start, replayed=None):
     """By rank."""
-    recovery = SimpleNamespace(seeds=Seeds([]), mark=None, replayed=replayed)
+    recovery = SimpleNamespace(
+        seeds=Seeds([]), mark=None, replayed=replayed, is_resized=start.is_resized, refuse=pytest.fail
+    )
     loaders = [DataLoader(range(101), batch_size, sampler=DistributedSampler(range(101), size, r)) for r in range(size)]
     return [list(Pass(loader, start, recovery)) for loader in loaders]
 

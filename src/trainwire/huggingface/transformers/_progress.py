@@ -1,11 +1,11 @@
-"""`Progress` for Transformers' Trainer. All that leans on the Trainer's private names is in `_Books` and `_train`."""
+"""`Progress` for Transformers' Trainer. Only `_Books` and `_train_from` lean on the Trainer's private names."""
 
 from __future__ import annotations
 
 import os
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from datetime import timedelta
 from typing import Any
 
@@ -17,6 +17,7 @@ from trainwire.torch._progress.objects import Objects
 from trainwire.torch._progress.position import Position
 from trainwire.torch._progress.recovery import Recovery, check_options
 from trainwire.torch._progress.seeds import STEP
+from trainwire.torch._progress.state import Mark
 
 
 class ProgressCallback(TrainerCallback):
@@ -59,8 +60,10 @@ class ProgressCallback(TrainerCallback):
         trainer = self._trainer
         given = {"model": trainer.model, "optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
         given |= {"scaler": getattr(trainer.accelerator, "scaler", None), "trainer": self._books}
-        recovery.attach(Objects(given, alike=["trainer"]))
+        recovery.attach(Objects(given, alike=["trainer"]), _sizes(trainer))
         if recovery.mark:
+            if hasattr(trainer.state, "compute_steps"):  # or the old intervals of logging, evaluation and saving stay
+                trainer.state.compute_steps(trainer.args, trainer.state.max_steps)
             self._books.catch_up(recovery.thaw(recovery.mark.data))
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
@@ -80,22 +83,42 @@ class ProgressCallback(TrainerCallback):
             self._recovery.end_step(state.global_step - 1)
             if not control.should_training_stop:  # a Trainer that resumes makes at least one step
                 self._recovery.begin_step(_position(state))
-            self._recovery.end_loop()
+            self._recovery.end_loop("finished")
+
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """Writes the last checkpoint, before the Trainer may put its best weights into the model."""
+        if control.should_training_stop:
+            self.on_train_end()
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """The same, after an evaluation that stops training early."""
+        if self._trainer.is_in_train:
+            self.on_epoch_end(args, state, control)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        """Waits for a checkpoint that is on its way to `directory`."""
+        """Writes the last checkpoint, unless that is done."""
         if self._recovery:
-            self._recovery.end_training(None)
+            self._recovery.end_training("finished")
 
-    def _train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """The Trainer finds its place in the data by a checkpoint's state file, so it gets one with nothing else."""
+    def _train(self, *args: Any, **kwargs: Any) -> Any:
         if self not in self._trainer.callback_handler.callbacks:
             raise RuntimeError("ProgressCallback: also pass it to trainer.add_callback().")
-        self._recovery = Recovery(self._options, {}, can_go_back=False)
-        if not (mark := self._recovery.mark):
+        self._recovery = recovery = Recovery(self._options, {}, can_go_back=False)
+        try:
+            return self._train_from(recovery.mark, *args, **kwargs)
+        except BaseException:
+            recovery.note_broken_step()
+            recovery.end_training("failed")
+            raise
+
+    def _train_from(self, mark: Mark | None, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """The Trainer finds its place in the data by a checkpoint's state file, so it gets one with nothing else."""
+        if not mark:
             return self._real_train(resume_from_checkpoint, *args, **kwargs)
         with tempfile.TemporaryDirectory() as folder:
             (state,) = mark.settings["trainer"]["state"]
+            if not self._trainer.args.auto_find_batch_size:  # older releases would put the old one back
+                state = state | {"train_batch_size": self._trainer.args.train_batch_size}
             TrainerState(**state).save_to_json(os.path.join(folder, TRAINER_STATE_NAME))
             self._trainer._load_from_checkpoint = lambda *_, **__: None
             try:
@@ -126,6 +149,9 @@ class _Books:
             "should_evaluate": control.should_evaluate,
         }
 
+    def given(self) -> dict[str, Any]:
+        return {}
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._loaded = state
 
@@ -141,6 +167,14 @@ class _Books:
                 trainer._globalstep_last_logged = loaded["logged_at"]
         if loaded["should_evaluate"]:
             trainer.evaluate()
+
+
+def _sizes(trainer: Trainer) -> dict[str, object]:
+    """The Trainer works out its place in the data from these and the number of steps."""
+    args, data = trainer.args, trainer.train_dataset
+    batch = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+    sizes: dict[str, object] = {"the batch size times gradient_accumulation_steps, over all workers": batch}
+    return sizes | ({"the length of train_dataset": len(data)} if isinstance(data, Sized) else {})
 
 
 def _position(state: TrainerState) -> Position:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -47,16 +47,21 @@ class Buffers:
             self._read_places = list(itertools.compress(self._places, self._is_there))
 
     def read(self) -> bytes:
-        buffers = [owner[name] for owner, name in self._read_places]
+        return self.copy()()
+
+    def copy(self) -> Callable[[], bytes]:
+        """Returns what reads them as they are now. Only that waits for a GPU."""
+        buffers, is_there = [owner[name] for owner, name in self._read_places], self._is_there
         if not buffers:
-            return b""
+            return bytes
         if not self.are_on_cpu:
-            pieces = [buffer.detach().reshape(-1).view(torch.uint8).to(buffers[0].device) for buffer in buffers]
-            return self._is_there + bytes_of(torch.cat(pieces))
+            joined = torch.cat([one.detach().reshape(-1).view(torch.uint8).to(buffers[0].device) for one in buffers])
+            return lambda: is_there + bytes_of(joined)
         if (addresses := [buffer.data_ptr() for buffer in buffers]) != self._addresses:
             self._views = [bytes_of(buffer.detach()) for buffer in buffers]
             self._addresses = addresses if all(buffer.is_contiguous() for buffer in buffers) else []
-        return b"".join([self._is_there, *self._views])
+        data = b"".join([is_there, *self._views])
+        return lambda: data
 
     def load(self, data: bytes) -> None:
         """Buffers that have changed their size since are left as they are."""

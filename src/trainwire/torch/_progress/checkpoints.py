@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import importlib
 import inspect
 import re
 import shutil
@@ -20,6 +21,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from trainwire._background import Notify
 from trainwire._storage.checkpoint import Checkpoint
 from trainwire._storage.paths import write_atomically
 from trainwire._worker.context import latest_of_series
@@ -29,14 +31,18 @@ from trainwire.torch._progress.packing import Meshes, freeze, unpack
 from trainwire.torch._progress.state import State
 from trainwire.torch._progress.team import Team
 
-_FORMAT = b"trainwire progress, format 1\n"
+_FORMAT = b"trainwire progress, format 2\n"
+_READABLE = (_FORMAT, b"trainwire progress, format 1\n")  # which lacks only fields that have defaults
 _KEPT = 2
 
 
 class Checkpoints:
     """They go to `directory`, or else to the run."""
 
-    def __init__(self, session: Session | None, directory: Path | None, team: Team, serial: int) -> None:
+    def __init__(self, session: Session | None, directory: Path | None, team: Team, serial: int, warn: Notify) -> None:
+        # No file leaves a host that shares neither a secret nor a disk with the first.
+        self.is_cut_off = bool(session and not (directory or session.spec.staging or session.spec.state_key))
+        self._warn = warn
         self._session = session
         self._series = f"progress{serial or ''}"
         self._is_first = serial == 0
@@ -45,6 +51,9 @@ class Checkpoints:
         self._group: Any = None
         self._writer = ThreadPoolExecutor(1, "trainwire-checkpoint")
         self._writing: Future[None] | None = None
+        self._saved_step = -1
+        if directory and not session:  # the last one may be written as Python exits, when this import would fail
+            importlib.import_module("torch.distributed.checkpoint")
 
     def load(self, meshes: Meshes) -> State | None:
         """Every rank calls it."""
@@ -60,16 +69,21 @@ class Checkpoints:
         is_ours = given and self._is_first and _rank_file(Path(given), 0).exists()
         return self._read(Path(given), meshes) if is_ours else None
 
-    def save(self, state: State, is_sharded: bool, is_replicated: bool) -> None:
-        """Every rank calls it. It returns once the tensors are copied, and first waits for the checkpoint before."""
+    def save(self, state: State, is_sharded: bool, is_replicated: bool, is_last: bool) -> None:
+        """Every rank calls it. It first waits for the checkpoint before, and returns once the tensors are copied.
+
+        The last one is stored by then, since the script may end at any moment.
+        """
         self.finish()
+        place = {"step": state.steps_done, "epoch": state.mark.position.epoch}
+        if self._directory and not self._make_room(state.steps_done):
+            return
         if is_sharded and self._group is None:
             self._group = dist.new_group(backend="gloo")  # so that the writers' collectives keep out of the script's
         tensors: dict[str, Any] = {}
         names: dict[int, str] = {}
-        position = state.mark.position
         if is_sharded or self._team.rank == 0:
-            given = {"progress": {"step": position.step, "epoch": position.epoch}, **state.mark.settings, **state.large}
+            given = {"progress": place, **state.mark.settings, **state.large}
             tensors = {
                 name: _staged(value, name, names if name in state.large else {}) for name, value in given.items()
             }
@@ -77,15 +91,23 @@ class Checkpoints:
             state = state._replace(large={})
         own = _FORMAT + freeze(state, lambda tensor: names.get(id(tensor)))
         if self._directory:
-            folder = self._directory / f"step-{position.step}"
+            folder = self._directory / f"step-{state.steps_done}"
         else:
             folder = Path(tempfile.mkdtemp(prefix="trainwire-progress-"))
-        self._writing = self._writer.submit(self._write, folder, tensors, own)
+        writing = (
+            self._write_now(folder, tensors, own) if is_last else self._writer.submit(self._write, folder, tensors, own)
+        )
+        self._writing = writing
         if self._session and not self._directory:
             reporter, name = self._session.reporter, f"{self._series}-{'ab'[state.saves % _KEPT]}"
             index = max(self._team.gather(reporter.flush(), int))  # the script may report on one rank only
-            upload = Upload(_BeingWritten(folder, self._writing), True, name, automatic_index=index)
-            reporter.report_checkpoint({"step": position.step, "epoch": position.epoch}, ("", 0), upload, True, None)
+            upload = Upload(_BeingWritten(folder, writing), True, name, automatic_index=index)
+            reporter.report_checkpoint(place, ("", 0), upload, not is_last, None)
+        elif is_last:
+            with contextlib.suppress(RuntimeError):  # rank 0 has left, with the store
+                self._team.gather(None, None)  # a launcher ends all ranks once one has failed
+        if is_last:
+            self.finish()
 
     def finish(self) -> None:
         """Raises what the last write raised."""
@@ -93,11 +115,30 @@ class Checkpoints:
             self._writing = None
             writing.result()
 
+    def _make_room(self, step: int) -> bool:
+        """False if the directory has that step already. Writing over it could leave no checkpoint that is whole."""
+        assert self._directory
+        is_there, self._saved_step = step == self._saved_step, step
+        if self._team.rank == 0 and not (is_there := is_there or step in self._whole_steps()):
+            shutil.rmtree(self._directory / f"step-{step}", ignore_errors=True)
+        return not self._team.gather(is_there, bool)[0]
+
+    def _write_now(self, folder: Path, tensors: dict[str, Any], own: bytes) -> Future[None]:
+        """As Python exits, no thread takes work any more."""
+        written: Future[None] = Future()
+        try:
+            self._write(folder, tensors, own)
+            written.set_result(None)
+        except Exception as error:
+            written.set_exception(error)
+        return written
+
     def _write(self, folder: Path, tensors: dict[str, Any], own: bytes) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         if tensors:
             _call_dcp("save", tensors, folder, self._group)
-        write_atomically(_rank_file(folder, self._team.rank), f"{self._team.size}\n".encode() + own)
+        if not self.is_cut_off:
+            write_atomically(_rank_file(folder, self._team.rank), f"{self._team.size}\n".encode() + own)
         if self._directory and self._team.rank == 0 and len(whole := self._whole_steps()) > _KEPT:
             for step, old in self._folders().items():
                 if step < whole[-_KEPT]:
@@ -108,16 +149,22 @@ class Checkpoints:
 
         def state_of(rank: int) -> State:
             content = _rank_file(folder, rank).read_bytes().partition(b"\n")[2]
-            if not content.startswith(_FORMAT):
+            if not content.startswith(_READABLE):
                 raise ValueError(f"Progress: {folder} was written by a newer trainwire, or is damaged.")
-            state: State = unpack(content.removeprefix(_FORMAT), True, meshes, tensors.__setitem__)
+            state: State = unpack(content.partition(b"\n")[2], True, meshes, tensors.__setitem__)
             return state
 
         if not _rank_file(folder, 0).exists():
             raise FileNotFoundError(
                 f"Progress(directory): rank {self._team.rank} does not see {folder}, as rank 0 does."
             )
-        state = state_of(self._team.rank if self._team.rank < self._size_of(folder) else 0)
+        rank = self._team.rank if self._team.rank < self._size_of(folder) else 0
+        if _rank_file(folder, rank).exists():
+            state = state_of(rank)
+        else:
+            self._warn(f"rank {rank} was cut off from the checkpoint, so it takes rank 0's small objects and buffers")
+            state = state_of(0)
+            state = state._replace(mark=state.mark._replace(data=b""))
         if not state.large:
             state = state._replace(large=state_of(0).large)
         if tensors:

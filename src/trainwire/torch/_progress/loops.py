@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import dis
+import inspect
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
-from typing import Any, TypeVar
+from types import FrameType
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from trainwire._config import check_count
 from trainwire.torch._progress.position import Position
+
+if TYPE_CHECKING:
+    from trainwire.torch._progress.ending import How
 
 Batch = TypeVar("Batch")
 
@@ -33,7 +40,8 @@ class Progress:
 
     Args:
         save_every: How often to write a checkpoint in the background: a number of steps, a duration such as `"30s"`,
-            `"10min"`, `"2h"` or a `timedelta`, or None for only at a pre-emption.
+            `"10min"`, `"2h"` or a `timedelta`, or None for only at a pre-emption. Unless it is None, the end of
+            training writes one too.
         snapshot_every: The steps between two snapshots in memory, where no other rank has a copy of the state, as with
             FSDP2 or one worker.
         directory: Where checkpoints go instead of the run directory. Every host must see it, and it serves one
@@ -63,6 +71,7 @@ class Progress:
         self._loops = 0
         self._in_epoch: tuple[int, int] | None = None  # the loop and the epoch
         self._parts = 0
+        self._is_inner_finished = True
 
     @property
     def step(self) -> int:
@@ -81,20 +90,30 @@ class Progress:
 
     def epochs(self, count: int) -> Iterator[int]:
         """Yields the numbers from 0 to `count - 1`, but for epochs that are done. Use `batches` or `steps` inside."""
-        count, loop, end = check_count("Progress.epochs({!r})", count, 0), self._loops, None
-        self._loops += 1
+        count, loop = check_count("Progress.epochs({!r})", count, 0), self._next_loop()
         if self._target and loop < self._target.loop:
             return
+        how: How = "failed"
+        caller, next_epoch = _callers_code(), count
         try:
             for epoch in range(self._target.epoch if self._target and loop == self._target.loop else 0, count):
                 self._in_epoch, self._parts = (loop, epoch), 0
+                self._recovery.begin_epoch()
                 self._seed_between_loops(loop, epoch, 0)
                 yield epoch
             self._end_step()
-            end = Position(self._step, loop, count, part=-1)  # before the top of the next epoch
+            how = "finished"
+        except GeneratorExit:
+            how, next_epoch = _how_left(caller), epoch + 1
+            raise
         finally:
             self._in_epoch = None
-            self._recovery.end_training(end)
+            is_whole = how == "finished" or (how == "left" and self._is_inner_finished and not self._is_in_step)
+            if is_whole and how == "left" and not self._parts:  # it left at the top of that epoch
+                next_epoch -= 1
+            if self._loops == loop + 1 and not sys.is_finalizing():  # or its generator is collected only now
+                end = Position(self._step, loop, next_epoch, part=-1)  # before the top of the next epoch
+                self._recovery.end_training(how, end if is_whole else None, loop)
         self._seed_between_loops(loop, count, 0)
 
     def batches(self, loader: Iterable[Batch]) -> Iterator[Batch]:
@@ -106,8 +125,9 @@ class Progress:
         from trainwire.torch._progress.passes import Pass
 
         start, is_done = self._enter_loop()
-        if not is_done:
-            one_pass = Pass(loader, start, self._recovery)
+        if not (is_done or start.is_over):
+            how: How = "failed"
+            one_pass, caller = Pass(loader, start, self._recovery), _callers_code()
             try:
                 for position, batch in one_pass:
                     self._begin_step(position)
@@ -115,17 +135,25 @@ class Progress:
                         self._recovery.note_data(state)
                     yield batch
                     self._end_step()
+                how = "finished"
+            except GeneratorExit:
+                how = _how_left(caller)
+                raise
             finally:
-                self._leave_loop(start, None)
+                self._leave_loop(start, how, Position(self._step, start.loop, is_over=True))
+        elif not is_done:
+            self._recovery.end_training("finished", start, start.loop)
         self._seed_between_loops(start.loop, start.epoch, start.part + 1)
 
     def steps(self, count: int) -> Iterator[int]:
         """Yields the numbers from 0 to `count - 1`, but for the steps that are done. It is for loops with no loader."""
         from trainwire.torch._progress.seeds import STEP
 
-        count, end = check_count("Progress.steps({!r})", count, 0), None
+        count = check_count("Progress.steps({!r})", count, 0)
         start, is_done = self._enter_loop()
         if not is_done:
+            how: How = "failed"
+            caller = _callers_code()
             try:
                 for item in range(start.item, count):
                     position = Position(self._step, start.loop, start.epoch, start.part, item)
@@ -133,10 +161,19 @@ class Progress:
                     self._begin_step(position)
                     yield item
                     self._end_step()
-                end = Position(self._step, start.loop, item=max(count, start.item))
+                how = "finished"
+            except GeneratorExit:
+                how = _how_left(caller)
+                raise
             finally:
-                self._leave_loop(start, end)
+                self._leave_loop(start, how, Position(self._step, start.loop, item=max(count, start.item)))
         self._seed_between_loops(start.loop, start.epoch, start.part + 1)
+
+    def _next_loop(self) -> int:
+        if not self._loops:
+            self._recovery.begin_training()
+        self._loops += 1
+        return self._loops - 1
 
     def _enter_loop(self) -> tuple[Position, bool]:
         """Where it starts, and whether an earlier attempt finished it."""
@@ -144,7 +181,7 @@ class Progress:
         if self._in_epoch:
             start, self._parts = Position(self._step, *self._in_epoch, self._parts), self._parts + 1
         else:
-            start, self._loops = Position(self._step, self._loops), self._loops + 1
+            start = Position(self._step, self._next_loop())
         if not (target := self._target):
             return start, False
         if start.inner_loop < target.inner_loop:
@@ -164,15 +201,38 @@ class Progress:
             self._step, self._is_in_step = self._position.step + 1, False
             self._recovery.end_step(self._position.step)
 
-    def _leave_loop(self, start: Position, end: Position | None) -> None:
-        if self._position.inner_loop > start.inner_loop:  # its generator is collected only now
+    def _leave_loop(self, start: Position, how: How, end: Position) -> None:
+        """`end` counts if this is an outermost loop that has finished."""
+        if self._position.inner_loop > start.inner_loop or sys.is_finalizing():  # its generator is collected only now
             return
         self._end_step()
-        self._recovery.end_loop()
+        self._is_inner_finished = is_finished = how == "finished"
+        self._recovery.end_loop(how)
         if not self._in_epoch:
-            self._recovery.end_training(end)
+            self._recovery.end_training(how, end if is_finished else None, start.loop, may_follow=is_finished)
 
     def _seed_between_loops(self, loop: int, epoch: int, part: int) -> None:
         from trainwire.torch._progress.seeds import BETWEEN_LOOPS
 
         self._recovery.seeds.reseed(BETWEEN_LOOPS, epoch, (loop << 8) + part)
+
+
+def _caller() -> FrameType | None:
+    """The frame that runs a `for` over one of the loops, also through generators such as tqdm's."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
+        frame = frame.f_back
+    return frame
+
+
+def _callers_code() -> object:
+    return frame.f_code if (frame := _caller()) else None
+
+
+def _how_left(callers_code: object) -> How:
+    """Python closes a generator alike for a `break` and for an exception. But only a `break` or a `return` gets to
+    the instruction that drops it. To take one of these for an exception is safe: the last step is then run again.
+    """
+    if not (frame := _caller()) or frame.f_code is not callers_code:
+        return "failed"
+    return "left" if dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER") else "failed"

@@ -24,7 +24,10 @@ _SAME_ON_ALL_RANKS = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau, 
 
 class Objects:
     def __init__(self, given: Mapping[str, Any], alike: Collection[str] = ()) -> None:
-        """`alike` names small objects that all ranks have alike, and whose `state_dict()` is a copy."""
+        """`alike` names small objects that all ranks have alike, and whose `state_dict()` is a copy.
+
+        Such an object also has `given()`: that state, with only the parts that the script sets.
+        """
         self.generators: list[object] = []
         self.modules: dict[str, torch.nn.Module] = {}
         self.optimizers: dict[str, Optimizer] = {}
@@ -32,6 +35,7 @@ class Objects:
         self._wrapped_optimizers: dict[str, Optimizer] = {}
         self._alike: dict[str, Any] = {}
         self._other_large: dict[str, Any] = {}
+        self._trainers = set(alike)
         for name, value in given.items():
             self._sort(name, value, name in alike)
         self.trained = {id(weight): weight for weight in _weights_of(self._wrapped_optimizers.values())}
@@ -56,11 +60,34 @@ class Objects:
     def has_optimizer_by_rank(self) -> bool:
         return any(map(_differs_by_rank, self._wrapped_optimizers.values()))
 
+    @property
+    def schedules(self) -> list[str]:
+        """The names of schedulers whose rate follows from all their steps so far."""
+        plateau = lr_scheduler.ReduceLROnPlateau
+        kept = {name: value for name, value in self._alike.items() if isinstance(value, lr_scheduler.LRScheduler)}
+        return [name for name, value in kept.items() if not isinstance(value, plateau)]
+
+    @property
+    def classes(self) -> dict[str, str]:
+        """Of the objects whose state means something else to another class."""
+        kept = self.optimizers | {name: self._alike[name] for name in self.schedules}
+        return {name: type(value).__name__ for name, value in kept.items()}
+
+    def given_states(self, with_large: bool = True) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Where the script's own values are: the settings, and the states of its other objects."""
+        others = self.own | (self._other_large if with_large else {})
+        settings = self.settings() | {name: self._alike[name].given() for name in self._trainers}
+        return settings, {name: value.state_dict() for name, value in others.items()}
+
+    def other_large(self, states: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: state for name, state in states.items() if name in self._other_large}
+
     def large(self) -> dict[str, Any]:
         """The objects' own tensors, under the names that `torch.distributed.checkpoint.state_dict` gives them."""
+        modules = {name: module.state_dict() for name, module in self.modules.items()}  # FSDP2 first shards again
         names = {id(weight): name for module in self.modules.values() for name, weight in module.named_parameters()}
         return (
-            {name: module.state_dict() for name, module in self.modules.items()}
+            modules
             | {name: _by_weight_name(optimizer, names) for name, optimizer in self.optimizers.items()}
             | {name: value.state_dict() for name, value in self._other_large.items()}
         )

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
@@ -33,10 +33,10 @@ _epochs_set: dict[int, int] = {}  # by the id of a sampler
 
 
 class Pass:
-    def __init__(self, loader: Any, start: Position, recovery: Recovery) -> None:
+    def __init__(self, loader: Any, start: Position, recovery: Recovery, is_counted: bool = False) -> None:
+        """`is_counted`: a library counts the batches, so the rest of the pass must have as many as it had."""
         self._wrapper = loader if isinstance(loader, DeviceLoader) else None
         self._loader: Any = loader.wrapped if isinstance(loader, DeviceLoader) else loader
-        self._start = start
         self._first_step = start.step - start.item
         self._recovery = recovery
         self._seeds = recovery.seeds
@@ -53,15 +53,21 @@ class Pass:
         self._is_stateful = _keeps_own_place(self._loader, self._samplers)
         self._is_indexed = not self._is_stateful and _is_indexed(self._loader)
         self._share, self._batch_size = _share_of(self._loader) if self._is_indexed else (None, 0)
+        self._order = _order_of(self._loader) if self._is_indexed and self._share is None else None
+        self._sizes = _sizes_of(self._loader)
+        self._samples_a_step = self._batch_size * self._share.num_replicas if self._share is not None else 0
+        if self._order is not None:
+            self._samples_a_step = self._sizes[0]
         self._prefetches = bool(self._wrapper and self._wrapper.prefetches and self._is_indexed)
         self._is_ahead = self._prefetches or (self._is_indexed and self._loader.num_workers > 0)
         replayed = recovery.replayed
-        is_replayed = start.is_resized and replayed and replayed.inner_loop == start.inner_loop
-        self._replayed = replayed if is_replayed else None
+        is_replayed = replayed is not None and replayed.inner_loop == start.inner_loop
+        self._start = self._fitted(start, is_counted) if start.item or is_replayed else start
+        self._replayed = replayed if is_replayed and self._start.is_resized else None
 
     def __iter__(self) -> Iterator[tuple[Position, Any]]:
         _set_epoch([self._loader, *self._samplers], self._start.loop + self._start.epoch)
-        if self._start.is_resized and self._share is None:
+        if self._start.is_resized and self._share is None and self._recovery.is_resized:
             self._recovery.warn(
                 "the number of workers has changed, and the loader has no DistributedSampler by which to share out "
                 "the rest of this epoch. It may leave samples out, or repeat some."
@@ -79,20 +85,50 @@ class Pass:
             return self._first_seeds, self._loader.state_dict()
         return (self._first_seeds, None) if self._generators else None
 
+    def with_sizes(self, position: Position) -> Position:
+        """For a library that counts the batches itself."""
+        samples, (batch_size, dataset_size) = position.item * self._samples_a_step, self._sizes
+        after = samples + self._samples_a_step
+        return position._replace(samples=samples, samples_after=after, batch_size=batch_size, dataset_size=dataset_size)
+
+    def _fitted(self, start: Position, is_counted: bool) -> Position:
+        """The place in a loader that may have changed since."""
+        (batch_size, dataset_size), refuse = self._sizes, self._recovery.refuse
+        may_be_a_share = self._recovery.is_resized and self._share is None
+        if dataset_size and start.dataset_size not in (0, dataset_size) and not may_be_a_share:
+            refuse(f"the data has changed its length from {start.dataset_size} to {dataset_size} within an epoch")
+        had, has = start.samples_after - start.samples, self._samples_a_step
+        is_by_samples = has > 0 and self._loader.batch_sampler is not self._share
+        if is_by_samples and not had:  # format 1 counted samples only for a DistributedSampler
+            return start._replace(samples=start.item * has)
+        if is_by_samples and is_counted and had != has:
+            refuse(f"the batch size, over all workers, has changed from {had} to {has} within an epoch")
+        elif is_by_samples and had != has:
+            return start._replace(is_resized=True)
+        elif not is_by_samples and batch_size and start.batch_size not in (0, batch_size):
+            refuse(
+                f"the batch size has changed from {start.batch_size} to {batch_size} within an epoch, and this loader "
+                "cannot skip by samples"
+            )
+        return start
+
     def _with_positions(self, batches: Iterator[Any]) -> Iterator[tuple[Position, Any]]:
-        step, loop, epoch, part, item, samples, _, is_resized = self._start
-        size = self._batch_size * self._share.num_replicas if self._share is not None else 0
+        step, loop, epoch, part, item, samples, _, is_resized, *_ = self._start
         while True:
             if not self._is_indexed:
                 self._seeds.reseed(STEP, step)
             try:
                 batch = next(batches)
             except StopIteration:
+                if item == self._start.item > 0 and not is_resized:
+                    self._recovery.refuse(f"the loader now ends before batch {item}, where this epoch was to go on")
                 return
             if self._is_ahead:
                 self._seeds.reseed(STEP, step)
-            after = self._replayed.samples_after if self._replayed and step <= self._replayed.step else samples + size
-            yield Position(step, loop, epoch, part, item, samples, after, is_resized), batch
+            after = samples + self._samples_a_step
+            if self._replayed and step <= self._replayed.step:
+                after = self._replayed.samples_after
+            yield Position(step, loop, epoch, part, item, samples, after, is_resized, *self._sizes), batch
             step, item, samples = step + 1, item + 1, after
 
     def _open(self) -> Iterator[Any]:
@@ -133,6 +169,8 @@ class Pass:
         loader = self._loader
         if self._start.is_resized and self._share is not None:
             indices = self._rest_of_epoch(self._share)
+        elif self._start.is_resized and self._order is not None:
+            indices = self._rest_of_own_order(self._order)
         else:
             sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
             indices = itertools.islice(self._draw(sampler), self._start.item, None)
@@ -170,6 +208,16 @@ class Pass:
             del rest[len(rest) - len(rest) % share.num_replicas :]
         rest += itertools.islice(itertools.cycle(order), -len(rest) % share.num_replicas)
         yield from self._batches(share, rest)
+
+    def _rest_of_own_order(self, order: Iterable[Any]) -> Iterator[Any]:
+        """It may be endless."""
+        size, samples = self._samples_a_step, self._start.samples
+        if replayed := self._replayed:
+            any_batch = list(itertools.islice(self._draw(order), size))
+            yield from itertools.repeat(any_batch, replayed.item + 1 - self._start.item)
+            samples = replayed.samples_after
+        rest = itertools.islice(self._draw(order), samples, None)
+        yield from BatchSampler(rest, size, self._loader.batch_sampler.drop_last)
 
     def _batches(self, share: DistributedSampler[Any], of_all_ranks: list[Any]) -> Iterable[Any]:
         own, batch_sampler = of_all_ranks[share.rank :: share.num_replicas], self._loader.batch_sampler
@@ -223,6 +271,21 @@ def _share_of(loader: DataLoader[Any]) -> tuple[DistributedSampler[Any] | None, 
     if isinstance(sampler, BatchSampler):
         sampler, size = getattr(sampler, "sampler", None), getattr(sampler, "batch_size", 1)  # type: ignore[assignment]
     return (sampler, size) if isinstance(sampler, DistributedSampler) else (None, 0)
+
+
+def _order_of(loader: DataLoader[Any]) -> Iterable[Any] | None:
+    """The sampler whose items are merely cut into batches, if that is how they are made."""
+    batches: Any = loader.batch_sampler
+    is_plain = type(batches) is BatchSampler or (isinstance(batches, BatchSampler) and loader.batch_size)
+    return batches.sampler if is_plain else None
+
+
+def _sizes_of(loader: Any) -> tuple[int, int]:
+    """Of a batch and of the dataset, or 0."""
+    size = getattr(loader, "batch_size", None) or getattr(getattr(loader, "batch_sampler", None), "batch_size", 0)
+    data = loader if isinstance(loader, Sequence) else getattr(loader, "dataset", None)
+    has_length = isinstance(data, Sized) and not isinstance(data, IterableDataset)
+    return size if type(size) is int else 0, len(data) if has_length else 0  # type: ignore[arg-type]
 
 
 def _set_epoch(candidates: Sequence[Any], epoch: int) -> None:

@@ -57,11 +57,12 @@ class Snapshots:
         if not self._team.decide(f"snapshot/{step}", are_safe and time.monotonic() >= self._not_before):
             self._due = step + max(1, self._every // 4)
             return
+        packed = self._records.pack(state())  # first, since nothing would set the latch if this raised
         if self._taken:
             self._held.drop_inherited()
         self._due, self._taken, self._copied = step + self._every, self._taken + 1, Latch()
         label = replace(self._label, kind="snapshot", step=step, slot=self._taken % 2)
-        start_thread(functools.partial(self._write, label, self._records.pack(state()), GpuWork(), self._copied))
+        start_thread(functools.partial(self._write, label, packed, GpuWork(), self._copied))
 
     def await_copy(self) -> None:
         """If a copy outlasts the passes, snapshots become rare enough to cost little."""
@@ -72,8 +73,8 @@ class Snapshots:
                 self._not_before = began + waited_s / _SHARE_OF_TIME
 
     def _write(self, label: Label, packed: Packed, gpu_work: GpuWork, copied: Latch) -> None:
-        front = self._records.front(label, packed)
         try:
+            front = self._records.front(label, packed)
             with gpu_work.then_beside_training():
                 fd = self._held.write(label, front, body_of(packed))
         except NoRoomError:

@@ -37,7 +37,14 @@ class State(NamedTuple):
     gradient_orders: list[list[int]]  # by DDP model
     saves: int  # checkpoints so far
     saved_at: float  # when the last was begun, or else the training
+    run_id: str = ""  # of the command or the call of fit() that made it
+    given: dict[str, str] | None = None  # see `Changes`; format 1 lacks it
+    edits: dict[str, tuple[str, str]] | None = None
 
     @property
     def is_past_mark(self) -> bool:
         return self.updated.updates > self.mark.updates or bool(self.updated.changed)
+
+    @property
+    def steps_done(self) -> int:
+        return self.updated.position.step + 1 if self.is_past_mark else self.mark.position.step

@@ -14,20 +14,18 @@ import threading
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from msgspec.structs import replace
 
 from trainwire.torch._progress.buffers import Buffers
-from trainwire.torch._progress.objects import Objects, are_same, sample
 from trainwire.torch._progress.peers import Mirror
-from trainwire.torch._progress.position import Position
 from trainwire.torch._progress.records import HeldRecords, Kind, Label, Records, body_of
-from trainwire.torch._progress.replay import Replay
-from trainwire.torch._progress.state import Mark, State, Updated
-from trainwire.torch._progress.updates import GpuWork, Updates
+from trainwire.torch._progress.replay import LastMark
+from trainwire.torch._progress.state import Mark
+from trainwire.torch._progress.updates import Updates
 
 _SLOTS = 3  # the last two marks, and the next
 _FINISH_STEP_S = 0.25
@@ -40,31 +38,22 @@ _by_model: weakref.WeakKeyDictionary[torch.nn.Module, weakref.ref[Survivor]] = w
 class Survivor:
     def __init__(
         self,
-        objects: Objects,
+        last: LastMark,
         buffers: Buffers,
         updates: Updates,
         held: HeldRecords,
         records: Records,
         mirror: Mirror | None,
         label: Label,
-        state_at: Callable[[Mark], State],
     ) -> None:
-        self.replay: Replay | None = None
-        self._objects = objects
+        self._last = last
         self._buffers = buffers
         self._updates = updates
         self._held = held
         self._records = records
         self._mirror = mirror
         self._label = label
-        self._state_at = state_at
-        self._mark: Mark | None = None
-        self._earlier_mark: Mark | None = None
         self._marks = 0
-        self._position = Position()
-        self._gpu_work = GpuWork()
-        self._untrained: dict[str, list[torch.Tensor]] = {}
-        self._weights_after_loop: list[torch.Tensor] | None = None
         self._data = b""
         self._recorded: tuple[int, bytes, bytes] = (-1, b"", b"")
         self._hooks: list[Any] = []
@@ -76,21 +65,11 @@ class Survivor:
                 _by_model[model] = weakref.ref(self)
                 self._hooks.append(model.register_forward_hook(_after_forward))
 
-    def begin_step(self, position: Position, mark: Mark | None) -> None:
-        untrained = self._objects.sample_untrained() if mark else self._untrained
-        is_new = mark is not None and (self._mark is None or mark.position.step > self._mark.position.step)
-        with self._updates.lock:
-            self._position, self._weights_after_loop, self._untrained = position, None, untrained
-            if is_new:
-                self._earlier_mark, self._marks = self._mark, self._marks + 1
-            if mark:
-                self._mark, self._gpu_work = mark, GpuWork()
-            if self.replay and self.replay.is_over:
-                self.replay = None
-        if mark:
-            self._record_forward(position.step, mark.buffers, mark.data, self._marks)
-            if mark.own:
-                self._record("own", position.step, mark.own, self._marks, zlib.crc32(mark.own))
+    def record_mark(self, mark: Mark, is_new: bool) -> None:
+        step, self._marks = mark.position.step, self._marks + is_new
+        self._record_forward(step, mark.buffers, mark.data, self._marks)
+        if mark.own:
+            self._record("own", step, mark.own, self._marks, zlib.crc32(mark.own))
         if is_new and self._marks == 3:  # by now every rank has a mark of this attempt
             self._held.drop_inherited()
 
@@ -100,12 +79,9 @@ class Survivor:
             self.after_forward()
 
     def after_forward(self) -> None:
-        if not self.replay:
+        if not self._last.replay:
             buffers = self._buffers.read() if self._hooks else b""
-            self._record_forward(self._position.step + 1, buffers, self._data, self._marks + 1)
-
-    def end_loop(self) -> None:
-        self._weights_after_loop = sample(self._objects.trained.values())
+            self._record_forward(self._last.position.step + 1, buffers, self._data, self._marks + 1)
 
     def hold(self, is_last: bool) -> None:
         """In another thread. After the last call the main thread stops, so that no step is made and then lost."""
@@ -119,10 +95,10 @@ class Survivor:
                 if (now_s := _main_thread_cpu_s()) > cpu_s:
                     cpu_s, moved = now_s, time.monotonic()
                 self._updates.lock.acquire()
-            if self._mark and not self._updates.is_under_way:
-                is_past_mark = self._updates.count > self._mark.updates
-                with (self._updates.gpu_work if is_past_mark else self._gpu_work).then_beside_training():
-                    self._write_whole(self._mark)
+            if self._last.mark and not self._updates.is_under_way:
+                is_past_mark = self._updates.count > self._last.mark.updates
+                with (self._updates.gpu_work if is_past_mark else self._last.gpu_work).then_beside_training():
+                    self._write_whole()
         finally:
             if not is_last:
                 self._updates.lock.release()
@@ -135,24 +111,15 @@ class Survivor:
         """For the main thread to reach its next mark. It may never: a collective can follow the update."""
         if self._updates.is_under_way:
             return waited_s < _FINISH_UPDATE_S
-        if not self._mark or self._updates.count == self._mark.updates:
+        if not self._last.mark or self._updates.count == self._last.mark.updates:
             return False
-        may_be_averaging = bool(self._untrained) and still_s < _FINISH_STEP_S and waited_s < _FINISH_AVERAGE_S
+        may_be_averaging = bool(self._last.untrained) and still_s < _FINISH_STEP_S and waited_s < _FINISH_AVERAGE_S
         return waited_s < _FINISH_STEP_S or may_be_averaging
 
-    def _write_whole(self, mark: Mark) -> None:
-        after_loop = self._weights_after_loop
-        if after_loop and not are_same(after_loop, sample(self._objects.trained.values())):
-            raise RuntimeError("the script has put other weights into the model since its last step")
-        now = self._objects.sample_untrained()
-        changed = tuple(name for name, before in self._untrained.items() if not are_same(before, now[name]))
-        state = self._state_at(mark)._replace(
-            earlier_mark=self._earlier_mark, updated=Updated(self._position, self._updates.count, changed)
-        )
-        if self.replay:
-            state = self.replay.as_it_began(state)
-        earlier = self._earlier_mark.position.step if self._earlier_mark else -1
-        label = replace(self._label, step=mark.position.step, updates=state.updated.updates, earlier_step=earlier)
+    def _write_whole(self) -> None:
+        state = self._last.state()
+        step, earlier = state.mark.position.step, state.earlier_mark.position.step if state.earlier_mark else -1
+        label = replace(self._label, step=step, updates=state.updated.updates, earlier_step=earlier)
         with self._held.unless_host_has(label) as is_needed:
             if is_needed:
                 packed = self._records.pack(state)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import os
 import secrets
+import time
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -46,6 +48,33 @@ class Team:
             self._store.delete_key(question)
             self._store.delete_key(f"{question}/asked")
         return answer
+
+    def all_ask(self, question: str, step: int) -> bool:
+        """For a question that each rank asks at every step, from a step of its own on. It waits for no peer."""
+        keys = [f"{question}/from/{rank}" for rank in range(self.size)]
+        self._store.compare_set(keys[self.rank], "", str(step))
+        do_all = self._store.check(keys) and max(map(int, self._store.multi_get(keys))) <= step
+        return bool(self.decide(f"{question}/{step}", do_all))
+
+    def meet(self, name: str, place: str, seconds: float, is_in_vain: Callable[[], bool]) -> str:
+        """Waits for all ranks to come to one place. All get the same answer: "met", "apart" or "late"."""
+        outcome, began = f"{name}/outcome", time.monotonic()
+        if self._store.compare_set(f"{name}/place", "", place).decode() != place:
+            self._store.compare_set(outcome, "", "apart")
+        elif self.count(f"{name}/came", 1) == self.size:
+            self._store.compare_set(outcome, "", "met")
+        while not self._store.check([outcome]):
+            if (waited_s := time.monotonic() - began) > seconds:
+                self.decline(name)
+            elif is_in_vain():
+                self._store.compare_set(outcome, "", "apart")
+            else:
+                time.sleep(min(0.5, 0.002 + waited_s / 10))
+        return str(self._store.get(outcome).decode())
+
+    def decline(self, name: str) -> None:
+        """So that no rank waits to `meet` this one."""
+        self._store.compare_set(f"{name}/outcome", "", "late")
 
     def count(self, name: str, more: int = 0) -> int:
         return int(self._store.add(name, more))

@@ -1,8 +1,9 @@
-"""Knows when an optimizer is changing the weights, and can have it change nothing."""
+"""Knows when an optimizer is changing the weights, keeps broken gradients from it, and can have it skip."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -10,12 +11,15 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from trainwire._boot._trainwire_torch import nccl_backends
+
 
 class Updates:
     def __init__(self, optimizers: Iterable[Optimizer]) -> None:
         self.count = 0
         self.made_before = 0  # up to this count, updates are skipped: the weights have them from an earlier attempt
         self.is_under_way = False
+        self.collectives = Collectives()
         self.gpu_work = GpuWork()  # up to the last update
         self.lock = threading.Lock()  # whoever holds it may read the weights, unless an update is under way
         self.before_each: Callable[[], object] = lambda: None
@@ -54,9 +58,8 @@ class Updates:
         return ((args[0], then_begin, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": then_begin})
 
     def _begin(self, optimizer: Optimizer) -> None:
-        if torch.cuda.is_initialized():
-            # Or Adam, which counts its steps on the CPU, could be ahead of weights that wait for a dead peer.
-            torch.cuda.current_stream().synchronize()
+        _await_gpu()  # or Adam, which counts its steps on the CPU, could be ahead of weights that wait for a dead peer
+        self.collectives.confirm()
         self.before_each()
         with self.lock:
             self.is_under_way = True
@@ -73,8 +76,42 @@ class Updates:
         while self._set_aside:
             group, weights = self._set_aside.pop()
             group["params"] = weights
+        self.collectives.confirm()  # some optimizers exchange weights. If that fails, the update stays under way.
         with self.lock:
             self.count, self.is_under_way, self.gpu_work = self.count + 1, False, GpuWork()
+
+
+class Collectives:
+    """On NCCL, a collective that fails raises nothing. The watchdog aborts it, and the GPU goes on with its buffer.
+
+    The watchdog notes its error first. So if the GPU has got past a collective and there is no error, it has succeeded.
+    """
+
+    def __init__(self) -> None:
+        self._awaited = 0
+
+    @property
+    def can_be_confirmed(self) -> bool:
+        """PyTorch shows that error from 2.7 on. Only these two modes abort."""
+        mode = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", os.environ.get("NCCL_ASYNC_ERROR_HANDLING"))
+        return mode not in ("1", "2") or all(hasattr(backend, "get_error") for backend in nccl_backends())
+
+    def count(self) -> int:
+        return sum(backend._get_sequence_number_for_group() for backend in nccl_backends())
+
+    def confirm(self) -> None:
+        """Raises unless all those have succeeded whose results this rank may have used."""
+        if (count := self.count()) != self._awaited:
+            _await_gpu()
+            self._awaited = count
+        for backend in nccl_backends():
+            if hasattr(backend, "get_error") and (error := backend.get_error().name) != "SUCCESS":
+                raise RuntimeError(f"Progress: the NCCL communicator was aborted ({error}), so this step is not kept.")
+
+
+def _await_gpu() -> None:
+    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.current_stream().synchronize()
 
 
 class GpuWork:

@@ -246,7 +246,7 @@ def test_what_is_no_loader_cannot_be_sharded():
         shard(DATA, 0, 2)
 
 
-def test_workers_keep_off_held_out_samples_and_warn_of_samplers_that_differ(fit):
+def test_workers_keep_off_held_out_samples_and_refuse_splits_that_differ(fit):
     def train():
         rank = torch.distributed.get_rank()
         torch.manual_seed(rank)
@@ -255,17 +255,23 @@ def test_workers_keep_off_held_out_samples_and_warn_of_samplers_that_differ(fit)
             loader = prepare_data_loader(DataLoader(range(12), batch_size=2, sampler=sampler))
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
-                return [int(item) for batch in loader for item in batch], [str(each.message) for each in caught]
+                try:
+                    return [int(item) for batch in loader for item in batch], [str(each.message) for each in caught]
+                except ValueError as error:
+                    return [], [f"refused: {error}"]
 
         if rank == 1:  # alone, so it must wait for nobody
             read([8, 9])
         seen = [None, None]
-        own = read(SubsetRandomSampler(range(8))), read(SubsetRandomSampler(range(rank, 12, 2)))
+        samplers = [SubsetRandomSampler(range(8)), SubsetRandomSampler(range(rank, 12, 2))]
+        own = [read(sampler) for sampler in (*samplers, WeightedRandomSampler([rank, 1 - rank], 4))]
         torch.distributed.all_gather_object(seen, own)
         return seen
 
-    (first, first_by_hand), (second, second_by_hand) = fit(train).return_value
+    (first, first_by_hand, first_drawn), (second, second_by_hand, second_drawn) = fit(train).return_value
     assert sorted(first[0] + second[0]) == list(range(8))
     assert first[1] == second[1] == []
-    (warning,) = first_by_hand[1] + second_by_hand[1]
-    assert "add_dist_sampler=False" in warning
+    (refusal,) = first_by_hand[1] + second_by_hand[1]
+    assert refusal.startswith("refused") and "add_dist_sampler=False" in refusal
+    (warning,) = first_drawn[1] + second_drawn[1]
+    assert not warning.startswith("refused")

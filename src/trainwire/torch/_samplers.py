@@ -6,11 +6,11 @@ import hashlib
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler, Sampler
+from torch.utils.data import DistributedSampler, Sampler, SubsetRandomSampler
 
 from trainwire.torch._randomness import CommonRandomness, is_generator
 
@@ -48,11 +48,11 @@ class SharedSampler(ReshufflingSampler):
     """
 
     def __init__(
-        self, sampler: Iterable[Any], num_replicas: int, rank: int, run: int, agrees: Callable[[int, str], bool]
+        self, sampler: Iterable[Any], num_replicas: int, rank: int, run: int, first_claim: Callable[[int, str], str]
     ) -> None:
         self.num_replicas, self.rank, self.epoch = num_replicas, rank, 0
         self._run = run
-        self._agrees = agrees
+        self._first_claim = first_claim
         self._is_compared = False
         self._epoch_it_had: int | None = 0
         self._sampler: Any = sampler
@@ -126,14 +126,25 @@ class SharedSampler(ReshufflingSampler):
         if self._is_compared:
             return
         self._is_compared = True
-        digest = hashlib.sha256(repr(_plain(drawn)).encode()).hexdigest()
-        if not self._agrees(self.epoch, digest):
-            warnings.warn(
-                f"prepare_data_loader: the {type(self._sampler).__name__} gives other items on rank {self.rank} than "
-                "on another rank, so the shares may overlap or leave samples out. Build it from the same indices and "
-                "seed on every rank. If it holds only this rank's share already, pass add_dist_sampler=False.",
-                stacklevel=1,
-            )
+        digest, count = hashlib.sha256(repr(_plain(drawn)).encode()).hexdigest(), _count_fixed_indices(self._sampler)
+        first_digest, first_count = self._first_claim(self.epoch, f"{digest} {count}").split()
+        if first_digest == digest:
+            return
+        text = (
+            f"prepare_data_loader: the {type(self._sampler).__name__} gives other items on rank {self.rank} than on "
+            "another rank, so the shares overlap or leave samples out. Build it from the same indices and seed on "
+            "every rank. If it holds only this rank's share already, pass add_dist_sampler=False."
+        )
+        # Other samplers may merely draw at random, and one of another size may be a loader that only its rank has.
+        if min(count, int(first_count)) > 0 and abs(count - int(first_count)) <= 1:
+            raise ValueError(text)
+        warnings.warn(text, stacklevel=1)
+
+
+def _count_fixed_indices(sampler: object) -> int:
+    """0 unless its order follows from a list of indices alone."""
+    fixed = (part for part in parts_of(sampler) if isinstance(part, Sequence | SubsetRandomSampler))
+    return len(next(fixed, ()))
 
 
 def parts_of(sampler: object, depth: int = 4) -> Iterator[Any]:

@@ -72,8 +72,8 @@ def _share_of(sampler: Any, dataset: Any, rank: int, world_size: int, run: int) 
         share = ReshufflingSampler(dataset, world_size, rank, shuffle=isinstance(sampler, RandomSampler))
     else:
         _loaders_made[f"{rank}/{kind}"] += 1
-        agrees = functools.partial(_agrees, f"sampler/{kind}/{_loaders_made[f'{rank}/{kind}']}")
-        share = SharedSampler(sampler, world_size, rank, run, agrees)
+        claim = functools.partial(_claim_order, f"sampler/{kind}/{_loaders_made[f'{rank}/{kind}']}")
+        share = SharedSampler(sampler, world_size, rank, run, claim)
     like = f"{rank}/{kind}/{_length(getattr(sampler, 'indices', None))}"
     share.epoch, share.on_pass = _next_epochs.get(like, 0), functools.partial(_note_pass, like)
     return share
@@ -83,8 +83,8 @@ def _note_pass(like: str, epoch: int) -> None:
     _next_epochs[like] = epoch + 1
 
 
-def _agrees(name: str, epoch: int, digest: str) -> bool:
-    return first_claim(f"{name}/{epoch}", digest) == digest
+def _claim_order(name: str, epoch: int, order: str) -> str:
+    return first_claim(f"{name}/{epoch}", order)
 
 
 def _length(items: object) -> int | None:

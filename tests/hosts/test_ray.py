@@ -171,7 +171,7 @@ def test_run_ships_the_working_directory_to_the_host_that_lacks_it(cluster):
     write(head.path("/mnt/job/data/word.txt"), "shipped")
     write(head.path("/mnt/job/code/train.py"), "import summing; print(open('data/word.txt').read())")
     write(head.path("/mnt/job/code/summing.py"), (JOBS / "torch_sum.py").read_text())
-    output = head.sh("cd /mnt/job; trainwire run --workers 2 --strategy STRICT_SPREAD code/train.py")
+    output = head.sh("cd /mnt/job; trainwire run --gpus 0 --workers 2 --strategy STRICT_SPREAD code/train.py")
     assert (output.count("SUM 3 of 2"), output.count("] shipped"), output.count("works in a snapshot")) == (2, 2, 1)
 
 

@@ -157,4 +157,4 @@ def test_plan_gives_each_gpu_a_worker_and_the_doctor_examines_the_hosts(site):
 @pytest.mark.slow
 def test_forty_logins_stay_within_the_bastions_limit(site):
     plan = json_in(project(site, "many", a="")("trainwire plan --hosts 'alias[1-40]' --json").output)
-    assert len(plan["hosts"]) == 40
+    assert len(plan["hosts"]) == 1  # all forty lead to one machine, and a login that failed would end the command

@@ -22,6 +22,7 @@ from trainwire._background import T, in_background
 from trainwire._boot._trainwire_ddp.settings import variables_for_workers
 from trainwire._config import RunConfig, ScalingConfig
 from trainwire._config.flags import spell
+from trainwire._config.variables import training_variables
 from trainwire._debug import start_debug_log_if_asked
 from trainwire._errors import ControllerError, PreemptionError, TrainingFailedError
 from trainwire._hosts.provider import Needs, Software
@@ -139,7 +140,7 @@ def _earlier_launch(run: RunDirectory) -> tuple[bool, bytes | None]:
 
 
 def _record_launch(context: RunContext, earlier: bytes | None) -> None:
-    variables = {*(context.config.worker_runtime_env.get("env_vars") or ())}
+    variables = {*training_variables(os.environ), *(context.config.worker_runtime_env.get("env_vars") or ())}
     command = [os.path.basename(sys.argv[0]), *sys.argv[1:]] if sys.argv and "ipykernel" not in sys.modules else []
     record = LaunchRecord.of(command, context.inputs.train_loop_config, variables, context.project.snapshots)
     context.recorder.note(

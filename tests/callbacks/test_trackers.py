@@ -65,16 +65,19 @@ def test_mlflow_gets_the_config_the_metrics_and_how_each_run_ended(plain_fit, ml
     assert [(point.step, str(point.value)) for point in history] == [(0, "1.0"), (10, "0.5"), (20, "nan")]
 
 
-def test_mlflow_is_not_told_the_key_in_a_storage_uri(mlflow_store, tmp_path):
+def test_mlflow_is_not_told_the_key_in_a_storage_uri_or_the_tokens_in_the_config(mlflow_store, tmp_path):
     from mlflow import MlflowClient
 
     config = RunConfig("run", "s3://me:hunter2@bucket/runs?endpoint_override=s3.test")
-    context = TrainRunContext("id", config, ScalingConfig(), local_path=str(tmp_path))
+    given = {"hub": {"hf_token": "hunter2"}, "data": ["postgres://me:hunter2@db.test/rows"], "max_tokens": 5}
+    context = TrainRunContext("id", config, ScalingConfig(), train_loop_config=given, local_path=str(tmp_path))
     callback = MLflowCallback(mlflow_store, step_metric="step")
     callback.before_run(context)
     callback.after_run(context, None)
     (run,) = MlflowClient(mlflow_store).search_runs(["0"])
     assert run.data.tags["trainwire.path"] == "s3://bucket/runs/run"
+    hidden = {"hub/hf_token": "(hidden)", "data": "postgres://(hidden)@db.test/rows", "max_tokens": "5"}
+    assert run.data.params == hidden
 
 
 def test_a_tracker_that_cannot_be_opened_stops_the_run_before_it_trains(plain_fit, tmp_path):

@@ -16,7 +16,7 @@ PROGRAM = """
 
     callback = WandbCallback("shoes", step_metric="step", mode="offline", config={"seed": 3})
     run = trainwire.RunConfig("first", "runs", None, trainwire.FailureConfig(1), callbacks=[callback])
-    Trainer(train, train_loop_config={"rate": 0.5}, run_config=run).fit()
+    Trainer(train, train_loop_config={"rate": 0.5, "api_key": "hunter2"}, run_config=run).fit()
 
     import wandb
     from wandb.proto.wandb_internal_pb2 import Record
@@ -33,7 +33,7 @@ PROGRAM = """
     rows = [values(record.history.item) for record in records if record.HasField("history")]
     print(json.dumps({
         "names": [run.project, run.display_name],
-        "config": [values(run.config.update)[name] for name in ("rate", "seed")],
+        "config": [values(run.config.update)[name] for name in ("rate", "seed", "api_key")],
         "points": [[row["trainwire/step"], row["val/loss"]] for row in rows],
         "exit": [record.exit.exit_code for record in records if record.HasField("exit")],
         "is_current_run": wandb.run is not None,
@@ -46,7 +46,7 @@ def test_a_run_is_recorded_with_the_steps_that_a_restart_repeats(lab):
     output = host.sh(f"WANDB_ERROR_REPORTING=false python {write(host.folder / 'main.py', PROGRAM)}")
     assert json_in(output) == {
         "names": ["shoes", "first"],
-        "config": [0.5, 3],
+        "config": [0.5, 3, "(hidden)"],
         "points": [[0, 1.0], [1, 0.5]] * 2,
         "exit": [0],
         "is_current_run": False,

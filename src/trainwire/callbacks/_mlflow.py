@@ -10,7 +10,7 @@ from trainwire._config import check_type
 from trainwire._storage.metrics import flatten
 from trainwire._supervisor.callbacks import TrainRunContext
 from trainwire.callbacks._sender import Point, Sink
-from trainwire.callbacks._tracker import TrackerCallback, shown_run_path
+from trainwire.callbacks._tracker import TrackerCallback, shown_config, shown_run_path
 
 # MLflow's limits
 _MAX_NAME = 250
@@ -53,8 +53,7 @@ class _TrackedRun:
         tags = {"trainwire.path": shown_run_path(context), **tags}
         run = self._client.create_run(self._experiment_id(experiment), tags=tags, run_name=context.run_config.name)
         self._id = run.info.run_id
-        config = context.train_loop_config if isinstance(context.train_loop_config, Mapping) else {}
-        texts = {_legal(name): str(value)[:_MAX_PARAMETER] for name, value in flatten(config)}
+        texts = {_legal(name): str(value)[:_MAX_PARAMETER] for name, value in flatten(shown_config(context))}
         self._client.log_batch(self._id, params=[Param(*pair) for pair in texts.items()], synchronous=True)
 
     def write(self, points: Sequence[Point]) -> None:

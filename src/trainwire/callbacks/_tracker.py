@@ -6,15 +6,17 @@ import abc
 import importlib.util
 import os
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from trainwire._config import check_type
 from trainwire._storage.checkpoint import Checkpoint
 from trainwire._storage.event_log import LogReader
-from trainwire._storage.metrics import numbers_in
+from trainwire._storage.metrics import numbers_in, to_plain
 from trainwire._storage.run_directory import LOG_FILE
 from trainwire._supervisor.callbacks import TrainRunContext, UserCallback
+from trainwire._supervisor.project.record import hide_secret
 from trainwire.callbacks._sender import Point, Sender, Sink
 
 
@@ -50,6 +52,20 @@ class TrackerCallback(UserCallback, abc.ABC):
         self._steps.pop(run_context.run_id, None)
         if sender := self._senders.pop(run_context.run_id, None):
             sender.close(error)
+
+
+def shown_config(context: TrainRunContext) -> dict[str, Any]:
+    """Without its tokens and passwords, since all who see the tracker read this."""
+
+    def shown(name: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: shown(key, item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [shown(name, item) for item in value]
+        return hide_secret(name, value) if isinstance(value, str) else value
+
+    config = context.train_loop_config
+    return dict(shown("", to_plain(config))) if isinstance(config, Mapping) else {}
 
 
 def shown_run_path(context: TrainRunContext) -> str:

@@ -6,10 +6,9 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from trainwire._storage.metrics import to_plain
 from trainwire._supervisor.callbacks import TrainRunContext
 from trainwire.callbacks._sender import Point, Sink
-from trainwire.callbacks._tracker import TrackerCallback, shown_run_path
+from trainwire.callbacks._tracker import TrackerCallback, shown_config, shown_run_path
 
 _STEP = "trainwire/step"
 
@@ -36,8 +35,7 @@ class _TrackedRun:
     def __init__(self, arguments: Mapping[str, Any], context: TrainRunContext) -> None:
         import wandb
 
-        name, loop_config = context.run_config.name, context.train_loop_config
-        config = to_plain(loop_config) if isinstance(loop_config, Mapping) else {}
+        name, config = context.run_config.name, shown_config(context)
         config |= {"trainwire.path": shown_run_path(context), **(arguments.get("config") or {})}
         defaults = {
             "name": name,

@@ -59,6 +59,18 @@ def test_a_host_that_comes_back_rejoins_the_first_one_included(lab, tmp_path, se
     assert len(list(storage.iterdir())) == 1
 
 
+def test_a_first_host_that_comes_back_without_its_storage_says_so(lab, tmp_path):
+    first, _ = networks.lan(lab)
+    pods, words = Pods(lab), ["--storage-path=/mnt/runs", JOBS / "obedient.py", tmp_path]
+    pods.start(words)
+    await_checkpoint(first.path("/mnt/runs"))
+    pods.signal(0, "KILL")
+    pods.commands[0].wait()
+    first.sh("mv /mnt/runs /mnt/lost")
+    (tmp_path / "finish").touch()
+    assert_all_print([pods.start(words).wait()], "its directory was lost with host 0")
+
+
 def test_a_connection_that_is_reset_loses_no_line_and_restarts_nothing(lab, tmp_path):
     counter = "import os, sys, time\nn = 0\nwhile not os.path.exists(sys.argv[1]): print(n := n + 1); time.sleep(0.005)"
     first, second = networks.lan(lab)

@@ -10,6 +10,7 @@ import sysconfig
 import time
 from collections.abc import Iterator
 
+from trainwire._config import RunConfig
 from trainwire._config.flags import spell
 from trainwire._errors import ControllerError
 from trainwire._hosts.joined.leader import Leader
@@ -19,7 +20,9 @@ from trainwire._hosts.provider import Software
 from trainwire._hosts.remote.versions import compare_versions
 from trainwire._hosts.select import EngineChoice
 from trainwire._net.explain.words import listing, printable
-from trainwire._storage.result import Result
+from trainwire._storage.paths import locate
+from trainwire._storage.result import Result, holds_run, open_store
+from trainwire._storage.run_directory import DEFAULT_STORAGE
 from trainwire._supervisor.run import run_job
 from trainwire._supervisor.signals import SignalCatcher
 from trainwire._trainers.joined.command import TO_RUN_ALONE, HostCommand
@@ -48,6 +51,11 @@ def lead(command: HostCommand, listener: socket.socket | None, console: Console)
             if command.group.size > 1:
                 config = dataclasses.replace(config, name=command.name_of(run))
                 choice = EngineChoice("joined", command.group.source, provider.names)
+                if leader.earlier_run and not _is_stored(config):
+                    console.notify(
+                        f"warning: {config.name} starts from the beginning, since its directory was lost with host 0. "
+                        "Put --storage-path on a volume or in a bucket that outlasts the host."
+                    )
             scaling = dataclasses.replace(command.scaling, placement_timeout_s=_comeback_s(command))
             inputs = dataclasses.replace(command.inputs, provided=(choice, provider))
             return run_job(
@@ -88,6 +96,11 @@ def _gather(command: HostCommand, leader: Leader, provider: JoinedProvider, sign
             "the hosts run different commands, so it is unclear whether they form one run. For one run, pass --nnodes "
             f"or set TRAINWIRE_SECRET. {TO_RUN_ALONE}"
         )
+
+
+def _is_stored(config: RunConfig) -> bool:
+    place = locate(config.storage_path or DEFAULT_STORAGE, config.storage_filesystem, "storage_path") / str(config.name)
+    return holds_run(open_store(place.path, place.filesystem))
 
 
 def _comeback_s(command: HostCommand) -> float:

@@ -104,13 +104,11 @@ class Progress:
             self._end_step()
             how = "finished"
         except GeneratorExit:
-            how, next_epoch = _how_left(caller), epoch + 1
+            how, next_epoch = _how_left(caller), epoch + 1 if self._parts else epoch  # it may have left at the top
             raise
         finally:
             self._in_epoch = None
             is_whole = how == "finished" or (how == "left" and self._is_inner_finished and not self._is_in_step)
-            if is_whole and how == "left" and not self._parts:  # it left at the top of that epoch
-                next_epoch -= 1
             if self._loops == loop + 1 and not sys.is_finalizing():  # or its generator is collected only now
                 end = Position(self._step, loop, next_epoch, part=-1)  # before the top of the next epoch
                 self._recovery.end_training(how, end if is_whole else None, loop)

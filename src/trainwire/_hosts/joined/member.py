@@ -33,10 +33,6 @@ _TAKEN_S = 15.0  # by then, the host that had this seat would have been seen to 
 _LAST_WORDS_S = 1.0
 
 
-class LeaderAbsentError(ControllerError):
-    """Host 0 has not come in time, or not back."""
-
-
 class Member:
     def __init__(
         self, group: HostGroup, hello: Hello, own: OwnSetup, notify: Notify, name_of: Callable[[RunId], str]
@@ -116,9 +112,7 @@ class Member:
             waited = time.monotonic() - began
             again = " to come back" if self.has_joined else ""
             if waited >= limit_s:
-                raise LeaderAbsentError(
-                    f"Waited {limit_s:g} s in vain for {self._leader}{again} ({setting}): {problem}."
-                )
+                raise ControllerError(f"Waited {limit_s:g} s in vain for {self._leader}{again} ({setting}): {problem}.")
             if waited >= notice_at:
                 notice_at, self._was_missed = waited + _NOTICE_EVERY_S, self.has_joined
                 self._notify(f"waiting up to {limit_s - waited:.0f} s for {self._leader}{again} ({setting}): {problem}")

@@ -77,7 +77,7 @@ class Leaving(_Tagged, frozen=True):
 
 
 class Goodbye(_Tagged, frozen=True):
-    outcome: Literal["finished", "failed", "invalid", "interrupted", "preempted", "refused", "taken", "separate"]
+    outcome: Literal["finished", "failed", "invalid", "interrupted", "preempted", "refused", "taken"]
     text: str = ""
 
 

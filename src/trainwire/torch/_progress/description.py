@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
-import numpy as np
 import torch
 
 from trainwire.torch._progress import position, state
@@ -120,7 +119,7 @@ _KINDS: dict[type, _Kind] = {
         kind: _named_tuple(kind)
         for module in (position, state)
         for kind in vars(module).values()
-        if isinstance(kind, type) and issubclass(kind, tuple)
+        if hasattr(kind, "_make")
     },
     dict: _Kind(_flat, _paired),
     collections.OrderedDict: _Kind(lambda value: [getattr(value, "_metadata", None), *_flat(value)], _ordered),
@@ -148,6 +147,7 @@ _KINDS_BY_NAME = {kind.__name__: one for kind, one in _KINDS.items()}
 
 def describe(whole: Any, fields_of: Callable[[Any], TensorFields | None], pickled: Callable[[], bytes]) -> bytes:
     """What has no description is no error until somebody reads it. `pickled` is for a reader that trusts it."""
+    import numpy as np  # not at the top, since PyTorch runs without it
 
     def node_of(value: Any) -> _Node:
         kind = type(value)
@@ -174,6 +174,7 @@ def describe(whole: Any, fields_of: Callable[[Any], TensorFields | None], pickle
 
 def build(data: bytes, make_tensor: Callable[..., torch.Tensor], unpickle: Callable[[bytes], Any] | None) -> Any:
     """Raises ValueError if `data` is no description."""
+    import numpy as np
 
     def value_of(node: _Node) -> Any:
         match node:

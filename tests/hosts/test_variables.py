@@ -75,6 +75,12 @@ def test_a_profiles_variables_are_read_whatever_else_it_does(profile, monkeypatc
         (tmp_path / "done").touch()
 
 
+def test_a_profile_does_not_replace_the_agent_that_ssh_has_forwarded(profile, monkeypatch):
+    monkeypatch.setenv("SSH_AUTH_SOCK", "forwarded")
+    profile("export SSH_AUTH_SOCK=own SITE=rack2")
+    assert read_profile(60).keys() & {"SSH_AUTH_SOCK", "SITE"} == {"SITE"}
+
+
 def test_a_profile_that_hangs_is_ended_and_named(profile, tmp_path, capfd):
     profile("echo $$ >~/pid; exec sleep 100")
     assert read_profile(1) == {}

@@ -91,7 +91,8 @@ def read_profile(seconds: float) -> "dict[str, str]":
     for command, text in (([shell, "-lic", line], ""), ([shell, "-l"], line + "\n")):
         variables = variables_from(command, text, seconds)
         if variables:
-            return {name: value for name, value in variables.items() if name and name not in OF_ONE_SHELL}
+            kept = {"", *OF_ONE_SHELL, *(name for name in os.environ if name.startswith("SSH_"))}  # a forwarded agent
+            return {name: value for name, value in variables.items() if name not in kept}
     say({"notice": f"warning: going on without its login profile, since `{shell} -l` fails or takes over {seconds} s"})
     return {}
 

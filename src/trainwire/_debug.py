@@ -6,13 +6,18 @@ import logging
 import os
 import sys
 
+from trainwire import _printing
+
 DEBUG_VARIABLE = "TRAINWIRE_DEBUG"
 
 
-class _StderrHandler(logging.StreamHandler):  # type: ignore[type-arg]
+class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        self.stream = sys.stderr  # the live panel replaces it for a while
-        super().emit(record)
+        line = self.format(record) + "\n"
+        if hasattr(sys.stderr, "put"):  # the live panel has replaced it, and makes way first
+            sys.stderr.write(line)
+        else:
+            _printing.put(sys.stderr, line)
 
 
 def start_debug_log_if_asked() -> None:

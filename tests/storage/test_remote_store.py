@@ -56,8 +56,8 @@ def test_a_copy_that_was_handed_out_outlasts_later_commits(bucket):
 def test_a_download_survives_a_commit_and_serves_every_reader(bucket, monkeypatch):
     downloads, committed = [], threading.Event()
 
-    def slow_download(source, target, real=remote.download_file):
-        real(source, target)
+    def slow_download(source, target, mode, real=remote.download_file):
+        real(source, target, mode)
         downloads.append(source)
         assert committed.wait(30)
 

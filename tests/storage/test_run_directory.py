@@ -14,8 +14,10 @@ import torch
 from tests.support import ROOT, write
 from trainwire import Checkpoint, CheckpointConfig, Result
 from trainwire._storage import files
-from trainwire._storage.checkpoints import share_folder
+from trainwire._storage.checkpoint import ReportedCheckpointStatus
+from trainwire._storage.checkpoints import CheckpointDetails, share_folder
 from trainwire._storage.event_log import read_events
+from trainwire._storage.index import Entry, to_keep
 from trainwire._storage.metrics import to_plain
 from trainwire._storage.run_directory import RunDirectory
 from trainwire._storage.stores import LocalStore
@@ -31,7 +33,8 @@ def commit(run, text, name=None, keep=None):
     writer = files.FolderWriter(share_folder(run.staging, next(REPORTS), 0))
     for piece in (files.Piece(b"."), files.Piece(b"weights", data=text.encode())):
         writer.write(piece)
-    entry, _ = run.checkpoints.commit({writer.folder: writer.manifest}, name, {"text": text}, CheckpointConfig(keep))
+    shares, details = {0: (writer.folder, writer.manifest)}, CheckpointDetails({"text": text})
+    entry, _ = run.checkpoints.commit(shares, name, details, CheckpointConfig(keep))
     run.log.append("checkpoint", name=entry.name, metrics=entry.metrics)
     return run.path / entry.name
 
@@ -137,3 +140,23 @@ def test_metadata_travels_with_a_checkpoint(tmp_path):
 def test_metric_values_become_plain():
     metrics = {"loss": torch.tensor(0.5, requires_grad=True), "n": np.int64(3), "by": {1: (np.float32(2), ROOT)}}
     assert repr(to_plain(metrics)) == repr({"loss": 0.5, "n": 3, "by": {"1": [2.0, str(ROOT)]}})
+
+
+def test_a_checkpoint_whose_validation_failed_is_kept_since_it_may_be_the_best():
+    unscored = Entry("b", {}, status=ReportedCheckpointStatus.VALIDATION_FAILED)
+    entries = [Entry("a", {"error": 0.5}), unscored, Entry("c", {"error": 0.9}), Entry("d", {"error": 0.7})]
+    assert [entry.name for entry in to_keep(entries, CheckpointConfig(1, "error", "min"))] == ["a", "b", "d"]
+
+
+def test_a_run_in_the_default_folder_is_private_and_one_elsewhere_follows_the_umask(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "plain").mkdir()
+    with opened(None) as default, opened(tmp_path / "team") as shared:
+        assert default.path.stat().st_mode & 0o777 == 0o700
+        assert shared.path.stat().st_mode == (tmp_path / "plain").stat().st_mode
+
+
+def test_private_metadata_stays_private_when_it_is_changed(tmp_path):
+    (file := write(tmp_path / ".metadata.json", "{}")).chmod(0o600)
+    Checkpoint(tmp_path).update_metadata({"token": "secret"})
+    assert file.stat().st_mode & 0o777 == 0o600

@@ -237,13 +237,14 @@ def test_a_checkpoint_that_lacks_the_shard_of_a_rank_that_returned_does_not_repl
     )
     assert [read(result.checkpoint, f"shard{one}") for one in (0, 1)] == ["0", "0"]
     assert next(Path(result.path).glob("incomplete-*/rank0/shard0")).read_text() == "1"
-    assert "made 1 report against 2" in capsys.readouterr().err
+    assert "seems to lack the files of rank 1" in capsys.readouterr().err
 
 
 def test_a_checkpoint_that_a_dead_rank_never_reached_is_said_to_be_dropped(plain_fit, capsys):
     def train():
+        save("whole", file=f"shard{rank()}")
         if rank() == 0:
-            save("half")
+            save("half", file="shard0")
         trainwire.collective.barrier()
         os._exit(1)
 

@@ -9,8 +9,6 @@ import trainwire
 from tests.loops import rank, read, save
 from tests.support import events_of, eventually
 from trainwire import Checkpoint, TrainingFailedError
-from trainwire._protocol.events import Reported
-from trainwire._supervisor.checkpoints.aligner import ReportAligner
 
 
 def sharded_epochs(config):
@@ -56,29 +54,6 @@ def test_a_report_waits_for_no_peer_and_reaches_the_log_at_once(plain_fit, tmp_p
     result = plain_fit(train)
     assert (result.metrics, result.checkpoint) == ({"step": 20_000}, None)
     assert [event["metrics"]["step"] for event in events_of(result.path, "report")] == list(range(1, 20_001))
-
-
-def test_a_checkpoint_is_whole_only_when_every_rank_has_passed_it():
-    aligner = ReportAligner(3)
-    aligner.add(0, Reported(0, 0.0, {"from": 0}, False, None))
-    aligner.add(1, Reported(0, 0.0, {"from": 1}, True, "best"))
-    assert aligner.take_whole() == []
-    aligner.finish(2)
-    assert aligner.take_whole() == []
-    aligner.receive(1, 0, {})
-    assert [(c.name, list(c.shares), c.metrics) for c in aligner.take_whole()] == [("best", [1], {"from": 0})]
-
-
-def test_a_rank_far_ahead_costs_bounded_memory_and_no_checkpoint():
-    aligner, taken = ReportAligner(2), []
-    for one in (0, 1):
-        for index in range(25_000):
-            aligner.add(one, Reported(index, 0.0, {}, has_checkpoint=index == 3))
-            aligner.receive(one, index, {})
-            taken += aligner.take_whole()
-            assert len(aligner._rows) <= 10_000
-    assert sorted(row.index for row in taken) == list(range(25_000))
-    assert [(row.index, list(row.shares)) for row in taken if row.shares] == [(3, [0, 1])]
 
 
 def test_callbacks_hear_each_report_of_all_ranks_and_each_failure(plain_fit):

@@ -22,6 +22,7 @@ from pathlib import Path
 import psutil
 from msgspec.structs import replace
 
+from trainwire import _printing
 from trainwire._agent import fork_server
 from trainwire._agent.lines import LineSplitter
 from trainwire._agent.memory import OomWatch
@@ -32,11 +33,15 @@ from trainwire._protocol.events import (
     Heartbeat,
     Holding,
     HoldState,
+    Interrupt,
     Loaded,
     Order,
     Output,
+    PauseOutput,
+    Preempting,
     Raised,
     Reported,
+    Terminate,
 )
 from trainwire._protocol.framing import frame
 from trainwire._worker.packets import PacketReader
@@ -65,11 +70,15 @@ class _Worker:
     rank: int
     lifeline: int
     orders: int
+    outputs: list[int] = field(default_factory=list)  # the pipes from its stdout and stderr
     unsent: bytearray = field(default_factory=bytearray)
     pid: int = 0
     listener: int = 0
     has_exited: bool = False
     holding: Holding | None = None
+    is_told_to_pause: bool = False
+    is_paused: bool = False
+    is_ending: bool = False  # it has little time, so it must not wait in `print`
 
 
 class WorkerPool:
@@ -116,6 +125,7 @@ class WorkerPool:
 
         parsers = (LineSplitter("stdout").feed, LineSplitter("stderr").feed, parse)
         theirs = [*(self._open_pipe(spec.rank, parser) for parser in parsers), lifeline, orders]
+        worker.outputs = [fd for fd, (_, parser) in self._pipes.items() if parser in parsers[:2]]
         with contextlib.suppress(ConnectionError):  # `poll` reports a dead server, with its last words
             fds = [*theirs, *([store.fileno()] if store else [])]
             socket.send_fds(self._control, [fork_server.REQUEST.pack(serial)], fds)
@@ -136,6 +146,7 @@ class WorkerPool:
         """Pipes are read only here, so a slow driver slows the workers instead of filling memory."""
         self._oom.sample()
         self._send_orders()
+        self._pause_outputs()
         heard = Heard()
         if self._read_ready(heard) < _PIPE_BYTES // 4 and heard and all(isinstance(e, _CHATTER) for _, e in heard):
             time.sleep(_GATHER_S)
@@ -148,8 +159,14 @@ class WorkerPool:
         """By rank. It never waits for a worker, which may be stuck."""
         by_rank = {worker.rank: worker for worker in self._workers.values()}
         for rank, order in orders:
-            if rank in by_rank:
-                by_rank[rank].unsent += frame(order)
+            if not (worker := by_rank.get(rank)):
+                continue
+            if isinstance(order, PauseOutput):
+                worker.is_told_to_pause = order.is_paused
+            else:
+                worker.unsent += frame(order)
+                worker.is_ending |= isinstance(order, Preempting | Interrupt | Terminate | HoldState)
+        self._pause_outputs()
         self._send_orders()
 
     def examine(self, ranks: Collection[int]) -> dict[int, Finding]:
@@ -239,6 +256,19 @@ class WorkerPool:
                 worker.unsent.clear()
             self._wait_for_room(worker, bool(worker.unsent))
 
+    def _pause_outputs(self) -> None:
+        """While a reader here or at the driver is behind, output stays in its pipes, and all else is still heard."""
+        is_behind = _printing.is_behind()
+        for worker in self._workers.values():
+            is_paused = (is_behind or worker.is_told_to_pause) and not worker.is_ending
+            if is_paused != worker.is_paused:
+                worker.is_paused = is_paused
+                for fd in worker.outputs:
+                    if is_paused:
+                        self._selector.unregister(fd)
+                    else:
+                        self._selector.register(fd, selectors.EVENT_READ)
+
     def _wait_for_room(self, worker: _Worker, is_wanted: bool) -> None:
         is_waiting = worker.orders in self._selector.get_map()
         if is_wanted and not is_waiting:
@@ -247,7 +277,10 @@ class WorkerPool:
             self._selector.unregister(worker.orders)
 
     def _close_pipe(self, fd: int) -> None:
-        self._selector.unregister(fd)
+        for worker in self._workers.values():
+            worker.outputs = [other for other in worker.outputs if other != fd]
+        with contextlib.suppress(KeyError):  # it is paused
+            self._selector.unregister(fd)
         os.close(fd)
         del self._pipes[fd]
 

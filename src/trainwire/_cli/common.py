@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from trainwire import _printing
 from trainwire._config import NetworkConfig
 
 if TYPE_CHECKING:
@@ -17,8 +18,8 @@ MAX_HOSTS = 100_000
 
 
 def notify(text: str) -> None:
-    sys.stderr.write(f"trainwire: {text}\n")
-    sys.stderr.flush()
+    _printing.put(sys.stderr, f"trainwire: {text}\n")
+    _printing.flush()
 
 
 def whole_number(low: int, high: int) -> Callable[[str], int]:

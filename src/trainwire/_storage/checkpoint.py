@@ -18,6 +18,7 @@ from trainwire._storage import remote
 from trainwire._storage.paths import Place, local_filesystem, locate, write_atomically
 
 METADATA_FILE = ".metadata.json"  # Ray's name, so that checkpoints move between the two
+RANKS_FOLDER = ".ranks"  # by rank: its files that differ from a lower rank's of the same name
 
 
 class Checkpoint:
@@ -49,8 +50,8 @@ class Checkpoint:
         target = tempfile.mkdtemp(prefix="checkpoint_") if path is None else os.path.abspath(os.path.expanduser(path))
         if self._place.filesystem:
             remote.download_folder(self._place, Path(target))
-        elif os.path.realpath(source := self._folder()) != os.path.realpath(target):
-            shutil.copytree(source, target, dirs_exist_ok=True)
+        elif os.path.realpath(source := self._files()) != os.path.realpath(target):
+            shutil.copytree(source, target, copy_function=_copy_with_mode, dirs_exist_ok=True)
         return target
 
     @contextlib.contextmanager
@@ -60,7 +61,7 @@ class Checkpoint:
             with tempfile.TemporaryDirectory(prefix="checkpoint_") as folder:
                 yield self.to_directory(folder)
         else:
-            yield str(self._folder())
+            yield str(self._files())
 
     def get_metadata(self) -> dict[str, Any]:
         """Returns the dict that was stored with the checkpoint, or an empty one."""
@@ -82,9 +83,21 @@ class Checkpoint:
         self.set_metadata({**self.get_metadata(), **metadata})
 
     def _folder(self) -> Path:
-        if not os.path.isdir(self.path):
-            raise FileNotFoundError(f"The checkpoint {self.path} is not a folder on this host.")
-        return Path(self.path)
+        if not os.path.isdir(self._place.path):
+            raise FileNotFoundError(f"The checkpoint {self._place.path} is not a folder on this host.")
+        return Path(self._place.path)
+
+    def _files(self) -> Path:
+        """Where this process reads them. A worker may have files of its own in the folder."""
+        return self._folder()
+
+
+def _copy_with_mode(source: str, target: str) -> None:
+    """`copy2` alone would leave a private file open to all until it is whole."""
+    if not os.access(target, os.W_OK):  # as for an earlier copy of a read-only file
+        Path(target).unlink(missing_ok=True)
+    Path(target).touch(0o600)
+    shutil.copy2(source, target)
 
 
 def own_checkpoint(argument: str, value: Any) -> Checkpoint:
@@ -106,7 +119,7 @@ def is_local(checkpoint: Checkpoint) -> bool:
 
 def local_folder(checkpoint: Checkpoint) -> Path | None:
     """None for one in remote storage."""
-    return checkpoint._folder() if is_local(checkpoint) else None
+    return checkpoint._files() if is_local(checkpoint) else None
 
 
 class CheckpointUploadMode(enum.Enum):

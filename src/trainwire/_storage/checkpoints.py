@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import filecmp
 import json
 import os
+import secrets
 import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -15,16 +18,33 @@ from urllib.parse import quote
 from msgspec.structs import replace
 
 from trainwire._config import CheckpointConfig
-from trainwire._storage.checkpoint import METADATA_FILE, Checkpoint, ReportedCheckpointStatus, checkpoint_at
-from trainwire._storage.files import Manifest, find_damage, merge_into
+from trainwire._storage.checkpoint import (
+    METADATA_FILE,
+    RANKS_FOLDER,
+    Checkpoint,
+    ReportedCheckpointStatus,
+    checkpoint_at,
+)
+from trainwire._storage.files import Manifest, find_damage, name_of
 from trainwire._storage.index import INDEX_FILE, Entry, Index, decode_index, encode_index, index_from_log, to_keep
-from trainwire._storage.remote import UPLOAD_RETRY_S, sizes_in, with_retries
+from trainwire._storage.remote import MODES_FILE, UPLOAD_RETRY_S, sizes_in, with_retries
 from trainwire._storage.stores import CheckpointStore
+
+
+@dataclass(frozen=True)
+class CheckpointDetails:
+    """What is stored with a checkpoint's files."""
+
+    metrics: dict[str, Any]
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    validation: str = ""
+    ranks: tuple[int, ...] = ()
+    workers: int = 0
 
 
 def share_folder(staging: Path, report: int, rank: int) -> Path:
     """Where a rank's files wait until the checkpoint is whole."""
-    return staging / f"report{report}" / f"rank{rank}"
+    return staging / f"report{report}-rank{rank}"
 
 
 def read_index(
@@ -57,32 +77,25 @@ class Checkpoints:
 
     def commit(
         self,
-        shares: Mapping[Path, Manifest],
+        shares: Mapping[int, tuple[Path, Manifest]],
         name: str | None,
-        metrics: dict[str, Any],
+        details: CheckpointDetails,
         keep: CheckpointConfig,
-        metadata: Mapping[str, Any] | None = None,
-        validation: str = "",
     ) -> tuple[Entry, list[Entry]]:
-        """Joins the shares, of which a later one wins a clash. Returns the new checkpoint, and those it pushed out."""
+        """Joins the ranks' shares. Returns the new checkpoint, and those it pushed out."""
         with self.committing:
-            whole = next(iter(shares)).with_name("whole")
-            files: Manifest = {}
-            for share, manifest in shares.items():
-                merge_into(whole, share)
-                files |= manifest
-            if metadata:
-                Checkpoint(whole).set_metadata({**metadata, **Checkpoint(whole).get_metadata()})
+            whole = shares[min(shares)][0].with_name(f"commit-{secrets.token_hex(4)}") / "whole"
+            files = _join(shares, whole)
+            if details.metadata:
+                Checkpoint(whole).set_metadata({**details.metadata, **Checkpoint(whole).get_metadata()})
             before = self.entries
             with self.store.keeping_on_failure(whole):
-                entry = self._new_entry(name or self._next_name(), metrics, files, validation)
+                entry = self._new_entry(name or self._next_name(), files, details)
                 self.store.put(entry, whole, lambda stored: self._add(stored, keep))
             shutil.rmtree(whole.parent, ignore_errors=True)
             return self.entries[-1], self._remove_dropped(before)
 
-    def adopt(
-        self, name: str, metrics: dict[str, Any], keep: CheckpointConfig, metadata: Mapping[str, Any], validation: str
-    ) -> tuple[Entry, list[Entry]]:
+    def adopt(self, name: str, details: CheckpointDetails, keep: CheckpointConfig) -> tuple[Entry, list[Entry]]:
         """Like `commit`, for a folder that the user's code has stored. Its files are not read."""
         with self.committing:
             place, serial, before = self.store.place / name, -1 - self._index.numbered, self.entries
@@ -90,12 +103,27 @@ class Checkpoints:
             files = {quote(os.fsencode(file)): (size, serial) for file, size in sizes.items() if size is not None}
             if not files:
                 raise FileNotFoundError(f"{place} was reported as stored, but holds no file")
-            entry = self._new_entry(name, metrics, files, validation)
-            if metadata:
+            entry = self._new_entry(name, files, details)
+            if details.metadata:
                 own = checkpoint_at(place).get_metadata()
-                self.store.write(f"{name}/{METADATA_FILE}", json.dumps({**metadata, **own}).encode())
+                self.store.write(f"{name}/{METADATA_FILE}", json.dumps({**details.metadata, **own}).encode())
             self._add(entry, keep)
             return entry, self._remove_dropped(before)
+
+    def withdraw(self, entry: Entry, folder: Path | None) -> bool:
+        """Strikes one from the list, and moves its files to `folder`, if any. False if it is no longer kept."""
+        with self.committing:
+            # A validation replaces the entry, but leaves it its very manifest.
+            others = [other for other in self.entries if other.files is not entry.files]
+            if len(others) == len(self.entries):
+                return False
+            if folder:
+                with self.store.reading(entry) as stored:
+                    shutil.copytree(stored, folder, copy_function=_link_or_copy)
+            self._save(others)
+            if folder:
+                self.store.remove(entry)
+            return True
 
     def add_validation(
         self, entry: Entry, status: ReportedCheckpointStatus, metrics: dict[str, Any], keep: CheckpointConfig
@@ -134,11 +162,14 @@ class Checkpoints:
             on_damage(entry, damage)
         return None
 
-    def _new_entry(self, name: str, metrics: dict[str, Any], files: Manifest, validation: str) -> Entry:
+    def _new_entry(self, name: str, files: Manifest, details: CheckpointDetails) -> Entry:
         self._refuse_nesting(name)
         files.pop(METADATA_FILE, None)  # users may change it later
-        status = ReportedCheckpointStatus.PENDING_VALIDATION if validation else ReportedCheckpointStatus.COMMITTED
-        return Entry(name, metrics, files, validation=validation, status=status)
+        files.pop(MODES_FILE, None)  # an upload writes it anew
+        entry = Entry(name, details.metrics, files, ranks=details.ranks, workers=details.workers)
+        if details.validation:
+            return replace(entry, validation=details.validation, status=ReportedCheckpointStatus.PENDING_VALIDATION)
+        return entry
 
     def _add(self, entry: Entry, keep: CheckpointConfig) -> None:
         self._save(to_keep([*(other for other in self.entries if other.name != entry.name), entry], keep), 1)
@@ -165,3 +196,46 @@ class Checkpoints:
         while self.store.has(name := f"checkpoint_{self._index.numbered:06d}", UPLOAD_RETRY_S):
             self._index.numbered += 1
         return name
+
+
+def _join(shares: Mapping[int, tuple[Path, Manifest]], whole: Path) -> Manifest:
+    """Of files with one name, the lowest rank's gets it. Each of the others that differs goes to its rank's folder."""
+    (_, (first, files)), *others = sorted(shares.items())
+    files = dict(files)
+    whole.parent.mkdir()
+    first.rename(whole)
+    for rank, (share, manifest) in others:
+        own = quote(f"{RANKS_FOLDER}/{rank}/")
+        for quoted, summary in manifest.items():
+            name = name_of(quoted)
+            if quoted not in files:
+                files[quoted] = summary
+            elif files[quoted] == summary and filecmp.cmp(whole / name, share / name, shallow=False):
+                (share / name).unlink()
+            else:
+                files[own + quoted] = summary
+        _move_new_entries(share, whole)
+        if share.exists():
+            (whole / RANKS_FOLDER).mkdir(exist_ok=True)
+            share.rename(whole / RANKS_FOLDER / str(rank))
+    return files
+
+
+def _move_new_entries(source: Path, target: Path) -> None:
+    """Only what `target` has too stays in `source`."""
+    for entry in list(source.iterdir()):
+        if not (other := target / entry.name).exists():
+            entry.rename(other)
+        elif entry.is_dir() != other.is_dir():
+            raise ValueError(f"one rank gave a file named {entry.name}, and another a folder")
+        elif entry.is_dir():
+            _move_new_entries(entry, other)
+    if not any(source.iterdir()):
+        source.rmdir()
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import json
 import os
 import threading
@@ -22,24 +23,36 @@ UNPRINTED = ("stacks", "steps")  # the entries whose `text` is not said on the t
 _MAX_HEADER_BYTES = 4096
 _BLOCK_BYTES = 1 << 18
 _LINES_PER_WRITE = 1000
+_MAX_HELD_LINES = 1000
+_LOOK_EVERY_BYTES = 1 << 14
+# Each kind of entry gives way once the disk has less room left than so many times the log's size.
+_ROOM_NEEDED = {"output": 9, "report": 4, "usage": 4, "steps": 4, "stacks": 4}
 _NON_FINITE_KEY = NON_FINITE.encode()
 _decode = msgspec.json.Decoder().decode
 
 
 class EventLog:
+    """It gives way to checkpoints on a disk that fills up, and raises nothing if it cannot be written."""
+
     def __init__(self, path: Path) -> None:
         self.listeners: list[Callable[[dict[str, Any]], None]] = []
         self.flushes_itself = True  # if not, `append` never waits for the disk
+        self.checkpoint_bytes = 0  # the room that storing one takes
+        self.trouble = ""  # why entries have first been left out
         self._unwritten: deque[bytes] = deque()
+        self._held: list[bytes] = []  # rare entries that could not be written, for another try
+        self._left_out = 0
+        self._look_at_size = 0
         self._writing = threading.Lock()
-        self._file = path.open("a+b")
-        if self._file.seek(0, os.SEEK_END) == 0:
-            self.append("log", format=FORMAT)
-            self.flush()
-            return
-        self._file.seek(-1, os.SEEK_END)
-        if self._file.read(1) != b"\n":  # the last writer was killed in mid-line
-            self._file.write(b"\n")
+        self._file = path.open("a+b", buffering=0)
+        self._size = self._file.seek(0, os.SEEK_END)
+        self._is_in_mid_line = bool(self._size) and os.pread(self._file.fileno(), 1, self._size - 1) != b"\n"
+        if not self._size:
+            try:
+                self._write([_line("log", format=FORMAT)])
+            except OSError:
+                self._file.close()
+                raise
 
     def append(self, event: str, at: float | None = None, **fields: Any) -> None:
         record = {"event": event, "time": round(at or time.time(), 6), **fields}
@@ -53,16 +66,79 @@ class EventLog:
     def backlog(self) -> int:
         return len(self._unwritten)
 
-    def flush(self) -> None:
+    def flush(self, is_last: bool = False) -> None:
         """From any thread."""
         with self._writing:
-            self._file.write(b"".join([self._unwritten.popleft() for _ in range(self.backlog)]))
-            self._file.flush()
+            lines, self._held = self._held + [self._unwritten.popleft() for _ in range(self.backlog)], []
+            if not (lines or is_last):
+                return
+            if giving_way := self._kinds_that_give_way(sum(map(len, lines))):
+                lines = self._without(giving_way, lines, "its disk is nearly full")
+            if self._left_out and (is_last or not giving_way):
+                lines.insert(0, _line("gap", entries=self._left_out))
+                self._left_out = 0
+            try:
+                self._write(lines)
+            except OSError as error:
+                self._hold(lines, error.strerror or str(error))
 
     def close(self) -> None:
         with self._file:
-            if self.backlog:
-                self.flush()
+            if self.backlog or self._held or self._left_out:
+                self.flush(is_last=True)
+
+    def _write(self, lines: list[bytes]) -> None:
+        """If it raises, the file ends with a whole line, and `lines` holds the others."""
+        data, written = b"\n" * self._is_in_mid_line + b"".join(lines), 0
+        try:
+            while written < len(data):
+                written += self._file.write(memoryview(data)[written:])
+            self._is_in_mid_line = False
+        except OSError:
+            whole = data.rfind(b"\n", 0, written) + 1
+            del lines[: data.count(b"\n", self._is_in_mid_line, whole)]
+            if written:
+                self._is_in_mid_line = written > whole
+                with contextlib.suppress(OSError):
+                    self._file.truncate(self._size + whole)
+                    written, self._is_in_mid_line = whole, False
+            raise
+        finally:
+            self._size += written
+
+    def _hold(self, lines: list[bytes], cause: str) -> None:
+        self.trouble = self.trouble or cause
+        if lines and lines[0].startswith(_prefix("gap")):
+            self._left_out += _decode(lines.pop(0))["entries"]
+        rare = self._without(_ROOM_NEEDED, lines, cause)
+        self._held = rare[-_MAX_HELD_LINES:]
+        self._left_out += len(rare) - len(self._held)
+
+    def _without(self, kinds: Collection[str], lines: list[bytes], cause: str) -> list[bytes]:
+        prefixes = tuple(map(_prefix, kinds))
+        kept = [line for line in lines if not line.startswith(prefixes)]
+        if len(kept) < len(lines):
+            self._left_out += len(lines) - len(kept)
+            self.trouble = self.trouble or cause
+        return kept
+
+    def _kinds_that_give_way(self, more: int) -> list[str]:
+        size = self._size + more
+        if size < self._look_at_size:
+            return []
+        try:
+            disk = os.fstatvfs(self._file.fileno())
+        except OSError:
+            return []
+        free = disk.f_bavail * disk.f_frsize - more
+        # Beside a large checkpoint, a small log makes no difference.
+        is_in_the_way = 100 * size > self.checkpoint_bytes > free / 1.1
+        kinds = [kind for kind, times in _ROOM_NEEDED.items() if is_in_the_way or free < times * size]
+        if not disk.f_blocks or not kinds:  # some mounts give no size
+            self._look_at_size = size + _LOOK_EVERY_BYTES
+            return []
+        self._look_at_size = 0
+        return kinds
 
 
 class LogReader:
@@ -87,7 +163,7 @@ class LogReader:
 
         Far from the log's end, an event named in `skim` is left out where its rank soon has another of that name.
         """
-        prefixes = tuple(_encode({"event": name})[:-1] for name in skim)
+        prefixes = tuple(map(_prefix, skim))
         with self._path.open("rb") as file:
             if not self._offset and (header := file.readline(_MAX_HEADER_BYTES)):
                 record = self._check_header(header)
@@ -121,6 +197,15 @@ class LogReader:
 def read_events(path: Path) -> Iterator[dict[str, Any]]:
     """Skips a line that a crash tore. Raises ValueError for a file that is not our log, or is newer."""
     return LogReader(path).read()
+
+
+def _line(event: str, **fields: Any) -> bytes:
+    return _encode({"event": event, "time": round(time.time(), 6), **fields}) + b"\n"
+
+
+def _prefix(event: str) -> bytes:
+    """With which the lines of that event begin."""
+    return _encode({"event": event})[:-1]
 
 
 def _encode(record: dict[str, Any]) -> bytes:

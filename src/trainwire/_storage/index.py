@@ -26,6 +26,8 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     folder: str = ""  # in remote storage, which cannot rename, where the files of a name that was reused lie
     validation: str = ""  # the task that it waits for, as JSON
     status: ReportedCheckpointStatus = ReportedCheckpointStatus.COMMITTED
+    ranks: tuple[int, ...] = ()  # that gave files
+    workers: int = 0  # how many there were
 
     @property
     def series(self) -> str:
@@ -109,4 +111,7 @@ def to_keep(entries: Sequence[Entry], config: CheckpointConfig) -> list[Entry]:
     if config.num_to_keep is None or is_unscored:  # a misspelt name must not cost the best one
         return list(entries)
     names = {entry.name for entry in (*by_score(reported, config)[-config.num_to_keep :], *reported[-1:])}
+    failed = (ReportedCheckpointStatus.VALIDATION_FAILED, ReportedCheckpointStatus.VALIDATION_TIMEOUT)
+    if score:  # one that could not be scored may be the best
+        names |= {entry.name for entry in reported if entry.status in failed and score not in numbers_in(entry.metrics)}
     return [entry for entry in entries if entry.name in names or entry.validation or entry.series]

@@ -49,10 +49,11 @@ def local_filesystem() -> Any:
 
 
 def write_atomically(path: Path, data: bytes, is_private: bool = False) -> None:
-    """Whatever happens, the file holds its old content or the new."""
+    """Whatever happens, the file holds its old content or the new. It keeps its mode, as far as that is private."""
+    mode = 0o600 if is_private else path.stat().st_mode & 0o666 if path.exists() else 0o666
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600 if is_private else 0o666)) as file:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

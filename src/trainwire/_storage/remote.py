@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import math
 import os
 import shutil
+import stat
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +22,7 @@ from trainwire._storage.paths import Place
 T = TypeVar("T")
 
 _BUFFER_BYTES = 8 << 20
+MODES_FILE = ".modes.json"  # a bucket keeps no modes, so this lists those that are private or executable
 RETRY_S = 10.0
 UPLOAD_RETRY_S = 60.0  # giving up ends the run
 
@@ -35,8 +38,8 @@ def read_bytes(place: Place) -> bytes | None:
         return bytes(stream.read())
 
 
-def write_bytes(place: Place, data: bytes) -> None:
-    with _open_to_write(place) as stream:
+def write_bytes(place: Place, data: bytes, mode: int = 0o666) -> None:
+    with _open_to_write(place, mode) as stream:
         stream.write(data)
 
 
@@ -66,15 +69,15 @@ def sizes_in(place: Place) -> dict[str, int | None]:
 
 
 def upload_file(source: Path, target: Place) -> None:
-    with source.open("rb") as file, _open_to_write(target) as stream:
+    with source.open("rb") as file, _open_to_write(target, source.stat().st_mode | stat.S_IWUSR) as stream:
         while data := file.read(_BUFFER_BYTES):
             stream.write(data)
             if file.tell() % (8 * _BUFFER_BYTES) == 0:
                 stream.flush()  # or S3's background writes would pile up in memory
 
 
-def download_file(source: Place, target: Path) -> None:
-    with _open_to_read(source) as stream, target.open("wb") as file:
+def download_file(source: Place, target: Path, mode: int = 0o666) -> None:
+    with _open_to_read(source) as stream, _open_to_write(Place(str(target)), mode) as file:
         shutil.copyfileobj(stream, file, _BUFFER_BYTES)
 
 
@@ -85,19 +88,29 @@ def upload_folder(source: Path, target: Place, attempt: Callable[[Callable[[], N
         folder = target / relative.as_posix() if relative.parts else target
         attempt(functools.partial(make_folder, folder))
         for name in names:
-            attempt(functools.partial(upload_file, Path(parent, name), folder / name))
+            if relative / name != Path(MODES_FILE):
+                attempt(functools.partial(upload_file, Path(parent, name), folder / name))
+    if modes := _unusual_modes(source):
+        attempt(functools.partial(write_bytes, target / MODES_FILE, json.dumps({"format": 1, "modes": modes}).encode()))
 
 
 def download_folder(source: Place, target: Path) -> None:
     if not exists(source):
         raise FileNotFoundError(f"There is no checkpoint at {source}.")
     target.mkdir(parents=True, exist_ok=True)
-    for name, size in sizes_in(source).items():
+    sizes, modes = sizes_in(source), {}
+    if sizes.pop(MODES_FILE, None):
+        modes = _modes_in(source)
+    for name in sorted(sizes):  # so that a folder has its mode before it holds anything
         if ".." in Path(name).parts:
             raise OSError(f"{name} leads out of {source}")
-        (target / name if size is None else (target / name).parent).mkdir(parents=True, exist_ok=True)
-        if size is not None:
-            download_file(source / name, target / name)
+        path, is_folder = target / name, sizes[name] is None
+        (path if is_folder else path.parent).mkdir(parents=True, exist_ok=True)
+        if not is_folder:
+            download_file(source / name, path, 0o600 if name in modes else 0o666)
+        if name in modes:
+            with contextlib.suppress(OSError):  # the target may be a mounted bucket too
+                path.chmod(modes[name] | (stat.S_IRWXU if is_folder else stat.S_IRUSR | stat.S_IWUSR))
 
 
 def make_folder(place: Place) -> None:
@@ -137,6 +150,23 @@ def with_retries(action: Callable[[], T], seconds: float = RETRY_S) -> T:
             time.sleep(1)
 
 
+def _unusual_modes(folder: Path) -> dict[str, int]:
+    modes = {}
+    for path in folder.rglob("*"):
+        mode = path.stat().st_mode & 0o777
+        if mode & 0o555 != (0o555 if path.is_dir() else 0o444):
+            modes[str(path.relative_to(folder))] = mode
+    return modes
+
+
+def _modes_in(folder: Place) -> dict[str, int]:
+    try:
+        listed = json.loads(read_bytes(folder / MODES_FILE) or b"")["modes"]
+        return {name: mode & 0o777 for name, mode in listed.items()}
+    except (ValueError, LookupError, TypeError, AttributeError):  # the files matter more, and stay private
+        return dict.fromkeys(sizes_in(folder), 0o600)
+
+
 def _is_file(place: Place) -> bool:
     if place.filesystem is None:
         return Path(place.path).is_file()
@@ -149,7 +179,7 @@ def _open_to_read(place: Place) -> IO[bytes]:
     return cast(IO[bytes], place.filesystem.open_input_stream(place.path, compression=None))
 
 
-def _open_to_write(place: Place) -> IO[bytes]:
+def _open_to_write(place: Place, mode: int) -> IO[bytes]:
     if place.filesystem is None:
-        return open(place.path, "wb")
+        return open(place.path, "wb", opener=lambda name, flags: os.open(name, flags, mode & 0o777))
     return cast(IO[bytes], place.filesystem.open_output_stream(place.path, compression=None))

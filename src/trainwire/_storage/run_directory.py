@@ -94,7 +94,7 @@ class RunDirectory:
         if self.checkpoints.committing.acquire(blocking=False):  # a second Ctrl-C leaves a commit running
             self._remove_unfinished()
         with contextlib.suppress(OSError):  # storage that fails has been reported already
-            self.log.flush()
+            self.log.flush(is_last=True)
             self.publish(is_last=True)
         with contextlib.suppress(OSError):
             self._held.close()
@@ -115,6 +115,9 @@ class RunDirectory:
 
     def _open(self, notify: Callable[[str], None]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
+        if self.path.is_relative_to(Path(DEFAULT_STORAGE).expanduser()) and not (self.path / LOG_FILE).exists():
+            with contextlib.suppress(OSError):  # a log may hold secrets; elsewhere, the user's umask decides
+                self.path.chmod(0o700)
         is_locked = self._lock()
         store: CheckpointStore = (
             LocalStore(self.path) if self.place == Place(str(self.path)) else self._open_remote(notify)

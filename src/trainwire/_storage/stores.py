@@ -65,7 +65,7 @@ class LocalStore:
         return (self._folder / name).read_bytes() if (self._folder / name).is_file() else None
 
     def write(self, name: str, data: bytes) -> None:
-        write_atomically(self._folder / name, data, is_private=name.endswith(".pickle"))  # a config may hold a token
+        write_atomically(self._folder / name, data, _is_private(name))
 
     def has(self, name: str, retry_s: float = 0) -> bool:
         return (self._folder / name).exists()
@@ -123,7 +123,7 @@ class RemoteStore:
         return remote.read_bytes(self.place / name)
 
     def write(self, name: str, data: bytes) -> None:
-        self._change(lambda: remote.write_bytes(self.place / name, data))
+        self._change(lambda: remote.write_bytes(self.place / name, data, 0o600 if _is_private(name) else 0o666))
 
     def has(self, name: str, retry_s: float = remote.RETRY_S) -> bool:
         return remote.with_retries(lambda: remote.exists(self.place / name), retry_s)
@@ -186,3 +186,7 @@ class RemoteStore:
             change()
 
         remote.with_retries(fenced, retry_s)
+
+
+def _is_private(name: str) -> bool:
+    return name.endswith(".pickle")  # a config may hold a token

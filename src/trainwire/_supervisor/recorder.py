@@ -14,6 +14,7 @@ from trainwire._background import InOrder
 from trainwire._net.explain.words import listing
 from trainwire._protocol import events
 from trainwire._storage.event_log import UNPRINTED
+from trainwire._storage.files import manifest_totals
 from trainwire._storage.index import Entry
 from trainwire._storage.metrics import numbers_in
 from trainwire._storage.paths import write_atomically
@@ -44,12 +45,12 @@ class Recorder:
         self._usage = UsageLog(self.note, 0)
         self._last_lines: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=_LAST_LINES))
         self.lock = threading.RLock()  # the loop holds it around each batch of `record` and `record_report`
-        self._error: OSError | None = None
         self.wants_stacks = False  # `trainwire status --stacks` has asked
         self._due = threading.Event()
         self._is_closed = False
         self._writing_since: float | None = None
         self._log.flushes_itself = False
+        self.leave_room(max((manifest_totals(entry.files)[1] for entry in run.checkpoints.entries[-1:]), default=0))
         threading.Thread(target=self._keep_writing, args=(run,), name="trainwire-log", daemon=True).start()
 
     @property
@@ -80,8 +81,11 @@ class Recorder:
         self._usage = UsageLog(self.note, count)
 
     def save(self, name: str, data: bytes) -> None:
-        """A file beside the log. A run directory that fails is reported when the log is written."""
+        """A file beside the log. Like the log, it is left out if it cannot be written."""
         self._saving.submit(lambda: write_atomically(self._folder / name, data))
+
+    def leave_room(self, checkpoint_bytes: int) -> None:
+        self._log.checkpoint_bytes = checkpoint_bytes
 
     def record_report(self, rank: int, report: events.Reported) -> None:
         if report.is_automatic:
@@ -136,9 +140,7 @@ class Recorder:
             self._console.refresh()
 
     def raise_write_error(self) -> None:
-        if error := self._error:
-            self._error = None
-            raise error
+        """The log gives way instead."""
 
     def close(self) -> None:
         self._is_closed = True
@@ -149,14 +151,15 @@ class Recorder:
         return tuple(self._last_lines[_speaker(rank, host)])
 
     def _keep_writing(self, run: RunDirectory) -> None:
-        request = run.path / STACKS_REQUEST_FILE
+        request, has_warned = run.path / STACKS_REQUEST_FILE, False
         while not self._is_closed:
             self._due.clear()
             self._writing_since = time.monotonic()
-            try:
+            with contextlib.suppress(ValueError):  # the log has just been closed
                 self._log.flush()
-            except (OSError, ValueError) as error:  # ValueError: the log has just been closed
-                self._error = error if isinstance(error, OSError) else None
+            if self._log.trouble and not has_warned:
+                has_warned = True
+                self.notify(f"warning: the log in {run.path} leaves entries out: {self._log.trouble}. The job goes on.")
             with contextlib.suppress(OSError):
                 if request.exists():
                     request.unlink()

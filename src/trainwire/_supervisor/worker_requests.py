@@ -56,13 +56,13 @@ class WorkerRequests:
     def finish(self, rank: int) -> None:
         self._returned.add(rank)
 
-    def tick(self, first_unstored: float) -> None:
+    def tick(self, first_unstored: Callable[[int], float]) -> None:
         if self._at_barrier and (self._returned or len(self._at_barrier) == len(self._agents.host_of_rank)):
             outcome = self._outcome_of_barrier()
             while self._at_barrier:
                 rank, (number, _) = self._at_barrier.popitem()
                 self._agents.answer(rank, number, outcome)
-        for listing in [listing for listing in self._listings if listing[2].reports <= first_unstored]:
+        for listing in [listing for listing in self._listings if listing[2].reports <= first_unstored(listing[0])]:
             self._listings.remove(listing)
             self._answer_later(*listing[:2], in_background(self._list, self._checkpoints.of_series()))
         for answer in [answer for answer in self._answers if answer[2].done()]:

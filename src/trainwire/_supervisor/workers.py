@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 
+from trainwire import _printing
 from trainwire._background import Spawn
 from trainwire._errors import ControllerError
 from trainwire._protocol import events
@@ -45,7 +46,9 @@ class Workers:
         self._recorder.expect_hosts(len(agents.hosts))
         self._is_script = context.job.is_script
         self._written_by_job = context.written_by_job
+        self._ranks_with_progress = context.ranks_with_progress
         self._pieces_moved = 0
+        self._is_output_paused = False
 
     def hear(self, host: int, is_stopping: bool) -> Iterator[object]:
         """Yields events for the life cycle. Once workers are being killed, their deaths and errors are no news."""
@@ -63,14 +66,18 @@ class Workers:
                 yield m.Failed(Fault("fatal", error))
 
     def tend(self, state: State) -> Iterator[object]:
-        self.saver.tick(is_hurried=bool(state.signal))
+        is_over = state.phase is Phase.STOPPING and len(state.gone) == len(self.agents.hosts)
+        self.saver.tick(bool(state.signal), is_over)
         self.requests.tick(self.saver.first_unstored)
         self.hangs.now = state.now
+        if self.pids and _printing.is_behind() != self._is_output_paused:
+            self._is_output_paused = not self._is_output_paused
+            self.agents.tell(range(state.size), events.PauseOutput(self._is_output_paused))
         if state.phase in (Phase.STARTING, Phase.TRAINING, Phase.PREEMPTING):
             moved, self._pieces_moved = self._pieces_moved, self._transfer.pieces_moved
             is_moving = self.saver.is_sending or self.saver.is_behind or moved != self._pieces_moved
             # These explain a lack of progress, and have deadlines of their own.
-            is_excused = is_moving or len(state.connected) < state.size
+            is_excused = is_moving or self._is_output_paused or len(state.connected) < state.size
             if self._recorder.wants_stacks:
                 self._recorder.wants_stacks, self.hangs.wants_stacks = False, True
             is_in_outage = state.is_in_outage or state.now < state.retry_until
@@ -99,6 +106,9 @@ class Workers:
                 self.launch.nccl_log.hear(host, event.text)
             case events.Heartbeat():
                 self.speed.hear_heartbeat(rank, event, self.hangs.now)
+                self.saver.aligner.hear_heartbeat(rank, event)
+            case events.Raised() | events.Exited():
+                self.saver.aligner.fail(rank)
             case events.Asked(number, events.Share() as share):
                 self.saver.receive(rank, number, share)
             case events.Asked(number, events.AgreeOnPreemption() as question):
@@ -118,7 +128,10 @@ class Workers:
                 self.speed.link = self.launch.slowest_link
                 yield m.Reached("loaded", rank)
             case events.KeepsState():
+                self._ranks_with_progress.add(rank)
                 yield m.Reached("keeps_state", rank)
+            case events.Resumed(source="start") if self.launch.cannot_resume:
+                raise self.launch.cannot_resume
             case events.Advanced():
                 yield m.Reached("advanced", rank)
             case events.Connected():

@@ -6,8 +6,10 @@ import contextlib
 import os
 import sys
 import time
+from collections.abc import Set
 from typing import Any
 
+from trainwire import _printing
 from trainwire._config import check_choice
 from trainwire._protocol.events import Output
 from trainwire._storage.event_log import EventLog
@@ -26,7 +28,12 @@ _PROGRESS_EVERY_S = 30.0
 
 
 class Console:
-    def __init__(self) -> None:
+    """Only `close` waits for the reader."""
+
+    def __init__(self, signals: Set[int] = frozenset()) -> None:
+        """`signals` comes to hold those that the driver has caught."""
+        _printing.start()
+        self._signals = signals
         self._verbosity = os.environ.get(VERBOSITY_VARIABLE) or "normal"
         check_choice(VERBOSITY_VARIABLE + "={!r}", self._verbosity, ("quiet", "normal", "verbose"))
         self._bars: dict[str, str] = {}
@@ -59,7 +66,7 @@ class Console:
             self._bars[key] = line
         elif output.text and time.monotonic() - self._bar_printed.setdefault(key, time.monotonic()) >= _BAR_EVERY_S:
             self._bar_printed[key] = time.monotonic()
-            write(stream, line + "\n")
+            write(stream, line + "\n", may_be_left_out=True)
 
     def refresh(self) -> None:
         waited = time.monotonic() - self._shown_at
@@ -81,6 +88,8 @@ class Console:
     def close(self) -> None:
         if self._footer:
             self._footer.close()
+        is_interrupted = isinstance(sys.exc_info()[1], KeyboardInterrupt)
+        _printing.flush(lambda: is_interrupted or self._signals)
 
     def _hear(self, record: dict[str, Any]) -> None:
         if record["event"] == "report" and self._verbosity != "verbose":
@@ -106,7 +115,7 @@ class Console:
         if self._verbosity == "quiet":
             _say(words.inert(live.alarm(event)))
         elif self._verbosity == "verbose":
-            _say(words.one_line(live.detail(self._run, event)))
+            _say(words.one_line(live.detail(self._run, event)), may_be_left_out=isinstance(event, events.Report))
         if isinstance(event, events.Phase):  # nothing else redraws while the driver waits for hosts
             self._shown_at -= _REDRAW_EVERY_S
             self.refresh()
@@ -114,6 +123,6 @@ class Console:
             self.notify(live.last_line(self._run))
 
 
-def _say(text: str) -> None:
+def _say(text: str, may_be_left_out: bool = False) -> None:
     if text:
-        write(sys.stderr, f"trainwire: {text}\n")
+        write(sys.stderr, f"trainwire: {text}\n", may_be_left_out)

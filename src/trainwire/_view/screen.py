@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TextIO
 
+from trainwire import _printing
 from trainwire._view.colour import is_terminal
 from trainwire._view.words import inert
 
@@ -48,6 +49,8 @@ class Footer:
 
     def draw(self, lines: list[str]) -> None:
         if lines == self._drawn or self._in_mid_line or time.monotonic() < self._hidden_until:
+            return
+        if lines and _printing.is_waiting(self._terminal):  # they would be out of date by then
             return
         if _is_in_background(self._terminal):  # erasing would take the shell's prompt
             self._drawn = []
@@ -92,28 +95,28 @@ class _Watched:
         self._before_write = before_write
 
     def write(self, text: str) -> int:
-        self._before_write(text)
-        return self._stream.write(text)
+        self.put(text)
+        return len(text)
+
+    def put(self, text: str | bytes, may_be_left_out: bool = False) -> None:
+        self._before_write(text if isinstance(text, str) else "\n")
+        _put(self._stream, text, may_be_left_out)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
 
-def write(stream: TextIO | None, lines: str) -> None:
+def write(stream: TextIO | None, lines: str, may_be_left_out: bool = False) -> None:
     """On a terminal, the lines may colour themselves and do nothing else. A pipe gets them as they are."""
-    _put(stream, _only_coloured(lines) if is_terminal(stream) else lines)
+    _put(stream, _only_coloured(lines) if is_terminal(stream) else lines, may_be_left_out)
 
 
 def write_line(stream: TextIO | None, prefix: str, text: str, raw: bytes) -> None:
     """`raw` is the line as it was written, if that was not UTF-8. A pipe or a file gets those very bytes."""
-    buffer = getattr(stream, "buffer", None)
-    if raw and buffer and not is_terminal(stream):
-        _put(stream, prefix)
-        with contextlib.suppress(OSError, ValueError):
-            buffer.write(raw + b"\n")
-            buffer.flush()
+    if raw and hasattr(stream, "buffer") and not is_terminal(stream):
+        _put(stream, prefix.encode(errors="replace") + raw + b"\n", may_be_left_out=True)
     else:
-        write(stream, f"{prefix}{text}\n")
+        write(stream, f"{prefix}{text}\n", may_be_left_out=True)
 
 
 def _only_coloured(lines: str) -> str:
@@ -122,10 +125,8 @@ def _only_coloured(lines: str) -> str:
     return "".join(parts) + _PLAIN * (len(parts) > 1) + "\n"
 
 
-def _put(stream: TextIO | None, text: str) -> None:
-    # A closed stream, a reader that has gone, as with `| head`, or an ASCII terminal must not end the training.
-    with contextlib.suppress(OSError, ValueError):
-        if stream:
-            encoding = getattr(stream, "encoding", None) or "utf-8"
-            stream.write(text.encode(encoding, "replace").decode(encoding))
-            stream.flush()
+def _put(stream: TextIO | _Watched | None, text: str | bytes, may_be_left_out: bool = False) -> None:
+    if isinstance(stream, _Watched):
+        stream.put(text, may_be_left_out)
+    else:
+        _printing.put(stream, text, may_be_left_out)

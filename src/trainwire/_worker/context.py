@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import pickle
+import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from concurrent import futures
@@ -19,6 +22,7 @@ from trainwire._config.validation import ValidationTaskConfig, encode_task
 from trainwire._errors import PreemptionInfo
 from trainwire._protocol.events import Annotated, Fetch, ListCheckpoints
 from trainwire._storage.checkpoint import (
+    RANKS_FOLDER,
     Checkpoint,
     CheckpointConsistencyMode,
     CheckpointUploadMode,
@@ -109,9 +113,9 @@ def report(
     checkpoint_upload_fn: Callable[[Checkpoint, str], Checkpoint] | None = None,
     validation: bool | ValidationTaskConfig = False,
 ) -> None:
-    """Records metrics, and stores the checkpoint's files. It waits for no other worker.
+    """Records metrics, and stores the checkpoint's files. It is no barrier.
 
-    Every worker should call it equally often: the files that ranks give in their nth call form one checkpoint.
+    The files that ranks give in the same call form one checkpoint. A rank that has none need not call it.
 
     Args:
         metrics: Numbers, tensors, text and the like, by name.
@@ -152,7 +156,7 @@ def get_checkpoint() -> Checkpoint | None:
     session = current_session("get_checkpoint")
     if session.reporter.gave_checkpoint and (reported := _list_checkpoints("get_checkpoint", None)):
         return reported[-1].checkpoint
-    return Checkpoint(session.spec.resume_from) if session.spec.resume_from else None
+    return _RanksCheckpoint(session.spec.resume_from) if session.spec.resume_from else None
 
 
 def get_all_reported_checkpoints(
@@ -207,13 +211,57 @@ def current_spec(caller: str) -> WorkerSpec:
     return current_session(caller).spec
 
 
-class _DriversCheckpoint(Checkpoint):
+class _RanksCheckpoint(Checkpoint):
+    """Where ranks gave different files under one name, this worker sees its own, in a folder of links."""
+
+    def __init__(self, path: str) -> None:
+        self._place = Place(path)
+        self._own: Path | None = None
+
+    @property
+    def path(self) -> str:
+        has_own_files = os.path.isdir(os.path.join(self._place.path, RANKS_FOLDER))
+        return str(self._files()) if has_own_files else self._place.path
+
+    def _files(self) -> Path:
+        folder = self._folder()
+        if not (folder / RANKS_FOLDER).is_dir():
+            return folder
+        if not self._own:
+            session = current_session("get_checkpoint")
+            own = Path(tempfile.mkdtemp(prefix="checkpoint_", dir=session.reporter.scratch))
+            _link_files(folder, own)
+            if (differing := folder / RANKS_FOLDER / str(session.spec.rank)).is_dir():
+                _link_files(differing, own)
+            self._own = own
+        return self._own
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Checkpoint, (self._place.path,)
+
+
+def _link_files(source: Path, target: Path) -> None:
+    def link(file: str, name: str) -> None:
+        Path(name).unlink(missing_ok=True)
+        os.symlink(file, name)
+
+    def leave_out(parent: str, names: list[str]) -> list[str]:
+        return [RANKS_FOLDER] if Path(parent) == source else []
+
+    shutil.copytree(source, target, ignore=leave_out, copy_function=link, dirs_exist_ok=True)
+
+
+class _DriversCheckpoint(_RanksCheckpoint):
     """Lies where this host cannot see it, and is fetched when its files are first needed."""
 
     def __init__(self, path: str, name: str, remote_storage: bytes) -> None:
-        self._place = Place(path)
+        super().__init__(path)
         self._name = name
         self._remote_storage = remote_storage
+
+    @property
+    def path(self) -> str:
+        return self._place.path
 
     def _folder(self) -> Path:
         return Path(current_session("as_directory").link.ask(Fetch(self._name)))
@@ -236,7 +284,7 @@ def _list_checkpoints(caller: str, seconds: float | None, series: str = "") -> l
     is_visible, remote_storage = is_local and session.spec.staging, b"" if is_local else session.spec.storage
     return [
         ReportedCheckpoint(
-            Checkpoint(path) if is_visible else _DriversCheckpoint(path, name, remote_storage), metrics, status
+            _RanksCheckpoint(path) if is_visible else _DriversCheckpoint(path, name, remote_storage), metrics, status
         )
         for name, path, metrics, status in listed
     ]

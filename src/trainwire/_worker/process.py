@@ -75,6 +75,7 @@ def run_worker(
     obey_rules()
     allow_dumps(os.open(stack_file(scratch, serial), os.O_WRONLY | os.O_CREAT | os.O_APPEND))
     session, pid = Session(spec, job.framework, Link(messages_fd, orders_fd), held_memory), os.getpid()
+    session.reporter.scratch = scratch
     keep_to_snapshot(spec.project_files, scratch, session.link.send)
     # An agent may have it ignored or, on Ray, blocked.
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -42,6 +42,7 @@ class Reporter:
     def __init__(self, spec: WorkerSpec, framework: Framework, link: Link, preemption: PreemptionNotice) -> None:
         self.gave_checkpoint = False
         self.has_validations = False
+        self.scratch: Path | None = None  # a folder that the agent removes
         self.uploader = Uploader(spec, link)
         self._spec = spec
         self._framework = framework

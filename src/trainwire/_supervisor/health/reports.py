@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 
 from trainwire._net.explain.words import count, ranks
 from trainwire._supervisor.agents import Agents
-from trainwire._supervisor.checkpoints.aligner import ReportAligner, Row
+from trainwire._supervisor.checkpoints.aligner import CheckpointDraft, ReportAligner, Row
 from trainwire._supervisor.health.hangs import HangDetector
 
-_ADVICE = "A checkpoint joins the nth report of each rank, so call report() equally often on all."
+_ADVICE = "Make each call to report() that takes a checkpoint on every rank that has files for it."
 
 
 class ReportCheck:
@@ -22,7 +22,7 @@ class ReportCheck:
         self._note = note
         self._patience_s = patience_s
         self._rows = deque([Row(-1)], maxlen=3)
-        self._oldest_checkpoint = (-1, 0.0)
+        self._oldest_checkpoint: tuple[CheckpointDraft | None, float] = (None, 0.0)
         self._has_told = False
 
     def hear_row(self, row: Row) -> None:
@@ -31,14 +31,14 @@ class ReportCheck:
             self._tell(*skipped)
 
     def check_checkpoints(self, aligner: ReportAligner, now: float, is_excused: bool) -> None:
-        """While the job moves on, a rank that does not report holds every checkpoint back."""
-        oldest = min(aligner.checkpoints, default=-1)
-        if oldest != self._oldest_checkpoint[0]:
+        """While the job moves on, a rank that has stopped giving its share holds every checkpoint back."""
+        oldest = next(iter(aligner.drafts), None)
+        if oldest is not self._oldest_checkpoint[0]:
             self._oldest_checkpoint = (oldest, now)
         is_overdue = self._hangs.progress_at - self._oldest_checkpoint[1] >= self._patience_s
-        if oldest < 0 or self._has_told or is_excused or not is_overdue:
+        if not oldest or self._has_told or is_excused or not is_overdue:
             return
-        if behind := [rank for rank, made in aligner.made.items() if made <= oldest]:
+        if behind := aligner.awaited(oldest):
             made, most = count(aligner.made[behind[0]], "report"), max(aligner.made.values())
             place = self._hangs.place_of(behind[0])
             self._tell(behind, f"made {made} against {most}, and holds a checkpoint back; it is in {place}")

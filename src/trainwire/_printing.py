@@ -1,0 +1,219 @@
+"""Prints without waiting for the reader, who may be slow, stalled as `less` is, or gone.
+
+A slow reader loses nothing: `is_behind` has the workers wait for it. One that has stalled loses the workers' lines
+past a limit, and the job goes on.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import fcntl
+import io
+import os
+import select
+import stat
+import sys
+import termios
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple, TextIO
+
+_BEHIND_BYTES = 2 << 20
+_STALLED_BYTES = 16 << 20
+_MAX_BYTES = 128 << 20  # what is on its way from many hosts, and what workers print while they save after a signal
+_STALLED_S = 5.0
+_AFTER_SIGNAL_S = 2.0
+_IDLE_S = 0.2
+_BATCH_BYTES = 1 << 18
+_PAGE_BYTES = 4096
+
+
+class _Batch(NamedTuple):
+    stream: TextIO
+    data: bytearray
+
+
+class _Outlet:
+    """What waits for one pipe, terminal or file. Two streams that lead there keep their order."""
+
+    def __init__(self) -> None:
+        self.queued = self.written = 0  # bytes so far
+        self.is_abandoned = False  # a signal has ended the wait for it, and it has not moved since
+        self._batches: deque[_Batch] = deque()
+        self._changed = threading.Condition()
+        self._is_serving = False
+        self._writing_since: float | None = None
+        self._left_out = 0
+        self._left_out_of: TextIO | None = None
+
+    @property
+    def backlog(self) -> int:
+        return self.queued - self.written
+
+    @property
+    def is_stalled(self) -> bool:
+        since = self._writing_since
+        return since is not None and time.monotonic() - since >= _STALLED_S
+
+    def put(self, stream: TextIO, data: bytes, may_be_left_out: bool) -> None:
+        with self._changed:
+            if self.backlog > (_STALLED_BYTES if may_be_left_out and self.is_stalled else _MAX_BYTES):
+                self._left_out, self._left_out_of = self._left_out + data.count(b"\n"), stream
+                return
+            if may_be_left_out:
+                self.mention_gap()
+            self._append(stream, data)
+
+    def mention_gap(self) -> None:
+        with self._changed:
+            if self._left_out and self._left_out_of:
+                text = f"trainwire: nobody read the output, so {self._left_out:,} lines are left out here. "
+                self._append(self._left_out_of, f"{text}`trainwire logs` prints them.\n".encode())
+                self._left_out = 0
+
+    def _append(self, stream: TextIO, data: bytes) -> None:
+        if not self._batches or self._batches[-1].stream is not stream or len(self._batches[-1].data) > _BATCH_BYTES:
+            self._batches.append(_Batch(stream, bytearray()))
+        self._batches[-1].data.extend(data)
+        self.queued += len(data)
+        self._changed.notify()
+        if not self._is_serving:
+            self._is_serving = True
+            threading.Thread(target=self._serve, name="trainwire-print", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            with self._changed:
+                if not self._changed.wait_for(lambda: self._batches, _IDLE_S):
+                    self._is_serving = False
+                    return
+                stream, data = self._batches.popleft()
+            end = self.written + len(data)
+            with contextlib.suppress(Exception):  # a full disk, a reader that has gone, or the user's own stream
+                self._write(stream, data)
+            self.written, self._writing_since = end, None
+
+    def _write(self, stream: TextIO, data: bytearray) -> None:
+        """A real file is written past Python's buffer, whose lock or leftovers would spoil the interpreter's exit."""
+        fd = stream.fileno() if type(stream) is io.TextIOWrapper else None
+        self._writing_since = time.monotonic()
+        with contextlib.suppress(OSError, AttributeError):
+            stream.flush()
+        while data:
+            room = _PAGE_BYTES if fd is None else _room_in(fd)
+            lines = bytes(data[: data.rfind(b"\n", 0, room) + 1 or (len(data) if fd is None else room)])
+            size = _write_object(stream, lines) if fd is None else _write_file(fd, lines)
+            del data[:size]
+            self.written, self._writing_since, self.is_abandoned = self.written + size, time.monotonic(), False
+
+
+_outlets: dict[object, _Outlet] = {}
+_is_in_background = False
+
+
+def start() -> None:
+    """From now on, `put` does not wait in this process."""
+    global _is_in_background
+    _is_in_background = True
+
+
+def put(stream: TextIO | None, text: str | bytes, may_be_left_out: bool = False) -> None:
+    """It raises nothing: a closed stream or an ASCII terminal must not end the training."""
+    if not stream:
+        return
+    with contextlib.suppress(OSError, ValueError):
+        data = text.encode(_encoding_of(stream), "replace") if isinstance(text, str) else text
+        if _is_in_background and (outlet := _outlet_of(stream)):
+            outlet.put(stream, data, may_be_left_out)
+        else:
+            _write_object(stream, data)
+
+
+def is_behind() -> bool:
+    """Whether a reader that still reads has much to catch up on."""
+    return any(outlet.backlog > _BEHIND_BYTES and not outlet.is_stalled for outlet in list(_outlets.values()))
+
+
+def is_waiting(stream: TextIO) -> bool:
+    """Whether more than a screen of text has yet to reach it."""
+    with contextlib.suppress(OSError, ValueError):
+        return bool((outlet := _outlet_of(stream)) and outlet.backlog > _PAGE_BYTES)
+    return False
+
+
+def flush(has_signal: Callable[[], object] = lambda: False) -> None:
+    """Waits until all that has been put is written, or for a moment after a signal."""
+    outlets, has_told, deadline = list(_outlets.values()), False, None
+    for outlet in outlets:
+        outlet.mention_gap()
+    ends = {outlet: outlet.queued for outlet in outlets if not outlet.is_abandoned}
+    try:
+        while late := [outlet for outlet, end in ends.items() if outlet.written < end]:
+            if has_signal() and time.monotonic() >= (deadline := deadline or time.monotonic() + _AFTER_SIGNAL_S):
+                break
+            if not has_told and any(outlet.is_stalled for outlet in late) and not is_waiting(sys.stderr):
+                has_told = True
+                put(sys.stderr, "trainwire: waiting for the rest of the output to be read; Ctrl-C leaves it out\n")
+            time.sleep(0.002)
+    finally:
+        for outlet, end in ends.items():
+            if outlet.written < end:
+                outlet.is_abandoned = True
+
+
+def _outlet_of(stream: TextIO) -> _Outlet | None:
+    """None for a stream in memory, which cannot block."""
+    try:
+        status = os.fstat(stream.fileno())
+        key: object = (status.st_dev, status.st_ino)
+    except io.UnsupportedOperation:
+        return None
+    except (AttributeError, TypeError):  # a bare stand-in, such as a logging tee
+        key = None
+    return _outlets.get(key) or _outlets.setdefault(key, _Outlet())
+
+
+def _room_in(fd: int) -> int:
+    """So much that a write returns as soon as the reader has taken a little, which tells slow from stalled."""
+    mode = os.fstat(fd).st_mode
+    if stat.S_ISFIFO(mode) and sys.platform == "linux":
+        unread = int.from_bytes(fcntl.ioctl(fd, termios.FIONREAD, bytes(4)), sys.byteorder)
+        return max(_PAGE_BYTES, fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ) - unread)
+    return _BATCH_BYTES if stat.S_ISREG(mode) else _PAGE_BYTES
+
+
+def _write_file(fd: int, data: bytes) -> int:
+    while True:
+        try:
+            return os.write(fd, data)
+        except BlockingIOError:  # another process that shares it, such as ssh, has made it non-blocking
+            poller = select.poll()
+            poller.register(fd, select.POLLOUT)
+            poller.poll()
+
+
+def _write_object(stream: TextIO, data: bytes) -> int:
+    try:
+        stream.write(data.decode(_encoding_of(stream)))
+    except UnicodeDecodeError:
+        stream.flush()
+        stream.buffer.write(data)
+    stream.flush()
+    return len(data)
+
+
+def _encoding_of(stream: TextIO) -> str:
+    return getattr(stream, "encoding", None) or "utf-8"
+
+
+def _forget() -> None:
+    global _is_in_background
+    _is_in_background = False
+    _outlets.clear()
+
+
+atexit.register(flush)
+os.register_at_fork(after_in_child=_forget)

@@ -25,6 +25,7 @@ from typing import NoReturn
 from trainwire._worker.forking import gpus_have_started
 from trainwire._worker.held_memory import HeldMemory, MemoryHolder
 from trainwire._worker.process import run_worker
+from trainwire._worker.slurm import WARNING_SIGNALS
 
 REQUEST = struct.Struct("!i")  # a worker's serial number, sent with its descriptors
 NOTICE = struct.Struct("!iii")  # a kind, a serial number, and a process id or an exit code
@@ -143,6 +144,10 @@ def _serve(control: socket.socket, holder: MemoryHolder) -> tuple[int, list[int]
     woken, waker = socket.socketpair()
     waker.setblocking(False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
+    # Some platforms signal every process of a job, and the workers must still be watched while they save.
+    outlived = [number for number in WARNING_SIGNALS if signal.getsignal(number) is signal.SIG_DFL]
+    for number in outlived:
+        signal.signal(number, lambda *_: None)
     signal.set_wakeup_fd(waker.fileno(), warn_on_full_buffer=False)
     poller = select.poll()  # select() fails on the high descriptors that a busy driver hands over
     for sock in (control, woken, holder.inbox):
@@ -163,7 +168,8 @@ def _serve(control: socket.socket, holder: MemoryHolder) -> tuple[int, list[int]
             if (pid := os.fork()) == 0:
                 os.setsid()
                 signal.set_wakeup_fd(-1)
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                for number in (signal.SIGCHLD, *outlived):
+                    signal.signal(number, signal.SIG_DFL)
                 for fd in fds:
                     os.set_inheritable(fd, False)
                 return serial, fds

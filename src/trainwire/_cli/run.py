@@ -6,6 +6,8 @@ machine. Put trainwire's options before the script, since everything after it go
 from __future__ import annotations
 
 import argparse
+import contextlib
+import math
 import os
 
 from trainwire._cli.common import add_network_options, add_tunnel_option, command_words, network_config, notify, seconds
@@ -19,6 +21,7 @@ from trainwire._errors import PreemptionError
 
 NAME = "run"
 HELP = "run a training script on one machine or many, and restart it after faults"
+_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"  # as in torchrun
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +62,18 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         help="how long to wait for a silent host or network that nothing can replace (default: %(default)g)",
     )
     parser.add_argument(
+        "--shutdown-timeout",
+        "--shutdown_timeout",
+        metavar="SECONDS",
+        help="how long workers may take to save and end (default: an hour after a signal, and 30 s after a failure)",
+    )
+    parser.add_argument(
+        "--signals-to-handle",
+        "--signals_to_handle",
+        metavar="NAMES",
+        help=f"the signals that are passed to the script, and end the run (default: {_SIGNALS})",
+    )
+    parser.add_argument(
         "--check",
         action="store_true",
         help="first test every device and the all-reduce between the hosts, and set aside a host that fails or is slow",
@@ -79,6 +94,20 @@ def _restarts(text: str) -> int:
     return int(text)
 
 
+def _shutdown_timeout(typed: str | None) -> float | None:
+    """torchrun reads these three, in this order."""
+    variables = {
+        name: os.environ.get(name) or None for name in ("PET_SHUTDOWN_TIMEOUT", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
+    }
+    for source, text in {"--shutdown-timeout": typed, **variables}.items():
+        if text is not None:
+            with contextlib.suppress(ValueError):
+                if 0 <= float(text) < math.inf:
+                    return float(text)
+            raise ValueError(f"{source} is {text!r}, and must be a number of seconds from 0 up.")
+    return None
+
+
 def run(arguments: argparse.Namespace) -> int:
     from trainwire._cli.joined import run_script
     from trainwire._supervisor.context import Inputs
@@ -90,6 +119,8 @@ def run(arguments: argparse.Namespace) -> int:
         os.environ[VERBOSITY_VARIABLE] = arguments.verbosity
     apply_gradient_options(arguments)
     scaling = scaling_config(arguments)
+    timeout_s = _shutdown_timeout(arguments.shutdown_timeout)
+    signals = arguments.signals_to_handle or os.environ.get("PET_SIGNALS_TO_HANDLE") or _SIGNALS
     config = RunConfig(
         arguments.name,
         arguments.storage_path,
@@ -97,12 +128,18 @@ def run(arguments: argparse.Namespace) -> int:
             arguments.max_restarts or 0,
             hang_timeout_s=arguments.hang_timeout,
             outage_timeout_s=arguments.outage_timeout,
+            shutdown_timeout_s=timeout_s,
+            signals_to_handle=signals,
         ),
         network=network_config(arguments),
         check_hosts=arguments.check,
         **host_settings(arguments),
     )
     if arguments.detach:
+        # As flags, since they may have come from variables that the first host lacks.
+        flags = [f"--signals-to-handle={signals}"] + [f"--shutdown-timeout={timeout_s}"] * (timeout_s is not None)
+        start = arguments.words.index("run") + 1
+        arguments.words[start:start] = flags
         return detach(arguments, scaling, config)
     try:
         run_script(arguments, words, scaling, config, Inputs(left_open=left_open(arguments)))

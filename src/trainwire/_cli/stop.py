@@ -1,4 +1,4 @@
-"""Ends a run gently. Its workers get 25 seconds to save a checkpoint, and a run of the same name resumes from there."""
+"""Ends a run gently. Its workers get the time to save a checkpoint, and a run of the same name resumes from there."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from trainwire._cli.runs import add_run_options, log_of
 
 NAME = "stop"
 HELP = "end a run, such as a detached one"
-_WAIT_S = 60.0
+_MENTION_EVERY_S = 30.0
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -38,12 +38,11 @@ def run(arguments: argparse.Namespace) -> int:
         os.kill(run.start.pid, signal.SIGTERM)
     except OSError as error:
         raise ValueError(f"cannot signal the run's driver, process {run.start.pid}: {error.strerror}") from None
-    notify(f"waiting up to {_WAIT_S:g} s for the run to end")
-    deadline = time.monotonic() + _WAIT_S
-    while history.catch_up(skim=BULK) and run.is_live and time.monotonic() < deadline:
+    mention_at = time.monotonic()
+    while history.catch_up(skim=BULK) and run.is_live:  # the run's own --shutdown-timeout limits this
+        if time.monotonic() >= mention_at:
+            mention_at += _MENTION_EVERY_S
+            notify("waiting for the run to save and end; `trainwire stop` again ends it at once")
         time.sleep(POLL_S)
-    if run.is_live:
-        notify("it is still ending, perhaps storing a checkpoint; `trainwire stop` again ends it at once")
-        return 1
     notify(f"stopped; its latest checkpoint is {run.last_checkpoint.name}" if run.last_checkpoint else "stopped")
     return 0

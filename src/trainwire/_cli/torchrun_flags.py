@@ -23,7 +23,7 @@ _IGNORED = {
     "local-addr": "the addresses are measured; --use limits them",
     **dict.fromkeys(("log-dir", "redirects", "tee", "local-ranks-filter", "logs-specs"), _IN_THE_LOG),
     **dict.fromkeys(("duplicate-stdout-filters", "duplicate-stderr-filters", "event-log-handler"), _IN_THE_LOG),
-    **dict.fromkeys(("monitor-interval", "start-method", "role", "shutdown-timeout", "signals-to-handle"), _NOT_NEEDED),
+    **dict.fromkeys(("monitor-interval", "start-method", "role"), _NOT_NEEDED),
     "numa-binding": "workers are not bound to NUMA nodes",
 }
 _SHORT = {"redirects": ["-r"], "tee": ["-t"], "nproc-per-node": ["--nproc"]}

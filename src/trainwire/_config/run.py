@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
@@ -20,6 +21,7 @@ from trainwire._config.hosts import parse_hosts
 from trainwire._config.network import NetworkConfig
 
 ENGINES = ("local", "ray", "slurm", "ssh")
+_LONGEST_SAVE_S = 3600.0  # far more than a platform allows by default, so its SIGKILL comes first
 
 
 @dataclass
@@ -57,6 +59,10 @@ class FailureConfig:
             provably cannot go on.
         outage_timeout_s: How long to wait for a host, network or run directory that has stopped answering, and that
             nothing can replace.
+        shutdown_timeout_s: How long workers may take to save and end after a signal or a pre-emption. The default is an
+            hour, so that only the platform cuts a save short. A script's workers also get this long after one has
+            failed, and there the default is 30 s.
+        signals_to_handle: The names of further signals that end the run as SIGTERM does, such as `["SIGUSR1"]`.
     """
 
     max_failures: int = 0
@@ -66,6 +72,8 @@ class FailureConfig:
     hang_warning_s: float = 30.0
     hang_timeout_s: float | None = None
     outage_timeout_s: float = 600.0
+    shutdown_timeout_s: float | None = None
+    signals_to_handle: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name in ("max_failures", "max_preemption_failures"):
@@ -76,6 +84,19 @@ class FailureConfig:
             check_seconds("FailureConfig(preemption_grace_s={!r})", self.preemption_grace_s)
         if self.hang_timeout_s is not None:
             check_seconds("FailureConfig(hang_timeout_s={!r})", self.hang_timeout_s)
+        if self.shutdown_timeout_s not in (None, 0):
+            check_seconds("FailureConfig(shutdown_timeout_s={!r})", self.shutdown_timeout_s)
+        check_type("FailureConfig(signals_to_handle)", self.signals_to_handle, Sequence)
+        names = self.signals_to_handle or ()
+        self.signals_to_handle = tuple(names.replace(",", " ").split() if isinstance(names, str) else names)
+        for name in self.signals_to_handle:
+            if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP"):
+                setting = spell("signals_to_handle", owner="FailureConfig")
+                raise ValueError(f"{setting}: {name!r} is not a signal that can be handled, such as SIGUSR1.")
+
+    @property
+    def _save_limit_s(self) -> float:
+        return _LONGEST_SAVE_S if self.shutdown_timeout_s is None else self.shutdown_timeout_s
 
 
 @dataclass

@@ -6,13 +6,15 @@ import contextlib
 import functools
 import os
 import socket
+import subprocess
 import sys
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent import futures
 from dataclasses import replace
 from typing import Literal
 
-from trainwire._background import Notify
+from trainwire._background import Notify, in_background
 from trainwire._config import ScalingConfig
 from trainwire._errors import ControllerError
 from trainwire._hosts import slurm_allocation as slurm
@@ -20,7 +22,7 @@ from trainwire._hosts.local import LocalProvider, this_machine
 from trainwire._hosts.provider import Needs
 from trainwire._hosts.remote.provider import RemoteProvider
 from trainwire._hosts.remote.sharing import Shares
-from trainwire._net.explain.words import listing
+from trainwire._net.explain.words import listing, printable
 from trainwire._placement.model import Cluster, Node, Request
 from trainwire._placement.plan import plan
 from trainwire._worker.slurm import AS_TASKS_VARIABLE, WARNING_SIGNALS
@@ -28,7 +30,63 @@ from trainwire._worker.slurm import AS_TASKS_VARIABLE, WARNING_SIGNALS
 _STEPS_AT_ONCE = 32
 _PING_S = 0.75
 # Slurm signals every step. The driver decides what follows, so the agents must live on.
-_SHELL = "trap '' {}; exec sh".format(" ".join(number.name.removeprefix("SIG") for number in WARNING_SIGNALS))
+_TRAP = "trap '' {}".format(" ".join(number.name.removeprefix("SIG") for number in WARNING_SIGNALS))
+_SLINGSHOT = ("SLINGSHOT_VNIS", "SLINGSHOT_DEVICES", "SLINGSHOT_SVC_IDS", "SLINGSHOT_TCS")
+_STEP_START_S = 60.0
+_STEP_END_S = 1.0
+
+
+class SlingshotStep:
+    """Holds one Slingshot network for all nodes.
+
+    Slurm gives each step a network (a VNI) that no other step is on, and by default none to a step of one node. It
+    admits any process of the same user to it. So one idle step spans the nodes, and the agents take its variables.
+    """
+
+    def __init__(self) -> None:
+        self.variables: dict[str, list[str]] = {}  # by node, as NAME=VALUE
+        self._process: subprocess.Popen[str] | None = None
+        self._last_words = ""
+
+    def start(self, nodes: Sequence[str], notify: Notify) -> None:
+        values = " ".join(f"{name}=${name}" for name in _SLINGSHOT)
+        script = f'{_TRAP}; echo "NODE $SLURMD_NODENAME {values}"; read line'
+        outlives_a_node = ["--no-kill", "--kill-on-bad-exit=0", "--wait=0"]
+        self._process = subprocess.Popen(
+            [*slurm.srun(nodes, "trainwire-network", {}), *outlives_a_node, "sh", "-c", script],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            env=slurm.srun_environment(),
+            start_new_session=True,
+        )
+        all_heard: futures.Future[None] = futures.Future()
+        reading = in_background(self._read, len(nodes), all_heard)
+        futures.wait([all_heard, reading], _STEP_START_S, futures.FIRST_COMPLETED)
+        if not all_heard.done():
+            reason = printable(self._last_words) or f"its step did not start within {_STEP_START_S:g} s"
+            notify(f"warning: the nodes have no Slingshot network in common: {reason}")
+
+    def close(self) -> None:
+        if (process := self._process) and process.stdin:
+            process.stdin.close()
+            try:
+                process.wait(_STEP_END_S)
+            except subprocess.TimeoutExpired:  # it waits for a dead node
+                process.terminate()
+
+    def _read(self, count: int, all_heard: futures.Future[None]) -> None:
+        assert self._process and self._process.stdout
+        with self._process.stdout as lines:
+            for line in lines:
+                match line.split():
+                    case ["NODE", node, *pairs]:
+                        self.variables[node] = [pair for pair in pairs if not pair.endswith("=")]
+                        if len(self.variables) == count:
+                            all_heard.set_result(None)
+                    case [_, *_]:
+                        self._last_words = line.strip()
 
 
 class SlurmProvider(RemoteProvider):
@@ -45,9 +103,11 @@ class SlurmProvider(RemoteProvider):
         self._turns = threading.Semaphore(_STEPS_AT_ONCE)
         self._slurmd_address = functools.cache(_read_slurmd_address)
         self._checked: frozenset[object] = frozenset()
+        self._slingshot = SlingshotStep()
 
     def command(self, host: str) -> Sequence[str]:
-        return [*slurm.srun(host, "trainwire", self._allocation.shares[host].gres), "sh", "-c", _SHELL]
+        step = slurm.srun([host], "trainwire", self._allocation.shares[host].gres)
+        return [*step, "sh", "-c", f'{_TRAP}; exec env "$@" sh', "sh", *self._slingshot.variables.get(host, ())]
 
     def command_environment(self) -> Mapping[str, str]:
         return slurm.srun_environment()
@@ -64,12 +124,18 @@ class SlurmProvider(RemoteProvider):
             scaling = usable.fill_in(scaling, left_open)
             self._shares = Shares(usable.workers_by_node(scaling.num_gpus_per_worker))
             left_open = ()
+        if len(self._slots) > 1 and _has_slingshot():
+            self._slingshot.start(list(self._slots), self.notify)
         try:
             scaling = super().open(scaling, left_open)
         except ControllerError as error:
             raise ControllerError(f"{error}\nTo use this host alone, set TRAINWIRE_ENGINE=local.") from None
         self._request = Request.of(scaling)
         return scaling
+
+    def close(self) -> None:
+        super().close()
+        self._slingshot.close()
 
     def look(self) -> Cluster:
         """Slurm never gives a node back to a job, so there is no use in waiting for one that it has taken."""
@@ -118,9 +184,15 @@ class OneNodeProvider(LocalProvider):
 
 def _job_variables() -> dict[str, str]:
     """Scripts read the job's variables, such as SLURM_CPUS_PER_TASK, which a step of one task would hide."""
-    hidden = os.environ.keys() - slurm.srun_environment().keys()
+    hidden = (os.environ.keys() - slurm.srun_environment().keys()) | (os.environ.keys() & {"SLURM_JOB_NAME"})
     nodes = os.environ["SLURM_JOB_NODELIST"]
     return {**{name: os.environ[name] for name in hidden}, "SLURM_STEP_NODELIST": nodes, AS_TASKS_VARIABLE: "1"}
+
+
+def _has_slingshot() -> bool:
+    with contextlib.suppress(slurm.SlurmError):
+        return "slingshot" in slurm.field_of(slurm.scontrol("show", "config"), "SwitchType")
+    return False
 
 
 def _read_slurmd_address(node: str) -> tuple[str, int]:

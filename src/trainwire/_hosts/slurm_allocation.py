@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import subprocess
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from trainwire._config import ScalingConfig
@@ -74,9 +74,17 @@ class Allocation:
 
 def allocating_job() -> str:
     """The job's id, in a batch script or salloc's shell. Empty in a task that srun or another launcher has started."""
+    return "" if _is_in_step() or any(map(os.environ.get, _RANK_VARIABLES)) else surrounding_job()
+
+
+def is_task() -> bool:
+    """Whether srun has started this process. In the shell of `srun --pty`, signals come from the user."""
+    return _is_in_step() and bool(surrounding_job()) and "SLURM_PTY_PORT" not in os.environ
+
+
+def _is_in_step() -> bool:
     step = os.environ.get("SLURM_STEP_ID", "")
-    is_task = (step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP) or any(map(os.environ.get, _RANK_VARIABLES))
-    return "" if is_task else surrounding_job()
+    return step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
 
 
 def surrounding_job() -> str:
@@ -140,12 +148,12 @@ def scontrol(*words: str) -> str:
     return done.stdout
 
 
-def srun(node: str, name: str, gres: Mapping[str, int]) -> list[str]:
-    """Starts one task with all of the job's CPUs and memory on a node, beside any other steps.
+def srun(nodes: Sequence[str], name: str, gres: Mapping[str, int]) -> list[str]:
+    """Starts one task on each node, with all of the job's CPUs and memory there, beside any other steps.
 
     Unbuffered, its standard output is a pseudo-terminal on which Slurm has turned all translation off.
     """
-    place = [f"--nodelist={node}", "--nodes=1", "--ntasks=1", "--overlap", "--mem=0"]
+    place = [f"--nodelist={','.join(nodes)}", f"--nodes={len(nodes)}", f"--ntasks={len(nodes)}", "--overlap", "--mem=0"]
     if gres.get("gpu"):  # --gres would be refused on all but the smallest share of a job whose shares differ
         place.append(f"--gpus={gres['gpu']}")
     if others := ",".join(f"{kind}:{count}" for kind, count in gres.items() if count and kind != "gpu"):

@@ -57,6 +57,9 @@ class Supervisor:
             ("workers" in context.inputs.left_open or context.inputs.has_no_size) and not context.inputs.provided,
             spell("outage_timeout_s"),
             spell("hang_timeout_s"),
+            given.shutdown_timeout_s,
+            given._save_limit_s,
+            spell("shutdown_timeout_s"),
         )
         self.state = State(limits)
         self._inbox = inbox
@@ -120,6 +123,9 @@ class Supervisor:
                     self.feed(item)
 
     def _hear_hosts(self) -> None:
+        # Before the workers are heard, since some clusters warn them too, and they may end at once.
+        if self.state.phase is Phase.TRAINING and self.job_end and (ending := self.job_end.ending()):
+            self.feed(m.Looked({}, False, time.time(), ending))
         if self.state.phase in WITH_HOSTS:
             for change in self.workers.agents.check_heartbeats(self._clock.now()):
                 self.feed(change)
@@ -131,8 +137,6 @@ class Supervisor:
                     self._spawn(functools.partial(self._explain_loss, index, host), self.feed)
             for event in self.workers.tend(self.state):
                 self.feed(event)
-        with self._context.using_run_directory():
-            self._recorder.raise_write_error()
 
     def _hear(self, host: int) -> None:
         with self._recorder.lock:
@@ -141,7 +145,8 @@ class Supervisor:
 
     def _tick(self) -> None:
         if self.state.phase in WITH_HOSTS:
-            self.feed(m.Tick(self.workers.saver.status({failure.rank for failure in self.state.failures})))
+            stuck = self.workers.hangs.stuck_ranks if self.state.phase is not Phase.TRAINING else frozenset()
+            self.feed(m.Tick(self.workers.saver.status(self.state.lost), stuck))
             self.workers.agents.send_orders()
         else:
             self.feed(m.Tick(Storage()))
@@ -221,8 +226,6 @@ class Supervisor:
         for index, host in enumerate(workers.agents.hosts):
             self._await(host.agent.call(EndWorkers(self.state.holds_state)), functools.partial(finish, index))
         self._launching.submit(workers.launch.close)
-        if self.state.storage.stored and not self.state.fault and self.state.returned:
-            workers.report_check.check_counts()
         if (fault := self.state.fault) and fault.kind in ("raised", "killed"):
             workers.hangs.explain_crash(names_deaths=not self.state.may_restart(fault.kind))
 
@@ -248,8 +251,7 @@ class Supervisor:
     # These run in the background.
 
     def _look(self, for_room: bool) -> m.Looked:
-        ending = self.job_end.ending() if self.job_end else None
-        return m.Looked(self._provider.draining(), for_room and self._placer.can_grow(), time.time(), ending)
+        return m.Looked(self._provider.draining(), for_room and self._placer.can_grow(), time.time())
 
     def _ping(self, host: int, agents: Agents, spare_check: futures.Future[bool] | None) -> m.Pinged | m.HostLost:
         answer = self._provider.ping(agents.hosts[host].node)

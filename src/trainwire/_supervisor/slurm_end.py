@@ -29,20 +29,23 @@ sys.stdin.read()
 
 
 class JobEndWatch:
-    """Most of Slurm's signals go to steps and not to the driver, so a small step of its own listens for them."""
+    """Most of Slurm's signals go to steps, so a driver that is in none has a small step of its own listen for them."""
 
-    def __init__(self, allocation: slurm.Allocation, signals: SignalCatcher, notify: Notify) -> None:
-        self._job_id = allocation.job_id
+    def __init__(self, allocation: slurm.Allocation | None, signals: SignalCatcher, notify: Notify) -> None:
+        """Without an allocation, it watches only if srun has started this process."""
+        self._job_id = allocation.job_id if allocation else slurm.surrounding_job()
         self._signals = signals
         self._notify = notify
         self._closed = threading.Event()
         self._end_time: float | None = None
         self._is_near_limit = False
         self._listener: subprocess.Popen[str] | None = None
-        if slurm.is_batch_script():
-            signals.catch_warnings(_TO_BATCH_SCRIPT)
-        self._start_listener(next(iter(allocation.shares)))
-        in_background(self._watch_time_limit)
+        if allocation:
+            if slurm.is_batch_script():
+                signals.catch_warnings(_TO_BATCH_SCRIPT)
+            self._start_listener(next(iter(allocation.shares)))
+        if allocation or slurm.is_task():
+            in_background(self._watch_time_limit)
 
     def ending(self) -> Ending | None:
         deadline_ms = int(1000 * self._end_time) if self._end_time else None
@@ -59,7 +62,7 @@ class JobEndWatch:
 
     def _start_listener(self, node: str) -> None:
         numbers = [str(number.value) for number in WARNING_SIGNALS]
-        command = [*slurm.srun(node, "trainwire-signals", {}), sys.executable, "-I", "-S", "-c", _LISTENER, *numbers]
+        command = [*slurm.srun([node], "trainwire-signals", {}), sys.executable, "-I", "-S", "-c", _LISTENER, *numbers]
         try:
             self._listener = subprocess.Popen(
                 command,

@@ -19,23 +19,20 @@ from trainwire._protocol.framing import Receiver
 from trainwire._worker.packets import PacketWriter
 from trainwire._worker.threads import Latch, start_thread
 
+_NOT_THE_USERS = ("trainwire._worker.preemption", "ray._private.worker")
 
-def _has_own_handler(number: int) -> bool:
+
+def has_own_handler(number: int) -> bool:
+    """Ours only takes note, and the one that `ray.init()` puts in only exits."""
     handler = signal.getsignal(number)
-    return callable(handler) and handler is not signal.default_int_handler
+    if handler is signal.default_int_handler:
+        return False
+    return callable(handler) and getattr(handler, "__module__", "") not in _NOT_THE_USERS
 
 
 def signal_main_thread(number: int) -> None:
     """Only there does a signal cut a sleep short."""
     signal.pthread_kill(threading.main_thread().ident or 0, number)
-
-
-def _terminate() -> None:
-    handler = signal.getsignal(signal.SIGTERM)
-    if not callable(handler) or getattr(handler, "__module__", "") == "trainwire._worker.preemption":
-        # Neither we nor a framework's C code may put it off. Python changes handlers only in the main thread.
-        ctypes.CDLL(None).signal(signal.SIGTERM, None)
-    signal_main_thread(signal.SIGTERM)
 
 
 class Link:
@@ -78,7 +75,7 @@ class Link:
             raise value
         return value
 
-    def listen(self, on_preempting: Callable[[bool], None], tick: Callable[[], float]) -> int:
+    def listen(self, on_preempting: Callable[[tuple[int, ...]], None], tick: Callable[[], float]) -> int:
         """Starts the thread that takes orders, and returns its id. `tick` says in how long to call it again."""
         thread_id: queue.SimpleQueue[int] = queue.SimpleQueue()
 
@@ -99,18 +96,19 @@ class Link:
         start_thread(run)
         return thread_id.get()
 
-    def _obey(self, order: events.Order, on_preempting: Callable[[bool], None]) -> None:
+    def _obey(self, order: events.Order, on_preempting: Callable[[tuple[int, ...]], None]) -> None:
         match order:
             case events.Answer():
                 self._open.pop(order.number).put(order.value)
             case events.Preempting():
-                on_preempting(order.ends_driver)
-                if order.warning and _has_own_handler(order.warning):
-                    signal_main_thread(order.warning)
+                on_preempting(order.signals)
             case events.Interrupt():
-                signal_main_thread(signal.SIGINT)
+                self._pass_on(signal.SIGINT)
             case events.Terminate():
-                _terminate()
+                if not has_own_handler(signal.SIGTERM):
+                    # Neither we nor a framework's C code may put it off. Python sets handlers only in the main thread.
+                    ctypes.CDLL(None).signal(signal.SIGTERM, None)
+                self._pass_on(signal.SIGTERM)
             case events.HoldState():  # in this thread, so that the orders which end the worker wait for it
                 self.send(events.Holding(False))
                 if hold_state := self.hold_state:
@@ -118,3 +116,8 @@ class Link:
                 self.send(events.Holding(order.is_last))
             case events.Release():
                 self.released.set()
+
+    def _pass_on(self, number: int) -> None:
+        if has_own_handler(number) or signal.getsignal(number) is signal.default_int_handler:
+            self.send(events.TookNotice(by_handler=True))
+        signal_main_thread(number)

@@ -68,6 +68,7 @@ class Simulation:
             is_script=chance.random() < 0.3,
             checks_hosts=chance.random() < 0.25,
             takes_all_hosts=chance.random() < 0.2,
+            save_limit_s=chance.choice([20.0, 3600.0]),
         )
         if limits:
             plain = dict.fromkeys(["is_script", "checks_hosts", "takes_all_hosts"], False)
@@ -79,6 +80,8 @@ class Simulation:
             host.crashes_left = chance.choice([0] * 15 + [3])
         self.aside, self.faulted_on, self.crashes_of_rank_0 = {}, [], 0
         self.has_second_network, self.asks_for_notices = chance.random() < 0.5, chance.random() < 0.5
+        self.save_s = chance.choice([None, None, 1, 40, 200, math.inf])  # how long rank 0's own handler takes, if any
+        self.saving_since, self.first_notice_at = None, math.inf
         self.state, self.now, self.queue, self.order = State(self.limits), 0.0, [], itertools.count()
         self.hosts, self.attempt, self.is_running = [], -1, False
         self.broken_until = self.storage_hung_until = self.storage_hung_since = 0.0
@@ -157,6 +160,8 @@ class Simulation:
     def feed(self, event):
         self.before = before = self.state.phase
         self.state, actions = table.step(self.state, event, self.now)
+        if isinstance(event, m.Signalled | m.Terminated) or self.state.notice:
+            self.first_notice_at = min(self.first_notice_at, self.now)
         if self.state.phase is not before:
             self.moves.add((before, self.state.phase))
         for action in actions:
@@ -223,12 +228,38 @@ class Simulation:
         for rank in action.ranks:
             if isinstance(action.order, Release):
                 code = self.chance.choice([0] * 60 + [1, -signal.SIGABRT]) if self.size < 10 else 0
-                self.from_rank(0.3, rank, m.WorkerEnded(self.failure(rank, Exited(code, False))))
-            elif isinstance(action.order, Interrupt | Terminate):
+                if rank in self.state.done or self.state.phase is not Phase.EXITING or not self.state.failures:
+                    self.from_rank(0.3, rank, m.WorkerEnded(self.failure(rank, Exited(code, False))))
+            elif isinstance(action.order, Interrupt):
                 self.from_rank(0.1, rank, m.WorkerEnded(self.failure(rank, OWN_ERROR)))
+            elif isinstance(action.order, Terminate):
+                self.from_rank(0.1, rank, m.WorkerEnded(self.failure(rank, Exited(-signal.SIGTERM, False))))
             elif isinstance(action.order, Preempting):
                 self.is_warned = self.asks_for_notices
+                if action.order.signals and rank == 0 and self.save_s and self.is_running:
+                    self.later(0.05, self.begin_save, hosts=[0])
                 self.from_rank(0.1, rank, m.Counted(rank, 0, AgreeOnPreemption(5 * self.asks_for_notices)))
+
+    def begin_save(self):
+        """Rank 0's handler saves and exits with 0. The other ranks leave at once, in any way."""
+
+        def finish():
+            self.saving_since = None
+            self.feed(m.Reached("returned", 0))
+
+        if self.is_running and self.state.phase in (Phase.PREEMPTING, Phase.SETTLING):
+            self.is_running, self.saving_since = False, self.now
+            self.feed(m.Reached("handling", 0))
+            self.later(self.save_s, finish, hosts=[0])
+            for rank in range(1, self.state.size):
+                ends = [m.Reached("returned", rank), m.WorkerEnded(self.failure(rank, OWN_ERROR))]
+                self.from_rank(0.2, rank, self.chance.choice(ends))
+
+    def check_save_is_not_cut_short(self):
+        state, is_saving, self.saving_since = self.state, self.saving_since is not None, None
+        is_overdue = self.now >= self.first_notice_at + self.limits.save_limit_s
+        is_lost = 0 in state.gone or 0 in state.done or any(one.rank is None for one in (*state.failures, *state.exits))
+        assert not is_saving or is_overdue or is_lost or state.is_doomed, "it cut a save short"
 
     def choose_hosts(self, without=None):
         """Like the placer, it falls back on hosts that were set aside, if they work at all."""
@@ -242,7 +273,7 @@ class Simulation:
 
     def place(self):
         self.check_nothing_is_left_behind()
-        self.attempt += 1
+        self.attempt, self.first_notice_at = self.attempt + 1, math.inf
         self.later(0.2, self.try_placing, self.now)
 
     def try_placing(self, began):
@@ -359,6 +390,7 @@ class Simulation:
             self.unheard.discard(host)
             self.feed(m.HostCleared(host))
 
+        self.check_save_is_not_cut_short()
         fault, state = self.state.fault, self.state
         is_elastic_loss = fault and fault.kind == "host-lost" and self.limits.resize_interval_s is not None
         failed_to_grow = state.counts.is_growing and len(state.connected) < state.size

@@ -1,13 +1,16 @@
 import inspect
+import signal
 import sys
 import textwrap
 
 import pytest
 
-from tests.supervisor.lifecycle.simulation import Simulation, simulate
+from tests.supervisor.lifecycle.simulation import OWN_ERROR, Simulation, simulate
+from trainwire._protocol.events import AgreeOnPreemption, Exited
 from trainwire._supervisor.lifecycle import attempts, bad_hosts, blame, outages
 from trainwire._supervisor.lifecycle import messages as m
-from trainwire._supervisor.lifecycle.state import Counts, Layout, Phase, State
+from trainwire._supervisor.lifecycle.failures import Failure
+from trainwire._supervisor.lifecycle.state import Counts, Layout, Phase, State, Storage
 from trainwire._supervisor.lifecycle.table import TABLE, step
 
 SEEDS = range(10_000)
@@ -29,6 +32,8 @@ def test_ten_thousand_fault_schedules_keep_every_promise_and_take_every_move_of_
         (attempts._stop_for_network, '"network" if state.counts.attempt else ', "", "was not retried"),
         (attempts.end, "state.phase, state.fault = Phase.ENDED, fault", "pass", r"ended \d+ times"),
         (attempts.remind, "if what := awaited(state):", "if what := '':", "waits silently"),
+        (attempts.may_be_saving, " or _ranks_in_handlers(state)", "", "cut a save short"),
+        (attempts.reached, "if state.has_taken_notice", "if False", "finished without doing its work"),
         (blame.note_fault, " and node == record.last_at_fault", "", "aside without proof"),
         (bad_hosts.room_after_check, "if not suspect.is_usable)", "if False)", "host that failed the check"),
     ],
@@ -95,6 +100,68 @@ def test_a_network_that_works_one_way_on_a_later_attempt_is_tried_again():
         simulation.at(6, simulation.strike, fault)
     simulation.run().check()
     assert (simulation.failures, simulation.ends) == (["killed", "network", "free"], [None])
+
+
+def after(*moments, size=2, **limits):
+    """A script that trains on one host a rank, and then these events, each with its time."""
+    names = tuple("abc"[:size])
+    state = State(Simulation(0, **{"is_script": True, "max_failures": 0, "save_limit_s": 3600.0, **limits}).limits)
+    state.phase, state.layout = Phase.TRAINING, Layout(names, names, tuple(range(size)))
+    state.connected = frozenset(range(size))
+    for now, event in moments:
+        state = step(state, event, now)[0]
+    return state
+
+
+def ended(rank, event):
+    return m.WorkerEnded(Failure(rank, "abc"[rank], event))
+
+
+TICK = m.Tick(Storage())
+RANK_0_HANDLES_SIGTERM = [
+    (0, m.Signalled(signal.SIGTERM, 0)),
+    (0, m.Reached("handling", 0)),
+    *((0, m.Counted(rank, 0, AgreeOnPreemption(0))) for rank in (0, 1)),
+    (1, TICK),
+]
+
+
+def test_a_rank_that_raised_and_then_died_is_not_waited_for():
+    died = [(0, ended(0, OWN_ERROR)), (0, ended(0, Exited(-6, False))), (4, TICK), (4, ended(1, Exited(-15, False)))]
+    state = after(*died, (4, TICK))
+    assert (state.phase, state.fault.kind) == (Phase.STOPPING, "raised")
+
+
+@pytest.mark.parametrize(("limits", "seconds"), [({}, 30), ({"shutdown_timeout_s": 120.0}, 120)])
+def test_after_a_failure_the_other_ranks_get_as_long_as_under_torchrun(limits, seconds):
+    failed = [(0, ended(0, Exited(1, False))), (0, TICK)]
+    phases = [after(*failed, (now, TICK), **limits).phase for now in (seconds - 1, seconds)]
+    assert phases == [Phase.EXITING, Phase.STOPPING]
+
+
+def test_a_save_outlasts_the_loss_of_another_host_but_not_the_limit():
+    moments = [*RANK_0_HANDLES_SIGTERM, (30, m.HostLost(1, "was lost.", is_up=False))]
+    assert after(*moments, (3599, TICK)).phase is Phase.PREEMPTING
+    assert after(*moments, (3600, TICK)).fault.kind == "preempted"
+
+
+def test_a_handler_is_not_waited_for_once_all_ranks_wait_for_each_other():
+    phases = [after(*RANK_0_HANDLES_SIGTERM, (20, m.Tick(Storage(), stuck))).phase for stuck in ({0}, {0, 1})]
+    assert phases == [Phase.PREEMPTING, Phase.STOPPING]
+
+
+def test_a_handler_is_not_waited_for_once_the_job_has_checkpointed_and_gone_back_to_training():
+    stored = [*RANK_0_HANDLES_SIGTERM, *((now, m.Tick(Storage(stored=1, reports=5))) for now in (2, 40, 900))]
+    assert after(*stored).phase is Phase.PREEMPTING
+    assert after(*stored, (901, m.Tick(Storage(stored=1, reports=6)))).phase is Phase.STOPPING
+
+
+def test_a_drain_waits_past_rays_deadline_for_a_loop_that_has_asked():
+    def phase(calls):
+        counted = ((0, m.Counted(rank, 0, AgreeOnPreemption(calls))) for rank in (0, 1))
+        return after((0, m.Looked({"b": 60_000}, False, 0)), *counted, (1, TICK), (200, TICK)).phase
+
+    assert [phase(0), phase(5)] == [Phase.STOPPING, Phase.PREEMPTING]
 
 
 def test_back_off_grows_while_no_checkpoint_is_made():

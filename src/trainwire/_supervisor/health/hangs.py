@@ -20,6 +20,7 @@ from trainwire._worker.stacks import Finding
 
 _SILENT_S = 3.0
 _RECHECK_AFTER_S = 3.0
+_LONG_COLLECTIVE_S = 120.0
 _PROOF_S = 10.0
 _LOOK_EVERY_S = 0.5
 _SECONDS_OF_PROGRESS = 3  # fewer may be only the start-up's collectives, or its output
@@ -67,6 +68,15 @@ class HangDetector:
     @property
     def has_stepped(self) -> bool:
         return bool(self.reports) or len(self._active_seconds) >= _SECONDS_OF_PROGRESS
+
+    @property
+    def stuck_ranks(self) -> frozenset[int]:
+        """Those that have long waited for their peers. Without proof that nothing is in flight, it takes longer."""
+        return frozenset(
+            rank
+            for rank, beat in enumerate(self._seen.heartbeats)
+            if beat.blocked_s >= _PROOF_S or (beat.waits_in and beat.still_s >= _LONG_COLLECTIVE_S)
+        )
 
     def place_of(self, rank: int) -> str:
         return place_of(self._seen.heartbeats[rank].frames)

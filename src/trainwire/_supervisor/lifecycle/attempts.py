@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Set
-from signal import SIGINT, SIGTERM
+from signal import SIGINT, SIGTERM, Signals
 
 from msgspec.structs import replace
 
 from trainwire._errors import ControllerError, PreemptionError, WorkerGroupError
 from trainwire._net.explain.words import count, listing, ranks
-from trainwire._protocol.events import Exited, HoldState, Interrupt, Order, Raised, Release, Terminate
+from trainwire._protocol.events import Exited, HoldState, Interrupt, Raised, Release, Terminate
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.blame import note_fault
 from trainwire._supervisor.lifecycle.failures import CLEAN_EXIT, Fault, root_cause, to_fault
@@ -19,9 +19,9 @@ from trainwire._supervisor.lifecycle.state import Counts, Phase, State
 
 START_TIMEOUT_S = 1800.0
 ONE_WAY_DEADLINE_S = 10.0
-SIGTERM_S = 25.0  # Kubernetes and Slurm send SIGKILL 30 s after SIGTERM
+ANSWER_S = 10.0  # for a worker to say what it does about a signal
 REMIND_S = 30.0
-_GOT_SIGTERM = "The run was pre-empted: the driver got SIGTERM."
+_AFTER_FAILURE_S = 30.0  # torchrun's default
 _LONGEST_DELAY_S = 30.0
 _EXIT_S = 60.0
 _DYING_S = 120.0  # a process that holds much GPU memory is slow to die
@@ -78,17 +78,24 @@ def reached(state: State, event: m.Reached) -> Actions:
         state.keeps_state = True
     elif event.point == "advanced":
         state.has_advanced = True
+    elif event.point == "warned":
+        state.is_warned = True
+    elif event.point == "handling" and event.rank not in state.done:
+        state.handling |= {event.rank}
     elif event.point == "returned":
         if not state.returned:
             state.remind_at = state.now + 2 * REMIND_S
         state.returned |= {event.rank}
+        state.done |= {event.rank}
     has_finished = len(state.returned) == state.size
     if state.counts.failed_at is not None and (event.point in ("stepped", "advanced") or has_finished):
         yield Log("recovered", {"seconds": round(state.now - state.counts.failed_at, 3)})
         state.counts = replace(state.counts, failed_at=None)
     if has_finished and not state.failures and state.phase is not Phase.EXITING:
-        enter(state, Phase.EXITING)
-        yield Tell(range(state.size), Release())
+        # A script's threads and exit handlers are part of its work, as under torchrun. A function's ends as it returns.
+        _enter_exiting(state, math.inf if state.limits.is_script else _EXIT_S)
+        state.fault = preempted(state) if state.has_taken_notice else None
+        yield from release(state, state.done)
 
 
 def check_start(state: State, event: m.Tick) -> Actions:
@@ -103,6 +110,8 @@ def check_start(state: State, event: m.Tick) -> Actions:
 
 def worker_ended(state: State, event: m.WorkerEnded) -> Actions:
     failure = event.failure
+    if failure.rank is not None:
+        state.done |= {failure.rank}
     if failure.rank in state.returned or state.phase is Phase.EXITING:
         if isinstance(failure.event, Exited):
             state.exits += (failure,)
@@ -112,6 +121,8 @@ def worker_ended(state: State, event: m.WorkerEnded) -> Actions:
             enter(state, Phase.SETTLING)
             if state.holds_state:
                 yield Tell(range(state.size), HoldState())
+    elif isinstance(failure.event, Exited):  # of a rank that had raised, so that nobody waits for it to end
+        state.exits += (failure,)
 
 
 def settle(state: State, event: m.Tick) -> Actions:
@@ -126,16 +137,26 @@ def settle(state: State, event: m.Tick) -> Actions:
         # report() is no barrier, so a slower rank may still be saving for a report that the failed one has made.
         (storage.is_one_behind, _SAVE_AFTER_FAILURE_S if storage.stored else _SETTLE_AT_MOST_S),
         (storage.is_uploading and storage.may_complete, _UPLOAD_AFTER_FAILURE_S),
-        (state.notice is not None and bool(state.notice.handling - done), SIGTERM_S),
     )
-    has_time = state.now - state.signalled_at < SIGTERM_S
+    has_time = state.now < state.save_until
     if has_time and any(is_worth_it and state.waited < seconds for is_worth_it, seconds in waits):
         return
+    if has_time and state.notice and None not in done and (may_be_saving(state) or is_storing(state)):
+        return
     # Only broken connections have been seen, so a lost host or a broken link may lie behind them.
-    if has_time and root.is_echo and state.links_fine_at < state.since and state.waited < _UPLOAD_AFTER_FAILURE_S:
+    is_unexplained = root.is_echo and not (state.signal or state.has_taken_notice or state.fault)
+    if is_unexplained and state.links_fine_at < state.since and state.waited < _UPLOAD_AFTER_FAILURE_S:
         yield from check_links(state)
-    elif state.limits.is_script and None not in done and not (state.notice or state.signal):  # as under torchrun
-        yield from _let_script_end(state, to_fault(state.failures), done, Terminate())
+    elif state.notice:
+        yield from stop_after_notice(state, state.fault or to_fault(state.failures))
+    elif state.limits.is_script and None not in done and not state.signal:  # as under torchrun
+        if root.event == Exited(-SIGTERM, False):  # a pre-emption, though this rank had no way to say so
+            allow_for_saves(state)
+        seconds = state.limits.shutdown_timeout_s
+        _enter_exiting(state, _AFTER_FAILURE_S if seconds is None else seconds)
+        state.fault, state.remind_at = to_fault(state.failures), state.now + 3
+        yield Tell([rank for rank in range(state.size) if rank not in done], Terminate())
+        yield from release(state, set(range(state.size)))
     else:
         yield from stop(state, to_fault(state.failures))
 
@@ -147,36 +168,93 @@ def check_links(state: State) -> Actions:
 
 
 def note_signal(state: State, number: int) -> None:
-    if not state.signal:
-        state.signal, state.signalled_at = number, state.now
+    state.signal = state.signal or number
+    allow_for_saves(state)
+
+
+def allow_for_saves(state: State, at_least_s: float = 0.0) -> None:
+    seconds = max(at_least_s, state.limits.save_limit_s) + state.limits.preemption_grace_s
+    state.save_until = min(state.save_until, state.now + seconds)
 
 
 def signalled(state: State, event: m.Signalled) -> Actions:
     is_second = bool(state.signal)
     note_signal(state, event.number)
-    error = KeyboardInterrupt() if event.number == SIGINT else PreemptionError(_GOT_SIGTERM)
-    is_running = bool(state.connected) and state.phase not in (Phase.EXITING, Phase.STOPPING, Phase.BACKING_OFF)
-    if event.number == SIGINT and is_second:
-        yield from end(state, Fault("fatal", error))
-    elif event.number == SIGINT and is_running and state.limits.is_script:  # it may save on its way out
-        yield from _let_script_end(state, Fault("fatal", error), state.returned, Interrupt())
-    elif event.number == SIGTERM and state.phase in (Phase.EXITING, Phase.STOPPING):
-        state.since = state.now  # it is ending anyway, and from now on has little time
-    elif event.number == SIGTERM and state.phase is Phase.SETTLING:
-        return  # it is saving what it can, and will not restart
+    is_over = state.phase in (Phase.EXITING, Phase.STOPPING)
+    is_running = bool(state.connected) and not is_over and state.phase is not Phase.BACKING_OFF
+    if event.number != SIGINT:
+        if state.phase is Phase.STOPPING:
+            state.since = state.now  # it is ending anyway, and from now on has little time
+        elif not is_over:
+            error = PreemptionError(f"The run was pre-empted: the driver got {Signals(event.number).name}.")
+            yield from stop(state, Fault("fatal", error))
+    elif is_second:
+        yield from end(state, Fault("fatal", KeyboardInterrupt()))
+    elif is_running and state.limits.may_restart:  # it may save on its way out; a WorkerGroup's workers only serve
+        _enter_exiting(state, ANSWER_S)
+        state.fault, state.remind_at = Fault("fatal", KeyboardInterrupt()), state.now + 1
+        yield Tell([rank for rank in range(state.size) if rank not in state.done], Interrupt())
     else:
-        yield from stop(state, Fault("fatal", error))
+        yield from stop(state, Fault("fatal", KeyboardInterrupt()))
+
+
+def may_be_saving(state: State) -> bool:
+    """Whether code that still runs may be acting on the notice. Nothing tells a slow save from other work."""
+    notice = state.notice
+    assert notice
+    if notice.threshold is None or _ranks_in_handlers(state):
+        return True
+    if not notice.threshold or state.present - state.done <= state.stuck:
+        return False
+    if notice.safe_at is not None:
+        return state.now < notice.safe_at
+    storage = state.storage
+    has_saved_in_vain = bool(state.lost) and storage.first_unstored < math.inf and not storage.may_complete
+    return not has_saved_in_vain
+
+
+def is_storing(state: State) -> bool:
+    """Whether a checkpoint is on its way, and can arrive."""
+    storage = state.storage
+    return storage.is_uploading and storage.first_unstored < math.inf and (storage.may_complete or not state.lost)
+
+
+def preempted(state: State) -> Fault:
+    assert state.notice
+    host = state.layout.host_of_rank[state.notice.info.preempted_ranks[0]]
+    return state.host_fault("preempted", PreemptionError(state.notice.cause), host)
+
+
+def stop_after_notice(state: State, fault: Fault) -> Actions:
+    """A rank whose code has ended may still be saving, in a thread or an exit handler."""
+    if state.now >= state.save_until:
+        yield _limit_has_passed(state)
+    elif state.done & _still_exiting(state):
+        _enter_exiting(state, 0)
+        state.fault = fault
+        return
+    yield from stop(state, fault)
+
+
+def release(state: State, which: Set[int]) -> Actions:
+    if waiting := which - state.released:
+        state.released |= waiting
+        yield Tell(sorted(waiting), Release())
 
 
 def await_exits(state: State, event: m.Tick) -> Actions:
-    """A script's threads and exit handlers are part of its work, as under torchrun. A function's ends as it returns."""
-    limit = math.inf if state.limits.is_script else _EXIT_S
-    if state.signal or state.fault:
-        limit = SIGTERM_S
-    if _still_exiting(state) and all(ended.rank is not None for ended in state.exits):
-        if state.waited < limit:
-            return
-        yield say(f"ending {ranks(_still_exiting(state))}: a thread or exit handler still ran after {limit:.0f} s")
+    is_uploading = (
+        _is_asked_to_end(state) and is_storing(state) and state.storage.first_unstored < state.reports_at_exit
+    )
+    if not is_uploading:
+        yield from release(state, state.done)
+    if all(ended.rank is not None for ended in state.exits):
+        if is_uploading or _awaited_exits(state):
+            if state.now < state.save_until:
+                return
+            yield _limit_has_passed(state)
+        elif _still_exiting(state) and state.exit_by > state.since:
+            yield say(f"ending {ranks(_still_exiting(state))}, which still ran after {state.waited:.0f} s")
     crashes = [ended for ended in state.exits if ended.event != CLEAN_EXIT and ended.rank is not None]
     if crashes and not state.fault:
         # A framework may abort as it shuts down, merely because a peer has left first.
@@ -292,7 +370,8 @@ def end(state: State, fault: Fault | None) -> Actions:
 def remind(state: State, event: m.Tick) -> Actions:
     if state.now >= state.remind_at:
         # Long waits that are harmless, such as for rank 0's last evaluation, are mentioned less and less often.
-        is_harmless = bool(state.returned) and state.phase is not Phase.STOPPING and not state.is_in_outage
+        is_harmless = bool(state.returned) and state.phase is not Phase.STOPPING
+        is_harmless &= not (state.is_in_outage or _is_asked_to_end(state))
         state.remind_at = state.now + (max(REMIND_S, state.waited) if is_harmless else REMIND_S)
         if what := awaited(state):
             yield say(f"waiting for {what}")
@@ -320,12 +399,15 @@ def awaited(state: State) -> str:
             return f"{ranks(everyone - state.connected)} to connect"
         case Phase.TRAINING if state.returned:
             return f"{ranks(everyone - state.returned)}; {ranks(state.returned)} finished"
+        case Phase.PREEMPTING | Phase.SETTLING | Phase.EXITING if state.save_until < math.inf:
+            limit = f"for up to {state.save_until - state.now:.0f} s ({state.limits.shutdown_setting})"
+            again = "Ctrl-C again" if state.signal == SIGINT else "a second signal"
+            return f"the workers to save and end, {limit}" + (f"; {again} ends them now" if state.signal else "")
         case Phase.PREEMPTING | Phase.SETTLING:
             return "the workers' last checkpoint"
-        case Phase.EXITING if state.signal == SIGINT:
-            return f"the script to end, for up to {SIGTERM_S:.0f} s; Ctrl-C again ends it now"
-        case Phase.EXITING if state.fault:
-            return f"{ranks(_still_exiting(state))} to end, for up to {SIGTERM_S:.0f} s, since the script has failed"
+        case Phase.EXITING if state.failures and not state.notice:
+            limit = f"for up to {state.exit_by - state.now:.0f} s ({state.limits.shutdown_setting})"
+            return f"{ranks(_still_exiting(state))} to end, {limit}, since the script has failed"
         case Phase.EXITING:
             return f"the threads and exit handlers of {ranks(_still_exiting(state))}"
         case Phase.STOPPING if late := set(range(len(state.layout.names))) - state.gone:
@@ -335,11 +417,36 @@ def awaited(state: State) -> str:
     return ""
 
 
-def _let_script_end(state: State, fault: Fault, done: Set[int | None], order: Order) -> Actions:
+def _enter_exiting(state: State, seconds: float) -> None:
     enter(state, Phase.EXITING)
-    state.fault, state.remind_at = fault, state.now + (1 if state.signal else 3)
-    yield Tell([rank for rank in range(state.size) if rank not in done], order)
-    yield Tell(range(state.size), Release())
+    state.exit_by, state.reports_at_exit = state.now + seconds, state.storage.reports
+
+
+def _is_asked_to_end(state: State) -> bool:
+    return state.notice is not None or state.save_until < math.inf
+
+
+def _ranks_in_handlers(state: State) -> frozenset[int]:
+    """None if all ranks wait for each other, or if the job has checkpointed and then gone back to training."""
+    running, late_reports = state.present - state.done, state.notice.late_reports if state.notice else None
+    has_gone_on = late_reports is not None and state.storage.reports > late_reports
+    return frozenset() if has_gone_on or running <= state.stuck else running & state.handling
+
+
+def _awaited_exits(state: State) -> frozenset[int]:
+    exiting = _still_exiting(state)
+    if state.now < state.exit_by:
+        return exiting
+    if not _is_asked_to_end(state):
+        return frozenset()
+    if state.limits.is_script or state.waited < _EXIT_S:
+        return exiting & (state.done | _ranks_in_handlers(state))
+    return _ranks_in_handlers(state)
+
+
+def _limit_has_passed(state: State) -> Log:
+    limits = state.limits
+    return say(f"warning: ending the workers, which have had {limits.save_limit_s:g} s ({limits.shutdown_setting})")
 
 
 def _stop_for_network(state: State) -> Actions:
@@ -349,20 +456,27 @@ def _stop_for_network(state: State) -> Actions:
 
 
 def _in_light_of_notice(state: State, fault: Fault) -> Fault:
-    """A rank that was about to be pre-empted has not failed by dying."""
+    """A rank that was about to be pre-empted has not failed by dying, nor has a job by leaving when it was told."""
     notice = state.notice
-    if not notice or fault.kind in ("raised", "fatal") or fault.rank not in notice.info.preempted_ranks:
+    if not notice or fault.kind == "fatal":
         return fault
-    if notice.is_sigterm and notice.threshold == 0 and not state.signal:
-        # A loop that never asks is simply killed by SIGTERM, whether or not this rank could put it off.
-        return replace(fault, kind="killed", error=WorkerGroupError(f"The run was stopped: {notice.cause}."))
-    error = PreemptionError(f"The run was pre-empted: {notice.cause}.", notice.info)
-    return replace(fault, kind="preempted", error=error)
+    if not state.has_taken_notice and (fault.kind == "raised" or fault.rank not in notice.info.preempted_ranks):
+        return fault
+    text = f"The run was pre-empted: {notice.cause}."
+    if fault.kind == "raised" and not any(word in fault.summary for word in ("SystemExit", "SIGTERM")):
+        text += f"\n\n{fault.error}"  # it may be the save that has failed
+    error = PreemptionError(text, notice.info)
+    never_asks = notice.threshold == 0 or (notice.threshold is None and bool(state.handling))
+    has_checkpointed = bool(state.handling) and state.storage.stored > notice.storage.stored
+    if not (notice.is_sigterm and never_asks) or state.signal or has_checkpointed:
+        return replace(fault, kind="preempted", error=error)
+    # Nothing shows that such a job can resume, so it restarts only as often as it may after a failure.
+    stopped = WorkerGroupError(f"The run was stopped: {notice.cause}.")
+    return replace(fault, kind="killed", error=error if state.handling else stopped)
 
 
-def _still_exiting(state: State) -> list[int]:
-    ended = {one.rank for one in (*state.exits, *state.failures) if isinstance(one.event, Exited)}
-    return [rank for rank, host in enumerate(state.layout.host_of_rank) if rank not in ended and host not in state.gone]
+def _still_exiting(state: State) -> frozenset[int]:
+    return state.present - {one.rank for one in (*state.exits, *state.failures) if isinstance(one.event, Exited)}
 
 
 def _restart_line(state: State) -> str:

@@ -15,6 +15,7 @@ from trainwire._supervisor.lifecycle.state import Layout, Storage, Suspect
 
 class Tick(Struct):
     storage: Storage
+    stuck: frozenset[int] = frozenset()
 
 
 class Signalled(Struct):
@@ -46,7 +47,9 @@ class RoomFound(Struct):
 
 
 class Reached(Struct):
-    point: Literal["started", "loaded", "connected", "keeps_state", "stepped", "advanced", "returned"]
+    point: Literal[
+        "started", "loaded", "connected", "keeps_state", "stepped", "advanced", "warned", "handling", "returned"
+    ]
     rank: int = 0
 
 

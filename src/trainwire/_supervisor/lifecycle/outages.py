@@ -135,6 +135,9 @@ def _lose(state: State, host: int, what: str, is_up: bool = False) -> Actions:
     fault = state.host_fault("killed" if is_up else "host-lost", error, host)
     if state.phase in (Phase.EXITING, Phase.STOPPING):
         yield say(fault.summary)
+    elif state.notice and state.phase in (Phase.PREEMPTING, Phase.SETTLING):  # the other hosts may still be saving
+        state.fault = state.fault or fault
+        yield say(fault.summary)
     else:
         yield from stop(state, fault)
 

@@ -5,25 +5,24 @@ from __future__ import annotations
 import math
 import pickle
 from collections.abc import Iterable
-from signal import SIGTERM
+from signal import SIGINT, SIGTERM, Signals
 
 from msgspec.structs import replace
 
-from trainwire._errors import PreemptionError, PreemptionInfo, TrainingFailedError
+from trainwire._errors import PreemptionInfo, TrainingFailedError
 from trainwire._net.explain.words import listing
 from trainwire._protocol.events import Answer, Preempting
 from trainwire._supervisor.lifecycle import attempts
 from trainwire._supervisor.lifecycle import messages as m
-from trainwire._supervisor.lifecycle.attempts import SIGTERM_S, enter, stop
+from trainwire._supervisor.lifecycle.attempts import ANSWER_S, enter, stop
 from trainwire._supervisor.lifecycle.failures import Fault
 from trainwire._supervisor.lifecycle.messages import Actions, Run, Tell, say
 from trainwire._supervisor.lifecycle.state import Notice, Phase, State
 
 _DRAIN_S = 120.0  # for a drain that names no deadline
 _LOOK_EVERY_S = 2.0
-_AGREE_S = 3.0
 _LINGER_S = 2.0  # for a loop that returns once it has checkpointed
-_UPLOAD_S = 600.0
+_HANDLER_S = 30.0  # a job that still reports this long after its checkpoint has gone back to training
 
 
 def look_around(state: State, event: m.Tick) -> Actions:
@@ -46,29 +45,33 @@ def looked(state: State, event: m.Looked) -> Actions:
         deadline_ms = min(filter(None, (event.draining[state.layout.nodes[host]] for host in hosts)), default=None)
         seconds = max(0.0, deadline_ms / 1000 - event.unix_time) if deadline_ms else _DRAIN_S
         cause = f"Ray is draining {listing([state.layout.names[host] for host in hosts])}"
-        yield from _give_notice(state, hosts, cause, deadline_ms, seconds, is_sigterm=False)
+        yield say(f"{cause}; the workers have about {seconds:.0f} s to checkpoint")
+        attempts.allow_for_saves(state, at_least_s=seconds)
+        info, deadline = _info(state, hosts, deadline_ms), state.now + seconds + state.limits.preemption_grace_s
+        yield from _give_notice(state, Notice(cause, info, False, state.now, deadline, state.storage))
     elif event.can_grow and not state.returned:
         yield from stop(state, Fault("resize", TrainingFailedError("there is room for more workers")))
 
 
 def signalled(state: State, event: m.Signalled) -> Actions:
-    if event.number == SIGTERM and state.connected:
-        attempts.note_signal(state, SIGTERM)
-        yield from _on_sigterm(state, range(len(state.layout.names)), "the driver", event.unix_time)
-    else:
+    if event.number == SIGINT or not state.connected:
         yield from attempts.signalled(state, event)
+    elif not state.signal:
+        attempts.note_signal(state, event.number)
+        yield from _on_signal(state, range(len(state.layout.names)), "the driver", event.number, event.unix_time)
 
 
 def terminated(state: State, event: m.Terminated) -> Actions:
-    host = state.layout.host_of_rank[event.rank]
-    yield from _on_sigterm(state, [host], f"rank {event.rank} on {state.layout.names[host]}", event.unix_time)
+    attempts.allow_for_saves(state)
+    if state.phase is not Phase.EXITING and not (state.notice and state.notice.is_sigterm):
+        host = state.layout.host_of_rank[event.rank]
+        who = f"rank {event.rank} on {state.layout.names[host]}"
+        yield from _on_signal(state, [host], who, SIGTERM, event.unix_time)
 
 
 def counted(state: State, event: m.Counted) -> Actions:
     if notice := state.notice:
-        handling = notice.handling | {event.rank} if event.question.is_handling else notice.handling
-        questions = {**notice.questions, event.rank: (event.number, event.question.calls)}
-        state.notice = replace(notice, questions=questions, handling=handling)
+        state.notice = replace(notice, questions={**notice.questions, event.rank: (event.number, event.question.calls)})
         if notice.threshold is not None:
             yield _answer(notice, event.rank, event.number)
 
@@ -78,69 +81,77 @@ def agree(state: State, event: m.Tick) -> Actions:
     notice = state.notice
     if not notice or notice.threshold is not None:
         return
-    if len(state.returned | notice.questions.keys()) == state.size or state.now - notice.since >= _AGREE_S:
+    if state.present <= state.done | notice.questions.keys() or state.now - notice.since >= ANSWER_S:
         threshold = max((calls for _, calls in notice.questions.values()), default=0)
         state.notice = notice = replace(notice, threshold=threshold)
         for rank, (number, _) in notice.questions.items():
             yield _answer(notice, rank, number)
+        # A drain sends no signal. For a job that neither asks nor reports checkpoints, a handler is the only chance.
+        if not (notice.is_sigterm or state.is_last_attempt or threshold or state.storage.stored):
+            yield Tell(_running(state), Preempting(signals=(SIGTERM,)))
 
 
-def check_deadline(state: State, event: m.Tick) -> Actions:
+def follow_save(state: State, event: m.Tick) -> Actions:
     notice, storage, now = state.notice, state.storage, state.now
     if not notice or notice.threshold is None:
         return
-    is_heeded = notice.threshold > 0
-    if notice.safe_at is None and storage.stored > notice.storage.stored and (storage.was_warned or not is_heeded):
-        state.notice = notice = replace(notice, safe_at=now + _LINGER_S if storage.was_warned else now)
-    is_in_flight = storage.is_uploading and storage.first_unstored < notice.storage.reports
-    if notice.safe_at is not None and now >= notice.safe_at and not is_in_flight:
-        is_time = True
-    elif storage.is_uploading and (is_in_flight or is_heeded):
-        is_time = now >= notice.deadline + _UPLOAD_S
-    else:
-        is_time = now >= notice.deadline or (notice.is_sigterm and not is_heeded)
-    if is_time and not (notice.handling - state.returned and now < notice.deadline):
-        host = state.layout.host_of_rank[notice.info.preempted_ranks[0]]
-        yield from stop(state, state.host_fault("preempted", PreemptionError(notice.cause), host))
+    if notice.safe_at is None:
+        if storage.stored > notice.storage.stored and (storage.was_warned or not notice.threshold):
+            state.notice = replace(notice, safe_at=now + _LINGER_S if storage.was_warned else now)
+    elif notice.late_reports is None and now >= notice.safe_at + _HANDLER_S:
+        state.notice = replace(notice, late_reports=storage.reports)
+    if state.has_taken_notice and not attempts.is_storing(state):
+        yield from attempts.release(state, state.done)  # a peer that waits for such a rank cannot run its handler
 
 
-def _on_sigterm(state: State, hosts: Iterable[int], who: str, unix_time: float) -> Actions:
-    deadline_ms = int(1000 * (unix_time + SIGTERM_S))
-    yield from _give_notice(state, hosts, f"{who} got SIGTERM", deadline_ms, SIGTERM_S, is_sigterm=True)
+def await_save(state: State, event: m.Tick) -> Actions:
+    notice = state.notice
+    assert notice
+    is_safe = notice.safe_at is not None
+    is_needed = not is_safe or state.storage.first_unstored < notice.storage.reports
+    is_unheeded = not (notice.threshold or state.handling)
+    runs_on = is_unheeded and not is_safe and not state.gone and state.now < notice.deadline
+    has_work = runs_on or attempts.may_be_saving(state) or (is_needed and attempts.is_storing(state))
+    if not has_work or state.now >= state.save_until:
+        yield from attempts.stop_after_notice(state, state.fault or attempts.preempted(state))
+
+
+def _on_signal(state: State, hosts: Iterable[int], who: str, number: int, unix_time: float) -> Actions:
+    """When the platform will kill the job is not known, so only the user's own limit is given as a deadline."""
+    cause, seconds = f"{who} got {Signals(number).name}", state.limits.shutdown_timeout_s
+    info = _info(state, hosts, None if seconds is None else int(1000 * (unix_time + seconds)))
+    yield say(f"{cause}; the workers may save before they are ended")
+    yield from _give_notice(state, Notice(cause, info, True, state.now, state.now, state.storage), (number, SIGTERM))
 
 
 def _give_last_notice(state: State, ending: m.Ending) -> Actions:
     """It sets no deadline of its own: a job that does not checkpoint may yet finish before the scheduler's SIGTERM."""
-    info = PreemptionInfo(ending.deadline_ms, _ranks_by_node(state, range(len(state.layout.names))))
+    info = _info(state, range(len(state.layout.names)), ending.deadline_ms)
     yield say(f"{ending.cause}; the run ends after its next checkpoint")
     state.is_last_attempt = True
-    state.notice = Notice(ending.cause, info, False, state.now, math.inf, state.storage)
-    enter(state, Phase.PREEMPTING)
-    yield Tell(range(state.size), Preempting(ends_driver=False, warning=ending.signal))
+    notice = Notice(ending.cause, info, False, state.now, math.inf, state.storage)
+    yield from _give_notice(state, notice, (ending.signal,) if ending.signal else ())
 
 
-def _ranks_by_node(state: State, hosts: Iterable[int]) -> dict[str, list[int]]:
+def _give_notice(state: State, notice: Notice, signals: tuple[int, ...] = ()) -> Actions:
+    earlier = state.notice
+    if earlier and earlier.threshold != 0:  # the ranks must not come to see it at another call
+        notice = replace(earlier, cause=notice.cause, info=notice.info, is_sigterm=True, deadline=notice.deadline)
+    state.notice = notice
+    if state.phase is not Phase.SETTLING:
+        enter(state, Phase.PREEMPTING)
+    yield Tell(_running(state), Preempting(signals=signals))
+
+
+def _running(state: State) -> list[int]:
+    return sorted(state.present - state.done)
+
+
+def _info(state: State, hosts: Iterable[int], deadline_ms: int | None) -> PreemptionInfo:
     ranks: dict[str, list[int]] = {state.layout.nodes[host]: [] for host in hosts}
     for rank, host in enumerate(state.layout.host_of_rank):
         ranks.get(state.layout.nodes[host], []).append(rank)
-    return ranks
-
-
-def _give_notice(
-    state: State, hosts: Iterable[int], cause: str, deadline_ms: int | None, seconds: float, is_sigterm: bool
-) -> Actions:
-    if state.notice and state.notice.is_sigterm:
-        return
-    info = PreemptionInfo(deadline_ms, _ranks_by_node(state, hosts))
-    deadline = state.now + seconds + state.limits.preemption_grace_s
-    yield say(f"{cause}; the workers have up to {seconds:.0f} s to checkpoint")
-    # A loop that never asked is told again, since it may have a handler for the driver's SIGTERM.
-    if state.notice and not (state.signal and state.notice.threshold == 0):
-        state.notice = replace(state.notice, cause=cause, info=info, is_sigterm=is_sigterm, deadline=deadline)
-    else:
-        state.notice = Notice(cause, info, is_sigterm, state.now, deadline, state.storage)
-        enter(state, Phase.PREEMPTING)
-        yield Tell(range(state.size), Preempting(ends_driver=bool(state.signal)))
+    return PreemptionInfo(deadline_ms, ranks)
 
 
 def _answer(notice: Notice, rank: int, number: int) -> Tell:

@@ -38,6 +38,9 @@ class Limits(Struct, frozen=True):
     takes_all_hosts: bool = False  # the user gave no size, so the hosts decide it
     outage_setting: str = "outage_timeout_s"  # as this user would write it
     hang_setting: str = "hang_timeout_s"
+    shutdown_timeout_s: float | None = None  # as the user has set it
+    save_limit_s: float = 3600.0  # the same, or its default after a signal
+    shutdown_setting: str = "shutdown_timeout_s"
 
 
 class Layout(Struct, frozen=True):
@@ -79,12 +82,12 @@ class Notice(Struct, frozen=True):
     info: PreemptionInfo
     is_sigterm: bool
     since: float
-    deadline: float
+    deadline: float  # until which a job that does nothing about it runs on, in the hope of a checkpoint
     storage: Storage  # as it stood then
     questions: Mapping[int, tuple[int, int]] = {}  # by rank: its question's number, and its calls so far
-    handling: frozenset[int] = frozenset()  # ranks whose own SIGTERM handler is at work
     threshold: int | None = None  # the call after which all ranks see the notice; 0 if the loop never asks
-    safe_at: float | None = None
+    safe_at: float | None = None  # soon after its checkpoint was stored
+    late_reports: int | None = None  # how many there were a good while after that
 
 
 class Suspect(Struct, frozen=True):
@@ -134,7 +137,7 @@ class State(Struct):
     since: float = 0.0  # of the phase, or of a step within it
     remind_at: float = math.inf
     signal: int = 0  # the first that the driver got
-    signalled_at: float = math.inf
+    save_until: float = math.inf  # set by a signal or a pre-emption
     layout: Layout = Layout()
     storage: Storage = Storage()
     fault: Fault | None = None  # what ends this attempt
@@ -147,10 +150,17 @@ class State(Struct):
     loaded: frozenset[int] = frozenset()
     connected: frozenset[int] = frozenset()
     returned: frozenset[int] = frozenset()
+    done: frozenset[int] = frozenset()  # ranks whose code has returned, raised or died
+    released: frozenset[int] = frozenset()
+    stuck: frozenset[int] = frozenset()  # ranks that have long waited for their peers
+    handling: frozenset[int] = frozenset()  # ranks whose own handler has been given a signal
+    is_warned: bool = False  # get_preemption_info() has told the user's code of the notice
+    exit_by: float = math.inf  # until then, even ranks that are not saving are left to exit
+    reports_at_exit: int = 0  # a checkpoint among these may still arrive
     keeps_state: bool = False  # the workers can leave their state in memory for the next attempt
     has_advanced: bool = False  # and that state is newer than what they began with
     failures: tuple[Failure, ...] = ()
-    exits: tuple[Failure, ...] = ()  # of ranks that had returned
+    exits: tuple[Failure, ...] = ()  # of ranks that had returned or raised
     notice: Notice | None = None
     is_last_attempt: bool = False  # a scheduler is about to end the job
     look_at: float = 0.0
@@ -186,6 +196,22 @@ class State(Struct):
     @property
     def is_doomed(self) -> bool:
         return self.fault is not None and self.fault.kind == "fatal"
+
+    @property
+    def present(self) -> frozenset[int]:
+        """The ranks whose hosts are not gone."""
+        return frozenset(rank for rank, host in enumerate(self.layout.host_of_rank) if host not in self.gone)
+
+    @property
+    def lost(self) -> frozenset[int | None]:
+        """The ranks that will give no more to a checkpoint, though they have not finished."""
+        away = frozenset(range(self.size)) - self.present if self.gone else frozenset()
+        return frozenset(one.rank for one in (*self.failures, *self.exits) if one.rank not in self.returned) | away
+
+    @property
+    def has_taken_notice(self) -> bool:
+        """If so, the job's end does not mean that its work is done."""
+        return self.notice is not None and (self.is_warned or bool(self.handling))
 
     @property
     def holds_state(self) -> bool:

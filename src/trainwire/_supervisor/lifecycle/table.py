@@ -41,15 +41,16 @@ TABLE: tuple[tuple[tuple[Phase, ...], type, Handler, tuple[Phase, ...]], ...] = 
     (WITHOUT_HOSTS, m.Signalled, attempts.signalled, (ENDED,)),
     ((MEASURING,), m.Signalled, attempts.signalled, (STOPPING,)),
     ((STARTING, TRAINING), m.Signalled, preemption.signalled, (PREEMPTING, EXITING, STOPPING)),
-    ((PREEMPTING,), m.Signalled, preemption.signalled, (EXITING, STOPPING, ENDED)),
-    ((SETTLING,), m.Signalled, attempts.signalled, (EXITING, STOPPING, ENDED)),
+    ((PREEMPTING, SETTLING), m.Signalled, preemption.signalled, (EXITING, STOPPING, ENDED)),
     ((EXITING, STOPPING), m.Signalled, attempts.signalled, (STOPPING, ENDED)),
     (RUNNING, m.Terminated, preemption.terminated, (PREEMPTING,)),
+    ((SETTLING, EXITING), m.Terminated, preemption.terminated, ()),
     ((TRAINING,), m.Tick, preemption.look_around, ()),
     ((TRAINING,), m.Looked, preemption.looked, (PREEMPTING, STOPPING)),
     ((PREEMPTING, SETTLING, EXITING), m.Counted, preemption.counted, ()),
     ((PREEMPTING, SETTLING, EXITING), m.Tick, preemption.agree, ()),
-    ((PREEMPTING,), m.Tick, preemption.check_deadline, (STOPPING,)),
+    ((PREEMPTING, SETTLING), m.Tick, preemption.follow_save, ()),
+    ((PREEMPTING,), m.Tick, preemption.await_save, (EXITING, STOPPING)),
     # Outages
     (WITH_HOSTS, m.HostQuiet, outages.host_quiet, ()),
     (WITH_HOSTS, m.HostBack, outages.host_back, ()),
@@ -80,7 +81,7 @@ def step(state: State, event: object, now: float) -> tuple[State, list[m.Action]
     phase, state = state.phase, copy.copy(state)
     state.now = now
     if isinstance(event, m.Tick):
-        state.storage = event.storage
+        state.storage, state.stuck = event.storage, event.stuck
     actions: list[m.Action] = []
     for handler, targets in _ROWS.get((phase, type(event)), ()):
         actions += handler(state, event)

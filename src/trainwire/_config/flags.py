@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 _FLAGS = {
     "check_hosts": "--check",
+    "env_vars": "--env",
     "exclude_head": "--exclude-head",
     "exclude_hosts": "--exclude",
     "hang_timeout_s": "--hang-timeout",

@@ -95,6 +95,11 @@ def is_batch_script() -> bool:
     return os.environ.get("ENVIRONMENT") == "BATCH"
 
 
+def node_of_batch_script() -> str:
+    """Empty unless this process is a command of that script."""
+    return os.environ.get("SLURMD_NODENAME", "") if is_batch_script() and allocating_job() else ""
+
+
 def is_on_only_node() -> bool:
     return os.environ.get("SLURM_JOB_NODELIST") == os.environ.get("SLURMD_NODENAME")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
 import signal
 import subprocess
 import sys
@@ -32,7 +33,7 @@ class JobEndWatch:
     """Most of Slurm's signals go to steps, so a driver that is in none has a small step of its own listen for them."""
 
     def __init__(self, allocation: slurm.Allocation | None, signals: SignalCatcher, notify: Notify) -> None:
-        """Without an allocation, it watches only if srun has started this process."""
+        """It does nothing outside a Slurm job. `allocation` is the run's, if its hosts are Slurm's."""
         self._job_id = allocation.job_id if allocation else slurm.surrounding_job()
         self._signals = signals
         self._notify = notify
@@ -40,11 +41,12 @@ class JobEndWatch:
         self._end_time: float | None = None
         self._is_near_limit = False
         self._listener: subprocess.Popen[str] | None = None
-        if allocation:
-            if slurm.is_batch_script():
-                signals.catch_warnings(_TO_BATCH_SCRIPT)
-            self._start_listener(next(iter(allocation.shares)))
-        if allocation or slurm.is_task():
+        node = next(iter(allocation.shares)) if allocation else slurm.node_of_batch_script()
+        if node and slurm.is_batch_script():
+            signals.catch_warnings(_TO_BATCH_SCRIPT)
+        if node and shutil.which("srun"):
+            self._start_listener(node)
+        if node or slurm.is_task():
             in_background(self._watch_time_limit)
 
     def ending(self) -> Ending | None:

@@ -114,6 +114,8 @@ def links_checked(state: State, event: m.LinksChecked) -> Actions:
         state.links_broken_at, state.links_fine_at = None, state.now
         state.link_check_at = state.now + max(_CHECK_EVERY_S, (state.now - began) / _SHARE_OF_TIME)
         return
+    if state.notice:
+        return  # the attempt is ending anyway, and a save may need no link
     is_news, state.link_check_at = state.links_broken_at is None, state.now + 1
     state.links_broken_at = broken_at = began if state.links_broken_at is None else state.links_broken_at
     can_move = bool(event.other_network) and state.may_restart("network")

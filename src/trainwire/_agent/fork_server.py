@@ -141,6 +141,7 @@ def _run_forked(scratch: Path, serial: int, fds: list[int], held: list[int]) -> 
 def _serve(control: socket.socket, holder: MemoryHolder) -> tuple[int, list[int]] | None:
     """Returns a serial number and its descriptors in each new worker, and None in the server when the agent goes."""
     serials: dict[int, int] = {}
+    left: list[int] = []  # the groups of workers that ended well; as under torchrun, an upload may outlast the run
     woken, waker = socket.socketpair()
     waker.setblocking(False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -158,13 +159,15 @@ def _serve(control: socket.socket, holder: MemoryHolder) -> tuple[int, list[int]
             holder.collect()
             if woken.fileno() in ready:
                 woken.recv(4096)
-                _reap(control, serials)
+                _reap(control, serials, left)
             if control.fileno() not in ready:
                 continue
             request, fds, _, _ = socket.recv_fds(control, REQUEST.size, 8)
             if not request:
                 break
             (serial,) = REQUEST.unpack(request)
+            while left:
+                _kill_group(left.pop())
             if (pid := os.fork()) == 0:
                 os.setsid()
                 signal.set_wakeup_fd(-1)
@@ -185,11 +188,14 @@ def _serve(control: socket.socket, holder: MemoryHolder) -> tuple[int, list[int]
     return None
 
 
-def _reap(control: socket.socket, serials: dict[int, int]) -> None:
+def _reap(control: socket.socket, serials: dict[int, int], left: list[int]) -> None:
     for pid in list(serials):
         reaped, status = os.waitpid(pid, os.WNOHANG)
         if reaped:
-            _kill_group(pid)
+            if status:
+                _kill_group(pid)
+            else:
+                left.append(pid)
             control.sendall(NOTICE.pack(EXITED, serials.pop(pid), os.waitstatus_to_exitcode(status)))
 
 

@@ -31,6 +31,7 @@ _STEPS_AT_ONCE = 32
 _PING_S = 0.75
 # Slurm signals every step. The driver decides what follows, so the agents must live on.
 _TRAP = "trap '' {}".format(" ".join(number.name.removeprefix("SIG") for number in WARNING_SIGNALS))
+_REPLACED_BY_STEP = {"SLURM_JOB_NAME", "SLURM_TASKS_PER_NODE"}
 _SLINGSHOT = ("SLINGSHOT_VNIS", "SLINGSHOT_DEVICES", "SLINGSHOT_SVC_IDS", "SLINGSHOT_TCS")
 _STEP_START_S = 60.0
 _STEP_END_S = 1.0
@@ -90,14 +91,10 @@ class SlingshotStep:
 
 
 class SlurmProvider(RemoteProvider):
-    sends_working_directory = False  # as under srun
-
     def __init__(self, allocation: slurm.Allocation, needs: Needs, notify: Notify) -> None:
         if not (needs.software.python or needs.software.requirements):
             needs = replace(needs, software=replace(needs.software, python=sys.executable))
-        variables = {**_job_variables(), **needs.variables}
-        needs = replace(needs, runtime_env={**needs.runtime_env, "env_vars": variables})
-        super().__init__(dict.fromkeys(allocation.shares, 0), needs, notify)
+        super().__init__(dict.fromkeys(allocation.shares, 0), _as_tasks(needs), notify)
         self._allocation = allocation
         self._request: Request | None = None
         self._turns = threading.Semaphore(_STEPS_AT_ONCE)
@@ -172,6 +169,9 @@ class SlurmProvider(RemoteProvider):
 class OneNodeProvider(LocalProvider):
     """The driver already has the CPUs and GPUs of a job of one node, so only a script's size comes from Slurm."""
 
+    def __init__(self, needs: Needs) -> None:
+        super().__init__(_as_tasks(needs))
+
     def open(self, scaling: ScalingConfig, left_open: Collection[str] = ()) -> ScalingConfig:
         if "workers" not in left_open:
             return scaling
@@ -182,11 +182,12 @@ class OneNodeProvider(LocalProvider):
         return slurm.allocation_of_this_node(gpus).fill_in(scaling, left_open)
 
 
-def _job_variables() -> dict[str, str]:
-    """Scripts read the job's variables, such as SLURM_CPUS_PER_TASK, which a step of one task would hide."""
-    hidden = (os.environ.keys() - slurm.srun_environment().keys()) | (os.environ.keys() & {"SLURM_JOB_NAME"})
-    nodes = os.environ["SLURM_JOB_NODELIST"]
-    return {**{name: os.environ[name] for name in hidden}, "SLURM_STEP_NODELIST": nodes, AS_TASKS_VARIABLE: "1"}
+def _as_tasks(needs: Needs) -> Needs:
+    """Scripts read the job's variables, such as SLURM_CPUS_PER_TASK, which a step of one task would hide or replace."""
+    names = (os.environ.keys() - slurm.srun_environment().keys()) | (os.environ.keys() & _REPLACED_BY_STEP)
+    variables = {name: os.environ[name] for name in names}
+    variables |= {"SLURM_STEP_NODELIST": os.environ["SLURM_JOB_NODELIST"], AS_TASKS_VARIABLE: "1"}
+    return replace(needs, runtime_env={**needs.runtime_env, "env_vars": {**variables, **needs.variables}})
 
 
 def _has_slingshot() -> bool:

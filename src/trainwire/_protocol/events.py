@@ -134,7 +134,7 @@ class TookNotice(_Record, frozen=True):
 
 
 class Terminated(_Record, frozen=True):
-    """It got SIGTERM, and has put off dying."""
+    """It got SIGTERM, and has put off dying or has a handler of its own."""
 
 
 class Returned(_Record, frozen=True):
@@ -216,7 +216,6 @@ class NextBatches(_Record, frozen=True):
 
 class AgreeOnPreemption(_Record, frozen=True):
     calls: int  # of get_preemption_info(), so far
-    is_handling: bool = False  # the user's own handler has been given the driver's SIGTERM
 
 
 class NextCall(_Record, frozen=True):
@@ -239,8 +238,6 @@ class Answer(_Record, frozen=True):
 
 
 class Preempting(_Record, frozen=True):
-    ends_driver: bool = False
-    warning: int = 0  # a scheduler's signal, for a worker that has a handler of its own
     signals: tuple[int, ...] = ()  # the worker is passed the first for which it has a handler of its own
 
 

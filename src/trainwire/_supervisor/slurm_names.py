@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from trainwire._background import Notify
+from trainwire._hosts import slurm_allocation as slurm
 
 _ONE_START = ("SLURM_RESTART_COUNT", "SLURM_JOB_START_TIME", "SLURMD_NODENAME", "SLURM_TASK_PID")
 
@@ -25,7 +26,8 @@ _ONE_START = ("SLURM_RESTART_COUNT", "SLURM_JOB_START_TIME", "SLURMD_NODENAME", 
 def name_in_job(job_id: str, train_loop_config: Mapping[str, Any] | None, notify: Notify) -> str:
     name = f"slurm-{job_id}-{secrets.token_hex(3)}"
     try:
-        record = _claim_record(job_id, _digest([os.getcwd(), sys.argv, _plain(train_loop_config)]))
+        task = [os.environ["SLURM_STEP_ID"], os.environ.get("SLURM_PROCID")] if slurm.is_task() else []
+        record = _claim_record(job_id, _digest([os.getcwd(), sys.argv, _plain(train_loop_config), *task]))
         if os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and record.exists():
             return record.read_text(encoding="utf-8").strip() or name
         record.write_text(name, encoding="utf-8")

@@ -61,14 +61,14 @@ class Member:
                     self._send(Leaving())
                     return goodbye
 
-    def hand_over(self, limit_s: float = 3600.0) -> None:
-        """After SIGTERM. The workers get it too, and host 0 ends them once they have saved."""
+    def hand_over(self, limit_s: float = 3600.0, number: int = signal.SIGTERM) -> None:
+        """After a signal. The workers get it too, and host 0 ends them once they have saved."""
         in_background(self._send, Leaving())
         began, notice_at = time.monotonic(), _NOTICE_EVERY_S
         if pids := list(self._own.pids.values()):
             for pid in pids:
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGTERM)
+                    os.kill(pid, number)
             while self._own.pids and (waited := time.monotonic() - began) < limit_s:
                 if waited >= notice_at:
                     notice_at += _NOTICE_EVERY_S

@@ -9,7 +9,7 @@ import signal
 import socket
 
 from trainwire._background import in_background
-from trainwire._errors import ControllerError, TrainingFailedError
+from trainwire._errors import ControllerError, PreemptionError, TrainingFailedError
 from trainwire._hosts.joined.member import Member
 from trainwire._hosts.joined.messages import Goodbye
 from trainwire._net.explain.words import printable
@@ -32,17 +32,17 @@ def follow(command: HostCommand, console: Console) -> Result:
     own = dataclasses.replace(command.own_setup(command.job if is_own else None), show=show)
     member = Member(command.group, command.hello(), own, console.notify, command.name_of)
     with SignalCatcher() as signals, contextlib.closing(member):
-        signals.start()
+        signals.start(command.config.failure_config.signals_to_handle)
         following = in_background(member.follow, command.timeout_s, command.config.failure_config.outage_timeout_s)
         following.add_done_callback(signals.inbox.put)
         while not (following.done() or signals.caught):
             with contextlib.suppress(queue.Empty):
                 signals.inbox.get(timeout=0.1)
-        if signal.SIGTERM in signals.caught:
-            console.notify("got SIGTERM, and passes it on to the workers here")
-            member.hand_over()
+        if number := signals.terminated_by:
+            console.notify(f"got {signal.Signals(number).name}, and passes it on to the workers here")
+            member.hand_over(command.config.failure_config._save_limit_s, number)
     if signals.caught:  # process 1 of a container outlives its own SIGTERM
-        raise ControllerError("This host has left the run: it got SIGTERM.")
+        raise PreemptionError("This host has left the run: it got a signal.")
     if isinstance(error := following.exception(), ControllerError) and not member.has_joined:
         raise ControllerError(f"{error}\n{TO_RUN_ALONE}" if command.group.source else str(error))
     goodbye = following.result()
@@ -72,5 +72,7 @@ def _raise_unless_finished(goodbye: Goodbye) -> None:
             raise ValueError(f"on host 0: {text}")
         case "refused" | "taken":
             raise ValueError(f"host 0 turns this host away: {text}")
+        case "preempted":
+            raise PreemptionError(text)
         case "failed":
             raise TrainingFailedError(text)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import signal
 import socket
 import sysconfig
 import time
@@ -12,7 +11,7 @@ from collections.abc import Iterator
 
 from trainwire._config import RunConfig
 from trainwire._config.flags import spell
-from trainwire._errors import ControllerError
+from trainwire._errors import ControllerError, PreemptionError
 from trainwire._hosts.joined.leader import Leader
 from trainwire._hosts.joined.messages import Goodbye, RunId
 from trainwire._hosts.joined.provider import JoinedProvider
@@ -42,7 +41,7 @@ def lead(command: HostCommand, listener: socket.socket | None, console: Console)
         provider = JoinedProvider(leader, command.own_setup(command.job))
         provider.notify = console.notify
         with _telling_members(leader, signals := SignalCatcher()), signals:
-            signals.start()
+            signals.start(command.config.failure_config.signals_to_handle)
             _gather(command, leader, provider, signals)
             _compare_versions(command, leader, command.job)
             run = leader.earlier_run or RunId.new()
@@ -124,8 +123,11 @@ def _telling_members(leader: Leader, signals: SignalCatcher) -> Iterator[None]:
         leader.say_goodbye(Goodbye("interrupted"))
         raise
     except BaseException as error:
-        if signal.SIGTERM not in signals.caught:
+        if not signals.terminated_by:
             text = str(error)[:_MAX_OUTCOME].encode(errors="replace").decode()
-            leader.say_goodbye(Goodbye("invalid" if isinstance(error, ValueError) else "failed", text))
+            if isinstance(error, PreemptionError):  # so that every host exits with 75
+                leader.say_goodbye(Goodbye("preempted", text))
+            else:
+                leader.say_goodbye(Goodbye("invalid" if isinstance(error, ValueError) else "failed", text))
         raise
     leader.say_goodbye(Goodbye("finished"))

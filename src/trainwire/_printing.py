@@ -98,7 +98,8 @@ class _Outlet:
 
     def _write(self, stream: TextIO, data: bytearray) -> None:
         """A real file is written past Python's buffer, whose lock or leftovers would spoil the interpreter's exit."""
-        fd = stream.fileno() if type(stream) is io.TextIOWrapper else None
+        is_plain = type(stream) is io.TextIOWrapper and "write" not in vars(stream)  # W&B replaces it, to keep a copy
+        fd = stream.fileno() if is_plain else None
         self._writing_since = time.monotonic()
         with contextlib.suppress(OSError, AttributeError):
             stream.flush()

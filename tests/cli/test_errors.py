@@ -75,10 +75,11 @@ def test_an_os_error_from_elsewhere_is_not_blamed_on_the_run_directory(tmp_path)
 
 
 def test_an_os_error_in_the_run_directory_is_blamed_on_it(tmp_path):
-    (tmp_path / "runs" / "full" / "network.json").mkdir(parents=True)
-    result = run(tmp_path, "--name", "full", write(tmp_path / "a.py", ""))
+    (folder := tmp_path / "runs" / "full").joinpath("network.json").mkdir(parents=True)  # which only informs
+    script = f"import os; os.system('rm -rf {folder}/.staging-*'); raise RuntimeError"
+    result = run(tmp_path, "--name", "full", "--max-restarts", "1", write(tmp_path / "a.py", script))
     assert result.returncode == 1
-    assert f"Cannot use the run directory {tmp_path}/runs/full: Is a directory." in result.stderr
+    assert f"Cannot use the run directory {folder}: No such file or directory." in result.stderr
 
 
 def test_an_error_points_to_a_command_that_every_user_has():

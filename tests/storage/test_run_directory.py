@@ -1,4 +1,5 @@
 import contextlib
+import errno
 import itertools
 import math
 import multiprocessing
@@ -109,6 +110,18 @@ def test_a_newer_format_is_refused_and_left_untouched(tmp_path):
 def test_two_live_runs_cannot_take_one_directory(tmp_path):
     with opened(tmp_path), pytest.raises(ValueError, match="another live run"):
         RunDirectory(tmp_path, "run")
+
+
+def test_nor_can_they_on_a_file_system_without_locks(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    monkeypatch.setattr("trainwire._storage.lease._RENEW_S", 0.05)
+    with opened(tmp_path), pytest.raises(ValueError, match="another live run"):
+        RunDirectory(tmp_path, "run")
+    with opened(tmp_path) as run:
+        assert commit(run, "first").is_dir()
 
 
 def test_a_name_used_again_is_replaced(tmp_path):

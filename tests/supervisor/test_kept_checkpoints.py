@@ -77,6 +77,21 @@ def test_one_checkpoint_of_rank_0_is_resumed_from_after_its_own_crash(plain_fit,
     assert plain_fit(train, run={"failure_config": FailureConfig(1)}).return_value == "kept"
 
 
+def test_a_rank_that_waits_in_a_collective_has_no_share_to_give(fit, quick, tmp_path):
+    def train():
+        import torch.distributed as dist
+
+        dist.barrier()
+        if rank() == 0:
+            save("kept", file="epoch0.pt")
+            raise RuntimeError("a bug")
+        dist.barrier()
+
+    with pytest.raises(WorkerGroupError, match="a bug"):
+        fit(train)
+    assert read(Result.from_path(tmp_path / "run").checkpoint, "epoch0.pt") == "kept"
+
+
 def test_a_first_checkpoint_that_lacks_a_dead_ranks_part_is_set_aside(plain_fit, tmp_path, capsys):
     def train():
         if attempt():

@@ -1,4 +1,4 @@
-"""Keeps two live runs out of one directory in remote storage, which has no locks."""
+"""Keeps two live runs out of one directory that has no locks, as in remote storage."""
 
 from __future__ import annotations
 

@@ -119,9 +119,10 @@ class RunDirectory:
             with contextlib.suppress(OSError):  # a log may hold secrets; elsewhere, the user's umask decides
                 self.path.chmod(0o700)
         is_locked = self._lock()
-        store: CheckpointStore = (
-            LocalStore(self.path) if self.place == Place(str(self.path)) else self._open_remote(notify)
-        )
+        is_local = self.place == Place(str(self.path))
+        if is_local and not is_locked:
+            self._held.enter_context(contextlib.closing(Lease(self.place, secrets.token_hex(8), notify)))
+        store: CheckpointStore = LocalStore(self.path) if is_local else self._open_remote(notify)
         next(iter(self._events()), None)  # refuses a newer format before anything is written
         self.checkpoints = Checkpoints(store, read_index(store, self._events, notify))
         self.log = self._held.enter_context(contextlib.closing(EventLog(self.path / LOG_FILE)))
@@ -162,7 +163,7 @@ class RunDirectory:
                 return True
             except OSError as error:
                 if error.errno not in (errno.EAGAIN, errno.EACCES):
-                    return False  # some network file systems have no locks, and training matters more
+                    return False  # some network file systems have no locks
                 if time.monotonic() >= deadline:
                     raise ValueError(TAKEN) from None
                 time.sleep(0.02)

@@ -112,16 +112,17 @@ def test_two_live_runs_cannot_take_one_directory(tmp_path):
         RunDirectory(tmp_path, "run")
 
 
-def test_nor_can_they_on_a_file_system_without_locks(tmp_path, monkeypatch):
+def test_nor_can_they_on_a_file_system_without_locks(tmp_path, monkeypatch, capsys):
     def refuse(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr("fcntl.flock", refuse)
-    monkeypatch.setattr("trainwire._storage.lease._RENEW_S", 0.05)
+    monkeypatch.setattr("trainwire._storage.lease._RENEW_S", 0.7)
     with opened(tmp_path), pytest.raises(ValueError, match="another live run"):
         RunDirectory(tmp_path, "run")
     with opened(tmp_path) as run:
         assert commit(run, "first").is_dir()
+    assert capsys.readouterr().out.count("waiting up to") == 1
 
 
 def test_a_name_used_again_is_replaced(tmp_path):

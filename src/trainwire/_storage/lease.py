@@ -62,7 +62,10 @@ class Lease:
 
     def _await_expiry(self, notify: Callable[[str], None]) -> None:
         seen = remote.read_bytes(self._lock_file)
-        if seen is None or seen.startswith(self._holder):
+        if seen == b"":  # made only to be locked, or else in the middle of a renewal
+            time.sleep(_RACE_S)
+            seen = remote.read_bytes(self._lock_file)
+        if not seen or seen.startswith(self._holder):
             return
         notify(f"waiting up to {_EXPIRY_S:g} s to see whether the run that holds {self._lock_file} is alive")
         deadline = time.monotonic() + _EXPIRY_S

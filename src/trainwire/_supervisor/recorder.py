@@ -139,9 +139,6 @@ class Recorder:
         with self.lock:
             self._console.refresh()
 
-    def raise_write_error(self) -> None:
-        """The log gives way instead."""
-
     def close(self) -> None:
         self._is_closed = True
         self._due.set()

@@ -77,7 +77,8 @@ class Workers:
             moved, self._pieces_moved = self._pieces_moved, self._transfer.pieces_moved
             is_moving = self.saver.is_sending or self.saver.is_behind or moved != self._pieces_moved
             # These explain a lack of progress, and have deadlines of their own.
-            is_excused = is_moving or self._is_output_paused or len(state.connected) < state.size
+            is_excused = is_moving or len(state.connected) < state.size or state.has_taken_notice
+            is_excused |= self._is_output_paused
             if self._recorder.wants_stacks:
                 self._recorder.wants_stacks, self.hangs.wants_stacks = False, True
             is_in_outage = state.is_in_outage or state.now < state.retry_until

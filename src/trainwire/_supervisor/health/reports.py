@@ -43,13 +43,6 @@ class ReportCheck:
             place = self._hangs.place_of(behind[0])
             self._tell(behind, f"made {made} against {most}, and holds a checkpoint back; it is in {place}")
 
-    def check_counts(self) -> None:
-        """At the end of an attempt that stored checkpoints."""
-        made = [self._hangs.reports[rank] for rank in range(len(self._agents.host_of_rank))]
-        if min(made) < max(made) and not self._has_told:
-            fewest = [rank for rank, reports in enumerate(made) if reports == min(made)]
-            self._tell(fewest, f"made {count(min(made), 'report')} against {max(made)}")
-
     def _tell(self, late: list[int], what: str) -> None:
         self._has_told = True
         hosts = self._agents.names.of(self._agents.host_of_rank[rank] for rank in late)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import stat
 import weakref
 import zlib
@@ -158,16 +157,3 @@ def checksum_of(path: Path) -> int:
         while data := file.read(CHUNK_BYTES):
             checksum = zlib.crc32(data, checksum)
     return checksum
-
-
-def merge_into(target: Path, source: Path) -> None:
-    """Moves the files of `source` into `target`, in place of any with the same name."""
-    if not target.exists():
-        source.rename(target)
-        return
-    for entry in list(source.iterdir()):
-        if entry.is_dir():
-            merge_into(target / entry.name, entry)
-        else:
-            entry.replace(target / entry.name)
-    shutil.rmtree(source)

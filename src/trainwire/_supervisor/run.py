@@ -25,9 +25,9 @@ from trainwire._config.flags import spell
 from trainwire._config.variables import training_variables
 from trainwire._debug import start_debug_log_if_asked
 from trainwire._errors import ControllerError, PreemptionError, TrainingFailedError
+from trainwire._hosts import slurm_allocation as slurm
 from trainwire._hosts.provider import Needs, Software
 from trainwire._hosts.select import check_engine, make_provider, select_engine
-from trainwire._hosts.slurm_allocation import is_batch_script
 from trainwire._net.explain.words import count
 from trainwire._net.settings import forwarded_variables
 from trainwire._storage.event_log import read_events
@@ -88,18 +88,16 @@ def open_run(
     forwarded_variables(os.environ)  # refuses a malformed setting before anything starts
     variables_for_workers(os.environ)
     with contextlib.ExitStack() as held:
-        console = held.enter_context(contextlib.closing(Console()))
+        console = held.enter_context(contextlib.closing(Console(signals.caught)))
         provider = provider or make_provider(choice, needs_of(job, scaling, config), console.notify)
-        job_end = None
-        if choice.allocation:
-            job_end = held.enter_context(contextlib.closing(JobEndWatch(choice.allocation, signals, console.notify)))
-            if is_kept and not config.name and is_batch_script():
-                name = name_in_job(choice.allocation.job_id, inputs.train_loop_config, console.notify)
-                config = replace(config, name=name)
+        job_end = held.enter_context(contextlib.closing(JobEndWatch(choice.allocation, signals, console.notify)))
+        may_be_requeued = slurm.is_batch_script() and (choice.allocation or inputs.provided or slurm.is_task())
+        if is_kept and not config.name and may_be_requeued and (job_id := slurm.surrounding_job()):
+            config = replace(config, name=name_in_job(job_id, inputs.train_loop_config, console.notify))
         left_open = ("workers", "gpus") if inputs.has_no_size and choice.name == "slurm" else inputs.left_open
         scaling = held.enter_context(contextlib.closing(provider)).open(scaling, left_open)
         run = RunDirectory(config.storage_path, config.name, config.storage_filesystem, console.notify)
-        signals.start()
+        signals.start(config.failure_config.signals_to_handle)
         console.follow(run.log)
         config = replace(config, name=run.name, storage_path=config.storage_path or run.storage.path)
         public = TrainRunContext(secrets.token_hex(16), config, scaling, inputs.train_loop_config, str(run.path))

@@ -44,3 +44,34 @@ def test_a_checkpoint_that_cannot_be_kept_is_not_accepted(lab, tmp_path):
     for result in lab.run_each(command(tmp_path), ALL_SAVE="1"):
         assert result.code == 1 and f"node2 has files for it, and does not see that folder. {FIX}" in result.output
         assert "[rank 1] has reported" not in result.output
+
+
+WITH_PROGRESS = """
+    import os, pathlib, signal, tempfile, torch, torch.distributed as dist, trainwire.torch
+    dist.init_process_group("gloo")
+    attempt, rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), dist.get_rank()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    progress = trainwire.torch.Progress(model=model, optimizer=optimizer, save_every=None)
+    for step in progress.steps(20):
+        if step == 9:  # no rank survives
+            dist.barrier()
+        if step == 9 or (attempt, step, rank) == (0, 4, 1):
+            os.kill(os.getpid(), signal.SIGKILL)
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        folder = tempfile.mkdtemp()
+        pathlib.Path(folder, "step").write_text(str(step))
+        trainwire.report({}, trainwire.Checkpoint(folder) if rank == 0 else None, checkpoint_dir_name="latest")
+        trainwire.get_all_reported_checkpoints()
+"""
+
+
+def test_progress_goes_on_from_memory_but_does_not_start_afresh_over_a_checkpoint(lab, tmp_path):
+    first, _ = networks.lan(lab)
+    script = write(tmp_path / "train.py", WITH_PROGRESS)
+    result, _ = lab.run_each(f"trainwire run {FLAGS} --name run --max-restarts 2 --storage-path /mnt/runs {script}")
+    assert "resumed at step 4 from a surviving rank's memory" in result.output
+    assert result.code == 1 and "Cannot resume: the checkpoint cannot reach node2" in result.output
+    assert first.path("/mnt/runs/run/latest/step").read_text() == "8"

@@ -230,7 +230,7 @@ def start(folder, kind, how):
     return subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
-@pytest.mark.parametrize("kind", ["script"])
+@pytest.mark.parametrize("kind", ["script", "trainer"])
 def test_ctrl_c_writes_a_checkpoint(kind, tmp_path):
     with start(tmp_path, kind, "on") as process:
         try:

@@ -397,9 +397,11 @@ class Recovery:
             self._snapshots.take_if_due(position.step, lambda: self._state_at(self._mark_at(position)))
             if not self._objects.optimizers:  # then nothing tells when the weights change
                 self._snapshots.await_copy()
-        is_last_chance = bool(self._session and self._session.preemption.poll()) and not self._is_warned
+        # A loop that asks is waited for until it has saved.
+        is_noticed = bool(self._can_save and self._session and self._session.preemption.poll())
+        is_last_chance = is_noticed and not self._is_warned
         self._is_warned |= is_last_chance
-        if self._schedule.is_due(position.step, self._saved_at) or (is_last_chance and self._can_save):
+        if self._schedule.is_due(position.step, self._saved_at) or is_last_chance:
             self._save(self._state_at(self._mark_at(position)))
         if self._ending:
             self._ending.stop_if_interrupted(position.step)

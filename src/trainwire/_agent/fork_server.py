@@ -6,6 +6,7 @@ goes, by whatever means, it takes the workers with it.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import fcntl
 import gc
@@ -214,6 +215,14 @@ def _die_with(lifeline: int) -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+        worker = os.getpid()
+
+        @atexit.register  # the last to run; a fork that still holds the pipe must not bring down what the worker leaves
+        def disarm() -> None:
+            if os.getpid() == worker:
+                with contextlib.suppress(OSError):
+                    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_NONBLOCK)
+
     os.set_blocking(lifeline, False)
     with contextlib.suppress(BlockingIOError):
         os.read(lifeline, 1)  # returns only if the agent went before the kernel was told

@@ -5,27 +5,40 @@ So the worker need not import PyTorch before the script does, and the script may
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
 import signal
 import traceback
 
 from trainwire._worker.specs import WorkerSpec
+from trainwire._worker.threads import start_thread
 
 
 def start_store(spec: WorkerSpec, listening_fd: int, timeout_s: float, on_demand: bool) -> None:
-    """The process stays in the worker's process group, and ends with that."""
+    """The process ends with the worker."""
+    worker = os.getpid()
     if child := os.fork():
         os.close(listening_fd)
         os.waitpid(child, 0)
         return
     try:
         if os.fork() == 0:  # a grandchild, which a script that waits for all its children does not see
+            start_thread(lambda: _exit_after(worker))
             _serve(spec, listening_fd, timeout_s, on_demand)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(0)
+
+
+def _exit_after(worker: int) -> None:
+    """The group of a worker that ends well is not killed."""
+    import psutil
+
+    with contextlib.suppress(psutil.NoSuchProcess):
+        psutil.Process(worker).wait()
+    os._exit(0)
 
 
 def _serve(spec: WorkerSpec, listening_fd: int, timeout_s: float, on_demand: bool) -> None:

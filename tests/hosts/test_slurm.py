@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 
@@ -33,6 +34,19 @@ OWN_HANDLERS = """
     print("READY")
     while True:
         time.sleep(1)
+"""
+TASK = """
+    import os, signal
+    names = "JOB_NAME PROCID LOCALID NODEID NTASKS NNODES GTIDS TASKS_PER_NODE STEP_TASKS_PER_NODE JOB_NUM_NODES"
+    values = [os.environ[f"SLURM_{name}"] for name in names.split()]
+    print("SEEN", *values, os.environ["SLURM_TASK_PID"] == str(os.getpid()), signal.getsignal(signal.SIGUSR1))
+"""
+# What Slurm's plugin for Slingshot does by default: a network for each step of several nodes, and a service on each.
+SLINGSHOT = """\
+    #!/bin/sh
+    [ $SLURM_STEP_NUM_NODES = 1 ] && exit
+    echo export SLINGSHOT_VNIS=$((1000 + SLURM_STEP_ID))
+    echo export SLINGSHOT_SVC_IDS=$SLURMD_NODENAME
 """
 
 
@@ -167,6 +181,54 @@ def test_a_worker_and_an_agent_restart_and_a_requeued_job_resumes(lab):
     (head.folder / "finish").touch()
     output_of(job)
     assert [path.name[:8] for path in head.folder.glob("trainwire_results/*")] == ["slurm-1-"]
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_workers_see_the_variables_of_sruns_own_tasks(lab, nodes):
+    write(cluster(lab, nodes).folder / "task.py", TASK)
+    line = "srun python task.py; echo THEN; trainwire run task.py"
+    plain, ours = output_of(BatchJob(lab, line, nodes, "--ntasks-per-node 2 --job-name mine")).split("THEN")
+    assert seen(ours) == seen(plain) and len(seen(ours)) == 2 * nodes
+
+
+def test_workers_share_one_slingshot_network_even_after_a_nodes_steps_have_died(lab):
+    head, other = cluster(lab), lab.hosts[1]
+    script = """
+        import os, time
+        print("SEEN", os.environ["SLINGSHOT_VNIS"], os.environ["SLINGSHOT_SVC_IDS"])
+        while not os.path.exists("finish"):
+            time.sleep(0.05)
+    """
+    plugin = write(head.folder / "plugin", SLINGSHOT)
+    says_slingshot = (
+        f'#!/bin/sh\n{shutil.which("scontrol")} "$@" | sed "/^SwitchType/s/=.*/= switch\\/hpe_slingshot/"\n'
+    )
+    for program in (plugin, write(head.folder / "bin" / "scontrol", says_slingshot)):
+        program.chmod(0o755)
+    start = f"PATH={head.folder}/bin:$PATH SLURM_TASK_PROLOG={plugin}"
+    job = BatchJob(lab, f"{start} trainwire run --max-restarts 1 {write(head.folder / 'vni.py', script)}")
+    eventually(lambda: len(seen(job.output)) == 2 or job.poll() is not None)
+    (holder,), (agent,) = other.pids("read [l]ine"), other.pids("_agent.[s]tdio")
+    other.sh(f"kill -KILL {holder} {agent}")
+    eventually(lambda: len(seen(job.output)) == 4 or job.poll() is not None)
+    assert "trainwire-network" in head.sh("squeue --steps --format %j"), job.output
+    (head.folder / "finish").touch()
+    network = seen(output_of(job))[0].split()[0]
+    assert seen(job.output) == [f"{network} node1"] * 2 + [f"{network} node2"] * 2
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_under_srun_a_warning_ends_the_run_at_a_checkpoint_and_a_requeued_job_resumes(lab, nodes):
+    head = cluster(lab, nodes)
+    job = BatchJob(lab, f"TRAINWIRE_SECRET=of-this-lab-and-no-other srun trainwire run {OBEDIENT}", nodes, "--requeue")
+    next_checkpoint(head, job)
+    head.sh(f"scancel --signal USR1 {job.id}")
+    assert job.wait().code == 75, job.output
+    assert_ended_at_a_warned_checkpoint(head, "SIGUSR1")
+    last = events(head, "checkpoint")[-1]["metrics"]["step"]
+    head.sh(f"scontrol requeue {job.id}")
+    start_again(head, job.id)
+    assert next_checkpoint(head, job)["first"] == last + 1
 
 
 def start_again(head, job_id):

@@ -41,7 +41,7 @@ spec:
     spec:
       subdomain: train
       restartPolicy: Never
-      terminationGracePeriodSeconds: 30  # trainwire gives the workers 25 s to checkpoint
+      terminationGracePeriodSeconds: 30  # raise it if a checkpoint takes longer
       containers:
         - name: train
           image: registry.example.com/your-image:1  # with trainwire, your framework and train.py

@@ -87,6 +87,14 @@ def test_two_names_for_one_machine_are_one_host_and_containers_on_one_kernel_are
     assert "root@10.77.0.2:22 is the same machine as node2" in output
 
 
+def test_an_upload_that_a_script_starts_as_it_ends_is_completed(laptop, tmp_path):
+    upload = "while [ ! -e /mnt/ended ]; do sleep 0.1; done; touch /mnt/uploaded"
+    script = write(tmp_path / "show.py", f"import subprocess; subprocess.Popen({upload!r}, shell=True)")
+    output_of(laptop, script, "", "")
+    laptop.sh("touch /mnt/ended")
+    eventually(laptop.path("/mnt/uploaded").exists, 10)
+
+
 def test_in_a_slurm_job_nproc_per_node_uses_every_node_unless_one_is_asked_for(lab, script):
     networks.lan(lab)
     networks.publish_names(lab, own="127.0.1.1")

@@ -4,6 +4,7 @@ import time
 
 from tests.lab import networks
 from tests.lab.joined import Pods
+from tests.lab.ssh import HOME, start_sshd
 from tests.supervisor.test_preemption import SAVER
 from tests.support import events_of, eventually, write
 
@@ -22,3 +23,37 @@ def test_an_evicted_host_has_every_rank_save_once_and_may_leave_before_the_save_
     assert leader.wait(20).code == 75, leader.output
     assert saves.read_text() == "began\nended\n"
     assert events_of(tmp_path / "run", "run_ended")[0]["status"] == "preempted"
+
+
+def over_ssh(lab):
+    """Returns the first host, and the words after `trainwire run`. The script saves in that host's folder."""
+    laptop, _, _ = networks.lan(lab, 3)
+    start_sshd(lab)
+    write(laptop.path("/mnt/project/saver.py"), f"\n    import os; os.chdir({str(laptop.folder)!r})" + SAVER)
+    return laptop, "--name a --hosts node2,node3 --backend grpc saver.py handler"
+
+
+def test_a_save_outlasts_the_login_on_a_host_that_shuts_down(lab):
+    laptop, words = over_ssh(lab)
+    first, saves = lab.hosts[1], laptop.folder / "saves"
+    driver = laptop.start(f"cd /mnt/project; trainwire run {words}")
+    eventually(lambda: driver.output.count("ready") == 2)
+    first.sh(f"kill -TERM {' '.join(map(str, first.pids('trainwire._[a]gent')))}")
+    eventually(lambda: saves.exists() and "got SIGTERM; the workers" in driver.output, 20)
+    first.sh(f"kill -TERM {' '.join(map(str, first.pids('sshd[:] root')))}")
+    assert driver.wait(20).code == 75, driver.output
+    (laptop.folder / "go").touch()
+    eventually(lambda: not first.pids("trainwire._[a]gent"), 20)
+    assert saves.read_text() == "began\nended\n"
+
+
+def test_a_detached_run_on_other_hosts_has_the_users_limit_and_signals(lab):
+    laptop, words = over_ssh(lab)
+    first = lab.hosts[1]
+    laptop.sh(f"cd /mnt/project; PET_SHUTDOWN_TIMEOUT=2 trainwire run --detach --signals-to-handle SIGUSR1 {words}")
+    run = first.path(f"{HOME}/trainwire_results/a")
+    eventually(lambda: sum(event["text"] == "ready" for event in events_of(run, "output")) == 2)
+    first.sh(f"kill -USR1 {events_of(run, 'run_started')[0]['pid']}")
+    assert eventually(lambda: events_of(run, "run_ended"), 20)[0]["status"] == "preempted"
+    assert (laptop.folder / "saves").read_text() == "began\n"
+    assert "have had 2 s (--shutdown-timeout)" in (run / "events.jsonl").read_text()

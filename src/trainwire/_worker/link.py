@@ -40,6 +40,7 @@ class Link:
 
     def __init__(self, messages_fd: int, orders_fd: int) -> None:
         self.released = Latch()
+        self.is_leaving = False  # its host may be going, and with it the line over which it would be released
         self.waits_in = ""  # the public call in which this worker waits for its peers
         self.hold_state: Callable[[bool], None] | None = None
         self._writer = PacketWriter(messages_fd)
@@ -54,6 +55,8 @@ class Link:
 
     def send(self, message: events.Message) -> None:
         self._writer.write(message)
+        if self.is_leaving and isinstance(message, events.Returned | events.Raised):
+            self.released.set()
 
     def check_process(self) -> None:
         if os.getpid() != self._pid:

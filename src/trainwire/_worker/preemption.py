@@ -19,6 +19,7 @@ from trainwire._worker.threads import Latch, start_thread
 
 _WATCHED = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _SAME_SIGNAL_S = 10.0
+_REPEAT_S = 1.0  # a host's agent passes SIGTERM on, though the platform may have sent it to every process
 
 
 def may_take_sigterm() -> bool:
@@ -72,8 +73,11 @@ class HandlerWatch:
         if number in self._raised_here:
             self._raised_here.discard(number)
         elif os.getpid() == self._pid and has_own_handler(number):
-            now = self._arrived_at[number] = time.monotonic()
-            if now - self._passed_at.pop(number, -math.inf) < _SAME_SIGNAL_S:
+            now, before = time.monotonic(), self._arrived_at.get(number, -math.inf)
+            self._arrived_at[number] = now
+            self._link.is_leaving |= number == signal.SIGTERM
+            is_repeat = number == signal.SIGTERM and now - before < _REPEAT_S
+            if now - self._passed_at.pop(number, -math.inf) < _SAME_SIGNAL_S or is_repeat:
                 return None
             if number == signal.SIGTERM:
                 self._link.send(TookNotice(by_handler=True))

@@ -8,10 +8,13 @@ import importlib.metadata
 import os
 import platform
 import select
+import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Mapping, Sequence
+from concurrent import futures
 
 import msgspec
 import psutil
@@ -19,6 +22,8 @@ from msgspec.structs import replace
 
 from trainwire._agent.resources import usable_cpus, visible_gpus
 from trainwire._agent.server import AgentServer
+from trainwire._background import in_background
+from trainwire._config import FailureConfig
 from trainwire._config.variables import own_variables, with_offered
 from trainwire._net.inventory import list_addresses, read_kernel_file
 from trainwire._ports.build import fit_to_this_host
@@ -26,6 +31,7 @@ from trainwire._protocol.channel import AgentLostError
 from trainwire._protocol.login import AgentSettings, HostFacts
 from trainwire._worker.slurm import stop_handing_down_ignored_signals
 
+_LAST_WORDS_S = 1.0
 _DISTRIBUTIONS = ("torch", "tensorflow", "jax", "xgboost", "lightgbm")
 
 
@@ -44,20 +50,43 @@ def main(shipped: Sequence[str]) -> None:
     settings = msgspec.json.decode(line, type=AgentSettings)
     server = AgentServer(settings.secret, _environment(shipped, settings))
 
+    saving: list[futures.Future[None]] = []
+
+    def end() -> None:
+        futures.wait(saving)
+        server.stop()
+        os._exit(0)
+
+    def leave(*_: object) -> None:
+        if not saving:
+            saving.append(in_background(_let_workers_save))
+            in_background(end)
+
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:  # under Slurm, the driver decides what follows
+        signal.signal(signal.SIGTERM, leave)
+
     def send() -> None:
         with contextlib.suppress(OSError, AgentLostError):
             while True:
                 outgoing.write(server.channel.read(0))
                 outgoing.flush()
-        server.stop()
-        os._exit(0)
+        end()
 
     threading.Thread(target=send, daemon=True).start()
     with contextlib.suppress(OSError, AgentLostError):
         while select.select([0], [], [], settings.silence_limit_s)[0] and (data := os.read(0, 1 << 20)):
             server.channel.write(0, data)
-    server.stop()
-    os._exit(0)
+    end()
+
+
+def _let_workers_save() -> None:
+    """A host that shuts down sends SIGTERM to every process, and ends the login before its workers have saved."""
+    workers = [worker for fork_server in psutil.Process().children() for worker in fork_server.children()]
+    for worker in workers:
+        with contextlib.suppress(psutil.Error):
+            worker.terminate()
+    psutil.wait_procs(workers, FailureConfig()._save_limit_s)
+    time.sleep(_LAST_WORDS_S)
 
 
 def describe_host(shipped: Sequence[str] = (), variables: Mapping[str, str] | None = None) -> HostFacts:

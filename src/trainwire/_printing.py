@@ -27,6 +27,7 @@ _MAX_BYTES = 128 << 20  # what is on its way from many hosts, and what workers p
 _STALLED_S = 5.0
 _AFTER_SIGNAL_S = 2.0
 _IDLE_S = 0.2
+_GATHER_S = 0.01  # a write for each line would cost a chatty job's driver twice the time
 _BATCH_BYTES = 1 << 18
 _PAGE_BYTES = 4096
 
@@ -77,9 +78,9 @@ class _Outlet:
     def _append(self, stream: TextIO, data: bytes) -> None:
         if not self._batches or self._batches[-1].stream is not stream or len(self._batches[-1].data) > _BATCH_BYTES:
             self._batches.append(_Batch(stream, bytearray()))
+            self._changed.notify()
         self._batches[-1].data.extend(data)
         self.queued += len(data)
-        self._changed.notify()
         if not self._is_serving:
             self._is_serving = True
             threading.Thread(target=self._serve, name="trainwire-print", daemon=True).start()
@@ -95,6 +96,8 @@ class _Outlet:
             with contextlib.suppress(Exception):  # a full disk, a reader that has gone, or the user's own stream
                 self._write(stream, data)
             self.written, self._writing_since = end, None
+            if len(self._batches) < 2:
+                time.sleep(_GATHER_S)
 
     def _write(self, stream: TextIO, data: bytearray) -> None:
         """A real file is written past Python's buffer, whose lock or leftovers would spoil the interpreter's exit."""

@@ -3,14 +3,16 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 from tests.lab import networks
-from tests.support import events_of, write
+from tests.support import events_of, eventually, write
 from trainwire import WorkerGroupError
 from trainwire._storage.event_log import EventLog, read_events
 
@@ -80,6 +82,29 @@ def test_fit_loads_an_exception_when_asked_and_outlives_its_module(plain_fit, tm
     assert (tmp_path / "imported-by-None").exists()
 
 
+FLOOD = """
+    import os, pathlib, time
+
+    attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+    pathlib.Path(f"pid{attempt}{os.environ['RANK']}").write_text(str(os.getpid()))
+    for number in range(10**9 if os.environ["RANK"] == "0" else 0):
+        print("a line of the log " * 50)
+        if number == 20_000:
+            pathlib.Path(f"flooded{attempt}").touch()
+    time.sleep(600)
+"""
+
+
+def test_a_stalled_reader_stops_neither_the_job_nor_a_restart_nor_sigterm(tmp_path):
+    with running(tmp_path, FLOOD, "--max-restarts=1", stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as driver:
+        eventually((tmp_path / "flooded0").exists)
+        os.kill(int((tmp_path / "pid01").read_text()), signal.SIGKILL)
+        eventually((tmp_path / "flooded1").exists)
+        assert psutil.Process(driver.pid).memory_info().rss < 300 << 20
+        driver.terminate()
+        assert driver.wait(60) in (-signal.SIGTERM, os.EX_TEMPFAIL)
+
+
 LINES = """
     import os, pathlib, time
 
@@ -130,6 +155,15 @@ def test_the_end_waits_for_a_stalled_reader_who_learns_what_is_left_out(tmp_path
     assert kept == list(range(len(kept)))
     assert f"so {20_000 - len(kept):,} lines are left out here".encode() in output
     assert len(events_of(tmp_path / "runs/run", "output")) == 20_000
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
+def test_a_signal_ends_that_wait(tmp_path, monkeypatch, number):
+    monkeypatch.setenv("LINES", "400")
+    with running(tmp_path, LINES, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as driver:
+        assert any(b"finished in" in line for line in driver.stderr)
+        driver.send_signal(number)
+        assert driver.wait(30) in (0, 130, -signal.SIGTERM, os.EX_TEMPFAIL)
 
 
 def test_output_to_a_full_disk_or_a_closed_pipe_does_not_fail_the_run(tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ MACHINES = ("x86_64", "aarch64")
 GLIBC = "2.17"
 SOURCE = Path(__file__).parent / "src"
 _IS_PORTABLE = bool(os.environ.get("PORTABLE_WHEEL"))
-_BUILD = runpy.run_path(str(SOURCE / "trainwire/_ports/build.py"))
+_BUILD = runpy.run_path(str(SOURCE / "trainwire/_net/ports/build.py"))
 compile_library, library_for = _BUILD["compile_library"], _BUILD["library_for"]
 
 

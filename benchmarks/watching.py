@@ -10,7 +10,7 @@ import time
 WRITE = """
 import pathlib, sys
 from tests.view.runs import MadeUpRun
-from trainwire._view.console import Console
+from trainwire._run.view.console import Console
 run = MadeUpRun(pathlib.Path(sys.argv[1]), each=4, follower=Console().follow).start()
 run.train(range(int(sys.argv[2]) // 8), lambda step: {"loss": 1 / (1 + step), "step": step}).end()
 """

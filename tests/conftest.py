@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from tests.lab import Lab, unavailable
 from tests.support import require
 from trainwire import RunConfig, ScalingConfig
-from trainwire._trainers.trainer import Trainer
+from trainwire._supervisor.trainer import Trainer
 from trainwire.torch import TorchTrainer
 
 settings.register_profile(

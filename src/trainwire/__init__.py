@@ -12,29 +12,7 @@ from trainwire._ray_names.startup import is_initialized as is_initialized
 from trainwire._ray_names.startup import shutdown as shutdown
 
 if _typing.TYPE_CHECKING:
-    from trainwire._config import CheckpointConfig, FailureConfig, NetworkConfig, RunConfig, ScalingConfig
-    from trainwire._config.validation import ValidationConfig, ValidationFn, ValidationTaskConfig
-    from trainwire._connect import connect
-    from trainwire._errors import (
-        ControllerError,
-        NetworkError,
-        PreemptionError,
-        PreemptionInfo,
-        TrainingFailedError,
-        WorkerGroupError,
-    )
-    from trainwire._storage.checkpoint import (
-        Checkpoint,
-        CheckpointConsistencyMode,
-        CheckpointUploadMode,
-        ReportedCheckpoint,
-        ReportedCheckpointStatus,
-    )
-    from trainwire._storage.result import Result
-    from trainwire._supervisor.callbacks import TrainRunContext, UserCallback
-    from trainwire._supervisor.datasets import DataConfig
-    from trainwire._trainers.worker_group import WorkerGroup
-    from trainwire._worker.context import (
+    from trainwire._agent.worker.context import (
         TrainContext,
         annotate,
         get_all_reported_checkpoints,
@@ -44,6 +22,28 @@ if _typing.TYPE_CHECKING:
         get_preemption_info,
         report,
     )
+    from trainwire._connect import connect
+    from trainwire._errors import (
+        ControllerError,
+        NetworkError,
+        PreemptionError,
+        PreemptionInfo,
+        TrainingFailedError,
+        WorkerGroupError,
+    )
+    from trainwire._run.config import CheckpointConfig, FailureConfig, NetworkConfig, RunConfig, ScalingConfig
+    from trainwire._run.config.run import ValidationConfig, ValidationFn, ValidationTaskConfig
+    from trainwire._run.storage.checkpoint import (
+        Checkpoint,
+        CheckpointConsistencyMode,
+        CheckpointUploadMode,
+        ReportedCheckpoint,
+        ReportedCheckpointStatus,
+    )
+    from trainwire._run.storage.result import Result
+    from trainwire._supervisor.callbacks import TrainRunContext, UserCallback
+    from trainwire._supervisor.datasets import DataConfig
+    from trainwire._supervisor.worker_group import WorkerGroup
 
 __version__ = "0.1.0"
 
@@ -90,15 +90,15 @@ __all__ = [
 # Searched in this order, the lightest first.
 _HOMES = (
     "_errors",
-    "_config",
-    "_config.validation",
+    "_run.config",
+    "_run.config.run",
     "_connect",
-    "_storage.checkpoint",
-    "_worker.context",
-    "_storage.result",
+    "_run.storage.checkpoint",
+    "_agent.worker.context",
+    "_run.storage.result",
     "_supervisor.callbacks",
     "_supervisor.datasets",
-    "_trainers.worker_group",
+    "_supervisor.worker_group",
 )
 
 

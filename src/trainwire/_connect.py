@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Literal
 
-from trainwire._config import RENDEZVOUS_TIMEOUT_S, NetworkConfig, check_choice, check_seconds, check_type
+from trainwire._run.config import RENDEZVOUS_TIMEOUT_S, NetworkConfig, check_choice, check_seconds, check_type
 
 
 def connect(
@@ -23,7 +23,7 @@ def connect(
     Call it in every process, before `init_process_group` or the strategy, and after any assignment to TF_CONFIG.
     Without arguments it learns the job as `trainwire exec` does. Raises NetworkError if the job cannot start.
     """
-    from trainwire._launchers.schedulers import Flags
+    from trainwire._hosts.launchers.schedulers import Flags
     from trainwire._rendezvous.hold import Wishes
     from trainwire._rendezvous.pinning import connect_process
 

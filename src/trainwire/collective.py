@@ -5,9 +5,9 @@ from __future__ import annotations
 import pickle
 from typing import TypeVar
 
-from trainwire._protocol.events import Meet
+from trainwire._agent.protocol.events import Meet
+from trainwire._agent.worker.session import current_session
 from trainwire._supervisor.pickling import pack
-from trainwire._worker.session import current_session
 
 __all__ = ["barrier", "broadcast_from_rank_zero"]
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainwire._agent.lines import MAX_LINE, LineSplitter
+from trainwire._agent.output import MAX_LINE, LineSplitter
 
 
 def lines_of(*chunks):

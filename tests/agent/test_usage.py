@@ -11,7 +11,7 @@ from tests.support import require, write
 
 SAMPLE = """
     import msgspec, os, socket, sys, time
-    from trainwire._agent.usage import UsageSampler
+    from trainwire._agent.resources import UsageSampler
 
     sampler, sock = UsageSampler(os.environ["GPUS"]), socket.socket(type=socket.SOCK_DGRAM)
     while not (usage := sampler.poll()):

@@ -10,10 +10,10 @@ import pytest
 
 from tests.support import write
 from trainwire._agent import workspace
-from trainwire._protocol.project import ProjectManifest
-from trainwire._storage.files import FolderWriter, read_pieces
+from trainwire._agent.protocol.project import ProjectManifest
+from trainwire._run.storage.files import FolderWriter, read_pieces
 from trainwire._supervisor.project import listing
-from trainwire._supervisor.project.snapshot import Snapshot
+from trainwire._supervisor.project.snapshot import ProjectSnapshot
 
 KEY = f"-----BEGIN OPENSSH {'PRIVATE'} KEY-----\n{'A' * 70}\n"
 
@@ -28,7 +28,7 @@ class Site:
             write((folder or self.project) / name, text)
 
     def launch(self, name="run", shared_copy=b""):
-        snapshot = Snapshot(listing.list_project(self.project))
+        snapshot = ProjectSnapshot(listing.list_project(self.project))
         entries = snapshot.entries()
         manifest = ProjectManifest(os.fsencode(self.clone), None, name, secrets.token_hex(4), entries, shared_copy)
         opened = workspace.Workspace(manifest)

@@ -11,7 +11,7 @@ import pytest
 from tests.support import eventually
 from trainwire import ControllerError, FailureConfig, RunConfig, ScalingConfig, TrainingFailedError, report
 from trainwire._supervisor.callbacks import TrainRunContext
-from trainwire.callbacks import MLflowCallback, TensorBoardCallback, _sender
+from trainwire.callbacks import MLflowCallback, TensorBoardCallback, _tracker
 
 
 @pytest.fixture
@@ -104,7 +104,7 @@ def test_a_tracker_that_breaks_later_costs_only_its_own_values(plain_fit, mlflow
 
     class Impatient(MLflowCallback):
         def after_run(self, run_context, error):
-            monkeypatch.setattr(_sender, "PATIENCE_S", 0.1)
+            monkeypatch.setattr(_tracker, "PATIENCE_S", 0.1)
             super().after_run(run_context, error)
 
     monkeypatch.setattr(MlflowClient, "log_batch", log_batch)

@@ -5,7 +5,7 @@ from tests.support import json_in, write
 PROGRAM = """
     import glob, json, os
     import trainwire
-    from trainwire._trainers.trainer import Trainer
+    from trainwire._supervisor.trainer import Trainer
     from trainwire.callbacks import WandbCallback
 
     def train():

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainwire._net.check.pairing import Pairs
+from trainwire._net.check.rounds import Pairs
 from trainwire._net.report import GroupResult
 
 

@@ -14,7 +14,7 @@ import trainwire
 from tests.cli.test_run import run
 from tests.support import write
 from trainwire._cli.main import main
-from trainwire._trainers.trainer import Trainer
+from trainwire._supervisor.trainer import Trainer
 
 WORDS = "workers_per_host exclude_head hang_timeout_s num_workers=2 fits"
 
@@ -56,7 +56,7 @@ def test_a_newcomers_slip_gets_advice(words, advice, capsys):
 
 @pytest.mark.parametrize("bug", [float, ipaddress.ip_address], ids=["built-in", "library"])
 def test_a_value_error_that_is_a_bug_is_not_called_bad_usage(monkeypatch, bug):
-    monkeypatch.setattr("trainwire._script_job.Path", bug)
+    monkeypatch.setattr("trainwire._cli.script_job.Path", bug)
     with pytest.raises(ValueError, match="train"):
         main(["run", "train.py"])
 
@@ -103,7 +103,7 @@ def test_the_debug_log_covers_the_workers_and_holds_no_secret(tmp_path, monkeypa
 
 @pytest.mark.parametrize(("value", "is_on"), [("1", True), ("0", False)])
 def test_a_variable_switches_a_trainers_debug_log(tmp_path, value, is_on):
-    code = "from trainwire._trainers.trainer import Trainer; Trainer(lambda: None).fit()"
+    code = "from trainwire._supervisor.trainer import Trainer; Trainer(lambda: None).fit()"
     env = {**os.environ, "HOME": str(tmp_path), "TRAINWIRE_DEBUG": value}
     result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, check=True)
     assert ("rank 0 is process" in result.stderr) == is_on

@@ -130,7 +130,7 @@ def test_an_ordinary_script_is_forked_from_a_process_that_has_imported_torch(tmp
 
 def test_a_syntax_error_shows_the_scripts_line_and_none_of_ours(tmp_path):
     result = run(tmp_path, write(tmp_path / "a.py", "x = (1,\n"))
-    assert (result.returncode, "x = (1," in result.stderr, "_worker" in result.stderr) == (1, True, False)
+    assert (result.returncode, "x = (1," in result.stderr, "_agent" in result.stderr) == (1, True, False)
 
 
 @pytest.mark.slow

@@ -5,9 +5,9 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
+from trainwire._agent.protocol.events import Frame, recorded_from
 from trainwire._boot._trainwire_records import read_records
-from trainwire._diagnosis.stuck import RankState, Snapshot
-from trainwire._protocol.events import Frame, recorded_from
+from trainwire._diagnosis.stuck import RankState, StallSnapshot
 
 
 class Gpu:
@@ -78,4 +78,4 @@ class Gpu:
 
 
 def snapshot_of(gpus):
-    return Snapshot(seconds=30, link_fault="", ranks=tuple(gpu.state() for gpu in gpus))
+    return StallSnapshot(seconds=30, link_fault="", ranks=tuple(gpu.state() for gpu in gpus))

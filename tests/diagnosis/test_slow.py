@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainwire._diagnosis.slow.split import Observed
-from trainwire._diagnosis.slow.verdict import judge_speed
+from trainwire._agent.protocol.events import Heartbeat, TimeUse, Usage
+from trainwire._diagnosis.speed import judge_speed
+from trainwire._diagnosis.time_split import Observed
 from trainwire._net.timing import TimedLink
-from trainwire._protocol.events import Heartbeat, TimeUse, Usage
 from trainwire._supervisor.health.speed import SpeedWatch
 
 HOSTS = ["a", "a", "b", "b"]

@@ -133,7 +133,7 @@ def test_a_ray_that_the_script_starts_for_itself_does_not_replace_the_jobs_hosts
     script = """
         import os, ray, trainwire
         from trainwire._hosts.select import choose_engine
-        from trainwire._trainers.platform import platform_group
+        from trainwire._supervisor.platform import platform_group
 
         ray.init(num_cpus=1, include_dashboard=False, object_store_memory=100_000_000)
         print("SEEN alone", choose_engine(None).name)

@@ -8,7 +8,7 @@ import pytest
 from tests.support import ROOT, write
 from trainwire._agent import resources
 from trainwire._agent.resources import visible_gpus
-from trainwire._hosts.gpus import number_devices, share_out
+from trainwire._hosts.provider import number_devices, share_out
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 from trainwire import RunConfig
-from trainwire._config.hosts import parse_hosts, read_hostfile
+from trainwire._run.config.hosts import parse_hosts, read_hostfile
 
 
 def parsed(given):

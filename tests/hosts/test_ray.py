@@ -231,7 +231,7 @@ def test_a_one_way_firewall_that_gloo_cannot_cross_is_tried_and_then_explained(l
 def test_ray_datas_batches_go_to_the_workers_device(cluster):
     body = """
         import ray.data
-        from trainwire._worker.ray_link import default_to_device
+        from trainwire._agent.worker.ray_link import default_to_device
         default_to_device(shard := ray.data.from_items([{"x": 1}]).iterator(), "meta")
         print([next(iter(shard.iter_torch_batches(**given)))["x"].device.type for given in ({}, {"device": "cpu"})])
         assert list(shard.iter_torch_batches(collate_fn=len)) == [1]

@@ -8,7 +8,7 @@ from tests.support import eventually, json_in, require, write
 
 PRELUDE = """
 import json, os, socket, threading, time, ray, trainwire
-from trainwire._trainers.trainer import Trainer
+from trainwire._supervisor.trainer import Trainer
 ray.init()
 
 def hosts(**scaling):
@@ -136,7 +136,7 @@ def test_rays_private_names_are_where_we_look_and_a_run_goes_on_without_them(clu
 
         def join_without_the_private_argument():
             import importlib
-            from trainwire._worker.ray_link import join_cluster
+            from trainwire._agent.worker.ray_link import join_cluster
 
             def init(**given):
                 if "_node_ip_address" in given:

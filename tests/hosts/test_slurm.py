@@ -18,7 +18,7 @@ SHOW = """
 """
 TRAINER = """
     import os, socket, sys, trainwire
-    from trainwire._trainers.trainer import Trainer
+    from trainwire._supervisor.trainer import Trainer
 
     def loop():
         print("SEEN", socket.gethostname(), os.environ["RANK"])

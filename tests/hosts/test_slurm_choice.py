@@ -8,7 +8,7 @@ import pytest
 from tests.support import write
 from trainwire._hosts.select import choose_engine
 from trainwire._supervisor.signals import SignalCatcher
-from trainwire._supervisor.slurm_names import name_in_job
+from trainwire._supervisor.slurm import name_in_job
 
 
 @pytest.fixture(autouse=True)

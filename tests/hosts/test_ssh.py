@@ -75,7 +75,7 @@ def test_a_trainer_leaves_its_checkpoint_on_the_laptop_and_needs_nothing_install
     python = bare_python(tmp_path / "bare")
     script = f"""
         import pathlib, socket, sys, tempfile, trainwire
-        from trainwire._trainers.trainer import Trainer
+        from trainwire._supervisor.trainer import Trainer
 
         def train():
             with tempfile.TemporaryDirectory() as folder:

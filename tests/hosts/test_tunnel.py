@@ -9,7 +9,7 @@ from tests.lab.ssh import HOME, start_sshd
 from tests.support import JOBS, eventually, json_in, require, write
 from trainwire import NetworkConfig
 from trainwire._cli.main import main
-from trainwire._ports import LIBRARY
+from trainwire._net.ports import LIBRARY
 
 THROUGH_TUNNELS = "through SSH tunnels"
 # Each step makes a new group, whose listeners need new forwards.

@@ -6,8 +6,8 @@ import os
 import pytest
 
 from tests.support import write
-from trainwire._config.variables import training_variables
 from trainwire._hosts.remote.bootstrap import read_profile
+from trainwire._run.config.variables import training_variables
 
 SETTINGS = {
     "NCCL_DEBUG": "WARN",

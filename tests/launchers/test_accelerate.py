@@ -2,8 +2,8 @@ import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 
 from tests.support import write
-from trainwire._launchers.discover import discover
-from trainwire._launchers.schedulers import Flags
+from trainwire._hosts.launchers.discover import discover
+from trainwire._hosts.launchers.schedulers import Flags
 
 START = "distributed_type: MULTI_GPU\nnum_processes: 4\n"
 HOSTS = "num_machines: 2\nmachine_rank: 1\nmain_process_ip: gpu07\nmain_process_port: 1234\n"

@@ -4,8 +4,8 @@ import pytest
 
 from tests.lab import networks
 from tests.support import write
-from trainwire._launchers.discover import discover
-from trainwire._launchers.schedulers import Flags
+from trainwire._hosts.launchers.discover import discover
+from trainwire._hosts.launchers.schedulers import Flags
 
 TORCHRUN = "torchrun --nproc-per-node 8 a.py"
 LSF = {"LSB_JOBID": "7", "LSB_MCPU_HOSTS": "gpu07 2 gpu08 2 "}

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support import write
-from trainwire._launchers.deepspeed import through_exec
+from trainwire._hosts.launchers.deepspeed import through_exec
 
 ALONE = ["--nnodes=1", "--node-rank=0", "--master-addr=127.0.0.1"]
 

@@ -2,13 +2,12 @@ import pytest
 from torch.distributed.run import get_args_parser, parse_args
 
 from tests.support import write
-from trainwire._launchers.ancestry import Ancestor
-from trainwire._launchers.batch import first_host
-from trainwire._launchers.discover import discover
-from trainwire._launchers.job import Placing
-from trainwire._launchers.schedulers import Flags
-from trainwire._launchers.terms import ANY_RANK
-from trainwire._launchers.torchrun import _SWITCHES
+from trainwire._hosts.launchers.ancestry import Ancestor
+from trainwire._hosts.launchers.batch import first_host
+from trainwire._hosts.launchers.discover import discover
+from trainwire._hosts.launchers.job import ANY_RANK, Placing
+from trainwire._hosts.launchers.schedulers import Flags
+from trainwire._hosts.launchers.torchrun import _SWITCHES
 from trainwire._net.pin import Pin
 
 PLACING = Placing(1, 2, 0, 1, 1, Pin(("10.0.0.2",), {}), "10.0.0.1", (), ())

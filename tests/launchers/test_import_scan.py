@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.support import write
-from trainwire._launchers.import_scan import BUILT_ON_TORCH, HARMLESS, MAX_BYTES, scan_module, scan_script
+from trainwire._hosts.launchers.scripts import BUILT_ON_TORCH, HARMLESS, MAX_BYTES, scan_module, scan_script
 
 SETS = "import os; os.environ['A'] = '1'"
 
@@ -34,7 +34,7 @@ def scan(tmp_path, monkeypatch):
 )
 def test_an_ordinary_script_raises_no_doubt(scan, start):
     found = scan(f"{start}\nimport torch", model="from torch import nn\nimport train")
-    assert (found.doubt, found.uses_torch) == ("", True)
+    assert (found.obstacle, found.uses_torch) == ("", True)
 
 
 @pytest.mark.parametrize(
@@ -74,18 +74,18 @@ def test_whatever_could_change_the_import_raises_a_doubt(scan, start):
     files = {"kit_in___init__": "", "kit_in_inner": SETS, "kit_in_outer": "from . import inner"}
     files |= {"settings": SETS, "loose_in_settings": SETS, "yaml": SETS, "model": "import torch"}
     found = scan(f"{start}\nimport torch", **files)
-    assert found.doubt
+    assert found.obstacle
     assert not found.has_imported_torch
 
 
 @pytest.mark.parametrize("start", ["import torch.nn", "from torch import nn", "import model"])
 def test_a_change_after_the_import_is_told_apart(scan, start, tmp_path):
     found = scan(f"{start}\n{SETS}", model="import torch")
-    assert (found.doubt, found.has_imported_torch) == (f"{tmp_path}/train.py:2 uses environ", True)
+    assert (found.obstacle, found.has_imported_torch) == (f"{tmp_path}/train.py:2 uses environ", True)
 
 
 def test_a_file_that_pytorch_would_import_in_place_of_a_standard_module_raises_a_doubt(scan):
-    assert scan("import torch", profile="").doubt == "profile.py hides a standard module"
+    assert scan("import torch", profile="").obstacle == "profile.py hides a standard module"
 
 
 def test_a_module_is_read_after_its_packages_and_none_is_run(tmp_path, monkeypatch):
@@ -93,7 +93,7 @@ def test_a_module_is_read_after_its_packages_and_none_is_run(tmp_path, monkeypat
     write(tmp_path / "kit" / "train.py", "import torch")
     monkeypatch.syspath_prepend(tmp_path)
     found = scan_module("kit.train")
-    assert (found.doubt, found.has_imported_torch) == (f"{tmp_path}/kit/__init__.py:2 uses environ", False)
+    assert (found.obstacle, found.has_imported_torch) == (f"{tmp_path}/kit/__init__.py:2 uses environ", False)
 
 
 @pytest.mark.slow

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support import write
 from trainwire import RunConfig
-from trainwire._launchers.joined import group_from_flags, group_from_variables
-from trainwire._trainers.platform import platform_group
+from trainwire._hosts.launchers.joined import group_from_flags, group_from_variables
+from trainwire._supervisor.platform import platform_group
 
 TRAINER_V2 = {
     "PET_NNODES": "3",

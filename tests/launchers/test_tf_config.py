@@ -5,10 +5,10 @@ import socket
 import pytest
 
 from tests.support import write
-from trainwire._launchers.discover import discover
-from trainwire._launchers.job import Placing
-from trainwire._launchers.schedulers import Flags
-from trainwire._launchers.tf_config import from_tf_config
+from trainwire._hosts.launchers.discover import discover
+from trainwire._hosts.launchers.job import Placing
+from trainwire._hosts.launchers.schedulers import Flags
+from trainwire._hosts.launchers.tf_config import from_tf_config
 from trainwire._net.pin import Pin
 
 PLACING = Placing(1, 2, 0, 1, 1, Pin((), {}), "10.0.0.1", ("10.0.0.1", "10.0.0.2"), (1, 2))

@@ -13,7 +13,7 @@ from trainwire._agent import transfer
 from trainwire._background import in_background
 from trainwire._link.connection import _PLAIN, _SECURE, Connection, HandshakeError
 from trainwire._link.listener import MAX_STRANGERS, Listener
-from trainwire._storage.files import read_pieces
+from trainwire._run.storage.files import read_pieces
 
 SECRET = b"only-this-test-knows-it"
 WEIGHTS = b"weights" * 500_000

@@ -1,7 +1,7 @@
 """Reports made up from a rule that says which dials work."""
 
 from trainwire._net.plan import addresses_to_probe, peers_of
-from trainwire._net.report import Address, Host, Link, Outcome, Report, Settings
+from trainwire._net.report import Address, Host, Link, NetworkSettings, Outcome, Report
 
 
 def address(ip, interface="eth0", prefix=24, **details):
@@ -9,7 +9,7 @@ def address(ip, interface="eth0", prefix=24, **details):
 
 
 def host(number, *addresses, **settings):
-    return Host(f"node{number}", addresses, settings=Settings(**settings))
+    return Host(f"node{number}", addresses, settings=NetworkSettings(**settings))
 
 
 def on_networks(count, networks, **settings):

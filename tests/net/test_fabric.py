@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from tests.net.clusters import address, drop_if, host, measured
 from tests.support import write
+from trainwire._net.checkup import missing_libraries
 from trainwire._net.choose import choose
 from trainwire._net.explain.examination import render_examination
 from trainwire._net.explain.verdict import judge
-from trainwire._net.nccl_library import missing_libraries
+from trainwire._net.inventory import list_rdma_ports
 from trainwire._net.pin import pin_for
-from trainwire._net.rdma import list_rdma_ports
 from trainwire._net.report import Checkup, Collectives, GroupResult, Outcome
 from trainwire._net.saved import load, to_json
 from trainwire._net.settings import read_settings

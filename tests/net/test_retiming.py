@@ -32,12 +32,12 @@ class Timed:
             case messages.Listen():
                 return messages.Listening(request.ips, request.ports)
             case messages.DialAll():
-                return messages.Measured(tuple(link for link in self._report.links if link.source == index))
+                return messages.MeasuredSpeeds(tuple(link for link in self._report.links if link.source == index))
             case messages.TimeLink(link):
                 speeds = self._speeds[link.interface]
                 mbit = speeds[min(self.timings[link.interface], len(speeds) - 1)]
                 self.timings[link.interface] += 1
-                return messages.Measured((replace(link, mbit=max(mbit, link.mbit or 0)),))
+                return messages.MeasuredSpeeds((replace(link, mbit=max(mbit, link.mbit or 0)),))
         return messages.Listening((), ())
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from tests.net.clusters import address
 from trainwire._boot._trainwire_nccl import read_conf
-from trainwire._net.report import Settings
+from trainwire._net.report import NetworkSettings
 from trainwire._net.settings import nccl_allows, read_settings
 
 
@@ -17,7 +17,7 @@ from trainwire._net.settings import nccl_allows, read_settings
     ],
 )
 def test_nccl_interface_syntax(setting, allowed):
-    settings = Settings(nccl_ifname=setting)
+    settings = NetworkSettings(nccl_ifname=setting)
     assert {name for name in ("eth1", "eth10", "ib0") if nccl_allows(settings, address("10.0.0.1", name))} == allowed
 
 

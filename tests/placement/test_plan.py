@@ -6,11 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainwire import ScalingConfig
-from trainwire._config import STRATEGIES
+from trainwire._hosts.placement import Node, Request, describe, explain_shortfall, note_idle_hosts, plan
 from trainwire._net.survey import Contact
-from trainwire._placement.explain import describe, explain_shortfall, note_idle_hosts
-from trainwire._placement.model import Node, Request
-from trainwire._placement.plan import plan
+from trainwire._run.config import STRATEGIES
 
 
 def cluster(*cpus, busy=0, **more):

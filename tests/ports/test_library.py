@@ -6,13 +6,13 @@ import textwrap
 import pytest
 
 from tests.support import require, write
-from trainwire._ports import LIBRARY, preload_variables, rules_variable, tunnel_variable
+from trainwire._net.ports import LIBRARY, preload_variables, rules_variable, tunnel_variable
 
 DETOURS = [("192.168.9.9", 20000, 20009, "10.0.0.1"), ("fd99::9", 20000, 20009, "fd00::1")]
 PRELUDE = """
 import errno, os, socket, subprocess, sys, threading
 from socket import AF_INET, AF_INET6, SOL_SOCKET, SO_REUSEADDR, SO_REUSEPORT
-from trainwire._ports import obey_rules
+from trainwire._net.ports import obey_rules
 obey_rules()
 RANGE = range(20000, 20040)
 
@@ -142,7 +142,7 @@ def test_a_job_can_follow_one_that_has_just_used_the_whole_range(check):
 
 def test_libraries_that_load_later_and_child_processes_obey_too(check):
     check("""
-        from trainwire._ports import preload_variables
+        from trainwire._net.ports import preload_variables
         os.environ.update(preload_variables(os.environ))
         child = "import socket; print(socket.create_server(('10.0.0.1', 0)).getsockname()[1])"
         assert int(subprocess.check_output([sys.executable, "-I", "-c", child])) in RANGE

@@ -88,7 +88,7 @@ def test_a_script_runs_on_hosts_whose_python_is_not_the_clients(install, lab, cl
 @pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
 def test_the_wheel_serves_an_old_linux_and_needs_no_compiler_on_macos(wheel, tmp_path, machine):
     with zipfile.ZipFile(wheel) as archive:
-        library = archive.extract(f"trainwire/_ports/linux-{machine}/libtrainwire-ports.so.1", tmp_path)
+        library = archive.extract(f"trainwire/_net/ports/linux-{machine}/libtrainwire-ports.so.1", tmp_path)
     described = output_of("readelf", "--file-header", "--version-info", library)
     assert machine.replace("_", "-") in described.lower()
     assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", described))) <= 17

@@ -1,4 +1,4 @@
-import importlib
+import json
 import os
 import re
 import subprocess
@@ -11,6 +11,7 @@ import trainwire
 from tests.lab import networks
 from tests.lab.ssh import start_sshd
 from tests.support import ROOT, write
+from trainwire._run.storage.pickles import load_stored, present_place
 
 ALONE = ("--nnodes=1", "--node-rank=0", "--master-addr=localhost")
 NOTEBOOK = """
@@ -105,17 +106,11 @@ def test_a_built_wheel_trains_a_closure_from_standard_input_without_ray(tmp_path
     assert (result.returncode, result.stdout) == (0, f"{tmp_path}/site/trainwire/__init__.py 42\n"), result.stderr
 
 
-def test_public_names_stay_where_users_pickles_look_for_them():
-    homes = {
-        "_config.scaling": "ScalingConfig",
-        "_config.run": "RunConfig FailureConfig CheckpointConfig",
-        "_config.network": "NetworkConfig",
-        "_control.callbacks": "UserCallback",
-        "_control.datasets": "DataConfig",
-        "_storage.checkpoint": "Checkpoint CheckpointUploadMode CheckpointConsistencyMode ReportedCheckpoint",
-        "_storage.result": "Result",
-        "_worker.context": "report get_context get_checkpoint get_dataset_shard get_preemption_info",
-    }
-    for home, names in homes.items():
-        for name in names.split():
-            assert getattr(importlib.import_module(f"trainwire.{home}"), name) is getattr(trainwire, name)
+def test_stored_pickles_find_every_public_name_of_the_last_release():
+    homes = json.loads((ROOT / "tests" / "data" / "homes-of-public-names.json").read_text())
+    for module, names in homes.items():
+        for name in names:
+            home, present = present_place(module, name)
+            source = (ROOT / "src" / home.replace(".", "/")).with_suffix(".py").read_text()
+            assert re.search(rf"^(class|def) {present}\b", source, re.MULTILINE), (module, name)
+    assert load_stored(b"ctrainwire._config.scaling\nScalingConfig\n.") is trainwire.ScalingConfig

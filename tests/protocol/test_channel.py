@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 
 from tests.support import eventually
 from trainwire._agent.agent import HostAgent
+from trainwire._agent.protocol import requests
+from trainwire._agent.protocol.client import AgentClient
 from trainwire._agent.server import AgentServer
-from trainwire._protocol import channel, requests
-from trainwire._protocol.channel import AgentLostError, Channel
-from trainwire._protocol.client import AgentClient
-from trainwire._storage.files import Piece
+from trainwire._link import channel
+from trainwire._link.channel import AgentLostError, Channel
+from trainwire._run.storage.files import Piece
 
 
 class Numbered(msgspec.Struct):

@@ -7,7 +7,7 @@ import msgspec
 
 from tests.lab import networks
 from tests.support import eventually
-from trainwire._launchers.terms import Terms
+from trainwire._hosts.launchers.job import JobSpec
 from trainwire._net.probe import sockets
 from trainwire._rendezvous.admission import Admission
 from trainwire._rendezvous.calling import call, introduce
@@ -72,7 +72,7 @@ def test_callers_that_never_finish_their_introduction_are_limited_and_keep_no_me
     monkeypatch.setattr(sockets, "_MAX_STRANGERS", 4)
 
     async def meet(listener):
-        terms = Terms(2, 0, ("127.0.0.1",), listener.getsockname()[1], timeout_s=20, secret=b"")
+        terms = JobSpec(2, 0, ("127.0.0.1",), listener.getsockname()[1], timeout_s=20, secret=b"")
         admission, as_member = Admission(terms, print), replace(terms, rank=1)
         filling = asyncio.ensure_future(admission.fill(listener))
         callers = [await call(terms.leader_hosts, terms.port, as_member) for _ in range(7)]

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 
-from trainwire._protocol.events import Exited, Raised
+from trainwire._agent.protocol.events import Exited, Raised
 from trainwire._supervisor.lifecycle.failures import Failure, to_fault
 from trainwire.sgd import TorchTrainer, TrainingOperator
 from trainwire.sgd.torch._group import lost_a_worker

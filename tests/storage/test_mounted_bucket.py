@@ -12,7 +12,7 @@ sys.path.append("{ROOT}")
 sys.modules["pyarrow"] = None  # a mount must not need it
 import trainwire
 from tests.loops import read, save, steps
-from trainwire._trainers.trainer import Trainer
+from trainwire._supervisor.trainer import Trainer
 
 def fit(function):
     config = trainwire.RunConfig("a", "/mnt/bucket/runs", checkpoint_config=trainwire.CheckpointConfig(2))

@@ -16,14 +16,14 @@ import pytest
 from tests.storage.test_run_directory import commit, latest
 from tests.support import eventually
 from trainwire import Result
-from trainwire._storage import lease, remote
-from trainwire._storage.run_directory import RunDirectory
+from trainwire._run.storage import remote
+from trainwire._run.storage.run_directory import RunDirectory
 
 
 @pytest.fixture
 def bucket(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(lease, "_RACE_S", 0)
+    monkeypatch.setattr(remote, "_RACE_S", 0)
     (tmp_path / "bucket").mkdir()
     return tmp_path / "bucket"
 
@@ -177,8 +177,8 @@ def in_a_renewal(run):
 @contextlib.contextmanager
 def paused_driver(bucket, monkeypatch, act):
     """Yields a function that wakes it, and returns how it fared."""
-    monkeypatch.setattr(lease, "_RENEW_S", 0.1)
-    monkeypatch.setattr(lease, "_EXPIRY_S", 0.4)
+    monkeypatch.setattr(remote, "_RENEW_S", 0.1)
+    monkeypatch.setattr(remote, "_EXPIRY_S", 0.4)
     outcome = bucket.with_name("outcome")
 
     def drive():
@@ -226,7 +226,7 @@ def test_a_driver_that_was_replaced_while_paused_changes_nothing(bucket, monkeyp
 
 def test_a_paused_driver_that_nobody_replaced_goes_on(bucket, monkeypatch):
     with paused_driver(bucket, monkeypatch, before_a_commit) as wake:
-        time.sleep(2 * lease._EXPIRY_S)
+        time.sleep(2 * remote._EXPIRY_S)
         assert wake() == "went on"
     with opened(bucket) as run:
         assert latest(run) == "late"

@@ -14,14 +14,14 @@ import torch
 
 from tests.support import ROOT, write
 from trainwire import Checkpoint, CheckpointConfig, Result
-from trainwire._storage import files
-from trainwire._storage.checkpoint import ReportedCheckpointStatus
-from trainwire._storage.checkpoints import CheckpointDetails, share_folder
-from trainwire._storage.event_log import read_events
-from trainwire._storage.index import Entry, to_keep
-from trainwire._storage.metrics import to_plain
-from trainwire._storage.run_directory import RunDirectory
-from trainwire._storage.stores import LocalStore
+from trainwire._run.storage import files
+from trainwire._run.storage.checkpoint import ReportedCheckpointStatus
+from trainwire._run.storage.checkpoints import CheckpointDetails, share_folder
+from trainwire._run.storage.event_log import read_events
+from trainwire._run.storage.index import Entry, to_keep
+from trainwire._run.storage.metrics import to_plain
+from trainwire._run.storage.run_directory import RunDirectory
+from trainwire._run.storage.stores import LocalStore
 
 REPORTS = itertools.count()
 
@@ -117,7 +117,7 @@ def test_nor_can_they_on_a_file_system_without_locks(tmp_path, monkeypatch, caps
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr("fcntl.flock", refuse)
-    monkeypatch.setattr("trainwire._storage.lease._RENEW_S", 0.7)
+    monkeypatch.setattr("trainwire._run.storage.remote._RENEW_S", 0.7)
     with opened(tmp_path), pytest.raises(ValueError, match="another live run"):
         RunDirectory(tmp_path, "run")
     with opened(tmp_path) as run:

@@ -16,7 +16,7 @@ import json, os, sys, time
 sys.path.append("{ROOT}")
 import pyarrow.fs, trainwire
 from tests.loops import read, save, steps
-from trainwire._trainers.trainer import Trainer
+from trainwire._supervisor.trainer import Trainer
 
 URI = "s3://key:hush@runs/all?endpoint_override=10.77.0.2:8333&scheme=http&region=us-east-1&allow_bucket_creation=true"
 fs, path = pyarrow.fs.FileSystem.from_uri(URI)

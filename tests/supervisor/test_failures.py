@@ -12,7 +12,7 @@ import pytest
 import trainwire
 from tests.support import events_of, eventually, write
 from trainwire import TrainingFailedError
-from trainwire._protocol.events import Exited, Raised
+from trainwire._agent.protocol.events import Exited, Raised
 from trainwire._supervisor.lifecycle.failures import Failure, to_fault
 
 
@@ -69,7 +69,7 @@ def test_a_kill_that_the_kernel_counted_is_reported_as_out_of_memory(lab):
     host.sh("echo 'oom_kill 7' >vmstat; mount --bind vmstat /proc/vmstat; mount -t tmpfs no /sys/fs/cgroup")
     script = """
         import os, pathlib
-        from trainwire._trainers.trainer import Trainer
+        from trainwire._supervisor.trainer import Trainer
         def train():
             pathlib.Path("vmstat").write_text("oom_kill 8")
             os.kill(os.getpid(), 9)
@@ -86,7 +86,7 @@ def test_a_loaders_process_that_its_cgroup_counted_as_killed_is_reported_as_out_
     host.sh("mount -t tmpfs no /sys/fs/cgroup; mkdir /sys/fs/cgroup/memory")
     script = """
         import os, pathlib
-        from trainwire._trainers.trainer import Trainer
+        from trainwire._supervisor.trainer import Trainer
         def count(kills):
             for name in ("memory.events", "memory/memory.oom_control"):
                 pathlib.Path("/sys/fs/cgroup", name).write_text(f"oom_kill_disable 0\\noom_kill {kills}")
@@ -121,7 +121,7 @@ def test_a_death_outranks_the_connection_errors_that_arrived_before_it():
 STUBBORN = """
     import ctypes, os, signal, subprocess, sys
     import trainwire
-    from trainwire._trainers.trainer import Trainer
+    from trainwire._supervisor.trainer import Trainer
 
     def train():
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

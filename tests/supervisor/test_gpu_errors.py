@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import trainwire
-from trainwire._protocol.events import Exited, Raised
+from trainwire._agent.protocol.events import Exited, Raised
 from trainwire._supervisor.lifecycle.failures import Failure, known_error, to_fault
 
 NCCL = (

@@ -1,8 +1,8 @@
 """The detector's decisions, on a made-up clock."""
 
 from trainwire import FailureConfig
-from trainwire._protocol.events import Exited, Frame, Heartbeat, Recorded, Returned
-from trainwire._protocol.records import Records
+from trainwire._agent.protocol.events import Exited, Frame, Heartbeat, Recorded, Returned
+from trainwire._agent.protocol.records import Records
 from trainwire._supervisor.health.hangs import Controls, HangDetector
 
 

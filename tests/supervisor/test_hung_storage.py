@@ -6,7 +6,7 @@ from tests.support import ROOT, eventually, require, write
 
 JOB = """
     import os, time, trainwire
-    from trainwire._trainers.trainer import Trainer
+    from trainwire._supervisor.trainer import Trainer
 
     def train():
         while not os.path.exists("hang"):

@@ -17,7 +17,7 @@ from tests.lab.ssh import start_sshd
 from tests.loops import attempt, rank, read, save
 from tests.support import events_of, eventually, write
 from trainwire import Checkpoint, CheckpointConfig, FailureConfig, Result, RunConfig, ScalingConfig, WorkerGroupError
-from trainwire._trainers.trainer import Trainer
+from trainwire._supervisor.trainer import Trainer
 
 RANK_0_SAVES = """
     import os, signal, sys, tempfile, time
@@ -62,7 +62,7 @@ def test_checkpoints_of_rank_0_alone_outlast_a_killed_worker_and_a_killed_or_ter
 
 @pytest.fixture
 def quick(monkeypatch):
-    monkeypatch.setattr("trainwire._supervisor.checkpoints.aligner._HEARTBEATS", 1)
+    monkeypatch.setattr("trainwire._supervisor.checkpoints.saver._HEARTBEATS", 1)
 
 
 def test_one_checkpoint_of_rank_0_is_resumed_from_after_its_own_crash(plain_fit, quick):

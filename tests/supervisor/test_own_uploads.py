@@ -10,7 +10,7 @@ import pytest
 import trainwire
 from tests.loops import attempt, rank, read
 from trainwire import Checkpoint, CheckpointConfig, CheckpointUploadMode, FailureConfig, RunConfig, ScalingConfig
-from trainwire._trainers.trainer import Trainer
+from trainwire._supervisor.trainer import Trainer
 
 NO_UPLOAD = CheckpointUploadMode.NO_UPLOAD
 

@@ -174,7 +174,7 @@ def test_ctrl_c_lets_a_function_checkpoint_on_its_way_out(tmp_path):
     script = """
         import os, signal, sys, time, trainwire
         from tests.loops import save
-        from trainwire._trainers.trainer import Trainer
+        from trainwire._supervisor.trainer import Trainer
 
         def train(config):
             try:

@@ -15,7 +15,7 @@ from tests.loops import attempt, rank, read, save, steps
 from tests.support import ROOT, events_of, eventually, write
 from trainwire import Checkpoint, CheckpointConfig, FailureConfig, Result, RunConfig, WorkerGroupError
 from trainwire._cli.main import main
-from trainwire._trainers.trainer import Trainer
+from trainwire._supervisor.trainer import Trainer
 from trainwire.tensorflow import TensorflowTrainer
 from trainwire.torch import TorchConfig, TorchTrainer
 
@@ -151,7 +151,7 @@ def test_a_full_disk_is_named_and_spoils_nothing(lab):
     script = """
         import trainwire
         from tests.loops import save
-        from trainwire._trainers.trainer import Trainer
+        from trainwire._supervisor.trainer import Trainer
         try:
             Trainer(lambda: [save("small"), save("x" * 3_000_000)], run_config=trainwire.RunConfig("run", "disk")).fit()
         finally:

@@ -12,7 +12,7 @@ from tests.support import events_of, eventually, write
 DRIVER = """
     import os, pathlib, sys, time
     import trainwire
-    from trainwire._trainers.trainer import Trainer
+    from trainwire._supervisor.trainer import Trainer
 
     folder, moment = pathlib.Path(sys.argv[1]), sys.argv[2]
 
@@ -60,7 +60,7 @@ def test_sigterm_ends_the_run_in_order_and_then_the_driver(tmp_path, moment):
 SLOW_CALLBACK = """
     import itertools, pathlib, sys, time
     import trainwire
-    from trainwire._trainers.trainer import Trainer
+    from trainwire._supervisor.trainer import Trainer
 
     class Slow(trainwire.UserCallback):
         def after_report(self, run_context, metrics, checkpoint):
@@ -88,7 +88,7 @@ def test_a_slow_callback_does_not_make_the_driver_deaf(tmp_path, number, callbac
 CHATTER = """
     import itertools, os, sys
     import trainwire
-    from trainwire._trainers.trainer import Trainer
+    from trainwire._supervisor.trainer import Trainer
 
     def train(config):
         with open(config["file"], "ab", buffering=0) as printed:

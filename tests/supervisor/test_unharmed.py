@@ -14,7 +14,7 @@ import pytest
 from tests.lab import networks
 from tests.support import events_of, eventually, write
 from trainwire import WorkerGroupError
-from trainwire._storage.event_log import EventLog, read_events
+from trainwire._run.storage.event_log import EventLog, read_events
 
 # The command, with its limits scaled down.
 COMMAND = """

@@ -10,7 +10,7 @@ import trainwire
 from tests.loops import rank, read, save
 from tests.support import events_of, eventually
 from trainwire import CheckpointConfig, Result, RunConfig, ScalingConfig, ValidationConfig, ValidationTaskConfig
-from trainwire._trainers.trainer import Trainer
+from trainwire._supervisor.trainer import Trainer
 
 
 def fit(folder, train, validate, keep=None, **defaults):

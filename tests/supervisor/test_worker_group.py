@@ -56,7 +56,7 @@ def test_an_elastic_group_does_not_restart_with_workers_that_have_lost_their_sta
 )
 def test_gpus_are_taken_from_those_that_are_visible(monkeypatch, each, ids):
     def own_gpus():
-        from trainwire._worker.context import current_spec
+        from trainwire._agent.worker.context import current_spec
 
         return [os.environ["CUDA_VISIBLE_DEVICES"].split(",")[index] for index in current_spec("test").gpus]
 

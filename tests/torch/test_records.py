@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from tests.support import write
-from trainwire._boot._trainwire_blocks import blocks_around
-from trainwire._protocol.events import recorded_from
+from trainwire._agent.protocol.events import recorded_from
+from trainwire._boot._trainwire_stacks import blocks_around
 
 RECORDS = """
     import json, os, sys, torch, torch.distributed as dist
@@ -55,7 +55,7 @@ def test_records_are_sent_once_while_they_stand_still_and_reading_them_imports_n
 
 ABORTS = """
     import ctypes, os, sys, threading, time
-    from trainwire._boot._trainwire_abort import AbortDelay
+    from trainwire._boot._trainwire_records import AbortDelay
 
     delay = AbortDelay()
     if sys.argv[1] == "is reset":

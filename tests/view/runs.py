@@ -9,12 +9,12 @@ import random
 import msgspec
 
 from tests.net.clusters import measured, on_networks
+from trainwire._agent.protocol.events import Usage
 from trainwire._cli.main import main
 from trainwire._net.explain.verdict import judge
 from trainwire._net.saved import to_json
-from trainwire._protocol.events import Usage
-from trainwire._storage.event_log import EventLog
-from trainwire._view.usage_log import UsageLog
+from trainwire._run.storage.event_log import EventLog
+from trainwire._run.view.usage_log import UsageLog
 
 START = 1_700_000_000.0
 

@@ -15,8 +15,8 @@ import pytest
 
 from tests.support import ROOT, eventually
 from tests.view.runs import MadeUpRun, document, eventful, trainwire
-from trainwire._view import driver, stacks
-from trainwire._view.history import History
+from trainwire._run.view import history
+from trainwire._run.view.history import History
 
 OLD = ROOT / "tests" / "data" / "run-format-1"
 
@@ -83,7 +83,7 @@ def test_a_driver_on_another_host_is_not_called_dead_where_locks_do_not_travel(c
 
 
 def test_without_locks_the_drivers_process_decides(capsys, live, monkeypatch):
-    monkeypatch.setattr(driver, "holds_lock", lambda folder: None)
+    monkeypatch.setattr(history, "holds_lock", lambda folder: None)
     for started, state in ((time.time(), "running"), (1000.0, "dead")):  # the second is an id that was used again
         live.log.append("run_started", started, name="run", workers=1, pid=os.getpid(), host=socket.gethostname())
         live.log.flush()
@@ -100,7 +100,7 @@ def test_stacks_are_asked_of_the_driver_and_not_awaited_for_ever(capsys, live, m
     code, out, _ = trainwire(capsys, "status", live.folder, "--stacks")
     assert (code, out.splitlines()[-1]) == (0, "ranks 0-1 in backward")
 
-    monkeypatch.setattr(stacks, "DEADLINE_S", 0.2)
+    monkeypatch.setattr(history, "DEADLINE_S", 0.2)
     code, _, err = trainwire(capsys, "status", live.folder, "--stacks")
     assert (code, "gave no stacks" in err, (live.folder / ".want-stacks").exists()) == (1, True, False)
 
@@ -114,7 +114,7 @@ def test_stacks_asked_for_in_a_workers_first_second_name_its_line(plain_fit, tmp
     def look():
         eventually((tmp_path / "started").exists)
         try:
-            return stacks.ask_for_stacks(History(tmp_path / "run" / "events.jsonl").catch_up()).text
+            return history.ask_for_stacks(History(tmp_path / "run" / "events.jsonl").catch_up()).text
         finally:
             (tmp_path / "stop").touch()
 

@@ -11,10 +11,10 @@ import pytest
 
 from tests.support import eventually
 from tests.view.runs import MadeUpRun
-from trainwire._protocol.events import Output
-from trainwire._view import console as console_module
-from trainwire._view.console import Console
-from trainwire._view.screen import Footer
+from trainwire._agent.protocol.events import Output
+from trainwire._run.view import console as console_module
+from trainwire._run.view.console import Console
+from trainwire._run.view.screen import Footer
 
 
 class Terminal(io.StringIO):

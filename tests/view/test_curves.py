@@ -4,9 +4,9 @@ import re
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from trainwire._view.curves import Curve, Curves
-from trainwire._view.events import Report
-from trainwire._view.page.plots import BOTTOM, TOP, Axis, plot
+from trainwire._run.view.curves import Curve, Curves
+from trainwire._run.view.events import Report
+from trainwire._run.view.page.plots import BOTTOM, TOP, Axis, plot
 
 
 def test_a_long_curve_stays_small_and_keeps_its_one_spike_and_its_one_nan():

@@ -32,7 +32,7 @@ JOB = """
 
 @pytest.mark.parametrize(
     "trainer",
-    ["trainwire._trainers.trainer Trainer", pytest.param("trainwire.torch TorchTrainer", marks=pytest.mark.slow)],
+    ["trainwire._supervisor.trainer Trainer", pytest.param("trainwire.torch TorchTrainer", marks=pytest.mark.slow)],
 )
 @pytest.mark.slow
 def test_status_during_it_and_the_page_after_it_name_rank_host_cause_and_recovery_time(lab, capsys, tmp_path, trainer):

@@ -3,7 +3,7 @@ from decimal import Decimal
 
 from tests.view.runs import document
 from trainwire import report
-from trainwire._storage.event_log import read_events
+from trainwire._run.storage.event_log import read_events
 
 
 def test_tensors_numpy_scalars_and_nan_survive_the_log(fit, capsys, tmp_path):

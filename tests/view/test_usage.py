@@ -14,12 +14,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import eventually, write
 from tests.view.runs import MadeUpRun, document, trainwire
-from trainwire._protocol.events import Usage
-from trainwire._view.usage_log import UsageLog
+from trainwire._agent.protocol.events import Usage
+from trainwire._run.view.usage_log import UsageLog
 
 JOB = """
     import itertools, os, sys, tempfile, time, trainwire
-    from trainwire._trainers.trainer import Trainer
+    from trainwire._supervisor.trainer import Trainer
 
     def train(config):
         for loss in (3, 1, 2):

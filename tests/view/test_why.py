@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import ROOT
 from trainwire._cli.main import main
-from trainwire._storage.event_log import EventLog
+from trainwire._run.storage.event_log import EventLog
 
 SPLIT = {"compute": 0.3, "data": 0, "peers": 0, "network": 0.7, "checkpoint": 0}
 STEPS = ("steps", {"split": SPLIT, "cause": "link", "text": "The link is full."})

@@ -10,14 +10,14 @@ import pytest
 from tests.lab import networks
 from tests.support import FLAGS, assert_all_print, write
 from trainwire._cli.main import main
-from trainwire._launchers.terms import Terms
+from trainwire._hosts.launchers.job import JobSpec
 from trainwire._net import messages
 from trainwire._net.choose import choose
 from trainwire._net.probe import sockets
 from trainwire._net.probe.prober import Prober
-from trainwire._net.recheck import broken_links
-from trainwire._net.report import Settings
+from trainwire._net.report import NetworkSettings
 from trainwire._net.survey import Contact, survey
+from trainwire._net.timing import broken_links
 from trainwire._rendezvous import calling
 from trainwire._rendezvous.channel import Channel
 
@@ -44,9 +44,9 @@ BINDS_DURING_THE_CHECK = """
 CHECKS_TWICE = """
     import os, subprocess
     from trainwire import NetworkConfig
-    from trainwire._launchers.schedulers import Flags, from_flags
+    from trainwire._hosts.launchers.schedulers import Flags, from_flags
     from trainwire._net.choose import choose
-    from trainwire._net.recheck import broken_links
+    from trainwire._net.timing import broken_links
     from trainwire._rendezvous.hold import TRAIN, Wishes, hold_rendezvous
 
     def lead(leader, report, purposes):
@@ -98,7 +98,7 @@ class LoopbackCluster:
 
 
 def test_beside_a_job_no_probe_takes_a_port_that_was_reserved_for_it():
-    given = Settings(use=("127.0.0.1",), ports=(21870, 21875))
+    given = NetworkSettings(use=("127.0.0.1",), ports=(21870, 21875))
     with contextlib.ExitStack() as cleanup:
         cluster = LoopbackCluster([cleanup.enter_context(contextlib.closing(Prober(b"secret"))) for _ in range(2)])
         report = survey(cluster, "grpc", given)
@@ -135,7 +135,7 @@ def test_a_connection_to_the_rendezvous_leaves_its_own_port_to_the_job():
             with accepted:
                 await Channel(accepted).authenticate(terms, as_caller=False)
 
-        terms = Terms(2, 0, ("127.0.0.1",), listener.getsockname()[1])
+        terms = JobSpec(2, 0, ("127.0.0.1",), listener.getsockname()[1])
         channel, _ = await asyncio.gather(calling.call(terms.leader_hosts, terms.port, terms), answer())
         return channel
 

@@ -17,7 +17,7 @@ from tests.support import events_of
 pytestmark = pytest.mark.timeout(60)
 
 LARGE = "x" * 9000  # more than a pipe takes in one piece
-OURS = os.path.join(os.path.dirname(trainwire.__file__), "_worker")
+OURS = os.path.join(os.path.dirname(trainwire.__file__), "_agent", "worker")
 
 
 class LeaveError(Exception):

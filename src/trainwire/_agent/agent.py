@@ -16,20 +16,20 @@ from pathlib import Path
 
 from trainwire._agent.detached import DetachedRun
 from trainwire._agent.pool import WorkerPool
+from trainwire._agent.protocol import requests
+from trainwire._agent.protocol.events import Heard, Order
+from trainwire._agent.protocol.project import Needed, ProjectManifest
+from trainwire._agent.resources import UsageSampler
 from trainwire._agent.transfer import offer_transfer
-from trainwire._agent.tunnels import Tunnels
-from trainwire._agent.usage import UsageSampler
+from trainwire._agent.tunnels import HostTunnels
+from trainwire._agent.worker.process import job_file
+from trainwire._agent.worker.specs import HostSpec, gpu_variables
 from trainwire._agent.workspace import Workspace
+from trainwire._net.ports import LIBRARY, preload_variables
 from trainwire._net.probe import sockets
 from trainwire._net.probe.prober import Prober
 from trainwire._net.report import PortRange
-from trainwire._ports import LIBRARY, preload_variables
-from trainwire._protocol import requests
-from trainwire._protocol.events import Heard, Order
-from trainwire._protocol.project import Needed, ProjectManifest
-from trainwire._storage.files import FolderWriter, Piece, read_pieces
-from trainwire._worker.process import job_file
-from trainwire._worker.specs import HostSpec, gpu_variables
+from trainwire._run.storage.files import FolderWriter, Piece, read_pieces
 
 _INBOX = "checkpoints"  # in the scratch folder
 
@@ -51,7 +51,7 @@ class HostAgent:
         self._usage: UsageSampler | None = None  # while there are workers
         self._store: socket.socket | None = None
         self._reserved: list[socket.socket] = []
-        self._tunnels: Tunnels | None = None
+        self._tunnels: HostTunnels | None = None
         self._workspaces: dict[Path, Workspace] = {}  # by the folder on the driver that each stands for
         self._detached: DetachedRun | None = None
         self._readers: dict[str, Iterator[Piece]] = {}
@@ -75,7 +75,7 @@ class HostAgent:
                 return self._reserve_ports(request.count, request.within)
             case requests.OpenTunnels():
                 self._close_tunnels()
-                self._tunnels = Tunnels(request.own_ip, request.peers) if LIBRARY.exists() else None
+                self._tunnels = HostTunnels(request.own_ip, request.peers) if LIBRARY.exists() else None
                 return self._tunnels is not None
             case requests.ForwardPorts() if self._tunnels:
                 return self._tunnels.forward_all(request.ports)

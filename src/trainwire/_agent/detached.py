@@ -10,10 +10,10 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from trainwire._protocol.requests import DetachedNews
-from trainwire._storage.event_log import LogReader
-from trainwire._storage.metrics import valid_text
-from trainwire._storage.run_directory import DEFAULT_STORAGE, LOG_FILE
+from trainwire._agent.protocol.requests import DetachedNews
+from trainwire._run.storage.event_log import LogReader
+from trainwire._run.storage.metrics import valid_text
+from trainwire._run.storage.run_directory import DEFAULT_STORAGE, LOG_FILE
 
 _NEWS_BYTES = 1 << 16
 

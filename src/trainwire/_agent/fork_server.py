@@ -23,10 +23,10 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from trainwire._worker.forking import gpus_have_started
-from trainwire._worker.held_memory import HeldMemory, MemoryHolder
-from trainwire._worker.process import run_worker
-from trainwire._worker.slurm import WARNING_SIGNALS
+from trainwire._agent.worker.forking import gpus_have_started
+from trainwire._agent.worker.held_memory import HeldMemory, MemoryHolder
+from trainwire._agent.worker.process import run_worker
+from trainwire._agent.worker.slurm import WARNING_SIGNALS
 
 REQUEST = struct.Struct("!i")  # a worker's serial number, sent with its descriptors
 NOTICE = struct.Struct("!iii")  # a kind, a serial number, and a process id or an exit code

@@ -24,9 +24,8 @@ from msgspec.structs import replace
 
 from trainwire import _printing
 from trainwire._agent import fork_server
-from trainwire._agent.lines import LineSplitter
-from trainwire._agent.memory import OomWatch
-from trainwire._protocol.events import (
+from trainwire._agent.output import LineSplitter
+from trainwire._agent.protocol.events import (
     Event,
     Exited,
     Heard,
@@ -43,11 +42,12 @@ from trainwire._protocol.events import (
     Reported,
     Terminate,
 )
-from trainwire._protocol.framing import frame
-from trainwire._worker.packets import PacketReader
-from trainwire._worker.process import spec_file, stack_file
-from trainwire._worker.specs import WorkerSpec
-from trainwire._worker.stacks import Finding, dump_stack
+from trainwire._agent.resources import OomWatch
+from trainwire._agent.worker.heartbeat import StackDump, dump_stack
+from trainwire._agent.worker.link import PacketReader
+from trainwire._agent.worker.process import spec_file, stack_file
+from trainwire._agent.worker.specs import WorkerSpec
+from trainwire._link.channel import frame
 
 _log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ _Parser = Callable[[bytes], list[Event]]
 
 
 @dataclass
-class _Worker:
+class _ForkedWorker:
     rank: int
     lifeline: int
     orders: int
@@ -91,7 +91,7 @@ class WorkerPool:
         self._scratch = scratch
         self._selector = selectors.DefaultSelector()
         self._pipes: dict[int, tuple[int | None, _Parser]] = {}
-        self._workers: dict[int, _Worker] = {}  # by serial number, which no later worker gets again
+        self._workers: dict[int, _ForkedWorker] = {}  # by serial number, which no later worker gets again
         self._serials = itertools.count()
         self._forked_any = False
         self._oom = OomWatch()
@@ -110,7 +110,7 @@ class WorkerPool:
         spec_file(self._scratch, serial).write_bytes(pickle.dumps(spec))
         (lifeline, held), (orders, ours) = os.pipe(), os.pipe()
         _prepare(ours)
-        worker = self._workers[serial] = _Worker(spec.rank, held, ours)
+        worker = self._workers[serial] = _ForkedWorker(spec.rank, held, ours)
         reader = PacketReader()
 
         def parse(data: bytes) -> list[Event]:
@@ -169,7 +169,7 @@ class WorkerPool:
         self._pause_outputs()
         self._send_orders()
 
-    def examine(self, ranks: Collection[int]) -> dict[int, Finding]:
+    def examine(self, ranks: Collection[int]) -> dict[int, StackDump]:
         """For workers that have gone silent."""
         findings = {}
         for serial, worker in self._workers.items():
@@ -177,10 +177,10 @@ class WorkerPool:
                 if worker.rank not in ranks or not worker.pid or worker.has_exited:
                     continue
                 if psutil.Process(worker.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
-                    findings[worker.rank] = Finding(is_stopped=True, frames=())
+                    findings[worker.rank] = StackDump(is_stopped=True, frames=())
                 elif worker.listener:
                     target = worker.listener if sys.platform == "linux" else worker.pid
-                    findings[worker.rank] = Finding(False, dump_stack(target, stack_file(self._scratch, serial)))
+                    findings[worker.rank] = StackDump(False, dump_stack(target, stack_file(self._scratch, serial)))
         return findings
 
     def hold_state(self) -> Heard:
@@ -269,7 +269,7 @@ class WorkerPool:
                     else:
                         self._selector.register(fd, selectors.EVENT_READ)
 
-    def _wait_for_room(self, worker: _Worker, is_wanted: bool) -> None:
+    def _wait_for_room(self, worker: _ForkedWorker, is_wanted: bool) -> None:
         is_waiting = worker.orders in self._selector.get_map()
         if is_wanted and not is_waiting:
             self._selector.register(worker.orders, selectors.EVENT_WRITE)

@@ -1,20 +1,29 @@
-"""What this machine has for workers."""
+"""What this host has for workers, and how much of it is in use."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import itertools
+import logging
 import math
 import os
 import re
 import subprocess
 import sys
-from collections.abc import Mapping
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import psutil
+from msgspec.structs import replace
 
+from trainwire._agent.protocol.events import Usage
+from trainwire._background import in_background
 from trainwire._net.inventory import read_kernel_file
 
 _BUSY = ("user", "nice", "system", "irq", "softirq")
@@ -27,6 +36,13 @@ cuda, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
 cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
 print(count.value)
 """
+# A large process takes seconds to die after the kernel has counted the kill.
+_LOOK_BACK_S = 10
+_log = logging.getLogger(__name__)
+_FIRST_S = 1.0
+_EVERY_S = 5.0
+_RDMA = Path("/sys/class/infiniband")
+_RDMA_WORD_BYTES = 4
 
 
 def visible_gpus(variables: Mapping[str, str] | None = None) -> list[str]:
@@ -141,3 +157,166 @@ def _cpu_quota() -> float | None:
     if quota.isdigit() and int(quota) / int(period) < len(_own_cpus()):
         return int(quota) / int(period)
     return None
+
+
+# How much memory this host has left, and whether the kernel has killed a process for lack of it.
+
+
+class _CgroupFiles(NamedTuple):
+    mount: Path
+    limit: str
+    usage: str
+    kills: str
+    cache_counter: str
+
+
+_VERSION_1 = _CgroupFiles(
+    Path("/sys/fs/cgroup/memory"),
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    "memory.oom_control",
+    "total_inactive_file",
+)
+_VERSION_2 = _CgroupFiles(Path("/sys/fs/cgroup"), "memory.max", "memory.current", "memory.events", "inactive_file")
+
+
+class OomWatch:
+    """Counts kills in this process's cgroup, or else on the host. Another's in the same seconds can mislead."""
+
+    def __init__(self) -> None:
+        files, folders = _own_cgroups()
+        own = (folder / files.kills for folder in folders)
+        self._file = next((file for file in own if "oom_kill " in read_kernel_file(file)), Path("/proc/vmstat"))
+        self._counts = deque([_counter(self._file, "oom_kill")], maxlen=_LOOK_BACK_S)
+        self._sampled = time.monotonic()
+
+    def sample(self) -> None:
+        if time.monotonic() - self._sampled >= 1:
+            self._counts.append(_counter(self._file, "oom_kill"))
+            self._sampled = time.monotonic()
+
+    def killed_lately(self) -> bool:
+        return _counter(self._file, "oom_kill") > self._counts[0]
+
+
+def memory_in_use() -> tuple[int, int]:
+    """Bytes used, without spare file cache, and the limit: a container's, a job's, or else the machine's."""
+    machine = psutil.virtual_memory()
+    used, most = machine.total - machine.available, machine.total
+    files, folders = _own_cgroups()
+    for folder in folders:
+        limit, usage = read_kernel_file(folder / files.limit), read_kernel_file(folder / files.usage)
+        if limit.isdigit() and usage.isdigit() and 0 < int(limit) <= most:
+            used, most = int(usage) - _counter(folder / "memory.stat", files.cache_counter), int(limit)
+    return max(used, 0), most
+
+
+def _own_cgroups() -> tuple[_CgroupFiles, list[Path]]:
+    """Innermost first. A container may see only the last, under another name than it has outside."""
+    listed = read_kernel_file("/proc/self/cgroup")
+    files, found = _VERSION_1, re.search(r"^\d+:memory:/(.*)", listed, re.MULTILINE)
+    if not found:
+        files, found = _VERSION_2, re.search(r"^0::/(.*)", listed, re.MULTILINE)
+    own = Path(found[1] if found else "")
+    return files, [files.mount / folder for folder in (own, *own.parents)]
+
+
+def _counter(file: Path, name: str) -> int:
+    match = re.search(rf"^{name} (\d+)", read_kernel_file(file), re.MULTILINE)
+    return int(match[1]) if match else 0
+
+
+# Measures a host's use of CPUs, memory, network and GPUs.
+
+
+class _HostCounters(NamedTuple):
+    time: float
+    cpu_seconds: float
+    traffic: dict[str, tuple[int, int]]  # by interface: bytes sent and received
+
+
+class UsageSampler:
+    """It reads in a thread, since a call to a broken GPU can hang. It never starts CUDA."""
+
+    def __init__(self, visible_gpus: str | None) -> None:
+        """`visible_gpus` is the workers' CUDA_VISIBLE_DEVICES, or None where they see all."""
+        self._visible_gpus = visible_gpus
+        self._last: _HostCounters | None = None
+        self._due = 0.0
+        self._reading: Future[Usage | None] | None = None
+
+    def poll(self) -> Usage | None:
+        """Never waits or raises. Called often, it gives a sample after a second, and then one every 5 s."""
+        reading = self._reading
+        if not reading and time.monotonic() >= self._due:
+            self._due = time.monotonic() + (_EVERY_S if self._due else _FIRST_S)
+            with contextlib.suppress(RuntimeError):  # no more threads are allowed
+                self._reading = in_background(self._read)
+        if not (reading and reading.done()):
+            return None
+        self._reading = None
+        if error := reading.exception():
+            _log.debug("cannot measure this host's usage", exc_info=error)
+            return None
+        return reading.result()
+
+    def _read(self) -> Usage | None:
+        before, now = self._last, _HostCounters(time.monotonic(), busy_cpu_seconds(), _traffic())
+        self._last = now
+        if not before:
+            return None
+        seconds, cpus = now.time - before.time, usable_cpus()
+        cpus_busy = min(max(now.cpu_seconds - before.cpu_seconds, 0) / seconds, cpus)
+        rates = {
+            name: (max(sent - earlier[0], 0) / seconds, max(received - earlier[1], 0) / seconds)
+            for name, (sent, received) in now.traffic.items()
+            if (earlier := before.traffic.get(name)) and earlier != (sent, received)
+        }
+        return _with_gpus(Usage(cpus_busy, cpus, *memory_in_use(), rates), self._visible_gpus)
+
+
+def _traffic() -> dict[str, tuple[int, int]]:
+    """RDMA bypasses the kernel's counters. Its ports count as one interface, as NCCL uses them together."""
+    counters = psutil.net_io_counters(pernic=True, nowrap=False)
+    traffic = {name: (one.bytes_sent, one.bytes_recv) for name, one in counters.items() if name not in ("lo", "lo0")}
+    if ports := list(_RDMA.glob("*/ports/*/counters")):
+        sent, received = (
+            _RDMA_WORD_BYTES * sum(int(read_kernel_file(port / name) or 0) for port in ports)
+            for name in ("port_xmit_data", "port_rcv_data")
+        )
+        traffic["rdma"] = (sent, received)
+    return traffic
+
+
+def _with_gpus(usage: Usage, visible: str | None) -> Usage:
+    if visible == "" or not (nvml := _nvml()):
+        return usage
+    handles = list(_handles(nvml, visible))
+    busy, memory = [], []
+    for handle in handles:
+        with contextlib.suppress(nvml.NVMLError):  # a MIG instance does not say
+            busy.append(nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100)
+        with contextlib.suppress(nvml.NVMLError):
+            found = nvml.nvmlDeviceGetMemoryInfo(handle)
+            memory.append((found.used, found.total))
+    used, total = max(memory, key=lambda pair: pair[0] / max(pair[1], 1), default=(0, 0))
+    gpus_busy = sum(busy) / len(busy) if busy else None
+    return replace(usage, gpus=len(handles), gpus_busy=gpus_busy, gpu_memory=used, gpu_memory_limit=total)
+
+
+def _handles(nvml: Any, visible: str | None) -> Iterator[Any]:
+    for gpu in map(str, range(nvml.nvmlDeviceGetCount())) if visible is None else map(str.strip, visible.split(",")):
+        with contextlib.suppress(nvml.NVMLError):
+            yield nvml.nvmlDeviceGetHandleByIndex(int(gpu)) if gpu.isdigit() else nvml.nvmlDeviceGetHandleByUUID(gpu)
+
+
+@functools.cache
+def _nvml() -> Any:
+    """None on a host without NVIDIA's driver."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    return pynvml

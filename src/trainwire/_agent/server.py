@@ -10,10 +10,10 @@ import msgspec
 from msgspec.msgpack import encode
 
 from trainwire._agent.agent import HostAgent
-from trainwire._protocol import requests
-from trainwire._protocol.channel import Channel
-from trainwire._protocol.events import Heard
-from trainwire._storage.metrics import valid_text
+from trainwire._agent.protocol import requests
+from trainwire._agent.protocol.events import Heard
+from trainwire._link.channel import Channel
+from trainwire._run.storage.metrics import valid_text
 
 _POLL_S = 0.25
 _STOP_S = 10.0
@@ -53,7 +53,7 @@ class AgentServer:
             self.channel.close()
             self._agent.stop()
 
-    def _reply_to(self, call: requests.Call) -> requests.Reply:
+    def _reply_to(self, call: requests.AgentCall) -> requests.Reply:
         try:
             return requests.Reply(call.number, msgspec.Raw(encode(self._agent.handle(call.request))))
         except Exception as error:

@@ -20,16 +20,16 @@ import msgspec
 import psutil
 from msgspec.structs import replace
 
+from trainwire._agent.protocol.requests import AgentSettings, HostFacts
 from trainwire._agent.resources import usable_cpus, visible_gpus
 from trainwire._agent.server import AgentServer
+from trainwire._agent.worker.slurm import stop_handing_down_ignored_signals
 from trainwire._background import in_background
-from trainwire._config import FailureConfig
-from trainwire._config.variables import own_variables, with_offered
+from trainwire._link.channel import AgentLostError
 from trainwire._net.inventory import list_addresses, read_kernel_file
-from trainwire._ports.build import fit_to_this_host
-from trainwire._protocol.channel import AgentLostError
-from trainwire._protocol.login import AgentSettings, HostFacts
-from trainwire._worker.slurm import stop_handing_down_ignored_signals
+from trainwire._net.ports.build import fit_to_this_host
+from trainwire._run.config import FailureConfig
+from trainwire._run.config.variables import own_variables, with_offered
 
 _LAST_WORDS_S = 1.0
 _DISTRIBUTIONS = ("torch", "tensorflow", "jax", "xgboost", "lightgbm")

@@ -20,7 +20,7 @@ from trainwire._link.connection import Connection
 from trainwire._link.listener import Listener
 from trainwire._net.probe import sockets
 from trainwire._net.report import PortRange
-from trainwire._storage.files import CHUNK_BYTES, FolderWriter, Piece, read_pieces
+from trainwire._run.storage.files import CHUNK_BYTES, FolderWriter, Piece, read_pieces
 
 # A piece without its data, and the size of that, which follows. None comes after the last.
 _Header = tuple[Piece, Annotated[int, msgspec.Meta(ge=0, le=CHUNK_BYTES)]] | None

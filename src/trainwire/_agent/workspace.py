@@ -24,8 +24,8 @@ from typing import IO
 import msgspec
 from msgspec.structs import replace
 
-from trainwire._protocol.project import Layout, Needed, ProjectEntry, ProjectManifest, digest_of
-from trainwire._storage.paths import write_atomically
+from trainwire._agent.protocol.project import Needed, ProjectEntry, ProjectManifest, WorkspaceLayout, digest_of
+from trainwire._run.storage.paths import write_atomically
 
 FORMAT = 1
 _PROJECT, _RECORD, _IN_USE, _CHANGING, _UNTIDY = "project", ".record.json", ".in-use", ".changing", ".untidy"
@@ -92,8 +92,8 @@ class Workspace:
         files = () if record.is_filled else (entry for entry in self._wanted.values() if entry.kind == "file")
         return Needed(os.fsencode(self._inbox), list({entry.digest: 0 for entry in files if not self._source(entry)}))
 
-    def fill(self) -> Layout:
-        layout = Layout(os.fsencode(self.folder), os.fsencode(self._own or ""))
+    def fill(self) -> WorkspaceLayout:
+        layout = WorkspaceLayout(os.fsencode(self.folder), os.fsencode(self._own or ""))
         if self.folder != self._own:
             with _changing(self._home):
                 if not (record := _load(self._home)).is_filled:
@@ -206,7 +206,7 @@ class Workspace:
                 if cached.stat().st_mtime < time.time() - _UNUSED_S:
                     cached.unlink()
 
-    def _update(self, record: _WorkspaceRecord, layout: Layout) -> None:
+    def _update(self, record: _WorkspaceRecord, layout: WorkspaceLayout) -> None:
         self.folder.mkdir(exist_ok=True)
         for old in reversed(record.placed):
             new = self._wanted.get(old.name)
@@ -228,7 +228,7 @@ class Workspace:
         record.is_filled = True
         _save(self._home, record)
 
-    def _make_room(self, entry: ProjectEntry, old: ProjectEntry | None, layout: Layout) -> bool:
+    def _make_room(self, entry: ProjectEntry, old: ProjectEntry | None, layout: WorkspaceLayout) -> bool:
         """Returns whether the entry is to be placed."""
         path = self.folder / entry.name
         if not os.path.lexists(path):

@@ -8,10 +8,13 @@ import pickle
 import re
 import sys
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
+from ._trainwire_hooks import when_imported
 from ._trainwire_stacks import StackFrame, stack_frame
 
 # Gloo's recorder came with PyTorch 2.8. NCCL has one of its own.
@@ -32,6 +35,7 @@ _DTYPES = {
     "ComplexFloat": ("complex64", 8),
     "ComplexDouble": ("complex128", 16),
 }
+_UNUSED = re.compile(r"did not receive grad for rank \d+: ([\d ]+)")
 
 
 def read_status() -> list[bytes]:
@@ -134,3 +138,74 @@ def _spans(ranks: list[int]) -> list[tuple[int, int, int]]:
     if len(ranks) > 1 and ranks == list(whole := range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0])):
         return [(whole.start, whole.stop, whole.step)]
     return [(rank, rank + 1, 1) for rank in ranks]
+
+
+# What no flight recorder holds: Gloo's sends and receives, the sums of our DDP hook, and DDP's unused parameters.
+
+
+def read_transfer(frame: FrameType) -> dict[str, Any] | None:
+    """The `send` or `recv` that the innermost `frame` waits in, if it names its peer."""
+    op = frame.f_code.co_name
+    if op not in ("send", "recv") or not frame.f_code.co_filename.endswith("/distributed_c10d.py"):
+        return None
+    given, dist = frame.f_locals, sys.modules["torch.distributed"]
+    end = "dst" if op == "send" else "src"
+    peer = given.get(end)
+    if peer is None and given.get(f"group_{end}") is not None:
+        peer = dist.get_global_rank(given["group"] or dist.group.WORLD, given[f"group_{end}"])
+    if peer is None:
+        return None
+    tensor = given["tensor"]
+    dtype, shape = str(tensor.dtype).rpartition(".")[2], list(tensor.shape)
+    return {"op": op, "peer": int(peer), "tag": int(given["tag"]), "dtype": dtype, "shape": shape}
+
+
+def read_gradient_sums() -> list[dict[str, Any]]:
+    """As a group of their own, or none."""
+    sums = list(getattr(sys.modules.get("_trainwire_ddp"), "recent", ()))
+    calls = [
+        {
+            "number": one.number,
+            "op": "all_reduce",
+            "is_done": one.is_done,
+            "time_ns": one.time_ns,
+            "dtype": one.dtype,
+            "shape": [one.numel],
+            "size": one.numel,
+            "caller": "DDP",
+        }
+        for one in sums
+    ]
+    return [{"name": "trainwire-ddp", "backend": "gloo", "calls": calls}] if calls else []
+
+
+class DdpModels:
+    """Hears of each DDP model as it is made."""
+
+    def __init__(self) -> None:
+        self._models: weakref.WeakSet[Any] = weakref.WeakSet()
+        when_imported("torch.nn.parallel.distributed", self._listen)
+
+    def unused_parameters(self) -> list[str]:
+        """Those that the last backward pass left without a gradient. Inside DDP or a backward pass, it could block."""
+        for model in list(self._models):
+            try:
+                model.reducer._check_reducer_finalized()
+            except AttributeError:  # it is still being made
+                continue
+            except RuntimeError as error:
+                if found := _UNUSED.search(str(error)):
+                    names = [
+                        name
+                        for name, parameter in model.module.named_parameters()
+                        if parameter.requires_grad and name not in model.parameters_to_ignore
+                    ]
+                    return [names[index] for index in sorted(map(int, found[1].split()))]
+        return []
+
+    def _listen(self, ddp: Any) -> None:
+        def hear(parent: object, _name: str, _child: object) -> None:
+            if isinstance(parent, ddp.DistributedDataParallel):
+                self._models.add(parent)
+
+        sys.modules["torch.nn.modules.module"].register_module_module_registration_hook(hear)

@@ -57,14 +57,14 @@ def users_settings(environ: Mapping[str, str]) -> dict[str, str]:
     return {**system, **personal, **{name: value for name, value in environ.items() if name.startswith("NCCL_")}}
 
 
-class Log:
+class NcclLog:
     def __init__(self, path: str, own_file: IO[bytes] | None = None) -> None:
         self.text = ""
         self.own_file = own_file
         self._path = path
         self._seen = self._version()  # an earlier job's log says nothing of this one
 
-    def read(self) -> Log:
+    def read(self) -> NcclLog:
         if len(self.text) < _READ_LIMIT and (version := self._version()) != self._seen:
             self._seen = version
             with contextlib.suppress(OSError), open(self._path, errors="replace") as file:
@@ -94,7 +94,7 @@ def network_in(lines: str) -> str:
     return match[1].strip() if match else ""
 
 
-def open_log(environ: Mapping[str, str]) -> Log | None:
+def open_log(environ: Mapping[str, str]) -> NcclLog | None:
     """Call it before NCCL's first use. None: the user's settings put no such lines into a file."""
     given = users_settings(environ)
     if not any(name.startswith("NCCL_DEBUG") for name in given):
@@ -105,10 +105,10 @@ def open_log(environ: Mapping[str, str]) -> Log | None:
             return None
         for name, value in {**_OUR_SETTINGS, "NCCL_DEBUG_FILE": path}.items():
             os.putenv(name, value)  # not through os.environ, where the script would take them for the user's
-        return Log(path, file)
+        return NcclLog(path, file)
     if given.get("NCCL_DEBUG", "").upper() in ("INFO", "TRACE") and given.get("NCCL_DEBUG_FILE"):
         fields = {"%h": socket.gethostname().partition(".")[0], "%p": str(os.getpid()), "%%": "%"}
-        return Log(re.sub("%[hp%]", lambda match: fields[match[0]], given["NCCL_DEBUG_FILE"]))
+        return NcclLog(re.sub("%[hp%]", lambda match: fields[match[0]], given["NCCL_DEBUG_FILE"]))
     return None
 
 
@@ -129,7 +129,7 @@ def sockets_warning(host: str, settings: Mapping[str, str], reason: str = "") ->
     )
 
 
-def _watch(log: Log) -> None:
+def _watch(log: NcclLog) -> None:
     while not log.read().network and not _is_wanted_on_terminal(log):
         time.sleep(_POLL_S)
     if log.network == "Socket" and (text := sockets_warning(socket.gethostname(), os.environ, log.reason)):
@@ -147,6 +147,6 @@ def _watch(log: Log) -> None:
         os.unsetenv(name)  # NCCL has read them, and the programs that this process starts must not
 
 
-def _is_wanted_on_terminal(log: Log) -> bool:
+def _is_wanted_on_terminal(log: NcclLog) -> bool:
     """The script has set NCCL_DEBUG after it made its group, and NCCL may have taken our file by then."""
     return bool(log.own_file) and "NCCL_DEBUG" in os.environ and "NCCL_DEBUG_FILE" not in os.environ

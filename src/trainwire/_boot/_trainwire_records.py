@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import os
 import re
+import signal
 import sys
 import threading
 import time
@@ -14,12 +16,9 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from ._trainwire_abort import AbortDelay
-from ._trainwire_blocks import blocks_around
-from ._trainwire_flight_recorder import read_groups, read_status
-from ._trainwire_stacks import StackFrame, is_users, stack_frame, trimmed
+from ._trainwire_flight_recorder import DdpModels, read_gradient_sums, read_groups, read_status, read_transfer
+from ._trainwire_stacks import StackFrame, blocks_around, is_users, stack_frame, trimmed
 from ._trainwire_torch import PEER_ERRORS, count_all_collectives
-from ._trainwire_unrecorded import DdpModels, read_gradient_sums, read_transfer
 
 _LOOK_EVERY_S = 0.5
 _STILL_S = 1.0
@@ -29,9 +28,10 @@ _BEFORE_ABORT_S = 3.0  # for the peers to send theirs, since a launcher ends the
 _C10D = "/torch/distributed/distributed_c10d.py"
 _DDP_FILES = re.compile(r"/nn/parallel/distributed\.py$|/ddp_comm_hooks/|/_trainwire_ddp/")
 _BACKWARD = "_engine_run_backward"
+_SA_RESETHAND = 0x80000000
 
 
-class Recorder:
+class CollectiveSender:
     """`send` gets plain data in the form of `records.Records`. Nothing here raises."""
 
     def __init__(self, send: Callable[[dict[str, Any]], None]) -> None:
@@ -181,3 +181,56 @@ def _origin(frames: list[StackFrame]) -> dict[str, Any]:
     elif any(_DDP_FILES.search(frame.file) for frame in inner) or (inner and inner[0].function == _BACKWARD):
         origin["caller"] = "DDP"
     return origin
+
+
+# Gives Python a moment to act when a C++ thread aborts the process, as Gloo's does on a message of the wrong size.
+
+
+class _Action(ctypes.Structure):
+    """Linux's `struct sigaction`."""
+
+    _fields_ = (
+        ("handler", ctypes.c_void_p),
+        ("mask", ctypes.c_uint64 * 16),
+        ("flags", ctypes.c_uint),
+        ("restorer", ctypes.c_void_p),
+    )
+
+
+class AbortDelay:
+    """Python's own handlers would run too late, and a ctypes callback could wait for the GIL for ever.
+
+    So the handler is C's `sleep`, which takes the signal's number as its argument: the aborting thread stops for 6 s at
+    most, and the process then dies whatever Python does. The kernel clears the handler as it calls it, and keeps its
+    flags, which is how another thread can tell.
+    """
+
+    def __init__(self) -> None:
+        self._libc = ctypes.PyDLL(None)
+        self._sleep = ctypes.cast(self._libc.sleep, ctypes.c_void_p).value
+        self._before = _Action()
+        self._is_set = sys.platform == "linux" and signal.getsignal(signal.SIGABRT) in (signal.SIG_DFL, None)
+        if self._is_set:
+            ours = _Action(handler=self._sleep, flags=_SA_RESETHAND)
+            self._libc.sigaction(signal.SIGABRT, ctypes.byref(ours), ctypes.byref(self._before))
+            os.register_at_fork(after_in_child=self.remove)
+
+    def has_begun(self) -> bool:
+        if not self._is_set:
+            return False
+        present = self._present()
+        return present.handler is None and bool(present.flags & _SA_RESETHAND)
+
+    def let_abort(self) -> None:
+        self._libc.sigaction(signal.SIGABRT, ctypes.byref(self._before), None)
+        os.kill(os.getpid(), signal.SIGABRT)
+
+    def remove(self) -> None:
+        """A handler that has been set since stays."""
+        if self._is_set and self._present().handler == self._sleep:
+            self._libc.sigaction(signal.SIGABRT, ctypes.byref(self._before), None)
+
+    def _present(self) -> _Action:
+        action = _Action()
+        self._libc.sigaction(signal.SIGABRT, None, ctypes.byref(action))
+        return action

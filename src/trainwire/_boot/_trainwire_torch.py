@@ -22,7 +22,7 @@ from typing import Any
 # "INTERFACES=IPS": the addresses hold while GLOO_SOCKET_IFNAME is still what trainwire set.
 GLOO_VARIABLE = "TRAINWIRE_GLOO_PIN"
 # What to say if the first group has not formed in time, on a network that works one way only.
-DOUBT_VARIABLE = "TRAINWIRE_DOUBT"
+CONNECT_ERROR_VARIABLE = "TRAINWIRE_CONNECT_ERROR"
 ONE_WAY_DEADLINE_S = 10.0
 # What a worker sees when another has died.
 PEER_ERRORS = re.compile(
@@ -113,10 +113,10 @@ def _pinned_ips() -> list[str]:
 @contextlib.contextmanager
 def _deadline_if_in_doubt() -> Iterator[None]:
     def give_up() -> None:
-        os.write(2, os.environ[DOUBT_VARIABLE].encode() + b"\n")
+        os.write(2, os.environ[CONNECT_ERROR_VARIABLE].encode() + b"\n")
         os._exit(1)
 
-    if DOUBT_VARIABLE not in os.environ:
+    if CONNECT_ERROR_VARIABLE not in os.environ:
         yield
         return
     # Ranks reach this point seconds apart, when one imports or loads data more slowly.
@@ -127,7 +127,7 @@ def _deadline_if_in_doubt() -> Iterator[None]:
         yield
     finally:
         timer.cancel()
-    del os.environ[DOUBT_VARIABLE]
+    del os.environ[CONNECT_ERROR_VARIABLE]
 
 
 def _stop_reverse_lookups(dist: Any) -> None:

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 from ._trainwire_hooks import when_imported
 
 if TYPE_CHECKING:
-    from ._trainwire_records import Recorder
+    from ._trainwire_records import CollectiveSender
 
 WATCHER_VARIABLE = "TRAINWIRE_WATCHER"  # the name of its socket
 # Set by a worker, so that the processes which it starts do not pass for workers too.
@@ -30,7 +30,7 @@ _BY_VARIABLES, _BY_GROUP = "variables", "group"
 _SEND_S = 2.0
 _MAX_TRACEBACK = 20_000
 
-_worker: _Worker | None = None
+_worker: _WatchedWorker | None = None
 
 
 def watch_workers() -> None:
@@ -67,11 +67,11 @@ def _claim(rank: int | None, size: int | None, how: str) -> None:
         return
     os.environ[_CLAIM_VARIABLE] = how
     with contextlib.suppress(OSError):
-        _worker = _worker or _Worker(size != 1)
+        _worker = _worker or _WatchedWorker(size != 1)
         _worker.introduce(rank, size, has_group=how == _BY_GROUP)
 
 
-class _Worker:
+class _WatchedWorker:
     def __init__(self, has_peers: bool) -> None:
         from ._trainwire_sampler import Sampler
         from ._trainwire_stacks import allow_dumps
@@ -94,7 +94,7 @@ class _Worker:
         self._sampling = threading.Lock()
         self._sampler = Sampler(has_peers)
         atexit.register(self._say_goodbye)
-        self._recorder: Recorder | None = None
+        self._recorder: CollectiveSender | None = None
         if has_peers:  # after the goodbye is registered, so that its last records go out before that
             when_imported("torch.distributed", self._start_recording)
         os.register_at_fork(after_in_child=self._let_go)
@@ -106,9 +106,9 @@ class _Worker:
             self._send("hello", {"rank": rank, "size": size, "has_group": has_group, "dump_fd": self._dump_fd})
 
     def _start_recording(self, _module: Any) -> None:
-        from ._trainwire_records import Recorder
+        from ._trainwire_records import CollectiveSender
 
-        self._recorder = Recorder(lambda fields: self._send("records", fields))
+        self._recorder = CollectiveSender(lambda fields: self._send("records", fields))
 
     def _keep_sampling(self) -> None:
         self._send("thread", {"id": threading.get_native_id()})

@@ -13,12 +13,12 @@ from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainwire._cli.common import notify
 from trainwire._cli.detach import record_of
+from trainwire._cli.options import notify
 from trainwire._cli.runs import add_run_options, log_of, say
 
 if TYPE_CHECKING:
-    from trainwire._detach.record import DetachedRecord
+    from trainwire._supervisor.detached_record import DetachedRecord
 
 NAME = "attach"
 HELP = "follow a detached run until it ends"
@@ -49,9 +49,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _follow(log: Path) -> bool:
     """Returns whether the run has finished."""
-    from trainwire._view import live, words
-    from trainwire._view.history import History
-    from trainwire._view.transcript import transcript
+    from trainwire._run.view import console, words
+    from trainwire._run.view.history import History, transcript
 
     history, due = History(log), 0.0
     lines = transcript(history, (), follow=True, as_json=False)
@@ -62,7 +61,7 @@ def _follow(log: Path) -> bool:
             say(line)
         elif history.latest.is_live and time.monotonic() >= due:
             due = time.monotonic() + _PROGRESS_EVERY_S
-            notify(live.progress_line(history.latest))
+            notify(console.progress_line(history.latest))
     if history.latest.state == "dead":
         notify(words.inert(f"the driver: {words.driver(history.latest)}"))
     elif history.latest.error:
@@ -71,7 +70,7 @@ def _follow(log: Path) -> bool:
 
 
 def _bring_here(record: DetachedRecord) -> None:
-    from trainwire._detach.record import COPY_MARK, file_of
+    from trainwire._supervisor.detached_record import COPY_MARK, file_of
 
     target, there = Path(record.copy_to), f"{record.host}:{record.folder}"
     if not record.copy_to:

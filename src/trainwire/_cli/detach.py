@@ -11,24 +11,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainwire._cli.common import command_words, notify
+from trainwire._cli.options import command_words, notify, torchrun_flags, unspecified
 from trainwire._cli.runs import log_of
-from trainwire._cli.scaling import left_open
-from trainwire._cli.torchrun_flags import torchrun_flags
-from trainwire._config import RunConfig, ScalingConfig
+from trainwire._run.config import RunConfig, ScalingConfig
 
 if TYPE_CHECKING:
-    from trainwire._detach.record import DetachedRecord
+    from trainwire._supervisor.detached_record import DetachedRecord
 
 _FOR_THE_CLIENT = ("--hosts", "--hostfile", "--python", "--requirements", "--env", "--engine", "--exclude")
 
 
 def detach(arguments: argparse.Namespace, scaling: ScalingConfig, config: RunConfig) -> int:
-    from trainwire._detach.start import detach_here, detach_over_ssh
+    from trainwire._cli.script_job import script_job
     from trainwire._hosts.remote.provider import RemoteProvider
     from trainwire._hosts.select import choose_engine, make_provider
-    from trainwire._script_job import script_job
-    from trainwire._storage.run_directory import new_run_name
+    from trainwire._run.storage.run_directory import new_run_name
+    from trainwire._supervisor.detach import detach_here, detach_over_ssh
     from trainwire._supervisor.run import needs_of
 
     if arguments.tunnel:
@@ -48,7 +46,7 @@ def detach(arguments: argparse.Namespace, scaling: ScalingConfig, config: RunCon
         provider = make_provider(choice, needs_of(job, scaling, config), notify)
         assert isinstance(provider, RemoteProvider)
         options, script = _without(options, _FOR_THE_CLIENT), _for_a_copy_of_this_folder(script, arguments.is_module)
-        news = detach_over_ssh(provider, options, script, scaling, left_open(arguments), config, notify)
+        news = detach_over_ssh(provider, options, script, scaling, unspecified(arguments), config, notify)
     else:
         news = detach_here([*options, *script], config)
     if news.exit_code is None:
@@ -61,9 +59,9 @@ def record_of(arguments: argparse.Namespace) -> DetachedRecord | None:
     """Unless a run of that name has since been started on this machine."""
     import socket
 
-    from trainwire._detach.record import file_of, load_record
-    from trainwire._view.find import storage_folder
-    from trainwire._view.history import BULK, History
+    from trainwire._run.view.find import storage_folder
+    from trainwire._run.view.history import BULK, History
+    from trainwire._supervisor.detached_record import file_of, load_record
 
     if not arguments.name or not (record := load_record(arguments.name)):
         return None

@@ -10,19 +10,20 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainwire._cli.common import (
+from trainwire._cli.options import (
+    add_exclude_option,
     add_host_options,
     add_network_options,
+    add_ssh_options,
     add_tunnel_option,
     command_words,
     flags_of,
+    host_settings,
     network_config,
     notify,
 )
-from trainwire._cli.hosts import add_ssh_options, host_settings
-from trainwire._cli.page_file import check_page_path, write_page
-from trainwire._cli.scaling import add_exclude_option
-from trainwire._config import ENGINES, NetworkConfig, RunConfig
+from trainwire._cli.runs import check_page_path, write_page
+from trainwire._run.config import ENGINES, NetworkConfig, RunConfig
 
 if TYPE_CHECKING:
     from trainwire._rendezvous.doctor import Answer, Doctor
@@ -58,8 +59,8 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from trainwire._hosts.launchers.discover import discover
     from trainwire._hosts.slurm_allocation import allocating_job
-    from trainwire._launchers.discover import discover
     from trainwire._net.saved import load
     from trainwire._net.settings import forwarded_variables
     from trainwire._rendezvous.doctor import WITH_PAGE, Doctor

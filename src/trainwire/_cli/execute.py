@@ -9,17 +9,18 @@ import argparse
 import functools
 import sys
 
-from trainwire._cli.common import (
+from trainwire._cli.options import (
+    add_gradient_options,
     add_host_options,
     add_network_options,
+    apply_gradient_options,
     command_words,
     flags_of,
     network_config,
     notify,
     seconds,
 )
-from trainwire._cli.faster import add_gradient_options, apply_gradient_options
-from trainwire._config import RENDEZVOUS_TIMEOUT_S, FailureConfig, RunConfig
+from trainwire._run.config import RENDEZVOUS_TIMEOUT_S, FailureConfig, RunConfig
 
 NAME = "exec"
 HELP = "keep your own launcher, and have trainwire choose its network"

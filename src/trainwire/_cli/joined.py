@@ -8,20 +8,18 @@ import os
 import shlex
 from collections.abc import Collection, Mapping
 
-from trainwire._cli.common import notify
-from trainwire._cli.torchrun_flags import torchrun_flags
-from trainwire._config import RunConfig, ScalingConfig
-from trainwire._config.group import HostGroup
-from trainwire._hosts.forecast import forecast
-from trainwire._hosts.gpus import workers_on_host
-from trainwire._hosts.select import ENGINE_VARIABLE, choose_engine
-from trainwire._launchers.job import whole_number
-from trainwire._launchers.joined import group_from_flags, host_counts, refuse_separate_tasks, runs_on_each_host
-from trainwire._placement.model import Node, Request, room_for
-from trainwire._script_job import script_job
+from trainwire._cli.options import notify, torchrun_flags
+from trainwire._cli.script_job import script_job
+from trainwire._hosts.launchers.job import whole_number
+from trainwire._hosts.launchers.joined import group_from_flags, host_counts, refuse_separate_tasks, runs_on_each_host
+from trainwire._hosts.placement import Node, Request, room_for
+from trainwire._hosts.provider import workers_on_host
+from trainwire._hosts.select import ENGINE_VARIABLE, choose_engine, forecast
+from trainwire._run.config import RunConfig, ScalingConfig
+from trainwire._run.config.hosts import HostGroup
 from trainwire._supervisor.context import Inputs
+from trainwire._supervisor.platform import platform_group
 from trainwire._supervisor.run import run_job
-from trainwire._trainers.platform import platform_group
 
 
 def run_script(
@@ -32,8 +30,8 @@ def run_script(
     if not flags:
         group = _platforms_group(arguments, scaling, config)
     elif _starts_the_hosts(flags, config):
-        scaling, left_open = _on_engines_hosts(flags, scaling, inputs.left_open, config)
-        inputs = dataclasses.replace(inputs, left_open=left_open)
+        scaling, unspecified = _on_engines_hosts(flags, scaling, inputs.unspecified, config)
+        inputs = dataclasses.replace(inputs, unspecified=unspecified)
     else:
         is_local = (config.engine or os.environ.get(ENGINE_VARIABLE)) == "local" and "nnodes" not in flags
         group = group_from_flags({**flags, "standalone": "1"} if is_local else flags, os.environ)
@@ -46,8 +44,8 @@ def run_script(
     if not comes_from_host_0 or os.path.exists(words[0]):
         job = script_job(words[0], arguments.is_module, words[1:], arguments.backend)
     if group:
-        from trainwire._trainers.joined.command import HostCommand
-        from trainwire._trainers.joined.run import run_joined
+        from trainwire._supervisor.joined.command import HostCommand
+        from trainwire._supervisor.joined.run import run_joined
 
         variables = [f"{name}={value}" for name, value in config.worker_runtime_env.get("env_vars", {}).items()]
         identity = shlex.join([config.name or "", *variables, *words])
@@ -75,14 +73,14 @@ def _starts_the_hosts(flags: Mapping[str, str], config: RunConfig) -> bool:
 
 
 def _on_engines_hosts(
-    flags: Mapping[str, str], scaling: ScalingConfig, left_open: Collection[str], config: RunConfig
+    flags: Mapping[str, str], scaling: ScalingConfig, unspecified: Collection[str], config: RunConfig
 ) -> tuple[ScalingConfig, Collection[str]]:
     """torchrun's sizes, and what they still leave open: so many workers on each host, of all unless --nnodes says."""
     if other := sorted(flags.keys() & {"standalone", "node-rank", "master-addr", "rdzv-endpoint"}):
         raise ValueError(f"--{other[0]} is for a command that runs on each host, so leave out --hosts and --engine.")
     if not flags.keys() & {"nnodes", "nproc-per-node"}:
-        return scaling, left_open
-    if "workers" not in left_open:
+        return scaling, unspecified
+    if "workers" not in unspecified:
         raise ValueError("--nnodes and --workers both say how large the job is, so give one of them.")
     word = flags.get("nproc-per-node", str(scaling.workers_per_host or "")).lower()
     hosts = host_counts(flags["nnodes"]) if "nnodes" in flags else None
@@ -90,7 +88,7 @@ def _on_engines_hosts(
     if word.isdecimal() and not is_ray:
         each = whole_number(word, "--nproc-per-node", 1)
     else:
-        nodes = _usable_nodes(scaling, config, int(word) if word.isdecimal() else 1, "gpus" in left_open)
+        nodes = _usable_nodes(scaling, config, int(word) if word.isdecimal() else 1, "gpus" in unspecified)
         counts = [workers_on_host(word, int(node.total.get("GPU", 0)), node.total.get("CPU", 0)) for node in nodes]
         if len(set(counts)) > 1:
             raise ValueError(
@@ -100,14 +98,14 @@ def _on_engines_hosts(
         if is_ray:  # its nodes are not ours unless we reserve them
             hosts = hosts or (len(nodes), len(nodes))
             gpus = int(min(node.total.get("GPU", 0) for node in nodes)) // each
-            if gpus and "gpus" in left_open:
+            if gpus and "gpus" in unspecified:
                 resources = {**(scaling.resources_per_worker or {}), "GPU": gpus}
                 scaling = dataclasses.replace(scaling, use_gpu=True, resources_per_worker=resources)
     if not hosts:
-        return dataclasses.replace(scaling, num_workers=each, workers_per_host=each), left_open
+        return dataclasses.replace(scaling, num_workers=each, workers_per_host=each), unspecified
     least, most = (each * count for count in hosts)
     scaling = dataclasses.replace(scaling, num_workers=(least, most) if least < most else most, workers_per_host=each)
-    return scaling, [name for name in left_open if name != "workers"]
+    return scaling, [name for name in unspecified if name != "workers"]
 
 
 def _usable_nodes(scaling: ScalingConfig, config: RunConfig, workers: int, prefers_gpus: bool) -> list[Node]:

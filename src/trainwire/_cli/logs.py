@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import sys
 
-from trainwire._cli.common import MAX_HOSTS, notify, whole_number
 from trainwire._cli.detach import forward, record_of
+from trainwire._cli.options import MAX_HOSTS, notify, whole_number
 from trainwire._cli.runs import add_run_options, log_of, say
 
 NAME = "logs"
@@ -28,9 +28,8 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trainwire._view import words
-    from trainwire._view.history import History
-    from trainwire._view.transcript import transcript
+    from trainwire._run.view import words
+    from trainwire._run.view.history import History, transcript
 
     if record := record_of(arguments):
         return forward(record, NAME, arguments)

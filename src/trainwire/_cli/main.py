@@ -27,9 +27,9 @@ from trainwire._cli import (
     stop,
     why,
 )
-from trainwire._cli.common import notify
-from trainwire._config.flags import advice_in_flags
+from trainwire._cli.options import notify
 from trainwire._debug import DEBUG_VARIABLE, start_debug_log_if_asked
+from trainwire._run.config.checks import advice_in_flags
 
 _log = logging.getLogger(__name__)
 

@@ -7,13 +7,18 @@ import argparse
 import json
 from typing import TYPE_CHECKING, Any
 
-from trainwire._cli.common import notify
-from trainwire._cli.hosts import add_ssh_options, host_settings
-from trainwire._cli.scaling import add_scaling_options, left_open, scaling_config
-from trainwire._config import RunConfig
+from trainwire._cli.options import (
+    add_scaling_options,
+    add_ssh_options,
+    host_settings,
+    notify,
+    scaling_config,
+    unspecified,
+)
+from trainwire._run.config import RunConfig
 
 if TYPE_CHECKING:
-    from trainwire._hosts.forecast import Forecast
+    from trainwire._hosts.select import Forecast
 
 NAME = "plan"
 HELP = "show where workers would be placed"
@@ -35,9 +40,9 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trainwire._hosts.forecast import forecast
+    from trainwire._hosts.select import forecast
 
-    outcome = forecast(scaling_config(arguments), left_open(arguments), RunConfig(**host_settings(arguments)), notify)
+    outcome = forecast(scaling_config(arguments), unspecified(arguments), RunConfig(**host_settings(arguments)), notify)
     hosts, explanation = _hosts(outcome), outcome.explanation
     if arguments.json:
         document = {"format": 1, "engine": outcome.engine, "outlook": outcome.outlook, "explanation": explanation}
@@ -50,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _hosts(outcome: Forecast) -> list[dict[str, Any]]:
-    from trainwire._placement.explain import ranks_by_node
+    from trainwire._hosts.placement import ranks_by_node
 
     spans = ranks_by_node(outcome.plan) if outcome.plan else {}
     return [

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from trainwire._cli.common import notify
+from trainwire._cli.options import notify
 from trainwire._cli.runs import add_run_options, log_of
 
 NAME = "prometheus"
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     from prometheus_client import CollectorRegistry, generate_latest, start_http_server
 
     from trainwire._net.report import endpoint
-    from trainwire._view.prometheus import RunCollector
+    from trainwire._run.view.prometheus import RunCollector
 
     registry = CollectorRegistry()
     registry.register(RunCollector(_finder(arguments)))
@@ -55,8 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _finder(arguments: argparse.Namespace) -> Callable[[], Mapping[str, Path]]:
-    from trainwire._view.find import name_of, recent_logs, storage_folder
-    from trainwire._view.history import BULK, History
+    from trainwire._run.view.find import name_of, recent_logs, storage_folder
+    from trainwire._run.view.history import BULK, History
 
     if arguments.name is None:
         storage = storage_folder(arguments.storage_path)

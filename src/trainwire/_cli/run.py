@@ -10,14 +10,25 @@ import contextlib
 import math
 import os
 
-from trainwire._cli.common import add_network_options, add_tunnel_option, command_words, network_config, notify, seconds
 from trainwire._cli.detach import detach
-from trainwire._cli.faster import add_gradient_options, apply_gradient_options
-from trainwire._cli.hosts import add_ssh_options, host_settings
-from trainwire._cli.scaling import add_scaling_options, left_open, scaling_config
-from trainwire._cli.torchrun_flags import add_torchrun_options
-from trainwire._config import FailureConfig, RunConfig
+from trainwire._cli.options import (
+    add_gradient_options,
+    add_network_options,
+    add_scaling_options,
+    add_ssh_options,
+    add_torchrun_options,
+    add_tunnel_option,
+    apply_gradient_options,
+    command_words,
+    host_settings,
+    network_config,
+    notify,
+    scaling_config,
+    seconds,
+    unspecified,
+)
 from trainwire._errors import PreemptionError
+from trainwire._run.config import FailureConfig, RunConfig
 
 NAME = "run"
 HELP = "run a training script on one machine or many, and restart it after faults"
@@ -110,8 +121,8 @@ def _shutdown_timeout(typed: str | None) -> float | None:
 
 def run(arguments: argparse.Namespace) -> int:
     from trainwire._cli.joined import run_script
+    from trainwire._run.view.console import VERBOSITY_VARIABLE
     from trainwire._supervisor.context import Inputs
-    from trainwire._view.console import VERBOSITY_VARIABLE
 
     if not (words := command_words(arguments.command)):
         raise ValueError("give a script, as in: trainwire run --workers 2 train.py")
@@ -142,7 +153,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.words[start:start] = flags
         return detach(arguments, scaling, config)
     try:
-        run_script(arguments, words, scaling, config, Inputs(left_open=left_open(arguments)))
+        run_script(arguments, words, scaling, config, Inputs(unspecified=unspecified(arguments)))
     except PreemptionError as error:
         notify(str(error))
         return os.EX_TEMPFAIL  # by which a batch script knows to requeue its job

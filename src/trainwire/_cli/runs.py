@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from pathlib import Path
 from typing import Any
+
+from trainwire._cli.options import notify
 
 
 def add_run_options(parser: argparse.ArgumentParser, json_help: str = "", optional: bool = False) -> None:
@@ -19,7 +22,7 @@ def add_run_options(parser: argparse.ArgumentParser, json_help: str = "", option
 
 
 def log_of(arguments: argparse.Namespace) -> Path:
-    from trainwire._view.find import find_log, storage_folder
+    from trainwire._run.view.find import find_log, storage_folder
 
     return find_log(arguments.name, storage_folder(arguments.storage_path))
 
@@ -32,9 +35,30 @@ def say(text: str, flush: bool = True) -> None:
 def _complete_run(prefix: str, parsed_args: argparse.Namespace, **_: Any) -> list[str]:
     from argcomplete.completers import DirectoriesCompleter
 
-    from trainwire._view.find import name_of, recent_logs, storage_folder
+    from trainwire._run.view.find import name_of, recent_logs, storage_folder
 
     storage = storage_folder(parsed_args.storage_path)
     # One name that cannot be encoded would cost all the others.
     names = filter(str.isprintable, (name_of(log, storage) for log in recent_logs(storage)))
     return [name for name in names if name.startswith(prefix)] or list(DirectoriesCompleter()(prefix))
+
+
+# The file behind `--html`.
+
+
+def check_page_path(path: Path | None) -> None:
+    """Before the work, so that a mistake costs nothing, and so that no log or report is overwritten."""
+    if path is None:
+        return
+    if os.path.isdir(path) or not os.path.isdir(path.parent):
+        raise ValueError(f"--html: {path} is a folder, or lies in none that exists")
+    if os.path.isfile(path) and path.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"--html: {path} exists and is not named .html, so it stays as it is")
+
+
+def write_page(path: Path, page: str) -> None:
+    try:
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise ValueError(f"--html: cannot write {path}: {error.strerror}") from None
+    notify(f"wrote {path}")

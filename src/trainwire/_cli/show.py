@@ -8,8 +8,7 @@ import sys
 from pathlib import Path
 
 from trainwire._cli.detach import forward, record_of
-from trainwire._cli.page_file import check_page_path, write_page
-from trainwire._cli.runs import add_run_options, log_of, say
+from trainwire._cli.runs import add_run_options, check_page_path, log_of, say, write_page
 
 NAME = "show"
 HELP = "sum up a run, as text or as a web page"
@@ -22,18 +21,18 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trainwire._view import documents
-    from trainwire._view.colour import Palette
-    from trainwire._view.curves import Curves
-    from trainwire._view.history import History
-    from trainwire._view.text import render_summary
+    from trainwire._run.view import documents
+    from trainwire._run.view.curves import Curves
+    from trainwire._run.view.history import History
+    from trainwire._run.view.screen import Palette
+    from trainwire._run.view.text import render_summary
 
     if record := record_of(arguments):
         return forward(record, NAME, arguments)
     check_page_path(arguments.html)
     history = History(log_of(arguments), Curves()).catch_up()
     if arguments.html:
-        from trainwire._view.page import run_page
+        from trainwire._run.view.page import run_page
 
         write_page(arguments.html, run_page(history))
     if arguments.json:

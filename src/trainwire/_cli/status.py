@@ -8,8 +8,8 @@ import os
 import sys
 from pathlib import Path
 
-from trainwire._cli.common import notify
 from trainwire._cli.detach import forward, record_of
+from trainwire._cli.options import notify
 from trainwire._cli.runs import add_run_options, log_of, say
 
 NAME = "status"
@@ -25,7 +25,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trainwire._view.find import recent_logs, storage_folder
+    from trainwire._run.view.find import recent_logs, storage_folder
 
     if record := record_of(arguments):
         return forward(record, NAME, arguments)
@@ -46,11 +46,10 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _describe(log: Path, arguments: argparse.Namespace) -> int:
-    from trainwire._view import documents, words
-    from trainwire._view.colour import Palette
-    from trainwire._view.history import BULK, History
-    from trainwire._view.stacks import NoAnswerError, ask_for_stacks
-    from trainwire._view.text import render_status
+    from trainwire._run.view import documents, words
+    from trainwire._run.view.history import BULK, History, NoAnswerError, ask_for_stacks
+    from trainwire._run.view.screen import Palette
+    from trainwire._run.view.text import render_status
 
     history, stacks = History(log).catch_up(skim=BULK), None
     if not arguments.json:
@@ -67,12 +66,12 @@ def _describe(log: Path, arguments: argparse.Namespace) -> int:
 
 
 def _list(storage: Path, arguments: argparse.Namespace) -> int:
-    from trainwire._detach.record import detached_names
     from trainwire._net.explain.words import listing
-    from trainwire._view import documents
-    from trainwire._view.find import name_of, recent_logs
-    from trainwire._view.history import glance
-    from trainwire._view.text import render_list
+    from trainwire._run.view import documents
+    from trainwire._run.view.find import name_of, recent_logs
+    from trainwire._run.view.history import glance
+    from trainwire._run.view.text import render_list
+    from trainwire._supervisor.detached_record import detached_names
 
     logs = recent_logs(storage)
     runs = {log: glance(log) for log in (logs if arguments.all else logs[:_LISTED])}

@@ -8,8 +8,8 @@ import signal
 import socket
 import time
 
-from trainwire._cli.common import notify
 from trainwire._cli.detach import record_of
+from trainwire._cli.options import notify
 from trainwire._cli.runs import add_run_options, log_of
 
 NAME = "stop"
@@ -23,7 +23,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trainwire._view.history import BULK, POLL_S, History
+    from trainwire._run.view.history import BULK, POLL_S, History
 
     if record := record_of(arguments):
         return record.run_trainwire(NAME)

@@ -19,8 +19,8 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trainwire._view import documents, why, words
-    from trainwire._view.history import BULK, History
+    from trainwire._run.view import documents, why, words
+    from trainwire._run.view.history import BULK, History
 
     if record := record_of(arguments):
         return forward(record, NAME, arguments)

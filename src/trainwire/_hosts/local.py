@@ -11,11 +11,10 @@ import psutil
 
 from trainwire._agent.resources import usable_cpus, visible_gpus
 from trainwire._agent.server import AgentServer
-from trainwire._hosts.gpus import gpus_for
-from trainwire._hosts.provider import Gpus, HostProvider, Needs
+from trainwire._hosts.placement import Cluster, Node, Resources
+from trainwire._hosts.provider import Gpus, HostProvider, Needs, gpus_for
+from trainwire._link.channel import Stream
 from trainwire._net.survey import Contact
-from trainwire._placement.model import Cluster, Node, Resources
-from trainwire._protocol.channel import Stream
 
 _NODE_ID = "local"
 

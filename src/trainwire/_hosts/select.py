@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from trainwire._background import Notify
-from trainwire._config import ENGINES, NetworkConfig, RunConfig, ScalingConfig, check_choice
-from trainwire._config.checks import read_small_file
-from trainwire._config.flags import spell
-from trainwire._config.hosts import HOSTS_VARIABLE, SshHost, parse_hosts
 from trainwire._errors import TrainingFailedError
 from trainwire._hosts import slurm_allocation as slurm
 from trainwire._hosts.local import LocalProvider, this_machine
+from trainwire._hosts.placement import Node, Placement, Request, explain_shortfall, if_idle, note_idle_hosts, plan
 from trainwire._hosts.provider import HostProvider, Needs, Software
 from trainwire._hosts.ray.connection import (
     address_of_last_start,
@@ -28,9 +26,9 @@ from trainwire._hosts.ray.connection import (
     users_of_ray_here,
 )
 from trainwire._net.explain.words import listing, printable
-from trainwire._placement.explain import explain_shortfall
-from trainwire._placement.model import Request
-from trainwire._placement.plan import plan
+from trainwire._run.config import ENGINES, NetworkConfig, RunConfig, ScalingConfig, check_choice
+from trainwire._run.config.checks import read_small_file, spell
+from trainwire._run.config.hosts import HOSTS_VARIABLE, SshHost, parse_hosts
 
 ENGINE_VARIABLE = "TRAINWIRE_ENGINE"
 _TITLES = {"ray": "Ray", "slurm": "Slurm", "ssh": "SSH"}
@@ -159,7 +157,7 @@ def with_hosts(choice: EngineChoice) -> EngineChoice:
         raise TrainingFailedError(
             f"{error}\n`ray start` led to that address. To use this host alone, set {ENGINE_VARIABLE}=local."
         ) from None
-    from trainwire._hosts.ray.view import look
+    from trainwire._hosts.ray.cluster import look
 
     return replace(choice, hosts=tuple(dict.fromkeys(node.name for node in look().nodes)))
 
@@ -195,3 +193,28 @@ def _with_software(needs: Needs) -> Needs:
     advice = f"Name the right one with {python}, or have one built with {install}."
     software = Software(needs.software.framework, given.get("py_executable") or "", requirements, advice)
     return replace(needs, software=software)
+
+
+# Says where a request's workers would go, reserving nothing.
+
+
+@dataclass(frozen=True)
+class Forecast:
+    engine: str
+    nodes: tuple[Node, ...]
+    plan: Placement | None
+    outlook: str  # fits, busy, autoscaler or never
+    explanation: str
+
+
+def forecast(scaling: ScalingConfig, unspecified: Collection[str], config: RunConfig, notify: Notify) -> Forecast:
+    choice = select_engine(config.engine, config.hosts)
+    with contextlib.closing(make_provider(choice, Needs(b"", config.worker_runtime_env), notify)) as provider:
+        request = Request.of(provider.open(scaling, unspecified))
+        cluster = provider.look()
+    nodes = cluster.nodes
+    if found := plan(request, nodes):
+        return Forecast(str(choice), nodes, found, "fits", note_idle_hosts(request, found, nodes))
+    later = plan(request, if_idle(nodes))
+    outlook = "busy" if later else "autoscaler" if cluster.has_autoscaler else "never"
+    return Forecast(str(choice), nodes, later, outlook, explain_shortfall(request, nodes))

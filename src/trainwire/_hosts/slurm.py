@@ -14,18 +14,16 @@ from concurrent import futures
 from dataclasses import replace
 from typing import Literal
 
+from trainwire._agent.worker.slurm import AS_TASKS_VARIABLE, WARNING_SIGNALS
 from trainwire._background import Notify, in_background
-from trainwire._config import ScalingConfig
 from trainwire._errors import ControllerError
 from trainwire._hosts import slurm_allocation as slurm
 from trainwire._hosts.local import LocalProvider, this_machine
+from trainwire._hosts.placement import Cluster, Node, Request, plan
 from trainwire._hosts.provider import Needs
-from trainwire._hosts.remote.provider import RemoteProvider
-from trainwire._hosts.remote.sharing import Shares
+from trainwire._hosts.remote.provider import RemoteProvider, Shares
 from trainwire._net.explain.words import listing, printable
-from trainwire._placement.model import Cluster, Node, Request
-from trainwire._placement.plan import plan
-from trainwire._worker.slurm import AS_TASKS_VARIABLE, WARNING_SIGNALS
+from trainwire._run.config import ScalingConfig
 
 _STEPS_AT_ONCE = 32
 _PING_S = 0.75
@@ -114,17 +112,17 @@ class SlurmProvider(RemoteProvider):
         with self._turns:
             yield
 
-    def open(self, scaling: ScalingConfig, left_open: Collection[str] = ()) -> ScalingConfig:
+    def open(self, scaling: ScalingConfig, unspecified: Collection[str] = ()) -> ScalingConfig:
         self._leave_out(scaling, {node: [node] for node in self._slots})
-        if "workers" in left_open and not scaling.workers_per_host:
+        if "workers" in unspecified and not scaling.workers_per_host:
             usable = replace(self._allocation, shares={node: self._allocation.shares[node] for node in self._slots})
-            scaling = usable.fill_in(scaling, left_open)
+            scaling = usable.fill_in(scaling, unspecified)
             self._shares = Shares(usable.workers_by_node(scaling.num_gpus_per_worker))
-            left_open = ()
+            unspecified = ()
         if len(self._slots) > 1 and _has_slingshot():
             self._slingshot.start(list(self._slots), self.notify)
         try:
-            scaling = super().open(scaling, left_open)
+            scaling = super().open(scaling, unspecified)
         except ControllerError as error:
             raise ControllerError(f"{error}\nTo use this host alone, set TRAINWIRE_ENGINE=local.") from None
         self._request = Request.of(scaling)
@@ -172,14 +170,14 @@ class OneNodeProvider(LocalProvider):
     def __init__(self, needs: Needs) -> None:
         super().__init__(_as_tasks(needs))
 
-    def open(self, scaling: ScalingConfig, left_open: Collection[str] = ()) -> ScalingConfig:
-        if "workers" not in left_open:
+    def open(self, scaling: ScalingConfig, unspecified: Collection[str] = ()) -> ScalingConfig:
+        if "workers" not in unspecified:
             return scaling
         gpus = 0
         if os.environ.get("SLURM_GPUS_ON_NODE") or os.environ.get("SLURM_JOB_GPUS"):
             self._node = this_machine(with_gpus=True)
             gpus = int(self._node.total["GPU"])
-        return slurm.allocation_of_this_node(gpus).fill_in(scaling, left_open)
+        return slurm.allocation_of_this_node(gpus).fill_in(scaling, unspecified)
 
 
 def _as_tasks(needs: Needs) -> Needs:

@@ -8,9 +8,9 @@ import subprocess
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from trainwire._config import ScalingConfig
-from trainwire._config.hosts import parse_hosts
 from trainwire._errors import ControllerError
+from trainwire._run.config import ScalingConfig
+from trainwire._run.config.hosts import parse_hosts
 
 _ASK_S = 30
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # salloc's shell can be a step, with a number above this
@@ -29,7 +29,7 @@ class SlurmError(ControllerError):
 
 
 @dataclass(frozen=True)
-class Share:
+class NodeResources:
     """Of one node."""
 
     tasks: int = 0  # 0 where the user asked for no number
@@ -48,15 +48,15 @@ class Share:
 @dataclass(frozen=True)
 class Allocation:
     job_id: str
-    shares: Mapping[str, Share]  # by node, in Slurm's order
+    shares: Mapping[str, NodeResources]  # by node, in Slurm's order
     cpus_per_task: int = 0
 
-    def fill_in(self, scaling: ScalingConfig, left_open: Collection[str]) -> ScalingConfig:
+    def fill_in(self, scaling: ScalingConfig, unspecified: Collection[str]) -> ScalingConfig:
         """The size that takes the whole allocation. A size that the user gave stays."""
-        if "workers" not in left_open or scaling.workers_per_host:
+        if "workers" not in unspecified or scaling.workers_per_host:
             return scaling
         resources, shares = dict(scaling.resources_per_worker or {}), self.shares.values()
-        if "gpus" in left_open and (gpus := min(share.gpus // share.workers for share in shares)):
+        if "gpus" in unspecified and (gpus := min(share.gpus // share.workers for share in shares)):
             resources["GPU"] = gpus
         sizes = self.workers_by_node(resources.get("GPU", 0)).values()
         if self.cpus_per_task and "CPU" not in resources:
@@ -106,7 +106,7 @@ def is_on_only_node() -> bool:
 
 def allocation_of_this_node(gpus: int) -> Allocation:
     """For a job of one node, without a question to Slurm."""
-    share = Share(_task_counts()[0] if _task_counts() else 0, {"gpu": gpus})
+    share = NodeResources(_task_counts()[0] if _task_counts() else 0, {"gpu": gpus})
     return Allocation(surrounding_job(), {os.environ["SLURMD_NODENAME"]: share}, _number("SLURM_CPUS_PER_TASK"))
 
 
@@ -116,7 +116,7 @@ def read_allocation(job_id: str) -> Allocation:
     if not gres:
         raise SlurmError(f"job {job_id} has no nodes")
     tasks = dict(zip(_names(os.environ["SLURM_JOB_NODELIST"]), _task_counts(), strict=False))
-    shares = {node: Share(tasks.get(node, 0), counts) for node, counts in gres.items()}
+    shares = {node: NodeResources(tasks.get(node, 0), counts) for node, counts in gres.items()}
     return Allocation(job_id, shares, _number("SLURM_CPUS_PER_TASK"))
 
 

@@ -12,11 +12,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from trainwire._background import Notify
-from trainwire._config.hosts import SshHost
+from trainwire._hosts.placement import Node
 from trainwire._hosts.provider import Needs
-from trainwire._hosts.remote.provider import RemoteProvider
-from trainwire._hosts.remote.sharing import Shares
-from trainwire._placement.model import Node
+from trainwire._hosts.remote.provider import RemoteProvider, Shares
+from trainwire._run.config.hosts import SshHost
 
 _CONNECT_S = 8
 _PING_S = 0.75

@@ -13,16 +13,20 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from trainwire._net.candidates import Need, need_as_configured, needs_of
-from trainwire._net.one_way import choose_one_way
-from trainwire._net.parallel import further_networks
 from trainwire._net.reach import CEILING_MBIT, Option, Reach
 from trainwire._net.report import Address, Backend, IPNetwork, Report, Tunnels, parse_ip
 
 FAMILIES = (4, 6)
 NEAR_TIE = 0.75
 _LOOPBACK_MTU = 65536
-
 T = TypeVar("T")
+# The search is exponential at worst. Real one-way firewalls need a handful of steps.
+_MAX_STEPS = 200_000
+LIKE_SPEED = 0.94
+MAX_NETWORKS = 4
+_RTT_SLACK_MS = 1.0
+_TUNNEL_HEADER_BYTES = 256
+Picks = tuple[Option, ...]  # by host
 
 
 @dataclass(frozen=True)
@@ -205,4 +209,85 @@ def _tie_break(option: Option, members: Counter[IPNetwork]) -> tuple[int, ...]:
         parse_ip(address.ip).is_link_local,
         address.secondary,
         int(parse_ip(address.ip)),
+    )
+
+
+def choose_one_way(options_by_host: Sequence[Sequence[Option]]) -> tuple[Option, ...] | None:
+    """The last resort: addresses on which every pair connects in at least one direction."""
+    if not all(options_by_host):
+        return None
+    in_use = {link.source_ip for options in options_by_host for option in options for link in option.links if link.ok}
+    ranked = [_undominated(options, in_use) for options in options_by_host]
+    if all(options[0].blocked for options in ranked):
+        return None  # no host could hold the store
+
+    picks: list[Option] = []
+    untried = [iter(ranked[0])]
+    for _ in range(_MAX_STEPS):
+        option = next(untried[-1], None)
+        if option is None:
+            if not picks:
+                return None
+            untried.pop()
+            picks.pop()
+        elif not any(peer < option.host and option.host in picks[peer].blocked for peer in option.blocked):
+            picks.append(option)
+            if len(picks) == len(ranked):
+                return tuple(picks)
+            untried.append(iter(ranked[len(picks)]))
+    return None
+
+
+def _undominated(options: Sequence[Option], in_use: set[str]) -> list[Option]:
+    kept: list[Option] = []
+    for option in sorted(options, key=lambda o: (len(o.blocked), o.exposed, o.address.ip not in in_use)):
+        if not any(better.blocked <= option.blocked for better in kept):
+            kept.append(option)
+    return kept
+
+
+# Further networks, which a job uses beside the chosen one. Gloo hands its collectives to its devices in turn, and never
+# splits one. So a slower link would hold the job back.
+
+
+def further_networks(reach: Reach, first: Picks, ranked: Sequence[Sequence[Option]]) -> tuple[Picks, ...]:
+    """`ranked`: each host's working options, the preferred first."""
+    alike = [
+        [option for option in options if _keeps_pace(reach, option, pick)]
+        for pick, options in zip(first, ranked, strict=True)
+    ]
+    networks = [first]
+    while len(networks) < MAX_NETWORKS:
+        unused = [
+            [option for option in options if all(_is_apart(option, picks[host]) for picks in networks)]
+            for host, options in enumerate(alike)
+        ]
+        if not all(unused):
+            break
+        networks.append(tuple(options[0] for options in unused))
+    return tuple(networks[1:])
+
+
+def _keeps_pace(reach: Reach, option: Option, pick: Option) -> bool:
+    address, chosen, mbit = option.address, pick.address, reach.mbit(pick)
+    if option is pick or (option.exposed and not pick.exposed) or not 0 < mbit < float("inf"):
+        return False
+    return (
+        reach.mbit(option) >= LIKE_SPEED * min(mbit, CEILING_MBIT)
+        # A busy CPU times fast links alike, so the cards must agree; past the ceiling only they can tell.
+        and address.advertised_mbit >= chosen.advertised_mbit
+        and (mbit < CEILING_MBIT or chosen.advertised_mbit > 0)
+        and reach.round_trip_ms(option) <= 2 * reach.round_trip_ms(pick) + _RTT_SLACK_MS
+        # An MTU just below the other's is a tunnel's, which runs over the same wire.
+        and not 0 < chosen.mtu - address.mtu < _TUNNEL_HEADER_BYTES
+    )
+
+
+def _is_apart(option: Option, other: Option) -> bool:
+    """Whether they differ in the interface at both ends. Two cards on one subnet usually leave by the same."""
+    ways_out = {(link.source, link.interface) for link in other.links}
+    return (
+        option.address.interface != other.address.interface
+        and not (option.is_translated or other.is_translated)
+        and not any((link.source, link.interface) in ways_out for link in option.links)
     )

@@ -9,9 +9,9 @@ from trainwire._net.report import (
     Firewall,
     Host,
     Link,
+    NetworkSettings,
     PortRange,
     Record,
-    Settings,
     parse_ip,
 )
 
@@ -57,7 +57,7 @@ class Message(Record, frozen=True, tag=True):
 
 class Describe(Message, frozen=True):
     variables: dict[str, str]  # apply where the host's own environment lacks them
-    given: Settings  # from flags or a config; they win over any variable
+    given: NetworkSettings  # from flags or a config; they win over any variable
 
 
 class Described(Message, frozen=True):
@@ -98,7 +98,7 @@ class TimeLink(Message, frozen=True):
     link: Link
 
 
-class Measured(Message, frozen=True):
+class MeasuredSpeeds(Message, frozen=True):
     links: tuple[Link, ...]
 
 
@@ -186,4 +186,4 @@ class CheckProgress(Message, frozen=True):
 
 CheckRequest = StartCheck | JoinGroup | PollCheck | LeaveGroup
 Request = Describe | Listen | DialAll | TimeLink | ReadFirewall | CheckUp | FindPorts | StopListening | CheckRequest
-Reply = Described | Listening | Measured | FirewallRead | CheckedUp | FoundPorts | CheckProgress
+Reply = Described | Listening | MeasuredSpeeds | FirewallRead | CheckedUp | FoundPorts | CheckProgress

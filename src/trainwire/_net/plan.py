@@ -7,9 +7,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from trainwire._net.candidates import needs_of, shares_stack
-from trainwire._net.choose import NEAR_TIE, finalists_by_family, with_public_contenders
+from trainwire._net.choose import LIKE_SPEED, NEAR_TIE, finalists_by_family, with_public_contenders
 from trainwire._net.messages import Dial, Listen, Listening
-from trainwire._net.parallel import LIKE_SPEED
 from trainwire._net.reach import CEILING_MBIT, Path, Reach
 from trainwire._net.report import Backend, Host, Link, Outcome, Report
 

@@ -68,7 +68,7 @@ class Address(Record, frozen=True):
         return parse_ip(self.ip).is_global
 
 
-class Settings(Record, frozen=True):
+class NetworkSettings(Record, frozen=True):
     """The user's own word on which interfaces and ports to use."""
 
     use: tuple[str, ...] = ()
@@ -83,7 +83,7 @@ class Settings(Record, frozen=True):
     names_plugin: bool = False
 
 
-NO_SETTINGS = Settings()
+NO_SETTINGS = NetworkSettings()
 
 
 class RdmaPort(Record, frozen=True):
@@ -107,7 +107,7 @@ class Host(Record, frozen=True):
     name: str
     addresses: tuple[Address, ...]
     network_stack: str = ""  # equal on hosts that may share one loopback
-    settings: Settings = NO_SETTINGS
+    settings: NetworkSettings = NO_SETTINGS
     port_range: PortRange = (32768, 60999)  # where a listener on port 0 lands: the user's range, or the kernel's
     rdma: tuple[RdmaPort, ...] = ()
     has_gpu: bool = False

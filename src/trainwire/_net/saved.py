@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from trainwire._net.explain.unconfigured import predict
-from trainwire._net.explain.verdict import Verdict
+from trainwire._net.explain.examination import predict
+from trainwire._net.explain.verdict import NetworkVerdict
 from trainwire._net.pin import exports_for
 from trainwire._net.report import FORMAT, Report, parse_ip
 from trainwire._net.settings import parse_rules
@@ -18,7 +18,7 @@ MAX_BYTES = 256 << 20
 _KIND = "trainwire-network-report"
 
 
-def to_json(verdict: Verdict) -> str:
+def to_json(verdict: NetworkVerdict) -> str:
     """`measured` is the record. The rest is for people and scripts, and is derived again on reading."""
     report, choice = verdict.report, verdict.choice
     document = {

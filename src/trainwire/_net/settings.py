@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import replace
 
 from trainwire._boot._trainwire_nccl import conf_files, read_conf, users_settings
-from trainwire._net.report import NO_SETTINGS, Address, PortRange, Settings, parse_ip
+from trainwire._net.report import NO_SETTINGS, Address, NetworkSettings, PortRange, parse_ip
 
 USE_VARIABLE = "TRAINWIRE_NET_USE"
 AVOID_VARIABLE = "TRAINWIRE_NET_AVOID"
@@ -78,9 +78,9 @@ def parse_outside(addresses: str | Iterable[str], origin: str) -> tuple[str, ...
     return tuple(parsed)
 
 
-def own_settings(environ: Mapping[str, str], given: Settings = NO_SETTINGS) -> Settings:
+def own_settings(environ: Mapping[str, str], given: NetworkSettings = NO_SETTINGS) -> NetworkSettings:
     """trainwire's own. What is `given`, by a flag or a config, wins over a variable."""
-    return Settings(
+    return NetworkSettings(
         use=given.use or parse_rules(environ.get(USE_VARIABLE, ""), USE_VARIABLE),
         avoid=given.avoid or parse_rules(environ.get(AVOID_VARIABLE, ""), AVOID_VARIABLE),
         ports=given.ports or parse_ports(environ.get(PORTS_VARIABLE), PORTS_VARIABLE),
@@ -94,7 +94,7 @@ def forwarded_variables(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: environ[name] for name in _VARIABLES if environ.get(name)}
 
 
-def read_settings(environ: Mapping[str, str], given: Settings = NO_SETTINGS) -> Settings:
+def read_settings(environ: Mapping[str, str], given: NetworkSettings = NO_SETTINGS) -> NetworkSettings:
     nccl = {name: environ.get(name, "") for name in ("NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY")}
     nccl_file = ""
     for path in conf_files(environ):
@@ -128,16 +128,16 @@ def matches_rules(address: Address, rules: tuple[str, ...]) -> bool:
     )
 
 
-def gloo_interfaces(settings: Settings) -> tuple[str, ...]:
+def gloo_interfaces(settings: NetworkSettings) -> tuple[str, ...]:
     return split_list(settings.gloo_ifname)
 
 
-def lists_nccl_interfaces(settings: Settings) -> bool:
+def lists_nccl_interfaces(settings: NetworkSettings) -> bool:
     """Whether the user has named interfaces for NCCL, and not only ruled some out."""
     return settings.nccl_ifname[:1] not in ("", "^")
 
 
-def nccl_allows(settings: Settings, address: Address) -> bool:
+def nccl_allows(settings: NetworkSettings, address: Address) -> bool:
     if settings.nccl_family in NCCL_FAMILIES.values() and settings.nccl_family != NCCL_FAMILIES[address.family]:
         return False
     return nccl_list_admits(settings.nccl_ifname, address.interface)

@@ -14,11 +14,11 @@ from msgspec.structs import replace
 
 from trainwire._net import messages, nat, plan
 from trainwire._net.choose import NEAR_TIE, Choice, choose
+from trainwire._net.explain.causes import library_missing, no_free_port, too_few_to_share
 from trainwire._net.explain.confinement import port_in_use
 from trainwire._net.explain.diagnose import diagnose
-from trainwire._net.explain.ranges import library_missing, no_free_port, too_few_to_share
 from trainwire._net.pin import pin_with_nccl
-from trainwire._net.report import NO_SETTINGS, Backend, Finding, Host, Link, Outcome, Report, Settings
+from trainwire._net.report import NO_SETTINGS, Backend, Finding, Host, Link, NetworkSettings, Outcome, Report
 from trainwire._net.settings import forwarded_variables
 
 REPLY_DEADLINE_S = 60.0
@@ -42,7 +42,7 @@ class Contact:
     also_known_as: tuple[str, ...] = ()
 
 
-class Cluster(Protocol):
+class ProbedHosts(Protocol):
     """Hosts that each run a `Prober` with the same secret."""
 
     @property
@@ -53,9 +53,9 @@ class Cluster(Protocol):
 
 
 def survey(
-    cluster: Cluster,
+    cluster: ProbedHosts,
     backend: Backend | None,
-    given: Settings = NO_SETTINGS,
+    given: NetworkSettings = NO_SETTINGS,
     environ: Mapping[str, str] = os.environ,
     is_guess: bool = False,
     beside_job: bool = False,
@@ -76,7 +76,7 @@ def survey(
     return replace(report, seconds=round(time.monotonic() - started, 3))
 
 
-def add_checkups(cluster: Cluster, report: Report, choice: Choice | None) -> Report:
+def add_checkups(cluster: ProbedHosts, report: Report, choice: Choice | None) -> Report:
     names = tuple(host.name for host in report.hosts[:_MAX_NAMES])
     requests = {
         host: messages.CheckUp(names, pin_with_nccl(report, choice, host) if choice else None)
@@ -86,12 +86,12 @@ def add_checkups(cluster: Cluster, report: Report, choice: Choice | None) -> Rep
     return replace(report, checkups=tuple(reply.checkup for reply in replies))
 
 
-def _describe(cluster: Cluster, request: messages.Describe) -> tuple[Host, ...]:
+def _describe(cluster: ProbedHosts, request: messages.Describe) -> tuple[Host, ...]:
     replies = ask(cluster, dict.fromkeys(range(len(cluster.contacts)), request), messages.Described)
     return tuple(replace(reply.host, **vars(contact)) for reply, contact in zip(replies, cluster.contacts, strict=True))
 
 
-def _survey_for(cluster: Cluster, backend: Backend, hosts: tuple[Host, ...], beside_job: bool) -> Report:
+def _survey_for(cluster: ProbedHosts, backend: Backend, hosts: tuple[Host, ...], beside_job: bool) -> Report:
     report = Report(backend, hosts)
     if any(host.lacks_library for host in hosts):
         return replace(report, aborted=library_missing(hosts))
@@ -108,7 +108,7 @@ def _gloo_may_fare_better(report: Report) -> bool:
     return is_confined or choose(replace(report, backend="gloo")) is not None
 
 
-def _measure(cluster: Cluster, report: Report, beside_job: bool) -> Report:
+def _measure(cluster: ProbedHosts, report: Report, beside_job: bool) -> Report:
     hosts, seed = report.hosts, secrets.randbits(16)
     requests = {
         index: plan.plan_listening(report, index, ips, seed, beside_job)
@@ -143,12 +143,12 @@ def _is_sound(report: Report) -> bool:
     return choice is not None and not choice.one_way
 
 
-def _dial(cluster: Cluster, dials: Mapping[int, Sequence[messages.Dial]], patient: bool) -> list[Link]:
+def _dial(cluster: ProbedHosts, dials: Mapping[int, Sequence[messages.Dial]], patient: bool) -> list[Link]:
     requests = {source: messages.DialAll(tuple(planned), patient) for source, planned in dials.items()}
-    return [link for reply in ask(cluster, requests, messages.Measured) for link in reply.links]
+    return [link for reply in ask(cluster, requests, messages.MeasuredSpeeds) for link in reply.links]
 
 
-def _try_detours(cluster: Cluster, report: Report, listening: Sequence[messages.Listening]) -> Report:
+def _try_detours(cluster: ProbedHosts, report: Report, listening: Sequence[messages.Listening]) -> Report:
     for _ in range(_DETOUR_ROUNDS):
         dials = nat.plan_detours(report, listening)
         working = [link for link in _dial(cluster, dials, patient=False) if link.ok] if dials else []
@@ -160,7 +160,7 @@ def _try_detours(cluster: Cluster, report: Report, listening: Sequence[messages.
     return report
 
 
-def _redial(cluster: Cluster, report: Report, listening: Sequence[messages.Listening]) -> Report:
+def _redial(cluster: ProbedHosts, report: Report, listening: Sequence[messages.Listening]) -> Report:
     """Only now is a silent address worth waiting for, and a failure worth telling apart from others."""
     dials = defaultdict(list, nat.plan_detours(report, listening))
     for link in report.links:
@@ -172,7 +172,7 @@ def _redial(cluster: Cluster, report: Report, listening: Sequence[messages.Liste
     return _with_links(report, nat.telling_detours(report, [link for link in links if link.via]))
 
 
-def _add_speeds(cluster: Cluster, report: Report) -> Report:
+def _add_speeds(cluster: ProbedHosts, report: Report) -> Report:
     if not (contested := plan.contested_links(report)):
         return report
     report = _time(cluster, report, contested)
@@ -183,14 +183,14 @@ def _add_speeds(cluster: Cluster, report: Report) -> Report:
     return report
 
 
-def _time(cluster: Cluster, report: Report, due: Sequence[Link]) -> Report:
+def _time(cluster: ProbedHosts, report: Report, due: Sequence[Link]) -> Report:
     return _with_links(report, time_links(cluster, due))
 
 
-def time_links(cluster: Cluster, due: Sequence[Link]) -> list[Link]:
+def time_links(cluster: ProbedHosts, due: Sequence[Link]) -> list[Link]:
     timed: list[Link] = []
     for links in plan.in_rounds(due):
-        replies = ask(cluster, {link.source: messages.TimeLink(link) for link in links}, messages.Measured)
+        replies = ask(cluster, {link.source: messages.TimeLink(link) for link in links}, messages.MeasuredSpeeds)
         timed += [link for reply in replies for link in reply.links]
     return timed
 
@@ -204,7 +204,7 @@ def _spreads(report: Report) -> bool:
     return choice is not None and any(mesh.further for mesh in choice.meshes)
 
 
-def _add_firewalls(cluster: Cluster, report: Report) -> Report:
+def _add_firewalls(cluster: ProbedHosts, report: Report) -> Report:
     involved = sorted({index for link in report.links if not link.ok for index in (link.source, link.target)})
     replies = ask(cluster, dict.fromkeys(involved, messages.ReadFirewall()), messages.FirewallRead)
     return replace(report, firewalls={index: reply.firewall for index, reply in zip(involved, replies, strict=True)})
@@ -217,7 +217,7 @@ def _with_links(report: Report, newer: Sequence[Link]) -> Report:
     return replace(report, links=tuple(links.values()))
 
 
-def ask(cluster: Cluster, requests: Mapping[int, messages.Request], kind: type[R]) -> list[R]:
+def ask(cluster: ProbedHosts, requests: Mapping[int, messages.Request], kind: type[R]) -> list[R]:
     replies = cluster.exchange(requests)
     checked: list[R] = []
     for index in requests:

@@ -10,11 +10,11 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from trainwire._launchers.terms import ANY_RANK, Notify, RendezvousError, Terms, failure
+from trainwire._hosts.launchers.job import ANY_RANK, JobSpec, Notify, RendezvousError, failure
 from trainwire._net.explain import codes
 from trainwire._net.explain.words import listing, printable
 from trainwire._net.probe import sockets
-from trainwire._net.probe.background import cancel
+from trainwire._net.probe.sockets import cancel
 from trainwire._rendezvous.calling import call, introduce, process_id
 from trainwire._rendezvous.channel import HANDSHAKE_S, Aborted, Channel, Frame, Join, MismatchError, Waiting
 
@@ -37,7 +37,7 @@ class Member:
 
 
 class Admission:
-    def __init__(self, terms: Terms, notify: Notify) -> None:
+    def __init__(self, terms: JobSpec, notify: Notify) -> None:
         self.members: dict[int, Member] = {}
         self.own = introduce(terms)
         self._terms = terms

@@ -12,12 +12,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from trainwire._launchers.terms import RendezvousError, Terms
+from trainwire._hosts.launchers.job import JobSpec, RendezvousError
 from trainwire._net.explain.confinement import port_in_use
 from trainwire._net.inventory import describe_host
 from trainwire._net.names import LOOKUP_S, resolve
 from trainwire._net.probe import sockets
-from trainwire._net.report import Settings, parse_ip
+from trainwire._net.report import NetworkSettings, parse_ip
 from trainwire._rendezvous.channel import HANDSHAKE_S, Channel, Join, MismatchError, use_small_packets
 from trainwire._rendezvous.devices import describe_devices
 
@@ -30,8 +30,8 @@ def process_id() -> str:
     return f"{_PROCESS}-{os.getpid()}"
 
 
-def introduce(terms: Terms, sees_leader_as: str = "") -> Join:
-    host = describe_host(Settings())
+def introduce(terms: JobSpec, sees_leader_as: str = "") -> Join:
+    host = describe_host(NetworkSettings())
     # No one of these tells machines apart: clones share names, and containers share boot ids.
     # Link-local addresses come and go with containers.
     lasting = [address.ip for address in host.addresses if not parse_ip(address.ip).is_link_local]
@@ -51,7 +51,7 @@ def listen_for_calls(port: int) -> socket.socket:
         raise RendezvousError(finding if in_use else replace(finding, cause=f"{error.strerror}.")) from None
 
 
-async def call(hosts: Sequence[str], port: int, terms: Terms) -> Channel:
+async def call(hosts: Sequence[str], port: int, terms: JobSpec) -> Channel:
     """One attempt at each address. The text of the ConnectionError says what happened."""
     problems = []
     for name in hosts:
@@ -69,7 +69,7 @@ async def call(hosts: Sequence[str], port: int, terms: Terms) -> Channel:
     raise ConnectionError(problems[0])
 
 
-async def _call_address(ip: str, port: int, terms: Terms) -> Channel:
+async def _call_address(ip: str, port: int, terms: JobSpec) -> Channel:
     sock = use_small_packets(socket.socket(sockets.socket_family(ip)))
     try:
         sockets.prepare(sock)

@@ -11,7 +11,7 @@ import struct
 
 import msgspec
 
-from trainwire._launchers.terms import Terms
+from trainwire._hosts.launchers.job import JobSpec
 from trainwire._net.messages import Message, Reply, Request
 from trainwire._net.probe import sockets
 from trainwire._net.probe.protocol import sign
@@ -82,7 +82,7 @@ class Channel:
         self.peer_ip = sockets.plain_ip(sock.getpeername()[0])
         self.peer_is_leader = False
 
-    async def authenticate(self, terms: Terms, as_caller: bool) -> None:
+    async def authenticate(self, terms: JobSpec, as_caller: bool) -> None:
         """The caller speaks and proves itself first, so a stranger learns nothing about the secret."""
         secret, mine = terms.secret, os.urandom(16)
         hello = _HELLO.pack(_MAGIC, VERSION, terms.rank == 0, mine)

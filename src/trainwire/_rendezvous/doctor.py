@@ -10,21 +10,20 @@ from typing import Any
 
 import msgspec
 
-from trainwire._config import NetworkConfig, ScalingConfig
+from trainwire._hosts.launchers.job import AlreadyRunningError, JobSpec, LaunchedJob, Notify, RendezvousError
+from trainwire._hosts.placement import Request
 from trainwire._hosts.provider import Needs
 from trainwire._hosts.select import EngineChoice, make_provider
-from trainwire._launchers.job import LaunchedJob
-from trainwire._launchers.terms import AlreadyRunningError, Notify, RendezvousError, Terms
 from trainwire._net.check.rounds import add_collectives
 from trainwire._net.choose import choose
 from trainwire._net.explain.examination import render_examination
 from trainwire._net.explain.verdict import judge
 from trainwire._net.report import Backend, Record, Report
 from trainwire._net.saved import to_json
-from trainwire._net.survey import Cluster, add_checkups, survey
-from trainwire._placement.model import Request
+from trainwire._net.survey import ProbedHosts, add_checkups, survey
 from trainwire._rendezvous.hold import Wishes, hold_rendezvous
 from trainwire._rendezvous.leader import Leader
+from trainwire._run.config import NetworkConfig, ScalingConfig
 
 WITH_PAGE = "+page"
 
@@ -52,13 +51,15 @@ class Doctor:
         return self.examine_engine(EngineChoice("ray", ""), {})
 
     def examine_engine(self, choice: EngineChoice, runtime_env: Mapping[str, Any]) -> Answer:
-        from trainwire._protocol.client import AgentClient
+        from trainwire._agent.protocol.client import AgentClient
         from trainwire._supervisor.agents import Agents, PlacedHost
         from trainwire._supervisor.tunnels import consider_tunnels
 
         provider = make_provider(choice, Needs(secrets.token_bytes(32), runtime_env), self.notify)
         with contextlib.closing(provider), contextlib.ExitStack() as clients:
-            request = Request.of(provider.open(ScalingConfig(exclude_hosts=self.exclude_hosts), left_open=["workers"]))
+            request = Request.of(
+                provider.open(ScalingConfig(exclude_hosts=self.exclude_hosts), unspecified=["workers"])
+            )
             if not (nodes := [node for node in provider.look().nodes if not request.excludes(node)]):
                 raise ValueError("there is no host to examine")
             hosts = [PlacedHost(node, AgentClient(provider.start_agent(node.id))) for node in nodes]
@@ -74,7 +75,7 @@ class Doctor:
         """Rank 0 words each host's answer in that host's style, so that a large report need not travel."""
         if self.exclude_hosts:
             raise ValueError("--exclude is for hosts over SSH, Ray or Slurm. Here, only hosts that run this take part.")
-        job = job or LaunchedJob("this host", Terms(1, 0, ("localhost",), 0), lambda placing: {})
+        job = job or LaunchedJob("this host", JobSpec(1, 0, ("localhost",), 0), lambda placing: {})
 
         def lead(leader: Leader, report: Report, styles: Sequence[str]) -> list[bytes]:
             report = self._complete(leader, report)
@@ -93,7 +94,7 @@ class Doctor:
     def explain(self, report: Report) -> Answer:
         return _answer(report, self.style)
 
-    def _complete(self, cluster: Cluster, report: Report) -> Report:
+    def _complete(self, cluster: ProbedHosts, report: Report) -> Report:
         choice = choose(report)
         report = add_checkups(cluster, report, choice)
         if self.runs_collectives and choice:
@@ -104,7 +105,7 @@ class Doctor:
 def _answer(report: Report, style: str) -> Answer:
     verdict, page = judge(report), ""
     if style.endswith(WITH_PAGE):
-        from trainwire._view.page import network_page
+        from trainwire._run.view.page import network_page
 
         style, page = style.removesuffix(WITH_PAGE), network_page(verdict)
     text = to_json(verdict) if style == "json" else render_examination(verdict, verbose=style == "verbose")

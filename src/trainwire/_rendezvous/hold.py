@@ -11,10 +11,16 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from trainwire._config import NetworkConfig
-from trainwire._launchers.job import LaunchedJob
-from trainwire._launchers.terms import ANY_RANK, LeaderIsHereError, Notify, RendezvousError, Terms, failure
-from trainwire._launchers.tf_config import check_lists_agree
+from trainwire._hosts.launchers.job import (
+    ANY_RANK,
+    JobSpec,
+    LaunchedJob,
+    LeaderIsHereError,
+    Notify,
+    RendezvousError,
+    failure,
+)
+from trainwire._hosts.launchers.tf_config import check_lists_agree
 from trainwire._net.explain import codes
 from trainwire._net.names import LOOKUP_S, resolve
 from trainwire._net.probe.sockets import can_bind
@@ -25,6 +31,7 @@ from trainwire._rendezvous.calling import listen_for_calls
 from trainwire._rendezvous.kept import KeptOpen
 from trainwire._rendezvous.leader import Leader, lead_rendezvous
 from trainwire._rendezvous.member import attend
+from trainwire._run.config import NetworkConfig
 
 TRAIN = "train"  # any other purpose is a style of the doctor's
 _SAME_RANGE = " The default port follows from the range of ports, so give all the same range, or name a port."
@@ -86,14 +93,14 @@ def hold_rendezvous(
         return leader.conclude(lead(leader, survey(leader, backend, given), [note.purpose for note in notes]))
 
 
-def tensorflow_ports(leader: Leader, terms: Terms) -> list[int]:
+def tensorflow_ports(leader: Leader, terms: JobSpec) -> list[int]:
     """By rank. A host that has a range takes others, unless TF_CONFIG lists them."""
     if terms.seats:
         return [seat.port for seat in terms.seats]
     return [terms.port + leader.ranks_of_host[host].index(rank) for rank, host in enumerate(leader.host_of_rank)]
 
 
-def _lead_if_due(terms: Terms, notify: Notify) -> tuple[Terms, socket.socket | None]:
+def _lead_if_due(terms: JobSpec, notify: Notify) -> tuple[JobSpec, socket.socket | None]:
     """Where ranks are not given, the first process on the endpoint's own host becomes the leader."""
     name, deadline = terms.leader_hosts[0], time.monotonic() + terms.timeout_s
     ips = ("127.0.0.1",) if name == socket.gethostname() else resolve(name, LOOKUP_S)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 from dataclasses import dataclass, field
 
-from trainwire._net.explain.verdict import Verdict
+from trainwire._net.explain.verdict import NetworkVerdict
 from trainwire._net.probe.prober import Prober
 from trainwire._net.timing import TimedLink
 
@@ -17,5 +17,5 @@ class KeptOpen:
     watcher: str = ""  # the name of this host's socket for its workers
     place: tuple[int, int] = (0, 1)  # this process's rank, and how many there are
     # On rank 0 alone:
-    verdict: Verdict | None = None
+    verdict: NetworkVerdict | None = None
     link: TimedLink | None = None

@@ -9,11 +9,11 @@ import socket
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from trainwire._launchers.terms import ANY_RANK, Notify, RendezvousError, Terms, failure
+from trainwire._hosts.launchers.job import ANY_RANK, JobSpec, Notify, RendezvousError, failure
 from trainwire._net import messages
 from trainwire._net.explain import codes
-from trainwire._net.probe.background import BackgroundLoop
 from trainwire._net.probe.prober import Prober
+from trainwire._net.probe.sockets import BackgroundLoop
 from trainwire._net.report import parse_ip
 from trainwire._net.survey import REPLY_DEADLINE_S, Contact
 from trainwire._rendezvous.admission import Admission, Member, tell
@@ -23,7 +23,7 @@ from trainwire._rendezvous.kept import KeptOpen
 
 
 @contextlib.contextmanager
-def lead_rendezvous(terms: Terms, notify: Notify, listener: socket.socket | None = None) -> Iterator[Leader]:
+def lead_rendezvous(terms: JobSpec, notify: Notify, listener: socket.socket | None = None) -> Iterator[Leader]:
     """Yields once all members are in. A RendezvousError, from here or from the block, reaches them all."""
     seed, admission = os.urandom(32), Admission(terms, notify)
     prober = Prober(probe_secret(terms.secret, seed), may_check=terms.may_check)
@@ -44,7 +44,7 @@ def lead_rendezvous(terms: Terms, notify: Notify, listener: socket.socket | None
 class Leader:
     """A `Cluster` for the survey, in which the lowest rank on each machine stands for it."""
 
-    def __init__(self, terms: Terms, admission: Admission, loop: BackgroundLoop, prober: Prober) -> None:
+    def __init__(self, terms: JobSpec, admission: Admission, loop: BackgroundLoop, prober: Prober) -> None:
         self._terms = terms
         self._members = dict(enumerate(_in_rank_order(admission), 1))
         self._loop = loop

@@ -9,13 +9,20 @@ import socket
 import time
 from collections.abc import Callable
 
-from trainwire._launchers.terms import AlreadyRunningError, LeaderIsHereError, Notify, RendezvousError, Terms, failure
+from trainwire._hosts.launchers.job import (
+    AlreadyRunningError,
+    JobSpec,
+    LeaderIsHereError,
+    Notify,
+    RendezvousError,
+    failure,
+)
 from trainwire._net import messages
 from trainwire._net.explain import codes
 from trainwire._net.explain.words import printable
 from trainwire._net.probe import sockets
-from trainwire._net.probe.background import BackgroundLoop, cancel
 from trainwire._net.probe.prober import Prober
+from trainwire._net.probe.sockets import BackgroundLoop, cancel
 from trainwire._net.settings import read_settings
 from trainwire._net.survey import REPLY_DEADLINE_S
 from trainwire._rendezvous.admission import FIRST_NOTICE_S, NOTICE_EVERY_S
@@ -36,7 +43,7 @@ from trainwire._rendezvous.kept import KeptOpen
 _SILENCE_S = 3 * REPLY_DEADLINE_S
 
 
-def attend(terms: Terms, notify: Notify, may_be_leader: bool = False, kept: KeptOpen | None = None) -> bytes:
+def attend(terms: JobSpec, notify: Notify, may_be_leader: bool = False, kept: KeptOpen | None = None) -> bytes:
     """Takes part until the leader concludes, and returns its payload. Raises RendezvousError.
 
     `may_be_leader`: behind NAT, a host learns that the rendezvous is its own only from who calls it.
@@ -56,7 +63,7 @@ def attend(terms: Terms, notify: Notify, may_be_leader: bool = False, kept: Kept
             channel.sock.close()
 
 
-async def _find_leader(terms: Terms, notify: Notify, may_be_leader: bool) -> Channel:
+async def _find_leader(terms: JobSpec, notify: Notify, may_be_leader: bool) -> Channel:
     """Dials the leader. With a seat, also lets the leader dial in, for when its name is wrong here."""
     found: asyncio.Future[Channel] = asyncio.get_running_loop().create_future()
 
@@ -84,7 +91,7 @@ async def _find_leader(terms: Terms, notify: Notify, may_be_leader: bool) -> Cha
     return found.result() if found.done() else dialling.result()
 
 
-async def _dial_leader(terms: Terms, notify: Notify) -> Channel:
+async def _dial_leader(terms: JobSpec, notify: Notify) -> Channel:
     started, where = time.monotonic(), f"{terms.label(0)} at {terms.place}"
     next_notice = FIRST_NOTICE_S
     while True:
@@ -122,7 +129,7 @@ async def _dial_leader(terms: Terms, notify: Notify) -> Channel:
         await asyncio.sleep(min(0.01 + waited / 20, 0.5))
 
 
-def _take_part(terms: Terms, loop: BackgroundLoop, channel: Channel, notify: Notify, kept: KeptOpen | None) -> bytes:
+def _take_part(terms: JobSpec, loop: BackgroundLoop, channel: Channel, notify: Notify, kept: KeptOpen | None) -> bytes:
     loop.run(channel.send(introduce(terms, channel.peer_ip)))
     with contextlib.ExitStack() as cleanup:
         prober = None
@@ -145,7 +152,7 @@ def _take_part(terms: Terms, loop: BackgroundLoop, channel: Channel, notify: Not
                 raise ConnectionError("it spoke out of turn")
 
 
-def _handle(terms: Terms, prober: Prober, request: messages.Request) -> messages.Reply | HostError:
+def _handle(terms: JobSpec, prober: Prober, request: messages.Request) -> messages.Reply | HostError:
     if isinstance(request, messages.Describe):
         # Every host has run its own command, so the leader's settings are only the leader's.
         request = messages.Describe({}, terms.given)

@@ -11,14 +11,13 @@ from typing import Annotated
 import msgspec
 
 from trainwire._errors import NetworkError
-from trainwire._launchers.job import LaunchedJob, Placing
-from trainwire._launchers.terms import AlreadyRunningError, Notify, RendezvousError, Terms
+from trainwire._hosts.launchers.job import AlreadyRunningError, JobSpec, LaunchedJob, Notify, Placing, RendezvousError
 from trainwire._net import messages
 from trainwire._net.choose import Choice
 from trainwire._net.explain import codes
-from trainwire._net.explain.ranges import library_missing
+from trainwire._net.explain.causes import library_missing
 from trainwire._net.explain.render import describe_choice
-from trainwire._net.explain.verdict import Verdict, judge
+from trainwire._net.explain.verdict import NetworkVerdict, judge
 from trainwire._net.explain.words import count
 from trainwire._net.inventory import describe_host
 from trainwire._net.names import LOOKUP_S, resolve
@@ -103,7 +102,7 @@ def _with_watchers(leader: Leader, outcomes: Sequence[Outcome]) -> list[Outcome]
     ]
 
 
-def _unmeasured(terms: Terms, wishes: Wishes, rank: int, because: str) -> Outcome:
+def _unmeasured(terms: JobSpec, wishes: Wishes, rank: int, because: str) -> Outcome:
     """For a host of an elastic job with nobody to measure against: the address that leads to the rendezvous."""
     store_ip = next(iter(resolve(terms.leader_hosts[0], LOOKUP_S) or ()), "127.0.0.1")
     host = describe_host(read_settings(os.environ, wishes.network._settings()))
@@ -116,7 +115,7 @@ def _unmeasured(terms: Terms, wishes: Wishes, rank: int, because: str) -> Outcom
     return Outcome(Placing(rank, 1, 0, 1, rank, pin, store_ip, (), ()), (line,))
 
 
-def _outcomes(leader: Leader, job: LaunchedJob, verdict: Verdict) -> list[Outcome]:
+def _outcomes(leader: Leader, job: LaunchedJob, verdict: NetworkVerdict) -> list[Outcome]:
     if verdict.choice and job.terms.is_elastic:  # all need as many devices, and a latecomer is not measured
         verdict = replace(verdict, choice=verdict.choice.on_one_network())
     report, choice, size = verdict.report, verdict.choice, len(leader.joins)
@@ -137,13 +136,13 @@ def _outcomes(leader: Leader, job: LaunchedJob, verdict: Verdict) -> list[Outcom
 
     ips = _task_ips(leader, choice) if choice and size <= _MAX_TF_TASKS else [()] * len(pins)
     ports = _task_ports(leader, job.terms, pins) if ips[0] else ()
-    store_ips, doubt = _store_ips(leader, verdict), verdict.doubt()
+    store_ips, connect_error = _store_ips(leader, verdict), verdict.connect_error()
     outcomes = {}
     for node, ranks in enumerate(_nodes(leader)):
         host = leader.host_of_rank[ranks[0]]
         for local_rank, rank in enumerate(ranks):
             placing = Placing(rank, size, local_rank, len(ranks), node, pins[host], store_ips[host], ips[host], ports)
-            outcomes[rank] = Outcome(placing, lines if rank == leader.ranks_of_host[host][0] else (), doubt)
+            outcomes[rank] = Outcome(placing, lines if rank == leader.ranks_of_host[host][0] else (), connect_error)
     return [outcomes[rank] for rank in range(size)]
 
 
@@ -166,7 +165,7 @@ def _task_ips(leader: Leader, choice: Choice) -> list[tuple[str, ...]]:
     return [tuple(view[host] for host in leader.host_of_rank) for view in views]
 
 
-def _task_ports(leader: Leader, terms: Terms, pins: Sequence[Pin]) -> tuple[int, ...]:
+def _task_ports(leader: Leader, terms: JobSpec, pins: Sequence[Pin]) -> tuple[int, ...]:
     ports = tensorflow_ports(leader, terms)
     requests = {
         host: messages.FindPorts(len(leader.ranks_of_host[host]), pin.ports)
@@ -179,7 +178,7 @@ def _task_ports(leader: Leader, terms: Terms, pins: Sequence[Pin]) -> tuple[int,
     return tuple(ports)
 
 
-def _store_ips(leader: Leader, verdict: Verdict) -> list[str]:
+def _store_ips(leader: Leader, verdict: NetworkVerdict) -> list[str]:
     """By host. The rendezvous has proved the job's port on the address where it took place, so that stays if sound."""
     if not verdict.choice:
         return [""] * len(leader.ranks_of_host)

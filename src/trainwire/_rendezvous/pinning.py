@@ -11,22 +11,21 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
+from trainwire._agent.worker.specs import DONE_VARIABLE, inherited_variables
 from trainwire._boot._trainwire_ddp.settings import variables_for_workers
 from trainwire._boot._trainwire_hooks import pin_frameworks
 from trainwire._boot._trainwire_watch import WATCHER_VARIABLE
-from trainwire._launchers.deepspeed import through_exec
-from trainwire._launchers.discover import discover
-from trainwire._launchers.job import LaunchedJob, UnmeasurableError
-from trainwire._launchers.schedulers import Flags
-from trainwire._launchers.terms import SECRET_VARIABLE, Notify
-from trainwire._launchers.torchrun import NO_SHARED_STORE
+from trainwire._hosts.launchers.deepspeed import through_exec
+from trainwire._hosts.launchers.discover import discover
+from trainwire._hosts.launchers.job import SECRET_VARIABLE, LaunchedJob, Notify, UnmeasurableError
+from trainwire._hosts.launchers.schedulers import Flags
+from trainwire._hosts.launchers.torchrun import NO_SHARED_STORE
 from trainwire._net.pin import OFF_PROXY
+from trainwire._net.ports import obey_rules
 from trainwire._net.settings import forwarded_variables
-from trainwire._ports import obey_rules
 from trainwire._rendezvous.hold import Wishes, launch_environ
 from trainwire._rendezvous.kept import KeptOpen
 from trainwire._rendezvous.outcome import Outcome, meet
-from trainwire._worker.inheritance import DONE_VARIABLE, inherited_variables
 
 
 def exec_command(

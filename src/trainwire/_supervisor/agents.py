@@ -12,15 +12,15 @@ from typing import Any
 
 import msgspec
 
+from trainwire._agent.protocol import requests
+from trainwire._agent.protocol.client import AgentClient
+from trainwire._agent.protocol.events import Answer, Order
 from trainwire._background import Notify
 from trainwire._errors import WorkerGroupError
+from trainwire._hosts.placement import Node
 from trainwire._hosts.provider import Gpus
 from trainwire._net import messages as probe
 from trainwire._net.explain.words import Names
-from trainwire._placement.model import Node
-from trainwire._protocol import requests
-from trainwire._protocol.client import AgentClient
-from trainwire._protocol.events import Answer, Order
 from trainwire._supervisor.lifecycle import messages
 from trainwire._supervisor.lifecycle.outages import QUIET_S
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from trainwire._config import RunConfig, ScalingConfig
 from trainwire._errors import ControllerError
-from trainwire._storage.checkpoint import Checkpoint
+from trainwire._run.config import RunConfig, ScalingConfig
+from trainwire._run.storage.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)

@@ -8,20 +8,20 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainwire._config import RunConfig
-from trainwire._config.validation import ValidationConfig
+from trainwire._agent.worker.process import Job
 from trainwire._errors import ControllerError
 from trainwire._hosts.provider import HostProvider
 from trainwire._hosts.select import EngineChoice
 from trainwire._net.timing import Speeds
-from trainwire._storage.checkpoint import Checkpoint
-from trainwire._storage.index import Entry
-from trainwire._storage.run_directory import RunDirectory
+from trainwire._run.config import RunConfig
+from trainwire._run.config.run import ValidationConfig
+from trainwire._run.storage.checkpoint import Checkpoint
+from trainwire._run.storage.index import Entry
+from trainwire._run.storage.run_directory import RunDirectory
 from trainwire._supervisor.callbacks import TrainRunContext
 from trainwire._supervisor.datasets import DataConfig
 from trainwire._supervisor.project.snapshot import Project
 from trainwire._supervisor.recorder import Recorder
-from trainwire._worker.process import Job
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Inputs:
     metadata: dict[str, Any] = field(default_factory=dict)
     first_checkpoint: Checkpoint | None = None
     saved_files: Mapping[str, bytes] = field(default_factory=dict)  # for `restore`
-    left_open: Collection[str] = ()  # see `HostProvider.open`
+    unspecified: Collection[str] = ()  # see `HostProvider.open`
     provided: tuple[EngineChoice, HostProvider] | None = None  # hosts that have come together already
     has_no_size: bool = False  # a trainer without a ScalingConfig, which takes a whole Slurm allocation
     may_restart: bool = True  # not a WorkerGroup, whose workers hold state

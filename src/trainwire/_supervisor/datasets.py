@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Mapping
+import pickle
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-from trainwire._config import check_type, refuse_if
+from trainwire._agent.protocol.events import NextBatches
+from trainwire._agent.worker.ray_link import load_shard
+from trainwire._agent.worker.streamed_shard import StreamedShard
+from trainwire._run.config import check_type, refuse_if
 from trainwire._supervisor.pickling import pack
-from trainwire._supervisor.shard_streams import ShardStream
-from trainwire._worker.ray_link import load_shard
-from trainwire._worker.streamed_shard import StreamedShard
 
 NO_CPU_LEFT = (
     "warning: no CPU is left for Ray Data, so only a dataset that is already materialised can be read; "
     "lower resources_per_worker['CPU'] or num_workers"
 )
+_ENOUGH_BYTES = 4 << 20
+_ENOUGH_S = 0.05
+_PROTOCOL = 4  # under a later one, Ray's read-only arrays would arrive read-only
 
 
 class DataConfig:
@@ -117,3 +124,46 @@ class _Shard:
         import ray.data
 
         return load_shard, (ray.cloudpickle.dumps((self._iterator, ray.data.DataContext.get_current())),)
+
+
+# Reads each rank's share of the datasets in the driver, for workers that are not on Ray.
+
+
+class ShardStream:
+    """One rank's share of one dataset. Its calls block."""
+
+    def __init__(self, shard: Any) -> None:
+        self._shard = shard
+        self._lock = threading.Lock()
+        self._pass = -1
+        self._batches: Iterator[Any] = iter(())
+
+    def read(self, question: NextBatches) -> list[bytes]:
+        """Empty at the end of a pass."""
+        with self._lock:
+            if question.pass_number < self._pass:
+                raise RuntimeError(f"Off Ray, a worker can run only one loop over {question.dataset!r} at a time.")
+            try:
+                return self._read(question)
+            except Exception as error:  # a worker without Ray could not load it
+                raise RuntimeError(f"Cannot read the dataset {question.dataset!r}: {error}") from None
+
+    def _read(self, question: NextBatches) -> list[bytes]:
+        if question.pass_number > self._pass:
+            self._pass = question.pass_number
+            self._batches = iter(())  # ends the earlier pass first
+            self._batches = iter(getattr(self._shard, question.method)(**pickle.loads(question.options)))
+        packed: list[bytes] = []
+        size, deadline = 0, time.monotonic() + _ENOUGH_S
+        for batch in self._batches:
+            packed.append(pickle.dumps(_compact(batch), _PROTOCOL))
+            size += len(packed[-1])
+            if size >= _ENOUGH_BYTES or time.monotonic() >= deadline:
+                break
+        return packed
+
+
+def _compact(batch: Any) -> Any:
+    """A slice of an Arrow table would be pickled with all of the table."""
+    arrow = sys.modules.get("pyarrow")
+    return batch.take(list(range(len(batch)))) if arrow and isinstance(batch, arrow.Table) and len(batch) else batch

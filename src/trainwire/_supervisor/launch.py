@@ -5,37 +5,43 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainwire._agent.protocol import requests
+from trainwire._agent.worker.edits import ProjectFiles
+from trainwire._agent.worker.specs import HostSpec, WorkerSpec
+from trainwire._background import Notify
 from trainwire._boot._trainwire_ddp.settings import variables_for_workers
-from trainwire._config import NetworkConfig
+from trainwire._boot._trainwire_nccl import network_in, sockets_warning
 from trainwire._errors import ControllerError
-from trainwire._hosts.gpus import number_devices
-from trainwire._hosts.provider import HostProvider
+from trainwire._hosts.provider import HostProvider, number_devices
 from trainwire._hosts.ssh import SshProvider
-from trainwire._net.explain.render import describe_choice
-from trainwire._net.explain.verdict import Verdict, judge
+from trainwire._net.check.rounds import add_collectives
+from trainwire._net.explain import collectives
+from trainwire._net.explain.render import describe_choice, render_warning
+from trainwire._net.explain.verdict import NetworkVerdict, judge
 from trainwire._net.explain.words import count
 from trainwire._net.pin import Pin, pin_for, tf_config
 from trainwire._net.report import endpoint
 from trainwire._net.saved import to_json
 from trainwire._net.settings import PORTS_VARIABLE
-from trainwire._net.survey import survey
+from trainwire._net.survey import add_checkups, survey
 from trainwire._net.timing import TimedLink, slowest_link
-from trainwire._protocol import requests
-from trainwire._storage.run_directory import LOG_FILE, NETWORK_FILE
+from trainwire._run.config import NetworkConfig
+from trainwire._run.config.checks import spell
+from trainwire._run.storage.run_directory import LOG_FILE, NETWORK_FILE
 from trainwire._supervisor.agents import Agents
-from trainwire._supervisor.check import check_hosts
 from trainwire._supervisor.checkpoints.transfer import FileTransfer
 from trainwire._supervisor.context import RunContext
 from trainwire._supervisor.datasets import Shards
-from trainwire._supervisor.health.nccl_log import PrintedNcclLog
 from trainwire._supervisor.lifecycle.messages import Checked, Measured, Reached
+from trainwire._supervisor.lifecycle.state import Suspect
 from trainwire._supervisor.tunnels import consider_tunnels
-from trainwire._worker.edits import ProjectFiles
-from trainwire._worker.specs import HostSpec, WorkerSpec
+
+_SETTING = re.compile(r"NCCL INFO (NCCL_\w+) set by environment to (\w+)")
 
 
 class Launch:
@@ -43,7 +49,7 @@ class Launch:
 
     def __init__(self, context: RunContext, agents: Agents, transfer: FileTransfer, attempt: int) -> None:
         self.staging = context.run.staging / f"attempt{attempt}"
-        self.verdict: Verdict | None = None
+        self.verdict: NetworkVerdict | None = None
         self.slowest_link: TimedLink | None = None
         self.nccl_log = PrintedNcclLog(context.recorder.notify)
         self.cannot_resume: ControllerError | None = None  # raised if `Progress` finds no state of its own either
@@ -91,7 +97,7 @@ class Launch:
         self.slowest_link = slowest_link(self._agents, verdict.report, verdict.choice, self._context.link_speeds)
         return Measured(verdict.error() if verdict.choice.one_way else None)
 
-    def measure(self) -> Verdict:
+    def measure(self) -> NetworkVerdict:
         is_guess = self._job.is_script and not getattr(self._job.framework, "group_backend", None)
         given = self._network._settings(self._is_over_ssh)
         report = survey(self._agents, self._backend, given, is_guess=is_guess, beside_job=self.verdict is not None)
@@ -137,18 +143,18 @@ class Launch:
             self.shards = None
             shards.close()
 
-    def _save(self, verdict: Verdict) -> None:
+    def _save(self, verdict: NetworkVerdict) -> None:
         self._context.recorder.save(NETWORK_FILE, to_json(verdict).encode())
 
     def prepare_hosts(self, provider: HostProvider) -> None:
         sources = None if provider.shares_interpreter else self._context.project.sources()
         if sources:
             self._context.project.send(self._agents, self._transfer)
-        self._may_send_directly = not provider.keeps_working_directory
+        self._may_send_directly = not provider.sends_files_through_agent
         self._carries_files = provider.carries_files
         has_cpus = "CPU" in (self._context.public.scaling_config.resources_per_worker or {})
         # As under torchrun, where a worker may use more GPUs than one.
-        sees_all = "gpus" in self._context.inputs.left_open and self._context.public.scaling_config.workers_per_host
+        sees_all = "gpus" in self._context.inputs.unspecified and self._context.public.scaling_config.workers_per_host
         asked = {}
         for index, (host, (visible, _)) in enumerate(zip(self._agents.hosts, self._devices, strict=True)):
             # A Ray node's GPUs belong to those who reserved them.
@@ -220,7 +226,7 @@ class Launch:
         self._notify(f"each worker's TF_CONFIG is in {self._context.run.path / LOG_FILE}")
         return [tf_config({"worker": workers}, "worker", rank) for rank in range(self._world_size)]
 
-    def _worker_specs(self, verdict: Verdict | None, pins: Sequence[Pin], shards: Shards) -> list[WorkerSpec]:
+    def _worker_specs(self, verdict: NetworkVerdict | None, pins: Sequence[Pin], shards: Shards) -> list[WorkerSpec]:
         run, resume_from = self._context.run, self._hand_out_checkpoint()
         store = verdict.choice.store if verdict and verdict.choice else None
         store_port = 0
@@ -228,7 +234,9 @@ class Launch:
             store_port = self._agents.call(
                 store.host, requests.OpenStore(store.address.ip, pins[store.host].ports), int
             )
-        doubt = verdict.doubt() if verdict and self._job.is_script else ""  # the life cycle covers a trainer
+        connect_error = (
+            verdict.connect_error() if verdict and self._job.is_script else ""
+        )  # the life cycle covers a trainer
         tf_configs = self._tf_configs(pins)
         # All ranks must read alike, and hosts that carry no files cannot be given the originals.
         files = ProjectFiles()
@@ -257,7 +265,7 @@ class Launch:
                 store_ip=store.address.ip if store else "",
                 store_port=store_port,
                 store_is_first=bool(store and store.host == 0),
-                doubt=doubt,
+                connect_error=connect_error,
                 tf_config=tf_configs[rank],
                 staging="" if host in self._distant else str(self.staging),
                 resume_from=resume_from.get(host, ""),
@@ -269,3 +277,49 @@ class Launch:
             )
             for rank, (host, local_rank, gpus) in enumerate(seats)
         ]
+
+
+def check_hosts(
+    agents: Agents, measured: NetworkVerdict, gpus: Sequence[Sequence[int]], notify: Notify
+) -> tuple[NetworkVerdict, Checked]:
+    """The check before training, as a run makes it."""
+    assert measured.choice
+    report = add_checkups(agents, measured.report, measured.choice)
+    report = add_collectives(agents, report, measured.choice, notify, gpus)
+    assert report.collectives
+    verdict, findings = judge(report), list(collectives.check_findings(report))
+    for finding in verdict.advice:
+        if finding not in (*measured.advice, *findings):
+            notify(render_warning(report, finding))
+    if summary := collectives.summarise(report):
+        notify(f"warning: {summary}" if report.collectives.skipped else summary)
+    suspects = tuple(
+        Suspect(
+            agents.hosts[bad.host].node.id,
+            agents.names[bad.host],
+            collectives.what_is_wrong(bad),
+            is_usable=bad.kind == "slow",
+        )
+        for bad in report.collectives.bad
+    )
+    text = "\n\n".join(render_warning(report, finding, "Cannot train") for finding in findings)
+    text += f"\n\nTo try the job anyway, leave out {spell('check_hosts')}."
+    return verdict, Checked(suspects, text, is_unexplained=bool(collectives.unexplained_failure(report.collectives)))
+
+
+class PrintedNcclLog:
+    """NCCL's log, where NCCL_DEBUG=INFO sends it to the workers' output. A worker reads any other log itself."""
+
+    def __init__(self, notify: Notify) -> None:
+        self.hosts_with_fabric: set[str] = set()
+        self._notify = notify
+        self._settings: dict[str, str] = {}
+
+    def hear(self, host: str, line: str) -> None:
+        if host not in self.hosts_with_fabric or "NCCL INFO" not in line:
+            return
+        self._settings.update(_SETTING.findall(line))
+        if network_in(line + "\n") == "Socket":
+            self.hosts_with_fabric = set()  # once is enough
+            if text := sockets_warning(host, self._settings):
+                self._notify(text)

@@ -12,22 +12,22 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
+from trainwire._agent.protocol.requests import EndWorkers
 from trainwire._background import AwakeClock, InOrder, in_background
-from trainwire._config.flags import spell
 from trainwire._errors import WorkerGroupError
 from trainwire._hosts.provider import HostProvider
-from trainwire._protocol.requests import EndWorkers
+from trainwire._run.config.checks import spell
 from trainwire._supervisor.agents import CALL_TIMEOUT_S, Agents, CallError, PlacedHost
 from trainwire._supervisor.callbacks import call_hook
 from trainwire._supervisor.context import RunContext
 from trainwire._supervisor.datasets import NO_CPU_LEFT
-from trainwire._supervisor.health.links import check_links
+from trainwire._supervisor.health.supervised import check_links
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.failures import Fault
-from trainwire._supervisor.lifecycle.state import Layout, Limits, Phase, State, Storage
+from trainwire._supervisor.lifecycle.state import AttemptLayout, CheckpointStatus, Limits, Phase, State
 from trainwire._supervisor.lifecycle.table import WITH_HOSTS, step
 from trainwire._supervisor.placer import Placer
-from trainwire._supervisor.slurm_end import JobEndWatch
+from trainwire._supervisor.slurm import JobEndWatch
 from trainwire._supervisor.spares import Spares
 from trainwire._supervisor.workers import Workers
 
@@ -54,7 +54,7 @@ class Supervisor:
             context.job.is_script,
             context.inputs.may_restart,
             context.config.check_hosts,
-            ("workers" in context.inputs.left_open or context.inputs.has_no_size) and not context.inputs.provided,
+            ("workers" in context.inputs.unspecified or context.inputs.has_no_size) and not context.inputs.provided,
             spell("outage_timeout_s"),
             spell("hang_timeout_s"),
             given.shutdown_timeout_s,
@@ -149,12 +149,12 @@ class Supervisor:
             self.feed(m.Tick(self.workers.saver.status(self.state.lost), stuck))
             self.workers.agents.send_orders()
         else:
-            self.feed(m.Tick(Storage()))
+            self.feed(m.Tick(CheckpointStatus()))
         self._recorder.flush()
 
     def _perform(self, action: m.Action) -> None:
         match action:
-            case m.Log():
+            case m.WriteLog():
                 self._recorder.note(action.event, **action.fields)
             case m.Tell():
                 self.workers.agents.tell(action.ranks, action.order)
@@ -180,8 +180,8 @@ class Supervisor:
             case m.Run("place"):
                 self._placing.submit(self._spares.cancel)
                 self._await(self._placing.submit(self._placer.place), self._begin_attempt)
-            case m.Run("shun_newcomers"):
-                self._placing.submit(self._placer.shun_newcomers)
+            case m.Run("exclude_new_hosts"):
+                self._placing.submit(self._placer.exclude_new_hosts)
             case m.Run("look" | "look_for_room"):
                 self._await(self._placing.submit(functools.partial(self._look, action.task != "look")), self.feed)
             case m.Run("measure"):
@@ -209,7 +209,7 @@ class Supervisor:
             self._lost = set()
             names, nodes = tuple(map(agents.names.__getitem__, range(len(hosts)))), tuple(h.node.id for h in hosts)
             newcomers = tuple(node.name for node in self._placer.newcomers)
-            self.feed(m.Placed(Layout(names, nodes, tuple(agents.host_of_rank), newcomers)))
+            self.feed(m.Placed(AttemptLayout(names, nodes, tuple(agents.host_of_rank), newcomers)))
 
     def _hear_links(self, checked: m.LinksChecked) -> None:
         self.workers.hangs.hear_links(str(checked.error or ""))

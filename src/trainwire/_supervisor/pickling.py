@@ -11,8 +11,8 @@ from typing import Any
 
 import cloudpickle
 
-from trainwire._worker.ray_link import load_ray_object
-from trainwire._worker.script import WithConfig
+from trainwire._agent.worker.ray_link import load_ray_object
+from trainwire._agent.worker.script import WithConfig
 
 _ARGUMENT = "train_loop_per_worker"
 _BLANK = "<dynamic-code>"
@@ -61,7 +61,7 @@ def check_picklable(argument: str, value: Any) -> None:
         raise TypeError(f"{argument} cannot be pickled, so it cannot be sent to another process: {error}.") from None
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _FunctionPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         ray = sys.modules.get("ray")
         if ray and isinstance(value, ray.ObjectRef | ray.actor.ActorHandle):
@@ -80,7 +80,7 @@ def _reduce_code(code: CodeType) -> Any:
 
 def pack(value: Any) -> bytes:
     buffer = io.BytesIO()
-    _Pickler(buffer).dump(value)
+    _FunctionPickler(buffer).dump(value)
     return buffer.getvalue()
 
 

@@ -10,26 +10,40 @@ from collections.abc import Callable, Container, Iterable, Sequence, Set
 from concurrent import futures
 from dataclasses import replace
 
+from trainwire._agent.protocol.client import AgentClient
 from trainwire._background import Notify, in_background
-from trainwire._config import ScalingConfig
-from trainwire._config.flags import spell
-from trainwire._config.hosts import matching
 from trainwire._errors import ControllerError
+from trainwire._hosts.placement import (
+    Cluster,
+    Node,
+    Placement,
+    Request,
+    Resources,
+    describe,
+    explain_shortfall,
+    if_idle,
+    note_idle_hosts,
+    plan,
+)
 from trainwire._hosts.provider import Gpus, HostProvider
 from trainwire._net.explain.words import listing
-from trainwire._placement.explain import describe, explain_shortfall, note_idle_hosts
-from trainwire._placement.model import Cluster, Node, Plan, Request, Resources
-from trainwire._placement.plan import if_idle, plan
-from trainwire._protocol.client import AgentClient
+from trainwire._run.config import ScalingConfig
+from trainwire._run.config.checks import spell
+from trainwire._run.config.hosts import matching
 from trainwire._supervisor.agents import PlacedHost
 from trainwire._supervisor.lifecycle.state import Suspect
-from trainwire._supervisor.placement_wait import PlacementWait
 
 _RESERVE_S = 2.0
 _LONGEST_RESERVE_S = 30.0
 _PING_S = 1.0
 _SHUN_S = 600.0
 _TAKE_BACK_AFTER_S = 5.0  # a host whose agent has died is back sooner
+DEFAULT_TIMEOUT_S = 600.0
+# Nothing says whether more hosts will be started by hand. So watch this long, and longer once one has joined.
+_WATCH_S = 2.0
+_AFTER_JOIN_S = 60.0
+_FIRST_NOTICE_S = 1.0
+_NOTICE_EVERY_S = 30.0
 
 
 class Placer:
@@ -49,7 +63,7 @@ class Placer:
         self._request = Request.of(scaling)
         self._notify = notify
         self._wake = wake
-        self._plan = Plan({})
+        self._plan = Placement({})
         self._agents: dict[str, AgentClient] = {}
         self._held: dict[str, tuple[list[Resources], list[Gpus]]] = {}
         self._spares: set[str] = set()  # held, and with an agent, but not in the plan
@@ -123,7 +137,7 @@ class Placer:
             agent.close()
         self._provider.close()
 
-    def shun_newcomers(self) -> None:
+    def exclude_new_hosts(self) -> None:
         """Leaves the hosts that the latest placement added out for a while."""
         for node in self.newcomers:
             self._shunned[node.id] = time.monotonic() + _SHUN_S
@@ -191,7 +205,7 @@ class Placer:
             self._agents.pop(node).close()
         self._provider.release(node)
 
-    def _reserve(self, found: Plan, nodes: Sequence[Node], seconds: float) -> bool:
+    def _reserve(self, found: Placement, nodes: Sequence[Node], seconds: float) -> bool:
         wanted = found.bundles(self._request)
         if not self._all_answer(self._unused(nodes, wanted)):
             return False
@@ -216,7 +230,7 @@ class Placer:
         unknown = self._request.excluded - self._provider.left_out
         return sorted(unknown.difference(*(matching(unknown, *node.aliases) for node in nodes if unknown)))
 
-    def _plan_without(self, quiet: Set[str], nodes: Sequence[Node]) -> Plan | None:
+    def _plan_without(self, quiet: Set[str], nodes: Sequence[Node]) -> Placement | None:
         """On hosts that answer."""
         nodes = [node for node in nodes if node.id not in quiet]
         while found := plan(self._request, nodes, self._plan.workers):
@@ -229,7 +243,7 @@ class Placer:
         """Those that no heartbeat vouches for."""
         return [node for node in nodes if node.id in among and (node.id not in self._held or node.id in self._spares)]
 
-    def _hold(self, found: Plan, spares: Set[str]) -> bool:
+    def _hold(self, found: Placement, spares: Set[str]) -> bool:
         with contextlib.suppress(ControllerError):  # a spare's fault must not end a run that may not need it
             if self._acquire(found, spares - self._spares, _RESERVE_S):
                 self._spares |= spares
@@ -238,7 +252,7 @@ class Placer:
             self._release(node)
         return False
 
-    def _acquire(self, found: Plan, nodes: Iterable[str], seconds: float) -> bool:
+    def _acquire(self, found: Placement, nodes: Iterable[str], seconds: float) -> bool:
         wanted = found.bundles(self._request)
         missing = {
             node: wanted[node] for node in nodes if node not in self._held or self._held[node][0] != wanted[node]
@@ -262,7 +276,7 @@ class Placer:
             replace(request, least=max(lacking, request.per_host or 1)), [*held, *barred, *self._suspects, *self._aside]
         )
 
-    def _hosts(self, found: Plan, nodes: Sequence[Node]) -> list[PlacedHost]:
+    def _hosts(self, found: Placement, nodes: Sequence[Node]) -> list[PlacedHost]:
         cpus = (self._scaling.resources_per_worker or {}).get("CPU")
         return [
             PlacedHost(
@@ -274,3 +288,41 @@ class Placer:
             for node in nodes
             if (count := found.workers.get(node.id))
         ]
+
+
+# How long a run waits for room.
+
+
+class PlacementWait:
+    """Decides whether more waiting can help, and says what for."""
+
+    def __init__(self, timeout_s: float | None, has_run: bool, notify: Notify) -> None:
+        self._started = time.monotonic()
+        self._timeout_s = timeout_s or DEFAULT_TIMEOUT_S
+        self._is_patient = timeout_s is not None or has_run  # a lost host may come back
+        self._notify = notify
+        self._hopeful_until = _WATCH_S
+        self._notice_at = _FIRST_NOTICE_S
+        self._seen: set[str] = set()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def go_on(self, cluster: Cluster, could_fit: bool, shortfall: str) -> None:
+        waited, present = self.seconds, {node.id for node in cluster.nodes}
+        if self._seen and present - self._seen:
+            self._hopeful_until = waited + _AFTER_JOIN_S
+        self._seen |= present
+        is_open_ended = could_fit or cluster.has_autoscaler or self._is_patient
+        limit = spell("placement_timeout_s")
+        if waited >= self._timeout_s:
+            raise ControllerError(f"Still no room after {self._timeout_s:g} s ({limit}). {shortfall}")
+        if not is_open_ended and waited >= self._hopeful_until:
+            advice = f"If hosts are still joining, set {limit} to wait for them."
+            raise ControllerError(f"Cannot place the workers. {shortfall} {advice}")
+        if waited >= self._notice_at and (is_open_ended or self._hopeful_until > _WATCH_S):
+            self._notice_at = waited + _NOTICE_EVERY_S
+            what = "room" if could_fit else "the autoscaler" if cluster.has_autoscaler else "more hosts"
+            left = (self._timeout_s if is_open_ended else self._hopeful_until) - waited
+            self._notify(f"waiting up to {left:.0f} s for {what} ({limit}). {shortfall}")

@@ -10,24 +10,25 @@ from collections.abc import Sequence
 from concurrent import futures
 from typing import Any
 
+from trainwire._agent.protocol import events
+from trainwire._agent.protocol.events import Resumed
 from trainwire._background import InOrder
-from trainwire._net.explain.words import listing
-from trainwire._protocol import events
-from trainwire._storage.event_log import UNPRINTED
-from trainwire._storage.files import manifest_totals
-from trainwire._storage.index import Entry
-from trainwire._storage.metrics import numbers_in
-from trainwire._storage.paths import write_atomically
-from trainwire._storage.run_directory import STACKS_REQUEST_FILE, RunDirectory
-from trainwire._supervisor.resumption import Resumptions
-from trainwire._view.console import Console
-from trainwire._view.usage_log import UsageLog
+from trainwire._net.explain.words import count, listing
+from trainwire._run.storage.event_log import UNPRINTED
+from trainwire._run.storage.files import manifest_totals
+from trainwire._run.storage.index import Entry
+from trainwire._run.storage.metrics import numbers_in
+from trainwire._run.storage.paths import write_atomically
+from trainwire._run.storage.run_directory import STACKS_REQUEST_FILE, RunDirectory
+from trainwire._run.view.console import Console
+from trainwire._run.view.usage_log import UsageLog
 
 _LAST_LINES = 15
 _WRITE_EVERY_S = 0.01
 _LOOK_EVERY_S = 0.5
 _LAST_SAVE_S = 3.0
 _MAX_BACKLOG = 100_000  # lines
+_SOURCES = {"memory": "a surviving rank's memory", "snapshot": "a snapshot in memory", "checkpoint": "a checkpoint"}
 
 
 class Recorder:
@@ -168,3 +169,28 @@ class Recorder:
 
 def _speaker(rank: int | None, host: str) -> str:
     return host if rank is None else f"rank {rank}"
+
+
+class Resumptions:
+    """Says where a job that uses `Progress` goes on, and what the fault has cost."""
+
+    def __init__(self) -> None:
+        self._first_at: float | None = None  # when the run began its first step
+
+    def log_fields(self, resumed: Resumed) -> dict[str, Any]:
+        steps, seconds, text = resumed.steps_lost, resumed.seconds_lost, ""
+        if resumed.source != "start":
+            text = f"resumed at step {resumed.step} from {_SOURCES[resumed.source]}"
+        elif self._first_at is not None:
+            text, seconds = "starting again at step 0, since no state is left", time.monotonic() - self._first_at
+        elif resumed.snapshot_every:
+            text = (
+                f"no other rank has a copy of the state, so it gets a snapshot every "
+                f"{count(resumed.snapshot_every, 'step')}; a fault costs the steps since the last one that is whole"
+            )
+        if seconds:
+            lost = "" if steps is None else f" and {count(steps, 'step')}"
+            text += f"; the fault cost {seconds:.1f} s{lost}"
+        self._first_at = self._first_at or time.monotonic()
+        fields = {"step": resumed.step, "source": resumed.source, "steps_lost": steps, "seconds_lost": seconds}
+        return fields | {"text": text} if text else fields

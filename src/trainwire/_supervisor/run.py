@@ -18,11 +18,9 @@ from typing import Any
 
 import msgspec
 
+from trainwire._agent.worker.process import Job
 from trainwire._background import T, in_background
 from trainwire._boot._trainwire_ddp.settings import variables_for_workers
-from trainwire._config import RunConfig, ScalingConfig
-from trainwire._config.flags import spell
-from trainwire._config.variables import training_variables
 from trainwire._debug import start_debug_log_if_asked
 from trainwire._errors import ControllerError, PreemptionError, TrainingFailedError
 from trainwire._hosts import slurm_allocation as slurm
@@ -30,9 +28,13 @@ from trainwire._hosts.provider import Needs, Software
 from trainwire._hosts.select import check_engine, make_provider, select_engine
 from trainwire._net.explain.words import count
 from trainwire._net.settings import forwarded_variables
-from trainwire._storage.event_log import read_events
-from trainwire._storage.result import Result, result_of
-from trainwire._storage.run_directory import LAUNCH_FILE, LOG_FILE, RunDirectory
+from trainwire._run.config import RunConfig, ScalingConfig
+from trainwire._run.config.checks import spell
+from trainwire._run.config.variables import training_variables
+from trainwire._run.storage.event_log import read_events
+from trainwire._run.storage.result import Result, result_of
+from trainwire._run.storage.run_directory import LAUNCH_FILE, LOG_FILE, RunDirectory
+from trainwire._run.view.console import Console
 from trainwire._supervisor.callbacks import TrainRunContext, around_run
 from trainwire._supervisor.checkpoints.validator import Validator
 from trainwire._supervisor.context import Inputs, RunContext
@@ -41,10 +43,7 @@ from trainwire._supervisor.project.record import LaunchRecord
 from trainwire._supervisor.project.snapshot import Project
 from trainwire._supervisor.recorder import Recorder
 from trainwire._supervisor.signals import SignalCatcher
-from trainwire._supervisor.slurm_end import JobEndWatch
-from trainwire._supervisor.slurm_names import name_in_job
-from trainwire._view.console import Console
-from trainwire._worker.process import Job
+from trainwire._supervisor.slurm import JobEndWatch, name_in_job
 
 _MENTION_EVERY_S = 30
 _LONGEST_TCP_RETRY_S = 120.0
@@ -94,8 +93,8 @@ def open_run(
         may_be_requeued = slurm.is_batch_script() and (choice.allocation or inputs.provided or slurm.is_task())
         if is_kept and not config.name and may_be_requeued and (job_id := slurm.surrounding_job()):
             config = replace(config, name=name_in_job(job_id, inputs.train_loop_config, console.notify))
-        left_open = ("workers", "gpus") if inputs.has_no_size and choice.name == "slurm" else inputs.left_open
-        scaling = held.enter_context(contextlib.closing(provider)).open(scaling, left_open)
+        unspecified = ("workers", "gpus") if inputs.has_no_size and choice.name == "slurm" else inputs.unspecified
+        scaling = held.enter_context(contextlib.closing(provider)).open(scaling, unspecified)
         run = RunDirectory(config.storage_path, config.name, config.storage_filesystem, console.notify)
         signals.start(config.failure_config.signals_to_handle)
         console.follow(run.log)

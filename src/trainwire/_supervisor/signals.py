@@ -10,11 +10,11 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
+from trainwire._agent.worker.preemption import may_take_sigterm
+from trainwire._agent.worker.slurm import WARNING_SIGNALS
 from trainwire._hosts.slurm_allocation import is_batch_script, is_task
 from trainwire._supervisor.callbacks import is_in_callback
 from trainwire._supervisor.lifecycle.messages import Signalled
-from trainwire._worker.preemption import may_take_sigterm
-from trainwire._worker.slurm import WARNING_SIGNALS
 
 _SAME_SIGNAL_S = 1.0  # `timeout` and shells send one to the process and another to its group
 

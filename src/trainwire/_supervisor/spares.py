@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Set
 
+from trainwire._agent.protocol.client import AgentClient
 from trainwire._background import in_background
 from trainwire._hosts.provider import HostProvider
-from trainwire._protocol.client import AgentClient
 from trainwire._supervisor.agents import Agents, PlacedHost
 from trainwire._supervisor.checkpoints.transfer import FileTransfer
 from trainwire._supervisor.context import RunContext

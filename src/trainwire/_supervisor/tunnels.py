@@ -7,18 +7,18 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from trainwire._config import NetworkConfig
-from trainwire._config.flags import spell
-from trainwire._config.hosts import parse_hosts
+from trainwire._agent.protocol import requests
+from trainwire._agent.protocol.requests import Forwarded, Peer, TunnelState
+from trainwire._hosts.placement import Node
 from trainwire._net import messages, plan
+from trainwire._net.explain.confinement import cannot_tunnel, forwarding_failed, logins_failed
 from trainwire._net.explain.diagnose import diagnose
-from trainwire._net.explain.tunnels import cannot_tunnel, forwarding_failed, logins_failed
 from trainwire._net.explain.words import listing
 from trainwire._net.report import Finding, Link, Report, Tunnels
 from trainwire._net.survey import ask
-from trainwire._placement.model import Node
-from trainwire._protocol import requests
-from trainwire._protocol.tunnels import Forwarded, Peer, TunnelState
+from trainwire._run.config import NetworkConfig
+from trainwire._run.config.checks import spell
+from trainwire._run.config.hosts import parse_hosts
 from trainwire._supervisor.agents import Agents
 
 MAX_HOSTS = 32  # each runs an ssh for every other
@@ -26,7 +26,7 @@ _SSH_PORT = 22
 
 
 @dataclass
-class _Trial:
+class _TunnelTrial:
     """The reasons are by source and target."""
 
     links: list[Link] = field(default_factory=list)
@@ -100,9 +100,9 @@ def _destinations(node: Node) -> list[list[str]]:
     return [[*user, *(["-p", str(port)] if port else []), "--", name] for name, port in dict.fromkeys(places) if name]
 
 
-def _try(agents: Agents, report: Report, ips: tuple[str, ...]) -> _Trial:
+def _try(agents: Agents, report: Report, ips: tuple[str, ...]) -> _TunnelTrial:
     """Sends the survey's own probe through every tunnel."""
-    hosts, trial = range(len(ips)), _Trial()
+    hosts, trial = range(len(ips)), _TunnelTrial()
     peers = [plan.peers_of(host, len(ips)) for host in hosts]
     wishes = [host.port_range[:1] for host in report.hosts]  # the same each time, since ssh keeps every forward
     listening = ask(agents, {h: messages.Listen(h, (ips[h],), wishes[h]) for h in hosts}, messages.Listening)
@@ -117,7 +117,7 @@ def _try(agents: Agents, report: Report, ips: tuple[str, ...]) -> _Trial:
                 dials[host].append(messages.Dial(ips.index(ip), ip, (forwarded.port,)))
             else:
                 trial.no_login[host, ips.index(ip)] = forwarded.error
-    replies = ask(agents, {host: messages.DialAll(tuple(dials[host]), True) for host in hosts}, messages.Measured)
+    replies = ask(agents, {host: messages.DialAll(tuple(dials[host]), True) for host in hosts}, messages.MeasuredSpeeds)
     agents.exchange(dict.fromkeys(hosts, messages.StopListening()))
     # The round trip that the probe sees is only that to the local ssh.
     trial.links = [replace(link, rtt_ms=None) for reply in replies for link in reply.links]

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from trainwire._agent.protocol import events
 from trainwire._net.explain.words import ranks
-from trainwire._protocol import events
 from trainwire._supervisor.health.hangs import HangDetector
 from trainwire._supervisor.health.speed import SpeedWatch
 from trainwire._supervisor.lifecycle.failures import CLEAN_EXIT, Failure, Fault, known_error, root_cause, to_fault

@@ -15,18 +15,17 @@ from typing import Any
 
 import psutil
 
-from trainwire._agent.memory import OomWatch
-from trainwire._agent.usage import UsageSampler
+from trainwire._agent.protocol import events
+from trainwire._agent.resources import OomWatch, UsageSampler
+from trainwire._agent.worker.heartbeat import StackDump, dump_stack
 from trainwire._boot._trainwire_torch import PEER_ERRORS
-from trainwire._launchers.job import MAX_MEMBERS
+from trainwire._hosts.launchers.job import MAX_MEMBERS
 from trainwire._net.messages import Request
 from trainwire._net.probe.prober import Prober
-from trainwire._protocol import events
-from trainwire._storage.metrics import valid_text
+from trainwire._run.storage.metrics import valid_text
 from trainwire._watch import messages
 from trainwire._watch.exits import ForeignProcess
 from trainwire._watch.messages import MAX_BYTES, Heard, WatchConnection
-from trainwire._worker.stacks import Finding, dump_stack
 
 _CREDENTIALS = struct.Struct("iII")  # process, user and group
 _POLL_S = 0.5
@@ -90,15 +89,15 @@ class HostWatcher:
             elif isinstance(frame, Request):
                 self._leader.send(await asyncio.to_thread(self._prober.handle, frame))
 
-    def _examine(self, pids: tuple[int, ...]) -> dict[int, Finding]:
+    def _examine(self, pids: tuple[int, ...]) -> dict[int, StackDump]:
         findings = {}
         for pid in pids:
             with contextlib.suppress(KeyError, OSError):
                 worker = self._workers[pid]
                 if worker.process.is_stopped:
-                    findings[pid] = Finding(is_stopped=True, frames=())
+                    findings[pid] = StackDump(is_stopped=True, frames=())
                 elif worker.thread_id:
-                    findings[pid] = Finding(
+                    findings[pid] = StackDump(
                         False, dump_stack(worker.thread_id, Path(f"/proc/{pid}/fd/{worker.dump_fd}"))
                     )
         return findings

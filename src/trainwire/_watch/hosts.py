@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Mapping, Sequence
 
-from trainwire._net.explain.verdict import Verdict
+from trainwire._agent.worker.heartbeat import StackDump
+from trainwire._net.explain.verdict import NetworkVerdict
 from trainwire._net.explain.words import Names
 from trainwire._net.messages import Reply, Request
-from trainwire._net.recheck import broken_links, describe_broken
 from trainwire._net.survey import Contact
+from trainwire._net.timing import broken_links, describe_broken
 from trainwire._watch.messages import Examine, Examined, Frame, WatchConnection
-from trainwire._worker.stacks import Finding
 
 _EXAMINE_S = 3.0
 _PROBE_S = 15.0
@@ -26,7 +26,7 @@ class Hosts:
 
     contacts: Sequence[Contact] = ()
 
-    def __init__(self, connections: Sequence[WatchConnection], verdict: Verdict) -> None:
+    def __init__(self, connections: Sequence[WatchConnection], verdict: NetworkVerdict) -> None:
         self.connections = connections
         self.names = Names(verdict.report.hosts)
         self._verdict = verdict
@@ -38,7 +38,7 @@ class Hosts:
         if self._unanswered[host] and not (answer := self._unanswered[host].pop(0)).done():
             answer.set_result(frame)
 
-    async def examine(self, pids: Mapping[int, Sequence[int]]) -> dict[tuple[int, int], Finding]:
+    async def examine(self, pids: Mapping[int, Sequence[int]]) -> dict[tuple[int, int], StackDump]:
         """By host and process. A host that does not answer is left out."""
         answers = await self._ask({host: Examine(tuple(group)) for host, group in pids.items()}, _EXAMINE_S)
         return {

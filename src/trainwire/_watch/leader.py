@@ -7,15 +7,15 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from trainwire._agent.protocol import events
 from trainwire._background import AwakeClock
-from trainwire._config import FailureConfig
 from trainwire._net.explain.words import ranks
 from trainwire._net.timing import TimedLink
-from trainwire._protocol import events
+from trainwire._run.config import FailureConfig
+from trainwire._run.view.usage_log import UsageLog
 from trainwire._supervisor.health.hangs import Controls, Findings, HangDetector
 from trainwire._supervisor.health.speed import SpeedWatch
 from trainwire._supervisor.lifecycle.failures import Fault
-from trainwire._view.usage_log import UsageLog
 from trainwire._watch import messages
 from trainwire._watch.attempt import Attempt, Seat
 from trainwire._watch.hosts import Hosts

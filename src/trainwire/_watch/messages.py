@@ -9,10 +9,10 @@ from typing import Annotated
 
 import msgspec
 
-from trainwire._launchers.job import MAX_MEMBERS
+from trainwire._agent.protocol import events
+from trainwire._agent.worker.heartbeat import StackDump
+from trainwire._hosts.launchers.job import MAX_MEMBERS
 from trainwire._net.messages import Message, Reply, Request
-from trainwire._protocol import events
-from trainwire._worker.stacks import Finding
 
 MAX_BYTES = 16 << 20
 _LENGTH_BYTES = 4
@@ -43,7 +43,7 @@ class Examine(Message, frozen=True):
 
 
 class Examined(Message, frozen=True):
-    findings: dict[int, Finding]  # by process id
+    findings: dict[int, StackDump]  # by process id
 
 
 class KillWorkers(Message, frozen=True):

@@ -7,20 +7,20 @@ import os
 import socket
 from typing import Any
 
-from trainwire._config import RunConfig
-from trainwire._launchers.terms import Notify
-from trainwire._net.explain.verdict import Verdict
+from trainwire._hosts.launchers.job import Notify
+from trainwire._net.explain.verdict import NetworkVerdict
 from trainwire._net.explain.words import printable
 from trainwire._net.saved import to_json
-from trainwire._storage.event_log import UNPRINTED
-from trainwire._storage.paths import write_atomically
-from trainwire._storage.run_directory import NETWORK_FILE, STACKS_REQUEST_FILE, RunDirectory
+from trainwire._run.config import RunConfig
+from trainwire._run.storage.event_log import UNPRINTED
+from trainwire._run.storage.paths import write_atomically
+from trainwire._run.storage.run_directory import NETWORK_FILE, STACKS_REQUEST_FILE, RunDirectory
 
 
 class RunRecord:
     """Where the directory cannot be written, the verdicts still reach the terminal."""
 
-    def __init__(self, config: RunConfig, network: Verdict, notify: Notify) -> None:
+    def __init__(self, config: RunConfig, network: NetworkVerdict, notify: Notify) -> None:
         self.status = ""  # as last logged
         self._config = config
         self._network = network

@@ -8,9 +8,9 @@ import os
 import signal
 import socket
 
-from trainwire._config import RunConfig
-from trainwire._launchers.terms import Notify
+from trainwire._hosts.launchers.job import Notify
 from trainwire._rendezvous.kept import KeptOpen
+from trainwire._run.config import RunConfig
 from trainwire._watch.exits import ForeignProcess
 
 

@@ -6,11 +6,10 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from trainwire._config import check_type
-from trainwire._storage.metrics import flatten
+from trainwire._run.config import check_type
+from trainwire._run.storage.metrics import flatten
 from trainwire._supervisor.callbacks import TrainRunContext
-from trainwire.callbacks._sender import Point, Sink
-from trainwire.callbacks._tracker import TrackerCallback, shown_config, shown_run_path
+from trainwire.callbacks._tracker import Point, Sink, TrackerCallback, shown_config, shown_run_path
 
 # MLflow's limits
 _MAX_NAME = 250
@@ -41,10 +40,10 @@ class MLflowCallback(TrackerCallback):
         self._tags = {name: str(value) for name, value in (tags or {}).items()}
 
     def _open(self, run_context: TrainRunContext) -> Sink:
-        return _TrackedRun(self._tracking_uri, self._experiment_name, self._tags, run_context)
+        return _MlflowRun(self._tracking_uri, self._experiment_name, self._tags, run_context)
 
 
-class _TrackedRun:
+class _MlflowRun:
     def __init__(self, uri: str | None, experiment: str | None, tags: dict[str, str], context: TrainRunContext) -> None:
         from mlflow import MlflowClient
         from mlflow.entities import Param

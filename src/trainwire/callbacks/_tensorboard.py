@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainwire._supervisor.callbacks import TrainRunContext
-from trainwire.callbacks._sender import Point, Sink
-from trainwire.callbacks._tracker import TrackerCallback
+from trainwire.callbacks._tracker import Point, Sink, TrackerCallback
 
 
 class TensorBoardCallback(TrackerCallback):

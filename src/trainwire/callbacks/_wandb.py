@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trainwire._supervisor.callbacks import TrainRunContext
-from trainwire.callbacks._sender import Point, Sink
-from trainwire.callbacks._tracker import TrackerCallback, shown_config, shown_run_path
+from trainwire.callbacks._tracker import Point, Sink, TrackerCallback, shown_config, shown_run_path
 
 _STEP = "trainwire/step"
 
@@ -28,10 +27,10 @@ class WandbCallback(TrackerCallback):
         self._arguments = {"project": project, **init_arguments}
 
     def _open(self, run_context: TrainRunContext) -> Sink:
-        return _TrackedRun(self._arguments, run_context)
+        return _WandbRun(self._arguments, run_context)
 
 
-class _TrackedRun:
+class _WandbRun:
     def __init__(self, arguments: Mapping[str, Any], context: TrainRunContext) -> None:
         import wandb
 

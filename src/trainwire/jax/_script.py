@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib.util
 import re
 
-from trainwire._launchers.scripts import imported_frameworks, imported_packages
-from trainwire.jax._framework import Jax
+from trainwire._hosts.launchers.scripts import imported_frameworks, imported_packages
+from trainwire.jax._trainer import Jax
 
 # JAX scripts often import PyTorch or TensorFlow, but only to load data.
 _TRAINS_WITH_ANOTHER = re.compile(r"init_process_group|MultiWorkerMirroredStrategy|TF_CONFIG")

@@ -11,10 +11,9 @@ from typing import Any
 import lightgbm
 from lightgbm.callback import CallbackEnv, EarlyStopException
 
-from trainwire._storage.checkpoint import Checkpoint
-from trainwire._storage.model_checkpoint import ModelCheckpoint
-from trainwire._trainers.boosting import MetricNames, Postprocessing, RoundReporter
-from trainwire._worker.context import get_context
+from trainwire._agent.worker.context import get_context
+from trainwire._run.storage.checkpoint import Checkpoint, ModelCheckpoint
+from trainwire._supervisor.boosting import MetricNames, Postprocessing, RoundReporter
 
 _LEARNER_NAMES = ("tree_learner", "tree", "tree_type", "tree_learner_type")
 

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from trainwire import CheckpointUploadMode, ValidationTaskConfig
-from trainwire._config import check_choice, check_count
+from trainwire._run.config import check_choice, check_count
 from trainwire.lightning._library import pl
 from trainwire.torch._saved_folder import report_saved
 

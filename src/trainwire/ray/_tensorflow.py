@@ -9,11 +9,11 @@ from typing import Any
 import ray
 from ray.train import tensorflow as ray_tensorflow
 
+from trainwire._agent.worker.specs import inherited_variables
 from trainwire._net.pin import Pin, tf_config
+from trainwire._net.ports import obey_rules
 from trainwire._net.report import endpoint
 from trainwire._net.survey import REPLY_DEADLINE_S
-from trainwire._ports import obey_rules
-from trainwire._worker.inheritance import inherited_variables
 from trainwire.ray._workers import MeasuredConfig, hold_port, measure
 
 
@@ -23,10 +23,10 @@ class TensorflowConfig(MeasuredConfig, ray_tensorflow.TensorflowConfig):
 
     @property
     def backend_cls(self) -> Any:
-        return _Backend
+        return _TensorflowBackend
 
 
-class _Backend(ray_tensorflow.TensorflowConfig().backend_cls):  # type: ignore[misc]
+class _TensorflowBackend(ray_tensorflow.TensorflowConfig().backend_cls):  # type: ignore[misc]
     def on_start(self, worker_group: Any, backend_config: TensorflowConfig) -> None:
         pins, _ = measure(worker_group, "grpc", backend_config)
         super().on_start(worker_group, backend_config)  # for all that it sets beside TF_CONFIG

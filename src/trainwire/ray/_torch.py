@@ -10,11 +10,11 @@ from typing import Any
 import ray
 from ray.train import torch as ray_torch
 
+from trainwire._agent.worker.specs import inherited_variables
 from trainwire._boot._trainwire_hooks import pin_frameworks
 from trainwire._net.pin import Pin
+from trainwire._net.ports import obey_rules
 from trainwire._net.survey import REPLY_DEADLINE_S
-from trainwire._ports import obey_rules
-from trainwire._worker.inheritance import inherited_variables
 from trainwire.ray._workers import MeasuredConfig, hold_port, measure
 
 
@@ -24,10 +24,10 @@ class TorchConfig(MeasuredConfig, ray_torch.TorchConfig):
 
     @property
     def backend_cls(self) -> Any:
-        return _Backend
+        return _TorchBackend
 
 
-class _Backend(ray_torch.TorchConfig().backend_cls):  # type: ignore[misc]
+class _TorchBackend(ray_torch.TorchConfig().backend_cls):  # type: ignore[misc]
     def on_start(self, worker_group: Any, backend_config: TorchConfig) -> None:
         has_gpus = worker_group.get_resources_per_worker().get("GPU", 0) > 0
         uses_nccl = "nccl" in backend_config.backend if backend_config.backend else has_gpus
@@ -35,8 +35,8 @@ class _Backend(ray_torch.TorchConfig().backend_cls):  # type: ignore[misc]
         assert verdict.choice
         if verdict.choice.store.host != 0:
             raise verdict.error()  # Ray puts the store on rank 0, which not all can reach
-        doubt = verdict.doubt()
-        calls = [worker_group.execute_single_async(rank, _pin, pin, doubt) for rank, pin in enumerate(pins)]
+        connect_error = verdict.connect_error()
+        calls = [worker_group.execute_single_async(rank, _pin, pin, connect_error) for rank, pin in enumerate(pins)]
         ray.get(calls, timeout=REPLY_DEADLINE_S)
         super().on_start(_WithStoreAddress(worker_group, pins[0]), backend_config)
 
@@ -60,7 +60,7 @@ class _WithStoreAddress:
         return getattr(self._group, name)
 
 
-def _pin(pin: Pin, doubt: str) -> None:
-    os.environ.update(inherited_variables(pin, os.environ.get("TF_CONFIG", ""), doubt))
+def _pin(pin: Pin, connect_error: str) -> None:
+    os.environ.update(inherited_variables(pin, os.environ.get("TF_CONFIG", ""), connect_error))
     obey_rules()
     pin_frameworks()

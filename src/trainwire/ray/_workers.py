@@ -13,11 +13,10 @@ from typing import Any
 
 import ray
 
-from trainwire._config import NetworkConfig, check_type
-from trainwire._hosts.ray.view import contact_of
+from trainwire._hosts.ray.cluster import contact_of
 from trainwire._net import messages
 from trainwire._net.explain.render import describe_choice
-from trainwire._net.explain.verdict import Verdict, judge
+from trainwire._net.explain.verdict import NetworkVerdict, judge
 from trainwire._net.explain.words import count
 from trainwire._net.pin import Pin, pin_for
 from trainwire._net.probe.prober import Prober
@@ -25,6 +24,7 @@ from trainwire._net.probe.sockets import reserve_ports
 from trainwire._net.report import Backend, PortRange
 from trainwire._net.settings import forwarded_variables
 from trainwire._net.survey import REPLY_DEADLINE_S, survey
+from trainwire._run.config import NetworkConfig, check_type
 
 _probers: dict[bytes, Prober] = {}  # in a worker, by secret
 _reserved: list[socket.socket] = []
@@ -42,9 +42,9 @@ class MeasuredConfig:
         check_type(f"{type(self).__name__}(network)", self.network, NetworkConfig)
 
 
-def measure(worker_group: Any, backend: Backend, config: MeasuredConfig) -> tuple[list[Pin], Verdict]:
+def measure(worker_group: Any, backend: Backend, config: MeasuredConfig) -> tuple[list[Pin], NetworkVerdict]:
     """Each rank's pin. Raises NetworkError."""
-    cluster, network = _Workers(worker_group), config.network or NetworkConfig()
+    cluster, network = _RayTrainWorkers(worker_group), config.network or NetworkConfig()
     try:
         verdict = judge(survey(cluster, backend, network._settings(), config._variables))
     except BaseException:
@@ -59,7 +59,7 @@ def measure(worker_group: Any, backend: Backend, config: MeasuredConfig) -> tupl
     return [pin_for(verdict.report, verdict.choice, host) for host in cluster.host_of_rank], verdict
 
 
-class _Workers:
+class _RayTrainWorkers:
     """A `Cluster` in which the lowest rank on each node stands for it."""
 
     def __init__(self, worker_group: Any) -> None:

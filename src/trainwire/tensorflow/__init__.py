@@ -4,7 +4,6 @@ The Keras callback is in `trainwire.tensorflow.keras`.
 """
 
 from trainwire.tensorflow._checkpoint import TensorflowCheckpoint
-from trainwire.tensorflow._loop import prepare_dataset_shard
-from trainwire.tensorflow._trainer import TensorflowConfig, TensorflowTrainer
+from trainwire.tensorflow._trainer import TensorflowConfig, TensorflowTrainer, prepare_dataset_shard
 
 __all__ = ["TensorflowCheckpoint", "TensorflowConfig", "TensorflowTrainer", "prepare_dataset_shard"]

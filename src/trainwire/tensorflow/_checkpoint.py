@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Callable
 from typing import Any
 
-from trainwire._storage.model_checkpoint import ModelCheckpoint
+from trainwire._run.storage.checkpoint import ModelCheckpoint
 
 KERAS_FILE = "model.keras"
 

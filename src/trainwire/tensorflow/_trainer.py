@@ -1,19 +1,24 @@
-"""The TensorFlow trainer."""
+"""The TensorFlow trainer, TensorFlow's part in a run, and helpers for the training function."""
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trainwire._config import RunConfig, ScalingConfig, own_config
-from trainwire._config.validation import ValidationConfig
-from trainwire._storage.checkpoint import Checkpoint
+from trainwire._agent.worker.forking import import_for_workers
+from trainwire._agent.worker.specs import Framework, WorkerSpec
+from trainwire._net.report import Backend
+from trainwire._run.config import RunConfig, ScalingConfig, own_config
+from trainwire._run.config.run import ValidationConfig
+from trainwire._run.storage.checkpoint import Checkpoint
 from trainwire._supervisor.datasets import DataConfig
-from trainwire._trainers.trainer import Trainer
-from trainwire._worker.specs import Framework
-from trainwire.tensorflow._framework import Tensorflow
-from trainwire.tensorflow._keras_version import check_keras, keras_use
+from trainwire._supervisor.trainer import Trainer
+from trainwire.tensorflow._keras_version import KerasUse, check_keras, keras_use, prefer_legacy_keras
+
+_PEER_ERRORS = re.compile(r"Collective ops is aborted|[Cc]oordination service|Socket closed|Connection reset by peer")
 
 
 @dataclass
@@ -58,3 +63,49 @@ class TensorflowTrainer(Trainer):
         use = keras_use(self.train_loop_per_worker) if self.scaling_config.max_workers > 1 else None
         check_keras(use)
         return Tensorflow(keras_use=use)
+
+
+# TensorFlow's part in a run, as the driver holds it.
+
+
+def preload() -> bool:
+    prefer_legacy_keras()
+    return import_for_workers(["tensorflow"])
+
+
+@dataclass(frozen=True)
+class Tensorflow(Framework):
+    keras_use: KerasUse | None = None
+    is_script: bool = False
+    preload: str = __name__  # empty for a script, which may set variables that the import reads
+    writes_tf_config = True
+
+    def needed_module(self) -> str:
+        return "tensorflow"
+
+    def backend(self, use_gpu: bool, shares_gpu: bool) -> Backend:
+        return "grpc"
+
+    def prepare(self, spec: WorkerSpec, store_fd: int | None) -> None:
+        check_keras(self.keras_use)
+        if self.keras_use:
+            prefer_legacy_keras()
+        if spec.gpus or not self.is_script:  # the strategy takes every GPU that it sees
+            spec.hide_other_gpus()
+        if spec.shares_gpu:
+            os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+
+    def blames_peer(self, error: BaseException) -> bool:
+        return type(error).__module__.startswith("tensorflow") and _PEER_ERRORS.search(str(error)) is not None
+
+
+# Helpers for the training function.
+
+
+def prepare_dataset_shard(tf_dataset_shard: Any) -> Any:
+    """For a dataset that is this worker's share already: stops TensorFlow sharding it again, and prefetches."""
+    import tensorflow as tf
+
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    return tf_dataset_shard.with_options(options).prefetch(tf.data.AUTOTUNE)

@@ -9,9 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainwire._config import check_choice
-from trainwire._storage.checkpoint import Checkpoint
-from trainwire._worker.context import get_context, report
+from trainwire._agent.worker.context import get_context, report
+from trainwire._run.config import check_choice
+from trainwire._run.storage.checkpoint import Checkpoint
 from trainwire.tensorflow._checkpoint import KERAS_FILE
 
 __all__ = ["ReportCheckpointCallback"]

@@ -13,10 +13,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from trainwire._agent.resources import visible_gpus
+from trainwire._agent.worker.specs import inherited_variables
 from trainwire._boot._trainwire_nccl import users_settings
 from trainwire._net.messages import CheckProgress, JoinGroup, RankProgress, StartCheck
 from trainwire._net.probe import sockets
-from trainwire._worker.inheritance import inherited_variables
 from trainwire.torch._preload import preload_for_check
 
 
@@ -25,7 +25,7 @@ def serve(connection: Connection) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         start = connection.recv()
         try:
-            host = _Host(start)
+            host = _CheckedHost(start)
         except Exception as error:
             lacks_torch = isinstance(error, ModuleNotFoundError) and error.name == "torch"
             connection.send(CheckProgress(error=f"{type(error).__name__}: {error}", lacks_torch=lacks_torch))
@@ -43,7 +43,7 @@ def serve(connection: Connection) -> None:
                         host.join(request)
 
 
-class _Host:
+class _CheckedHost:
     def __init__(self, start: StartCheck) -> None:
         if "NCCL_DEBUG" not in users_settings(os.environ):  # errors are reported, and peers' warnings are noise
             with open(os.devnull, "wb") as null:

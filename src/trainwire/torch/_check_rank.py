@@ -19,8 +19,8 @@ from trainwire._boot._trainwire_nccl import open_log
 from trainwire._boot._trainwire_torch import PEER_ERRORS
 from trainwire._net.check.rounds import GROUP_LIMITS_S
 from trainwire._net.messages import JoinGroup, RankProgress
+from trainwire._net.ports import obey_rules
 from trainwire._net.report import DeviceResult
-from trainwire._ports import obey_rules
 from trainwire.torch._process_group import connect_store
 
 _SMALLEST_BYTES = 1 << 16

@@ -7,7 +7,7 @@ import functools
 import os
 from typing import TYPE_CHECKING, Any
 
-from trainwire._storage.model_checkpoint import ModelCheckpoint
+from trainwire._run.storage.checkpoint import ModelCheckpoint
 
 if TYPE_CHECKING:
     import torch

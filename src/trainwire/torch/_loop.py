@@ -7,11 +7,11 @@ import os
 import random
 from typing import TYPE_CHECKING, Any
 
-from trainwire._boot._trainwire_ddp.settings import COMPRESSIONS, Settings, as_variables
+from trainwire._agent.worker.context import current_spec
+from trainwire._boot._trainwire_ddp.settings import COMPRESSIONS, DdpSettings, as_variables
 from trainwire._boot._trainwire_hooks import ddp_installer
-from trainwire._config import check_choice
-from trainwire._config.checks import check_count
-from trainwire._worker.context import current_spec
+from trainwire._run.config import check_choice
+from trainwire._run.config.checks import check_count
 
 if TYPE_CHECKING:
     import torch
@@ -64,7 +64,7 @@ def prepare_model(
         check_choice("prepare_model(compress={!r})", compress, COMPRESSIONS)
     if sync_every is not None:
         check_count("prepare_model(sync_every={!r})", sync_every, 1)
-    if Settings(compress=compress or "none", sync_every=sync_every or 1).flag and parallel_strategy != "ddp":
+    if DdpSettings(compress=compress or "none", sync_every=sync_every or 1).flag and parallel_strategy != "ddp":
         raise ValueError("prepare_model: compress and sync_every need parallel_strategy='ddp'.")
     device = move_to_device if isinstance(move_to_device, torch.device) else get_device()
     if device.type == "cuda":

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from trainwire._worker.forking import import_for_workers
+from trainwire._agent.worker.forking import import_for_workers
 
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 _TORCH = ("torch", "trainwire.torch._process_group")

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from trainwire._agent.worker.specs import WorkerSpec
+from trainwire._agent.worker.threads import Latch, start_thread
 from trainwire._boot._trainwire_hooks import pin_frameworks
-from trainwire._worker.specs import WorkerSpec
-from trainwire._worker.threads import Latch, start_thread
 from trainwire.torch._loop import get_device
 
 _LEAVE_S = 5.0

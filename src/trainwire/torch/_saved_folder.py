@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from trainwire._storage.checkpoint import Checkpoint
-from trainwire._worker.context import report
+from trainwire._agent.worker.context import report
+from trainwire._run.storage.checkpoint import Checkpoint
 
 _Value = TypeVar("_Value")
 _Listing = Mapping[str, int]  # when each file was written, by its relative path

@@ -11,8 +11,8 @@ import select
 import signal
 import traceback
 
-from trainwire._worker.specs import WorkerSpec
-from trainwire._worker.threads import start_thread
+from trainwire._agent.worker.specs import WorkerSpec
+from trainwire._agent.worker.threads import start_thread
 
 
 def start_store(spec: WorkerSpec, listening_fd: int, timeout_s: float, on_demand: bool) -> None:

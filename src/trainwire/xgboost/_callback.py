@@ -8,9 +8,8 @@ from typing import Any
 import xgboost
 from xgboost.callback import TrainingCallback
 
-from trainwire._storage.checkpoint import Checkpoint
-from trainwire._storage.model_checkpoint import ModelCheckpoint
-from trainwire._trainers.boosting import MetricNames, Postprocessing, RoundReporter
+from trainwire._run.storage.checkpoint import Checkpoint, ModelCheckpoint
+from trainwire._supervisor.boosting import MetricNames, Postprocessing, RoundReporter
 
 
 class RayTrainReportCallback(TrainingCallback):

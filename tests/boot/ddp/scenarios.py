@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainwire._boot._trainwire_activity import waits_in
 from trainwire._boot._trainwire_hooks import ddp_installer
-from trainwire.torch._framework import Torch
+from trainwire.torch._trainer import Torch
 
 CPU = torch.device("cpu")
 

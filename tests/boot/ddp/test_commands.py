@@ -9,8 +9,7 @@ import pytest
 from tests.hosts.test_tunnel import only_ssh_open
 from tests.lab import networks
 from tests.support import FLAGS, JOBS, assert_all_print
-from trainwire._boot._trainwire_ddp.advice import suggest
-from trainwire._boot._trainwire_ddp.settings import Settings, from_environment
+from trainwire._boot._trainwire_ddp.settings import DdpSettings, from_environment, suggest
 from trainwire._cli.main import main
 
 JOB = JOBS / "ddp_sums.py"
@@ -58,8 +57,8 @@ def test_a_flag_reaches_hosts_behind_ssh_tunnels(lab):
 
 def test_variables_are_read_as_people_type_them():
     typed = {"TRAINWIRE_FAST_DDP": "Off", "TRAINWIRE_COMPRESS": " PowerSGD\r", "TRAINWIRE_SYNC_EVERY": ""}
-    assert from_environment(typed, is_on_by_default=True) == Settings(False, "powersgd", 1)
-    assert from_environment({"TRAINWIRE_SYNC_EVERY": "20"}) == Settings(True, "none", 20)
+    assert from_environment(typed, is_on_by_default=True) == DdpSettings(False, "powersgd", 1)
+    assert from_environment({"TRAINWIRE_SYNC_EVERY": "20"}) == DdpSettings(True, "none", 20)
     assert not from_environment({}).is_on
 
 

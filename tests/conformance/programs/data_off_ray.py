@@ -8,7 +8,7 @@ import numpy as np
 import ray
 
 from trainwire import train
-from trainwire._trainers.trainer import Trainer
+from trainwire._supervisor.trainer import Trainer
 from trainwire.collective import barrier
 
 

@@ -9,7 +9,7 @@ import ray
 from ray.train import ValidationConfig, ValidationTaskConfig
 
 from trainwire import train
-from trainwire._trainers.trainer import Trainer
+from trainwire._supervisor.trainer import Trainer
 
 
 def loop():

@@ -12,7 +12,7 @@ from tests.lab import networks
 from tests.lab.joined import SECRET, Pods
 from tests.lab.schedulers import start_slurm
 from tests.support import FLAGS, JOBS, ROOT, assert_all_print, events_of, eventually, write
-from trainwire._hosts.remote.bundle import LIBRARIES
+from trainwire._hosts.remote.session import LIBRARIES
 
 SAYS_RANK = "import os, sys; print('RANK', os.environ['RANK'], 'of', os.environ['WORLD_SIZE'], *sys.argv[1:])"
 
@@ -127,7 +127,7 @@ def test_with_a_secret_a_host_that_lacks_the_script_is_sent_it(lab):
 def test_a_trainer_on_every_pod_forms_one_run(lab, tmp_path, secret):
     script = f"""
         import trainwire
-        from trainwire._trainers.trainer import Trainer
+        from trainwire._supervisor.trainer import Trainer
 
         def train():
             context = trainwire.get_context()

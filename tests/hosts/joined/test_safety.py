@@ -14,24 +14,23 @@ from msgspec.msgpack import encode
 from msgspec.structs import asdict, replace
 
 from tests.support import eventually
+from trainwire._agent.protocol import events, requests
+from trainwire._agent.protocol.client import AgentClient
 from trainwire._agent.stdio import describe_host
-from trainwire._config.group import HostGroup
+from trainwire._agent.worker.process import Job
+from trainwire._agent.worker.specs import Framework, HostSpec, WorkerSpec
 from trainwire._hosts.joined.agent import OwnSetup
 from trainwire._hosts.joined.leader import Leader
 from trainwire._hosts.joined.messages import Data, Goodbye, Hello, Welcome
 from trainwire._hosts.joined.plain import Place, PlainHost, PlainWorker, digest, repickled, unpickled
 from trainwire._hosts.joined.plain_agent import PlainAgent
 from trainwire._hosts.joined.plain_client import PlainClient
+from trainwire._link.channel import VERSION, AgentLostError, Channel, frame
 from trainwire._link.connection import Connection
 from trainwire._net.pin import Pin
-from trainwire._protocol import events, requests
-from trainwire._protocol.channel import VERSION, AgentLostError, Channel
-from trainwire._protocol.client import AgentClient
-from trainwire._protocol.framing import frame
-from trainwire._storage.files import Piece
+from trainwire._run.config.hosts import HostGroup
+from trainwire._run.storage.files import Piece
 from trainwire._supervisor.pickling import pack_function
-from trainwire._worker.process import Job
-from trainwire._worker.specs import Framework, HostSpec, WorkerSpec
 
 LENGTH = struct.Struct("!Q")
 PLACE = Place(0, 0, 1, 2, 0, 1, 1, 2, (), False, Pin((), {}), "", 0, True)
@@ -171,7 +170,7 @@ def test_without_a_secret_an_agent_takes_no_pickle_and_no_path(supervisor, trap,
 )
 def test_without_a_secret_a_workers_variables_are_only_numbers_addresses_and_interfaces(supervisor, changes):
     assert not supervisor.call(requests.Prepare(encode(PlainHost([], 1, b"", 0, False)))).result(30).error
-    spec = {"place": asdict(PLACE) | changes, "servers": [], "doubt": "", "resume_from": b""}
+    spec = {"place": asdict(PLACE) | changes, "servers": [], "connect_error": "", "resume_from": b""}
     assert "$.place" in supervisor.call(requests.StartWorkers(b"", [encode(spec)])).result(30).error
 
 
@@ -196,7 +195,7 @@ class FakeAgent:
         self.channel = Channel(lambda data: self.received.append(bytes(data)))
         self.client = PlainClient(self.channel, lambda: None, "node2")
         private = {"run_name": "private", "run_path": "/private", "storage": b"private", "staging": "/private/s"}
-        more = {"tf_config": "", "doubt": "", "resume_from": "/private/private", "shards": {"private": b""}}
+        more = {"tf_config": "", "connect_error": "", "resume_from": "/private/private", "shards": {"private": b""}}
         spec = WorkerSpec(**asdict(PLACE), **private, **more, metadata={"private": 1})
         self.client.call(requests.StartWorkers(b"private", [pickle.dumps(spec)]))
 

@@ -10,12 +10,20 @@ from collections import Counter
 from msgspec.structs import replace
 
 from trainwire import ControllerError, NetworkError, WorkerGroupError
-from trainwire._protocol.events import AgreeOnPreemption, Exited, Interrupt, Preempting, Raised, Release, Terminate
+from trainwire._agent.protocol.events import (
+    AgreeOnPreemption,
+    Exited,
+    Interrupt,
+    Preempting,
+    Raised,
+    Release,
+    Terminate,
+)
 from trainwire._supervisor.lifecycle import attempts, outages, table
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.failures import Failure, Fault
 from trainwire._supervisor.lifecycle.outages import QUIET_S
-from trainwire._supervisor.lifecycle.state import Layout, Limits, Phase, State, Storage, Suspect
+from trainwire._supervisor.lifecycle.state import AttemptLayout, CheckpointStatus, Limits, Phase, State, Suspect
 
 FAULTS = {
     "kill": 4,
@@ -111,7 +119,7 @@ class Simulation:
 
     def check(self):
         assert len(self.ends) == 1, f"it ended {len(self.ends)} times, and waits for {attempts.awaited(self.state)!r}"
-        for event in (m.Tick(Storage()), m.Signalled(signal.SIGINT, 0), m.Failed(None)):
+        for event in (m.Tick(CheckpointStatus()), m.Signalled(signal.SIGINT, 0), m.Failed(None)):
             assert table.step(self.state, event, self.now)[1] == [], "it acted after its end"
         restarts = self.failures[: self.attempt]
         counted = [kind for kind in restarts if kind not in ("preempted", "free", "bad-host")]
@@ -152,7 +160,7 @@ class Simulation:
     def tick(self):
         stuck_s = self.now - self.storage_hung_since if self.now < self.storage_hung_until else 0
         busy = self.commit
-        self.feed(m.Tick(Storage(self.stored, self.was_warned, 0, math.inf, busy, busy, busy, False, stuck_s)))
+        self.feed(m.Tick(CheckpointStatus(self.stored, self.was_warned, 0, math.inf, busy, busy, busy, False, stuck_s)))
         is_at_work = self.state.phase is Phase.TRAINING and self.is_running and not self.is_stalled()
         self.said_at = self.now if is_at_work else self.said_at
         assert self.now - self.said_at <= LONGEST_SILENT_WAIT_S, f"it waits silently in {self.state.phase}"
@@ -160,7 +168,7 @@ class Simulation:
     def feed(self, event):
         self.before = before = self.state.phase
         self.state, actions = table.step(self.state, event, self.now)
-        if isinstance(event, m.Signalled | m.Terminated) or self.state.notice:
+        if isinstance(event, m.Signalled | m.WorkerTerminated) or self.state.notice:
             self.first_notice_at = min(self.first_notice_at, self.now)
         if self.state.phase is not before:
             self.moves.add((before, self.state.phase))
@@ -284,7 +292,9 @@ class Simulation:
             self.unheard, self.everyone = set(range(len(chosen))), range(len(chosen))
             names = tuple(host.name for host in chosen)
             self.feed(
-                m.Placed(Layout(names, names, tuple(h for h in self.everyone for _ in range(self.each)), newcomers))
+                m.Placed(
+                    AttemptLayout(names, names, tuple(h for h in self.everyone for _ in range(self.each)), newcomers)
+                )
             )
             for index, host in enumerate(chosen):
                 host.has_agent = True
@@ -405,7 +415,7 @@ class Simulation:
     def stand_by(self):
         assert self.may_replace(), "it kept a spare that it could never use"
 
-    def shun_newcomers(self):
+    def exclude_new_hosts(self):
         self.pool = [host for host in self.pool if host.name not in self.state.layout.newcomers]
 
     # The cluster's part
@@ -476,7 +486,7 @@ class Simulation:
             case "hang" if self.is_running:
                 self.is_hung = True
             case "worker_sigterm" if self.is_running:
-                self.from_rank(0, rank, m.Terminated(rank, 0))
+                self.from_rank(0, rank, m.WorkerTerminated(rank, 0))
 
     def send_signal(self, number):
         self.signals.append(number)

@@ -6,11 +6,11 @@ import textwrap
 import pytest
 
 from tests.supervisor.lifecycle.simulation import OWN_ERROR, Simulation, simulate
-from trainwire._protocol.events import AgreeOnPreemption, Exited
+from trainwire._agent.protocol.events import AgreeOnPreemption, Exited
 from trainwire._supervisor.lifecycle import attempts, bad_hosts, blame, outages
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.failures import Failure
-from trainwire._supervisor.lifecycle.state import Counts, Layout, Phase, State, Storage
+from trainwire._supervisor.lifecycle.state import AttemptLayout, CheckpointStatus, Counts, Phase, State
 from trainwire._supervisor.lifecycle.table import TABLE, step
 
 SEEDS = range(10_000)
@@ -75,7 +75,9 @@ def test_a_spare_replaces_only_a_host_that_stays_down(fault, seconds, restarts):
 
 def test_a_closed_connection_is_proof_only_once_the_workers_connections_have_broken_too():
     def after(seconds, phase):
-        state = State(Simulation(0, max_failures=1).limits, phase=phase, layout=Layout(("a", "b"), ("a", "b"), (0, 1)))
+        state = State(
+            Simulation(0, max_failures=1).limits, phase=phase, layout=AttemptLayout(("a", "b"), ("a", "b"), (0, 1))
+        )
         state, actions = step(state, m.HostQuiet(1, 0, is_starting=False, is_disconnected=True), 100)
         assert actions == [m.Ping(1, wants_spare=False)]
         return step(state, m.Pinged(1, is_up=False, has_spare=True), 100 + seconds)[0]
@@ -106,7 +108,7 @@ def after(*moments, size=2, **limits):
     """A script that trains on one host a rank, and then these events, each with its time."""
     names = tuple("abc"[:size])
     state = State(Simulation(0, **{"is_script": True, "max_failures": 0, "save_limit_s": 3600.0, **limits}).limits)
-    state.phase, state.layout = Phase.TRAINING, Layout(names, names, tuple(range(size)))
+    state.phase, state.layout = Phase.TRAINING, AttemptLayout(names, names, tuple(range(size)))
     state.connected = frozenset(range(size))
     for now, event in moments:
         state = step(state, event, now)[0]
@@ -117,7 +119,7 @@ def ended(rank, event):
     return m.WorkerEnded(Failure(rank, "abc"[rank], event))
 
 
-TICK = m.Tick(Storage())
+TICK = m.Tick(CheckpointStatus())
 RANK_0_HANDLES_SIGTERM = [
     (0, m.Signalled(signal.SIGTERM, 0)),
     (0, m.Reached("handling", 0)),
@@ -146,14 +148,14 @@ def test_a_save_outlasts_the_loss_of_another_host_but_not_the_limit():
 
 
 def test_a_handler_is_not_waited_for_once_all_ranks_wait_for_each_other():
-    phases = [after(*RANK_0_HANDLES_SIGTERM, (20, m.Tick(Storage(), stuck))).phase for stuck in ({0}, {0, 1})]
+    phases = [after(*RANK_0_HANDLES_SIGTERM, (20, m.Tick(CheckpointStatus(), stuck))).phase for stuck in ({0}, {0, 1})]
     assert phases == [Phase.PREEMPTING, Phase.STOPPING]
 
 
 def test_a_handler_is_not_waited_for_once_the_job_has_checkpointed_and_gone_back_to_training():
-    stored = [*RANK_0_HANDLES_SIGTERM, *((now, m.Tick(Storage(stored=1, reports=5))) for now in (2, 40, 900))]
+    stored = [*RANK_0_HANDLES_SIGTERM, *((now, m.Tick(CheckpointStatus(stored=1, reports=5))) for now in (2, 40, 900))]
     assert after(*stored).phase is Phase.PREEMPTING
-    assert after(*stored, (901, m.Tick(Storage(stored=1, reports=6)))).phase is Phase.STOPPING
+    assert after(*stored, (901, m.Tick(CheckpointStatus(stored=1, reports=6)))).phase is Phase.STOPPING
 
 
 def test_a_drain_waits_past_rays_deadline_for_a_loop_that_has_asked():

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from torch.distributed.tensor.placement_types import Replicate, Shard, _StridedShard
 
 from tests.link.relay import Relay
+from trainwire._agent.worker.held_memory import HeldMemory, MemoryHolder
 from trainwire._net.pin import Pin
-from trainwire._worker.held_memory import HeldMemory, MemoryHolder
 from trainwire.torch._progress import description, plan
 from trainwire.torch._progress.packing import Packed, pack
 from trainwire.torch._progress.peers import Mirror, Server, fetching

@@ -10,18 +10,18 @@ import torch
 from torch.futures import Future
 
 from . import pytorch
-from .hops import Bucket, Exact
+from .hops import Exact, GradientBucket
 from .local_steps import LocalSteps
-from .notices import step_aside
+from .plan import step_aside
 from .reduction import OneLevel, TwoLevels, await_all, completed
-from .settings import Settings
+from .settings import DdpSettings
 
 
 class Hook:
     """DDP takes one hook, for good. So this one passes the buckets on to a hook that the user registers later."""
 
     def __init__(
-        self, model: Any, parameters: Sequence[torch.Tensor], reduction: OneLevel | TwoLevels, settings: Settings
+        self, model: Any, parameters: Sequence[torch.Tensor], reduction: OneLevel | TwoLevels, settings: DdpSettings
     ) -> None:
         """`parameters` are those whose gradients are dense."""
         self.users_hook: Callable[[Any], Future[torch.Tensor]] | None = None
@@ -49,14 +49,14 @@ class Hook:
         values, group = bucket.buffer().detach(), model.process_group
         ranks = self.count_active_ranks() if self.count_active_ranks else group.size()
         if values.is_sparse or group is not self._group() or not self._reduction:
-            return OneLevel(Exact(group), group.size()).mean(Bucket(values), 0, False, ranks)
+            return OneLevel(Exact(group), group.size()).mean(GradientBucket(values), 0, False, ranks)
         if not values.numel():
             return completed(values)
 
         place = self._bytes_seen
         self._bytes_seen = (place + values.nbytes) % self._bytes
         is_last = self._bytes_seen == 0
-        ours = Bucket(values, [one.shape for one in bucket.gradients()] if self._reduction.needs_shapes else ())
+        ours = GradientBucket(values, [one.shape for one in bucket.gradients()] if self._reduction.needs_shapes else ())
         if self._local_steps and pytorch.is_in_join(model):
             self._local_steps = None
             step_aside("a rank that has joined takes no more steps", self._settings.flag, keeps_shared_memory=True)
@@ -70,7 +70,9 @@ class Hook:
 def _mean_of_all(reduction: OneLevel | TwoLevels, size: int) -> Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]:
     def mean(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         last = len(tensors) - 1
-        futures = [reduction.mean(Bucket(tensor), index, index == last, size) for index, tensor in enumerate(tensors)]
+        futures = [
+            reduction.mean(GradientBucket(tensor), index, index == last, size) for index, tensor in enumerate(tensors)
+        ]
         return await_all(futures)
 
     return mean

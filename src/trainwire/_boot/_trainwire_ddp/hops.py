@@ -16,7 +16,7 @@ _POWERSGD_EXACT_STEPS = 10  # the first gradients are the least alike, and DDP r
 
 
 @dataclass
-class Bucket:
+class GradientBucket:
     """Gradients that lie one after another. PyTorch's hooks take it for one of DDP's own."""
 
     values: torch.Tensor
@@ -50,7 +50,7 @@ class Exact:
         """Whether the result is the mean over the group, rather than the sum."""
         return False
 
-    def start(self, bucket: Bucket, place: int) -> Future[Any]:
+    def start(self, bucket: GradientBucket, place: int) -> Future[Any]:
         """`place` tells a step's buckets apart."""
         future: Future[Any] = self.group.allreduce([bucket.values]).get_future()
         return future
@@ -60,7 +60,7 @@ class Fp16(Exact):
     def averages(self, dtype: torch.dtype) -> bool:
         return dtype.itemsize > 2  # the others are as small already
 
-    def start(self, bucket: Bucket, place: int) -> Future[Any]:
+    def start(self, bucket: GradientBucket, place: int) -> Future[Any]:
         if not self.averages(bucket.values.dtype):
             return super().start(bucket, place)
         return default_hooks.fp16_compress_hook(self.group, bucket)  # type: ignore[arg-type]
@@ -76,7 +76,7 @@ class PowerSgd(Exact):
     def averages(self, dtype: torch.dtype) -> bool:
         return True
 
-    def start(self, bucket: Bucket, place: int) -> Future[Any]:
+    def start(self, bucket: GradientBucket, place: int) -> Future[Any]:
         key = (place, bucket.values.dtype, *bucket.shapes)
         if key not in self._states:
             self._states[key] = self._new_state(bucket)
@@ -91,7 +91,7 @@ class PowerSgd(Exact):
             self._states[key].iter = state.iter
         return future
 
-    def _new_state(self, bucket: Bucket) -> powerSGD_hook.PowerSGDState:
+    def _new_state(self, bucket: GradientBucket) -> powerSGD_hook.PowerSGDState:
         """With its first factors drawn: the hook would reseed the generators that the user's code draws from."""
         state = powerSGD_hook.PowerSGDState(
             self.group, _POWERSGD_RANK, _POWERSGD_EXACT_STEPS, orthogonalization_epsilon=1e-6

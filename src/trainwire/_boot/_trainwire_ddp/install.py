@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 
 from . import pytorch
-from .background import background
-from .notices import step_aside
-from .settings import Settings, from_environment
+from .plan import step_aside
+from .reduction import background
+from .settings import DdpSettings, from_environment
 
-_asked: ContextVar[Settings | None] = ContextVar("asked", default=None)
+_asked: ContextVar[DdpSettings | None] = ContextVar("asked", default=None)
 
 
 def install(module: Any) -> None:
@@ -43,11 +43,11 @@ def on_by_default(variables: Mapping[str, str]) -> Iterator[None]:
         _asked.reset(token)
 
 
-def _settings() -> Settings:
+def _settings() -> DdpSettings:
     return _asked.get() or from_environment(os.environ)
 
 
-def _announce(model: Any, group: Any, parameters: Sequence[torch.Tensor]) -> tuple[str, Settings] | None:
+def _announce(model: Any, group: Any, parameters: Sequence[torch.Tensor]) -> tuple[str, DdpSettings] | None:
     settings = _settings()
     if not settings.is_on or not dist.is_initialized() or group.size() == 1:
         return None
@@ -64,7 +64,7 @@ def _announce(model: Any, group: Any, parameters: Sequence[torch.Tensor]) -> tup
 
 def _attach(
     model: Any,
-    announced: tuple[str, Settings],
+    announced: tuple[str, DdpSettings],
     parameters: Sequence[torch.Tensor],
     build_reducer: Callable[[int], None],
 ) -> None:

@@ -7,6 +7,7 @@ import json
 import math
 import secrets
 import statistics
+import sys
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,20 +18,19 @@ import torch
 import torch.distributed as dist
 
 from . import pytorch
-from .background import background
 from .hops import HOPS
-from .notices import step_aside
-from .reduction import OneLevel, TwoLevels
-from .settings import Settings
+from .reduction import OneLevel, TwoLevels, background
+from .settings import DdpSettings
 from .shared_memory import ALIGNMENT, HostSum, identify_host
 
 _MIN_BUCKET = 256 << 10
 _MAX_BUCKET = 25 << 20  # DDP's own
 _BUCKET_OVERHEAD_S = 0.001  # of the hook and its barriers
 _PROBE = 512 << 10
+_said: set[str] = set()
 
 
-class Member(NamedTuple):
+class RankSettings(NamedTuple):
     """What each rank tells the others."""
 
     settings: str
@@ -41,9 +41,9 @@ class Member(NamedTuple):
     secret: str
 
 
-class Plan(NamedTuple):
+class ReductionPlan(NamedTuple):
     reduction: OneLevel | TwoLevels
-    settings: Settings  # those that apply
+    settings: DdpSettings  # those that apply
     bucket_bytes: int  # 0 leaves it to DDP
 
 
@@ -62,7 +62,7 @@ class _UnwillingError(Exception):
 _groups: weakref.WeakKeyDictionary[Any, _GroupState] = weakref.WeakKeyDictionary()
 
 
-def announce(group: Any, parameters: Sequence[torch.Tensor], settings: Settings, obstacle: str) -> str:
+def announce(group: Any, parameters: Sequence[torch.Tensor], settings: DdpSettings, obstacle: str) -> str:
     """Call it before a collective, and `make_plan` after that, with the key that this returns.
 
     So a rank learns, with no waiting, if another does not run trainwire and would not answer a collective of ours.
@@ -75,18 +75,18 @@ def announce(group: Any, parameters: Sequence[torch.Tensor], settings: Settings,
     except OSError as error:
         host, memory_obstacle = name, f"this needs Linux and its /dev/shm ({error})"
     memory_obstacle = pytorch.why_not_gloo(group, parameters) or memory_obstacle
-    member = Member(repr(settings), obstacle, memory_obstacle, host, name, secrets.token_hex(16))
+    member = RankSettings(repr(settings), obstacle, memory_obstacle, host, name, secrets.token_hex(16))
     key, store = f"trainwire-ddp/{state.models}", pytorch.store_of(group)
     store.set(f"{key}/{group.rank()}", json.dumps(member))
     store.check([f"{key}/{group.rank()}"])  # `set` does not wait for the store
     return key
 
 
-def make_plan(model: Any, key: str, parameters: Sequence[torch.Tensor], settings: Settings) -> Plan | None:
+def make_plan(model: Any, key: str, parameters: Sequence[torch.Tensor], settings: DdpSettings) -> ReductionPlan | None:
     """`parameters` are those whose gradients are dense."""
     group = model.process_group
     store, keys = pytorch.store_of(group), [f"{key}/{rank}" for rank in range(group.size())]
-    members = [Member(*json.loads(text)) for text in store.multi_get(keys)] if store.check(keys) else []
+    members = [RankSettings(*json.loads(text)) for text in store.multi_get(keys)] if store.check(keys) else []
     if {member.settings for member in members} != {repr(settings)}:
         obstacle = "the ranks do not all have the same settings for it"
     elif not any(parameter.numel() for parameter in parameters):
@@ -108,12 +108,16 @@ def make_plan(model: Any, key: str, parameters: Sequence[torch.Tensor], settings
             return _two_levels(model, members, list(hosts.values()), parameters, settings)
         except _UnwillingError as error:
             step_aside(str(error))
-    return Plan(OneLevel(HOPS[settings.compress](group), group.size()), settings, 0) if settings.flag else None
+    return ReductionPlan(OneLevel(HOPS[settings.compress](group), group.size()), settings, 0) if settings.flag else None
 
 
 def _two_levels(
-    model: Any, members: list[Member], hosts: list[list[int]], parameters: Sequence[torch.Tensor], settings: Settings
-) -> Plan:
+    model: Any,
+    members: list[RankSettings],
+    hosts: list[list[int]],
+    parameters: Sequence[torch.Tensor],
+    settings: DdpSettings,
+) -> ReductionPlan:
     if obstacle := next((member.memory_obstacle for member in members if member.memory_obstacle), ""):
         raise _UnwillingError(obstacle)
     if len(hosts) == len(members):
@@ -151,7 +155,7 @@ def _two_levels(
         bucket_bytes = int(chosen)
     else:  # the result depends on where the buckets end, so a timing must not decide that
         bucket_bytes = 0
-    return Plan(TwoLevels(host, hop, len(hosts), model), settings, bucket_bytes)
+    return ReductionPlan(TwoLevels(host, hop, len(hosts), model), settings, bucket_bytes)
 
 
 def choose_bucket_bytes(model_bytes: int, latency_s: float, bytes_per_s: float) -> int:
@@ -184,3 +188,17 @@ def _on_all_ranks(group: Any, *steps: Callable[[], None]) -> None:
         text = torch.tensor(list(reason.ljust(500)), dtype=torch.uint8, device="cpu")
         dist.broadcast(text, int(first), group)
         raise _UnwillingError(bytes(text.tolist()).decode(errors="replace").rstrip(". "))
+
+
+def step_aside(reason: str, flag: str = "", keeps_shared_memory: bool = False) -> None:
+    """Says once why DDP is left as it is. `flag` is a setting that was asked for, and is not applied either."""
+    if not flag:
+        what = "gradients are not added in shared memory"
+    elif keeps_shared_memory:
+        what = f"{flag} is not applied"
+    else:
+        what = f"gradients are not added in shared memory, and {flag} is not applied"
+    line = f"trainwire: {what}: {reason}."
+    if line not in _said and dist.is_initialized() and dist.get_rank() == 0:
+        _said.add(line)
+        print(line, file=sys.stderr, flush=True)

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import _thread
+import contextlib
+import ctypes
 import functools
 import math
+import queue
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -14,18 +19,17 @@ import torch
 from torch.futures import Future
 
 from . import Reduction, pytorch, recent
-from .background import background
-from .hops import Bucket, Exact
+from .hops import Exact, GradientBucket
 from .shared_memory import ALIGNMENT, HostSum
 
 _PIECE = 4 << 20  # of a larger bucket, one piece crosses the network while the next is added
-
 _package: Any = sys.modules[__package__]
+_REST_S = 1.0
 
 
 @dataclass
-class _Job:
-    bucket: Bucket
+class _BucketReduction:
+    bucket: GradientBucket
     scale: float
     is_last: bool
     crosses: bool  # to the other hosts
@@ -42,14 +46,14 @@ class OneLevel:
         self.needs_shapes = hop.needs_shapes
         self._hop, self._size = hop, size
 
-    def mean(self, bucket: Bucket, place: int, is_last: bool, ranks: int) -> Future[torch.Tensor]:
+    def mean(self, bucket: GradientBucket, place: int, is_last: bool, ranks: int) -> Future[torch.Tensor]:
         """`ranks` is what to divide the sum by."""
         scale = (self._size if self._hop.averages(bucket.values.dtype) else 1) / ranks
         if scale != 1:
             bucket.values.mul_(scale)
         return self._hop.start(bucket, place).then(functools.partial(_values_after, bucket.values))
 
-    def host_mean(self, bucket: Bucket, place: int, is_last: bool) -> Future[torch.Tensor]:
+    def host_mean(self, bucket: GradientBucket, place: int, is_last: bool) -> Future[torch.Tensor]:
         return completed(bucket.values)
 
 
@@ -70,16 +74,18 @@ class TwoLevels:
         self._may_block = not model.find_unused_parameters
         self._timeout: timedelta | None = None
         self._offset = 0
-        self._pending: list[_Job] = []
+        self._pending: list[_BucketReduction] = []
         self._failure = ""
 
-    def mean(self, bucket: Bucket, place: int, is_last: bool, ranks: int) -> Future[torch.Tensor]:
+    def mean(self, bucket: GradientBucket, place: int, is_last: bool, ranks: int) -> Future[torch.Tensor]:
         crosses = self._hosts > 1
         scale = (self._hosts if crosses and self._hop.averages(bucket.values.dtype) else 1) / ranks
-        return self._start(_Job(bucket, scale, is_last, crosses, self._record(bucket.values)), place)
+        return self._start(_BucketReduction(bucket, scale, is_last, crosses, self._record(bucket.values)), place)
 
-    def host_mean(self, bucket: Bucket, place: int, is_last: bool) -> Future[torch.Tensor]:
-        return self._start(_Job(bucket, 1 / len(self._host.ranks), is_last, False, self._record(bucket.values)), place)
+    def host_mean(self, bucket: GradientBucket, place: int, is_last: bool) -> Future[torch.Tensor]:
+        return self._start(
+            _BucketReduction(bucket, 1 / len(self._host.ranks), is_last, False, self._record(bucket.values)), place
+        )
 
     def _record(self, values: torch.Tensor) -> Reduction:
         dtype = str(values.dtype).rpartition(".")[2]
@@ -88,7 +94,7 @@ class TwoLevels:
         _package.begun = record.number
         return record
 
-    def _start(self, job: _Job, place: int) -> Future[torch.Tensor]:
+    def _start(self, job: _BucketReduction, place: int) -> Future[torch.Tensor]:
         # A step's only bucket has nothing to overlap with, and waking another thread is slow where cores are full.
         if place == 0 and job.is_last and not job.crosses and self._may_block:
             self._reduce(job)
@@ -98,14 +104,14 @@ class TwoLevels:
         background.submit(functools.partial(self._reduce_in_background, job))
         return checked
 
-    def _reduce_in_background(self, job: _Job) -> None:
+    def _reduce_in_background(self, job: _BucketReduction) -> None:
         try:
             self._reduce(job)
         except Exception as error:
             while self._pending:
                 self._pending.pop().future.set_exception(RuntimeError(str(error)))
 
-    def _reduce(self, job: _Job) -> None:
+    def _reduce(self, job: _BucketReduction) -> None:
         self._pending.append(job)
         if self._failure:
             raise RuntimeError(self._failure)
@@ -120,7 +126,7 @@ class TwoLevels:
             self._host.close()
             raise
 
-    def _add(self, job: _Job) -> None:
+    def _add(self, job: _BucketReduction) -> None:
         values, width = job.bucket.values, job.bucket.values.element_size()
         job.sums = self._host.sums_at(self._offset, values)
         if not job.crosses:
@@ -130,7 +136,7 @@ class TwoLevels:
             for start in range(0, len(values), step):
                 self._host.add(values[start : start + step], job.scale, self._offset + start * width)
                 if self._host.is_leader:
-                    piece = Bucket(job.sums[start : start + step], job.bucket.shapes)
+                    piece = GradientBucket(job.sums[start : start + step], job.bucket.shapes)
                     job.crossings.append(self._hop.start(piece, self._offset))
         self._offset = 0 if job.is_last else self._offset + math.ceil(values.nbytes / ALIGNMENT) * ALIGNMENT
 
@@ -169,3 +175,47 @@ def await_all(futures: list[Future[torch.Tensor]]) -> list[torch.Tensor]:
 def _values_after(values: torch.Tensor, crossing: Future[Any]) -> torch.Tensor:
     crossing.wait()
     return values
+
+
+# The one thread that adds gradients while the backward pass goes on.
+
+
+class Background:
+    """Runs jobs in the order given. `threading.enumerate()` does not list it, so no script waits for it to end."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._is_started = False
+        self._submitted = self._finished = 0
+
+    def start(self) -> None:
+        if not self._is_started:
+            _thread.start_new_thread(self._run, ())
+            self._is_started = True
+
+    def submit(self, job: Callable[[], None]) -> None:
+        """The job must not raise."""
+        self._submitted += 1
+        self._jobs.put(job)
+
+    def come_to_rest(self) -> None:
+        """At exit, Python ends a thread that asks for the GIL, and inside PyTorch that aborts the process."""
+        deadline = time.monotonic() + _REST_S
+        while self._finished < self._submitted and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+    def _run(self) -> None:
+        with contextlib.suppress(OSError), open("/proc/thread-self/comm", "w") as name:
+            name.write("gloo_trainwire")  # a watcher counts such a thread's time as communication
+        torch.set_grad_enabled(False)
+        # A second team of OpenMP threads would fight the backward pass for its cores. PyTorch sets a thread's number
+        # when first asked for it, and its own setter would change that of other threads too.
+        torch.get_num_threads()
+        with contextlib.suppress(AttributeError, OSError):
+            ctypes.CDLL(torch._C.__file__).omp_set_num_threads(1)
+        while True:
+            self._jobs.get()()
+            self._finished += 1
+
+
+background = Background()

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
 
-from trainwire._diagnosis.stuck.lineup import Collective, Lineup, Position
-from trainwire._diagnosis.stuck.paths import Scope, loop_left, rank_branch
-from trainwire._diagnosis.stuck.verdict import Cause, Finding
+from trainwire._agent.protocol.records import Call
+from trainwire._diagnosis.stuck.lineup import Collective, Lineup, RankPosition
+from trainwire._diagnosis.stuck.verdict import Cause, RuleMatch
 from trainwire._net.explain.words import listing, ranks
-from trainwire._protocol.records import Call
 
 _SAME_CALLS = "Make the same collective calls in the same order on every rank. Only the work around them may differ."
 _EVEN_BATCHES = (
@@ -18,17 +19,17 @@ _EVEN_BATCHES = (
 )
 
 
-def who(positions: Iterable[Position]) -> str:
+def who(positions: Iterable[RankPosition]) -> str:
     return ranks(one.rank for one in positions)
 
 
-def subject(positions: Sequence[Position], one: str = "", many: str = "") -> str:
+def subject(positions: Sequence[RankPosition], one: str = "", many: str = "") -> str:
     """The start of a sentence, with the verb that fits."""
     words = who(positions)
     return f"R{words[1:]} {one if len(positions) == 1 else many or one}".rstrip()
 
 
-def split(positions: Iterable[Position], key: Callable[[Position], Hashable]) -> list[list[Position]]:
+def split(positions: Iterable[RankPosition], key: Callable[[RankPosition], Hashable]) -> list[list[RankPosition]]:
     """The largest part comes first, and of equal ones, that which does what it has done before."""
     parts = defaultdict(list)
     for one in positions:
@@ -36,13 +37,13 @@ def split(positions: Iterable[Position], key: Callable[[Position], Hashable]) ->
     return sorted(parts.values(), key=lambda part: (-len(part), not (part[0].is_training or part[0].repeats_itself)))
 
 
-def unused_parameters(lineup: Lineup) -> Finding | None:
+def unused_parameters(lineup: Lineup) -> RuleMatch | None:
     if not (culprits := [one for one in lineup.positions if one.records.unused_parameters]):
         return None
     in_backward = [one for one in lineup.waiting if one.is_training and not one.records.unused_parameters]
     if not (in_backward or lineup.snapshot.has_crashed):
         return None
-    return Finding(
+    return RuleMatch(
         "unused-parameters",
         culprits,
         f"a backward pass on {who(culprits)} gave no gradient for {listing(culprits[0].records.unused_parameters)}",
@@ -53,7 +54,7 @@ def unused_parameters(lineup: Lineup) -> Finding | None:
     )
 
 
-def mismatch(lineup: Lineup) -> Finding | None:
+def mismatch(lineup: Lineup) -> RuleMatch | None:
     """Members of a group have made different calls under one number."""
     for collective in sorted(lineup.collectives, key=lambda one: one.number):
         if len({_signature(call) for call in collective.calls.values()}) > 1:
@@ -61,11 +62,11 @@ def mismatch(lineup: Lineup) -> Finding | None:
     return None
 
 
-def oversized_message(lineup: Lineup) -> Finding | None:
+def oversized_message(lineup: Lineup) -> RuleMatch | None:
     """Gloo aborts on it. The sender has gone on by then."""
     for one in lineup.waiting:
         if one.records.occasion == "aborted" and one.call and one.call.op == "recv":
-            return Finding(
+            return RuleMatch(
                 "different-shape",
                 [one],
                 f"rank {one.rank} aborted while it received from rank {one.call.peer}",
@@ -77,8 +78,8 @@ def oversized_message(lineup: Lineup) -> Finding | None:
 
 
 def uneven_batches(
-    one: Sequence[Position], other: Sequence[Position], headline: str, is_certain: bool
-) -> Finding | None:
+    one: Sequence[RankPosition], other: Sequence[RankPosition], headline: str, is_certain: bool
+) -> RuleMatch | None:
     """If one of the two sides is past a loop that the other is still in."""
     pairs = sorted(
         [(one, other), (other, one)], key=lambda pair: not (pair[0][0].is_training or pair[0][0].repeats_itself)
@@ -93,27 +94,31 @@ def uneven_batches(
             still = f"{who(stayers)} {'is' if len(stayers) == 1 else 'are'} still in {where}"
             explanation = f"{left}, while {still}. Most likely {who(leavers)} had fewer batches, or skipped one."
             culprits = min(leavers, stayers, key=len)
-            return Finding("uneven-batches", culprits, headline, explanation, _EVEN_BATCHES, is_certain, [*one, *other])
+            return RuleMatch(
+                "uneven-batches", culprits, headline, explanation, _EVEN_BATCHES, is_certain, [*one, *other]
+            )
     return None
 
 
-def different_branch(usual: Sequence[Position], odd: Sequence[Position], headline: str, is_certain: bool) -> Finding:
+def different_branch(
+    usual: Sequence[RankPosition], odd: Sequence[RankPosition], headline: str, is_certain: bool
+) -> RuleMatch:
     if branch := rank_branch(odd[0], usual[0]):
         explanation = (
             f"{subject(odd, 'took')} another branch than the others, at the test of the rank at {branch.place}."
         )
     else:
         explanation = f"{subject(odd, 'took')} a branch that the others did not, or skipped a collective."
-    return Finding("different-collective", odd, headline, explanation, _SAME_CALLS, is_certain, [*usual, *odd])
+    return RuleMatch("different-collective", odd, headline, explanation, _SAME_CALLS, is_certain, [*usual, *odd])
 
 
-def _explain_mismatch(collective: Collective, members: list[Position]) -> Finding:
+def _explain_mismatch(collective: Collective, members: list[RankPosition]) -> RuleMatch:
     usual, *rest = split(members, lambda one: _signature(collective.calls[one.rank]))
     odd = [one for part in rest for one in part]
     headline, is_certain = f"ranks disagree about {collective.title}", not collective.group.has_transfers
     ours, theirs = collective.calls[usual[0].rank], collective.calls[odd[0].rank]
     if ours.caller == theirs.caller == "FSDP" and (ours.in_backward or theirs.in_backward):
-        return Finding(
+        return RuleMatch(
             "unused-parameters",
             odd,
             headline,
@@ -137,7 +142,7 @@ def _explain_mismatch(collective: Collective, members: list[Position]) -> Findin
     else:
         fix = "Pass the same shape on every rank: pad to the largest, or use all_gather_object where sizes vary."
     cause: Cause = "different-dtype" if is_dtype else "different-shape"
-    return Finding(cause, odd, headline, explanation, fix, is_certain, [*usual, *odd])
+    return RuleMatch(cause, odd, headline, explanation, fix, is_certain, [*usual, *odd])
 
 
 def _signature(call: Call) -> tuple[str, int]:
@@ -145,5 +150,59 @@ def _signature(call: Call) -> tuple[str, int]:
     return call.op, 0 if call.op.startswith("all_to_all") else call.size
 
 
-def _is_making_model(position: Position) -> bool:
+def _is_making_model(position: RankPosition) -> bool:
     return any(frame.function == "__init__" for frame in position.frames if not frame.is_users)
+
+
+# Compares the ways that two ranks took through the user's code.
+
+
+class Scope(NamedTuple):
+    kind: str  # one of a `Block`, or "line"
+    file: str
+    line: int
+    function: str
+
+    @property
+    def place(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+
+def rank_branch(one: RankPosition, other: RankPosition) -> Scope | None:
+    """The first test of the rank that only one of the two has passed."""
+    _, own, others = _parted(one, other)
+    return next((scope for scope in (*own, *others) if scope.kind == "rank"), None)
+
+
+def loop_left(stayer: RankPosition, leaver: RankPosition) -> Scope | None:
+    """The loop that `stayer` is still in, if `leaver` is past it and no test of the rank accounts for that."""
+    shared, own, _ = _parted(stayer, leaver)
+    if rank_branch(stayer, leaver) and not (stayer.is_training and leaver.seen.state == "returned"):
+        return None
+    # A model's loop over its layers, or any loop inside one step, has nothing to do with the data.
+    loops = [scope for scope in own if scope.kind in ("batches", "loop") and scope.function != "forward"]
+    if over_batches := [scope for scope in loops if scope.kind == "batches"]:
+        return over_batches[-1]
+    if not loops or any(scope.kind == "batches" for scope in shared):
+        return None
+    may_be_skipped = any(scope.kind == "branch" for scope in own[own.index(loops[-1]) :]) and not stayer.is_training
+    return None if may_be_skipped else loops[-1]
+
+
+def _parted(one: RankPosition, other: RankPosition) -> tuple[list[Scope], list[Scope], list[Scope]]:
+    """The scopes that both are in, and then those of each alone."""
+    own, others = _scopes(one), _scopes(other)
+    shared = 0
+    while shared < min(len(own), len(others)) and own[shared] == others[shared]:
+        shared += 1
+    return own[:shared], own[shared:], others[shared:]
+
+
+def _scopes(position: RankPosition) -> list[Scope]:
+    """Outermost first. Files go by their last name, since hosts may keep the code in different folders."""
+    scopes = []
+    for frame in position.frames:
+        if frame.is_users:
+            blocks = [*position.records.blocks.get(f"{frame.file}:{frame.line}", ()), ("line", frame.line)]
+            scopes += [Scope(kind, os.path.basename(frame.file), line, frame.function) for kind, line in blocks]
+    return scopes

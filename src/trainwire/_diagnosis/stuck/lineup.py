@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from trainwire._diagnosis.stuck.snapshot import RankState, Snapshot, place_of
-from trainwire._protocol.records import Call, Frame, Group, Records
+from trainwire._agent.protocol.records import Call, Frame, Group, Records
+from trainwire._diagnosis.stuck.snapshot import RankState, StallSnapshot, place_of
 
 DDP_GROUP = "trainwire-ddp"  # the sums of our DDP hook, which stand for all-reduces of the default group
 _SETTLED_S = 2.0
@@ -38,7 +38,7 @@ class Collective:
 
 
 @dataclass(frozen=True, eq=False)
-class Position:
+class RankPosition:
     """Where a rank is. One that waits with no `call` is in something that was not recorded."""
 
     rank: int
@@ -76,7 +76,7 @@ class Position:
 
 
 class Lineup:
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: StallSnapshot) -> None:
         self.snapshot = snapshot
         self.long_s = max(snapshot.seconds / 2, 1.0)  # what has lasted this long has lasted for most of the stall
         self._size = len(snapshot.ranks)
@@ -88,13 +88,13 @@ class Lineup:
         self.waiting = [position for position in self.positions if position.waits]
         self.collectives = [collective for collective in self._found.values() if collective]
 
-    def in_state(self, *states: str) -> list[Position]:
+    def in_state(self, *states: str) -> list[RankPosition]:
         return [one for one in self.positions if one.seen.state in states and not one.waits]
 
-    def at(self, collective: Collective, rank: int) -> Position:
+    def at(self, collective: Collective, rank: int) -> RankPosition:
         """Where a member was when it made its call."""
         position, call = self.positions[rank], collective.calls[rank]
-        return Position(rank, position.seen, position.records.stacks[call.stack], True, call, collective)
+        return RankPosition(rank, position.seen, position.records.stacks[call.stack], True, call, collective)
 
     def _groups_of(self, rank: int, records: Records | None) -> dict[tuple[str, str], Group]:
         # A script may number its processes in a way of its own, and then the members of a group are not known.
@@ -110,7 +110,7 @@ class Lineup:
             transfers.append(own)
         return [call for call in transfers if call.peer in range(self._size)]
 
-    def _position(self, rank: int) -> Position:
+    def _position(self, rank: int) -> RankPosition:
         seen = self.snapshot.ranks[rank]
         collectives = [
             collective
@@ -121,21 +121,21 @@ class Lineup:
         is_on_gpu = any(group.backend != "gloo" for group, _ in self._unfinished[rank])
         has_halted = seen.state == "running" and is_on_gpu and seen.still_s >= _SETTLED_S and not seen.loading_s
         if not (seen.state == "waiting" or has_halted or _ended_in_a_call(seen)):
-            return Position(rank, seen, seen.frames)
+            return RankPosition(rank, seen, seen.frames)
         stacks = (seen.records or _NO_RECORDS).stacks
         awaited = [collective.missing for collective in collectives]
         if transfers := self._transfers[rank]:
             unmatched = [call for call in transfers if not self._is_matched(rank, call)]
             awaited.append(frozenset(call.peer for call in unmatched if call.peer is not None))
             call = (unmatched or transfers)[0]
-            return Position(rank, seen, stacks[call.stack], True, call, None, awaited)
+            return RankPosition(rank, seen, stacks[call.stack], True, call, None, awaited)
         if not collectives:
-            return Position(rank, seen, seen.frames, True)
+            return RankPosition(rank, seen, seen.frames, True)
         # Of several, those that were begun elsewhere may be asynchronous ones that it does not wait for yet.
         here = place_of(seen.frames)
         collective = min(collectives, key=lambda one: place_of(stacks[one.calls[rank].stack]) != here)
         call = collective.calls[rank]
-        return Position(rank, seen, stacks[call.stack], True, call, collective, awaited)
+        return RankPosition(rank, seen, stacks[call.stack], True, call, collective, awaited)
 
     def _is_matched(self, rank: int, call: Call) -> bool:
         assert call.peer is not None
@@ -180,7 +180,7 @@ class Lineup:
         return bool(records and records.world_size and all(group.name != name for group in records.groups))
 
 
-def sides(positions: Iterable[Position]) -> list[list[Position]]:
+def sides(positions: Iterable[RankPosition]) -> list[list[RankPosition]]:
     """Ranks that do the same in the same place. Those who wait come first, and larger sides before smaller."""
     alike = defaultdict(list)
     for one in positions:

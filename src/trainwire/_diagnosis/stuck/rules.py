@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from trainwire._diagnosis.stuck import disagreement
-from trainwire._diagnosis.stuck.disagreement import different_branch, split, subject, uneven_batches, who
-from trainwire._diagnosis.stuck.lineup import Lineup, Position
-from trainwire._diagnosis.stuck.paths import rank_branch
-from trainwire._diagnosis.stuck.snapshot import Snapshot
-from trainwire._diagnosis.stuck.verdict import Finding, Verdict, how_it_died, to_verdict
+from trainwire._diagnosis.stuck.disagreement import different_branch, rank_branch, split, subject, uneven_batches, who
+from trainwire._diagnosis.stuck.lineup import Lineup, RankPosition
+from trainwire._diagnosis.stuck.snapshot import StallSnapshot
+from trainwire._diagnosis.stuck.verdict import RuleMatch, StallVerdict, how_it_died, to_verdict
 from trainwire._net.explain.words import listing
 
 _SMALL_BYTES = 1 << 20  # no working link takes long over this
@@ -17,7 +16,7 @@ _WITH_ROOT = ("broadcast", "reduce", "gather", "scatter")
 _CHECK_NETWORK = "Run `trainwire doctor` on these hosts. If the link comes back in time, the job goes on."
 
 
-def analyse(snapshot: Snapshot) -> Verdict:
+def analyse(snapshot: StallSnapshot) -> StallVerdict:
     lineup = Lineup(snapshot)
     rules = (
         disagreement.unused_parameters,
@@ -35,7 +34,7 @@ def analyse(snapshot: Snapshot) -> Verdict:
     return to_verdict(lineup, next(filter(None, (rule(lineup) for rule in rules)), None) or _no_one_waits(lineup))
 
 
-def _dead(lineup: Lineup) -> Finding | None:
+def _dead(lineup: Lineup) -> RuleMatch | None:
     aborted = [one for one in lineup.positions if one.records.occasion == "aborted"]
     if not (dead := lineup.in_state("dead", "raised") or aborted):
         return None
@@ -47,30 +46,30 @@ def _dead(lineup: Lineup) -> Finding | None:
         what = how_it_died(dead[0].seen).replace("killed", "was killed")
         fix = "Read its last output. If there is none, `dmesg` on that host shows whether it ran out of memory."
     explanation = f"Rank {dead[0].rank} on {dead[0].seen.host} {what}, and the others cannot go on without it."
-    return Finding("dead", dead, f"{who(dead)} died", explanation, fix, bool(lineup.waiting))
+    return RuleMatch("dead", dead, f"{who(dead)} died", explanation, fix, bool(lineup.waiting))
 
 
-def _stopped(lineup: Lineup) -> Finding | None:
+def _stopped(lineup: Lineup) -> RuleMatch | None:
     if not (stopped := lineup.in_state("stopped")):
         return None
     explanation = f"{subject(stopped, 'has', 'have')} been stopped by a signal or a debugger."
     fix = "Let the process go on with `kill -CONT`, or detach the debugger. `trainwire status` shows its id."
-    return Finding("stopped", stopped, _waiting_for(lineup, stopped), explanation, fix)
+    return RuleMatch("stopped", stopped, _waiting_for(lineup, stopped), explanation, fix)
 
 
-def _cut_off(lineup: Lineup) -> Finding | None:
+def _cut_off(lineup: Lineup) -> RuleMatch | None:
     silent = lineup.in_state("unreachable")
     if lineup.snapshot.link_fault:
         explanation = lineup.snapshot.link_fault.partition("\n")[0].rstrip(".") + "."
-        return Finding("broken-link", silent, "a link between the hosts is broken", explanation, _CHECK_NETWORK)
+        return RuleMatch("broken-link", silent, "a link between the hosts is broken", explanation, _CHECK_NETWORK)
     if not silent:
         return None
     hosts = listing(list(dict.fromkeys(one.seen.host for one in silent)))
     explanation = f"The link to {hosts} is broken, or else the host is down."
-    return Finding("broken-link", silent, f"nothing is heard from {who(silent)}", explanation, _CHECK_NETWORK)
+    return RuleMatch("broken-link", silent, f"nothing is heard from {who(silent)}", explanation, _CHECK_NETWORK)
 
 
-def _finished_early(lineup: Lineup) -> Finding | None:
+def _finished_early(lineup: Lineup) -> RuleMatch | None:
     finished = _awaited(lineup, "returned")
     # A wait that was not recorded may just as well be for a rank that still runs.
     if not finished or (lineup.in_state("running", "holds-gil") and not _awaited(lineup, "returned", recorded=True)):
@@ -84,14 +83,14 @@ def _finished_early(lineup: Lineup) -> Finding | None:
         return different_branch(finished, waiting, headline, is_certain)
     explanation = f"{subject(finished, 'has', 'have')} finished without making this call."
     fix = "Let every rank make the call before it returns or exits, or let none make it."
-    return Finding("never-arrived", finished, headline, explanation, fix, is_certain)
+    return RuleMatch("never-arrived", finished, headline, explanation, fix, is_certain)
 
 
-def _loading(lineup: Lineup) -> Finding | None:
+def _loading(lineup: Lineup) -> RuleMatch | None:
     late = _awaited(lineup, "running") if lineup.waiting else lineup.in_state("running")
     if not (loading := [one for one in late if one.seen.loading_s >= lineup.long_s]):
         return None
-    return Finding(
+    return RuleMatch(
         "data-loader",
         loading,
         _waiting_for(lineup, loading),
@@ -100,7 +99,7 @@ def _loading(lineup: Lineup) -> Finding | None:
     )
 
 
-def _absent(lineup: Lineup) -> Finding | None:
+def _absent(lineup: Lineup) -> RuleMatch | None:
     if not (late := _awaited(lineup, "holds-gil") or _awaited(lineup, "running")):
         return None
     first, place = late[0], late[0].place or "start-up"
@@ -115,10 +114,10 @@ def _absent(lineup: Lineup) -> Finding | None:
         fix = "If that is long work, give init_process_group a longer timeout. If not, find what that line waits for."
     else:
         fix = "If that is long work, such as an evaluation, do nothing. If not, find what that line waits for."
-    return Finding("never-arrived", late, _waiting_for(lineup, late), explanation, fix)
+    return RuleMatch("never-arrived", late, _waiting_for(lineup, late), explanation, fix)
 
 
-def _all_arrived(lineup: Lineup) -> Finding | None:
+def _all_arrived(lineup: Lineup) -> RuleMatch | None:
     """Nobody is missing from a call, and yet it does not end."""
     inside = [one for one in lineup.waiting if one.call and not any(one.awaited)]
     if not inside and len(parts := split(lineup.waiting, lambda one: (one.op, one.place))) == 1:
@@ -140,7 +139,7 @@ def _all_arrived(lineup: Lineup) -> Finding | None:
         if crosses_hosts:
             explanation += " If not, a link does not let its data through."
         fix = "Pass the same src or dst on every rank. It is a rank of the whole job, even in a smaller group."
-        return Finding("different-collective", [], headline, explanation, fix)
+        return RuleMatch("different-collective", [], headline, explanation, fix)
     is_quick = is_idle or (first.call is not None and first.call.size < _SMALL_BYTES)
     if first.call and is_quick and crosses_hosts:
         explanation = "The calls agree, so most likely their data does not get through a link."
@@ -148,12 +147,12 @@ def _all_arrived(lineup: Lineup) -> Finding | None:
             explanation += " New connections work: a firewall or NAT may have dropped the job's, or lose large packets."
         if first.collective and first.collective.group.backend != "gloo":
             explanation += " A GPU that hangs in an earlier kernel looks the same."
-        return Finding("broken-link", [], headline, explanation, _CHECK_NETWORK)
+        return RuleMatch("broken-link", [], headline, explanation, _CHECK_NETWORK)
     explanation = "No rank is missing. The call may just be slow, as when much data crosses a slow link."
-    return Finding("unknown", [], headline, explanation, "If it does not end, run `trainwire doctor` on these hosts.")
+    return RuleMatch("unknown", [], headline, explanation, "If it does not end, run `trainwire doctor` on these hosts.")
 
 
-def _deadlock(lineup: Lineup) -> Finding | None:
+def _deadlock(lineup: Lineup) -> RuleMatch | None:
     """All who are waited for are waiting themselves."""
     if not (involved := _in_cycles(lineup)):
         return None
@@ -168,22 +167,22 @@ def _deadlock(lineup: Lineup) -> Finding | None:
     if any(map(_is_transfer, involved)):
         fix = "Give each send a receive with the same tag, in the same order, or post them with batch_isend_irecv."
         explanation = "A send ends only when its peer receives, and a receive when its peer sends. No such pair meets."
-        return Finding("send-receive-deadlock", involved, headline, explanation, fix, is_certain)
+        return RuleMatch("send-receive-deadlock", involved, headline, explanation, fix, is_certain)
     if odd and (finding := uneven_batches(usual, odd, headline, is_certain)):
         return finding
     if len(groups := dict.fromkeys(one.collective.group_title for one in involved if one.collective)) > 1:
         explanation = f"The ranks call {listing(list(groups))} in different orders, or one has skipped a call."
         fix = "Make the calls on all groups in one order, the same on every rank."
         culprits = odd if 0 < len(odd) < len(usual) else involved
-        return Finding("group-deadlock", culprits, headline, explanation, fix, is_certain)
+        return RuleMatch("group-deadlock", culprits, headline, explanation, fix, is_certain)
     return different_branch(usual, odd, "ranks wait in different calls", is_certain) if odd else None
 
 
-def _no_one_waits(lineup: Lineup) -> Finding:
+def _no_one_waits(lineup: Lineup) -> RuleMatch:
     running = lineup.in_state("holds-gil") or [one for one in lineup.positions if one.seen.state != "returned"]
     parts = split(running, lambda one: one.place)
     is_a_few = len(parts) > 1 or len(running) < len(lineup.positions)
-    return Finding(
+    return RuleMatch(
         "unknown",
         parts[-1] if parts and is_a_few else [],
         "no rank is seen to wait for another",
@@ -192,7 +191,7 @@ def _no_one_waits(lineup: Lineup) -> Finding:
     )
 
 
-def _awaited(lineup: Lineup, state: str, recorded: bool = False) -> list[Position]:
+def _awaited(lineup: Lineup, state: str, recorded: bool = False) -> list[RankPosition]:
     """The ranks in that state that others wait for. Unless `recorded`, an unrecorded wait may be for any."""
     if not recorded and any(not one.call for one in lineup.waiting):
         return _awaited(lineup, state, recorded=True) or lineup.in_state(state)
@@ -200,18 +199,18 @@ def _awaited(lineup: Lineup, state: str, recorded: bool = False) -> list[Positio
     return [one for one in lineup.in_state(state) if one.rank in awaited]
 
 
-def _union(waiting: Sequence[Position]) -> set[int]:
+def _union(waiting: Sequence[RankPosition]) -> set[int]:
     distinct = {id(missing): missing for one in waiting for missing in one.awaited}  # a collective's members share one
     return set().union(*distinct.values())
 
 
-def _waiting_on(lineup: Lineup, late: Sequence[Position]) -> list[Position]:
+def _waiting_on(lineup: Lineup, late: Sequence[RankPosition]) -> list[RankPosition]:
     numbers = {one.rank for one in late}
     recorded = [one for one in lineup.waiting if any(not numbers.isdisjoint(missing) for missing in one.awaited)]
     return recorded or [one for one in lineup.waiting if not one.call]
 
 
-def _waiting_for(lineup: Lineup, late: Sequence[Position]) -> str:
+def _waiting_for(lineup: Lineup, late: Sequence[RankPosition]) -> str:
     if not (waiting := _waiting_on(lineup, late)):
         return f"{who(late)} {'stands' if len(late) == 1 else 'stand'} still"
     side = split(waiting, lambda one: one.collective or one.op)[0]
@@ -219,7 +218,7 @@ def _waiting_for(lineup: Lineup, late: Sequence[Position]) -> str:
     return f"{who(side)} {'waits' if len(side) == 1 else 'wait'} for {who(late)} in {call}"
 
 
-def _in_cycles(lineup: Lineup) -> list[Position]:
+def _in_cycles(lineup: Lineup) -> list[RankPosition]:
     """Leaves out those who merely wait for the deadlock to end, as at a later barrier."""
     involved = lineup.waiting
     while all(one.call for one in involved):
@@ -230,21 +229,21 @@ def _in_cycles(lineup: Lineup) -> list[Position]:
     return involved
 
 
-def _is_transfer(position: Position) -> bool:
+def _is_transfer(position: RankPosition) -> bool:
     """A wait on a handle, with no collective unfinished, is for an `isend` or an `irecv`."""
     if position.call:
         return position.call.peer is not None
     return position.op in ("send", "recv") or (position.op == "wait" and _records_collectives(position))
 
 
-def _records_collectives(position: Position) -> bool:
+def _records_collectives(position: RankPosition) -> bool:
     return any(group.calls for group in position.records.groups)
 
 
-def _cannot_end(lineup: Lineup, waiting: Sequence[Position]) -> bool:
+def _cannot_end(lineup: Lineup, waiting: Sequence[RankPosition]) -> bool:
     """Whether each is known to wait for the job's own ranks, and not for something that is on its way."""
 
-    def is_known(one: Position) -> bool:
+    def is_known(one: RankPosition) -> bool:
         is_in_the_call = one.call is not None and any(one.awaited) and one.seen.waits_in not in ("", "wait")
         return is_in_the_call or one.seen.blocked_s >= lineup.long_s
 

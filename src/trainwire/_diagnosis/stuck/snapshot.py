@@ -9,8 +9,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from trainwire._protocol.records import Frame, Records
-from trainwire._storage.run_directory import STUCK_FILE
+from trainwire._agent.protocol.records import Frame, Records
+from trainwire._run.storage.run_directory import STUCK_FILE
 
 FORMAT = 1
 _KIND = "trainwire-stuck"
@@ -32,7 +32,7 @@ class RankState(msgspec.Struct, frozen=True, omit_defaults=True):
     out_of_memory: bool = False
 
 
-class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
+class StallSnapshot(msgspec.Struct, frozen=True, kw_only=True):
     kind: str = _KIND
     format: int = FORMAT
     seconds: float  # without progress
@@ -46,18 +46,18 @@ class _Header(msgspec.Struct):
     format: int
 
 
-def encode(snapshot: Snapshot) -> bytes:
+def encode(snapshot: StallSnapshot) -> bytes:
     return msgspec.json.encode(snapshot)
 
 
-def load(path: str | os.PathLike[str]) -> Snapshot:
+def load(path: str | os.PathLike[str]) -> StallSnapshot:
     """Raises OSError, or ValueError with the cause."""
     if Path(path).stat().st_size > _MAX_BYTES:
         raise ValueError(f"{path} is larger than 1 GiB, so it is not a {STUCK_FILE}.")
     try:
         text = Path(path).read_text(encoding="utf-8-sig")
         if (found := msgspec.json.decode(text, type=_Header).format) <= FORMAT:
-            return msgspec.json.decode(text, type=Snapshot)
+            return msgspec.json.decode(text, type=StallSnapshot)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is not a whole {STUCK_FILE}: {error}.") from None
     raise ValueError(f"{path} has format {found}, and this trainwire reads up to {FORMAT}. Upgrade trainwire.")

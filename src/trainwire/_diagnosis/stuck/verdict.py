@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from trainwire._diagnosis.stuck.lineup import Lineup, Position, sides
+from trainwire._diagnosis.stuck.lineup import Lineup, RankPosition, sides
 from trainwire._diagnosis.stuck.snapshot import RankState, users_frame
 from trainwire._net.explain.words import listing, printable, ranks
 
@@ -39,20 +39,20 @@ _DOING = {
 
 
 @dataclass(frozen=True)
-class Finding:
+class RuleMatch:
     """What a rule concludes. `shown` stand in the rows for those ranks' present positions."""
 
     cause: Cause
-    culprits: Sequence[Position]
+    culprits: Sequence[RankPosition]
     headline: str
     explanation: str
     fix: str
     is_certain: bool = False
-    shown: Sequence[Position] = ()
+    shown: Sequence[RankPosition] = ()
 
 
 @dataclass(frozen=True)
-class Verdict:
+class StallVerdict:
     cause: Cause
     ranks: tuple[int, ...]  # those to look at first
     host: str | None  # the first one's
@@ -64,7 +64,7 @@ class Verdict:
     fix: str
 
 
-def to_verdict(lineup: Lineup, finding: Finding) -> Verdict:
+def to_verdict(lineup: Lineup, finding: RuleMatch) -> StallVerdict:
     snapshot, culprits = lineup.snapshot, sorted(finding.culprits, key=lambda one: one.rank)
     if snapshot.has_crashed:
         opening = "The job crashed"
@@ -75,7 +75,7 @@ def to_verdict(lineup: Lineup, finding: Finding) -> Verdict:
         explanation += " The network is fine."
     positions = {one.rank: one for one in (*lineup.positions, *finding.shown)}
     blamed = tuple(one.rank for one in culprits)
-    return Verdict(
+    return StallVerdict(
         finding.cause,
         blamed,
         culprits[0].seen.host if culprits else None,
@@ -88,7 +88,7 @@ def to_verdict(lineup: Lineup, finding: Finding) -> Verdict:
     )
 
 
-def render(verdict: Verdict) -> str:
+def render(verdict: StallVerdict) -> str:
     widths = [max(map(len, column)) for column in zip(*verdict.rows, strict=True)]
     rows = [
         "   ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width) for row in verdict.rows
@@ -107,8 +107,8 @@ def how_it_died(seen: RankState) -> str:
     return f"exited with code {code}" if code > 0 else "died"
 
 
-def _rows(found: list[list[Position]], blamed: set[int]) -> tuple[tuple[str, ...], ...]:
-    def is_blamed(side: list[Position]) -> bool:
+def _rows(found: list[list[RankPosition]], blamed: set[int]) -> tuple[tuple[str, ...], ...]:
+    def is_blamed(side: list[RankPosition]) -> bool:
         return any(one.rank in blamed for one in side)
 
     others, culprits = [side for side in found if not is_blamed(side)], list(filter(is_blamed, found))
@@ -121,7 +121,7 @@ def _rows(found: list[list[Position]], blamed: set[int]) -> tuple[tuple[str, ...
     return tuple(rows)
 
 
-def _row(side: list[Position], names_hosts: bool, names_group: bool) -> tuple[str, ...]:
+def _row(side: list[RankPosition], names_hosts: bool, names_group: bool) -> tuple[str, ...]:
     first, call = side[0], side[0].call
     doing = _doing(first)
     if first.collective and names_group:
@@ -132,7 +132,7 @@ def _row(side: list[Position], names_hosts: bool, names_group: bool) -> tuple[st
     return ranks(one.rank for one in side), doing, tensor, f"{first.place} in {frame.function}" if frame else "", hosts
 
 
-def _doing(position: Position) -> str:
+def _doing(position: RankPosition) -> str:
     call, seen = position.call, position.seen
     if call and call.peer is not None:
         tag = f", tag {call.tag}" if call.tag else ""

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainwire._agent.agent import HostAgent
+from trainwire._agent.protocol import requests
+from trainwire._agent.protocol.events import Exited, Heard, Loaded, Output
 from trainwire._agent.server import AgentServer
-from trainwire._protocol import requests
-from trainwire._protocol.events import Exited, Heard, Loaded, Output
-from trainwire._worker.process import Job
-from trainwire._worker.specs import HostSpec
+from trainwire._agent.worker.process import Job
+from trainwire._agent.worker.specs import HostSpec
 
 
 @dataclass

@@ -9,13 +9,13 @@ import time
 from concurrent import futures
 
 from trainwire._background import Notify, in_background
-from trainwire._config.group import HostGroup
 from trainwire._hosts.joined.messages import Begun, Goodbye, Hello, RunId, Welcome
 from trainwire._hosts.joined.seat import Seat
 from trainwire._link.connection import Connection
 from trainwire._link.listener import Listener
 from trainwire._net.explain.words import printable
 from trainwire._net.probe import sockets
+from trainwire._run.config.hosts import HostGroup
 
 _MAX_WARNINGS = 5
 _GOODBYE_S = 3.0

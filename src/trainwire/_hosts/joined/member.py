@@ -13,16 +13,16 @@ from msgspec.structs import replace
 
 from trainwire._agent.server import AgentServer
 from trainwire._background import Notify, in_background
-from trainwire._config.group import DETACHED_VARIABLE, HostGroup
 from trainwire._errors import ControllerError
 from trainwire._hosts.joined.agent import JoinedAgent, OwnSetup
 from trainwire._hosts.joined.messages import Begun, Data, FromLeader, Goodbye, Hello, Leaving, RunId, Welcome
 from trainwire._hosts.joined.plain_agent import PlainAgent
+from trainwire._link.channel import AgentLostError
 from trainwire._link.connection import Connection, HandshakeError
 from trainwire._net.explain.words import printable
 from trainwire._net.names import LOOKUP_S, resolve
 from trainwire._net.report import endpoint
-from trainwire._protocol.channel import AgentLostError
+from trainwire._run.config.hosts import DETACHED_VARIABLE, HostGroup
 
 _CONNECT_S = 2.5
 _SILENCE_S = 5.0

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from trainwire._protocol.login import HostFacts
+from trainwire._agent.protocol.requests import HostFacts
 
 MAX_WORKERS_ON_HOST = 4096
 _PIECE_BYTES = 1 << 18  # so that the other host is heard from all through a long packet

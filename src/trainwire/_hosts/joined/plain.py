@@ -20,7 +20,7 @@ from trainwire._errors import PreemptionInfo
 from trainwire._hosts.joined.messages import Count
 from trainwire._net.pin import Pin
 from trainwire._net.report import parse_ip
-from trainwire._storage.checkpoint import ReportedCheckpointStatus
+from trainwire._run.storage.checkpoint import ReportedCheckpointStatus
 
 NEEDS_SECRET = "needs TRAINWIRE_SECRET on every host"
 GIVE_SECRET_OR_DISK = "Set TRAINWIRE_SECRET on every host, or give all a storage path on a shared disk"
@@ -68,7 +68,7 @@ class PlainWorker(Struct, frozen=True, forbid_unknown_fields=True):
 
     place: Place
     servers: list[Annotated[str, Meta(pattern=r"\A[\[\]0-9a-fA-F.:]+\Z")]]  # TensorFlow's, by rank
-    doubt: str
+    connect_error: str
     resume_from: bytes  # a digest of the checkpoint's place in the run directory; empty if there is none
 
 

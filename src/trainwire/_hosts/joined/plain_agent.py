@@ -13,7 +13,9 @@ import msgspec
 from msgspec.msgpack import decode
 from msgspec.structs import asdict, replace
 
+from trainwire._agent.protocol import events, requests
 from trainwire._agent.resources import visible_gpus
+from trainwire._agent.worker.specs import HostSpec, WorkerSpec
 from trainwire._hosts.joined.agent import JoinedAgent
 from trainwire._hosts.joined.messages import MAX_WORKERS_ON_HOST
 from trainwire._hosts.joined.plain import (
@@ -30,12 +32,10 @@ from trainwire._net import messages as probe
 from trainwire._net.explain.words import printable
 from trainwire._net.pin import tf_config
 from trainwire._net.settings import forwarded_variables
-from trainwire._protocol import events, requests
-from trainwire._storage.index import INDEX_FILE, decode_index
-from trainwire._storage.paths import Place, locate
-from trainwire._storage.run_directory import DEFAULT_STORAGE
-from trainwire._storage.stores import LocalStore
-from trainwire._worker.specs import HostSpec, WorkerSpec
+from trainwire._run.storage.index import INDEX_FILE, decode_index
+from trainwire._run.storage.paths import Place, locate
+from trainwire._run.storage.run_directory import DEFAULT_STORAGE
+from trainwire._run.storage.stores import LocalStore
 
 
 class PlainAgent(JoinedAgent):
@@ -97,7 +97,7 @@ class PlainAgent(JoinedAgent):
             run_path=str(self._run_path),
             storage=pickle.dumps(self._storage),
             tf_config=tf_config({"worker": worker.servers}, "worker", worker.place.rank) if worker.servers else "",
-            doubt=printable(worker.doubt),
+            connect_error=printable(worker.connect_error),
             staging=str(self._staging or ""),
             resume_from=self._checkpoint_to_resume(worker.resume_from) if worker.resume_from else "",
             shards={},

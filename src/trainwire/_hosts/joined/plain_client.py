@@ -13,6 +13,9 @@ import msgspec
 from msgspec.msgpack import encode
 from msgspec.structs import replace
 
+from trainwire._agent.protocol import events, requests
+from trainwire._agent.protocol.client import AgentClient
+from trainwire._agent.worker.specs import HostSpec, WorkerSpec
 from trainwire._hosts.joined.plain import (
     GIVE_SECRET_OR_DISK,
     NEEDS_SECRET,
@@ -24,11 +27,8 @@ from trainwire._hosts.joined.plain import (
     repickled,
     unpickled,
 )
-from trainwire._protocol import events, requests
-from trainwire._protocol.channel import Stream
-from trainwire._protocol.client import AgentClient
-from trainwire._storage.files import Piece, name_of
-from trainwire._worker.specs import HostSpec, WorkerSpec
+from trainwire._link.channel import Stream
+from trainwire._run.storage.files import Piece, name_of
 
 _AS_THEY_ARE = (requests.Probe, requests.OpenStore, requests.ReservePorts, requests.Examine, requests.EndWorkers)
 _BROADCAST_BYTES = 64 << 20  # the most that broadcast_from_rank_zero takes
@@ -142,7 +142,7 @@ def _plain_worker(spec: WorkerSpec) -> PlainWorker:
     return PlainWorker(
         Place(**{name: getattr(spec, name) for name in Place.__struct_fields__}),
         json.loads(spec.tf_config)["cluster"]["worker"] if spec.tf_config else [],
-        spec.doubt,
+        spec.connect_error,
         digest(Path(spec.resume_from).relative_to(spec.run_path)) if spec.resume_from else b"",
     )
 

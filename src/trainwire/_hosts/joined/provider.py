@@ -9,28 +9,26 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from trainwire._agent.protocol.client import AgentClient
 from trainwire._agent.server import AgentServer
-from trainwire._config import ScalingConfig
-from trainwire._config.flags import spell
-from trainwire._hosts.gpus import gpus_for
 from trainwire._hosts.joined.agent import JoinedAgent, OwnSetup
 from trainwire._hosts.joined.leader import Leader
 from trainwire._hosts.joined.messages import Hello
 from trainwire._hosts.joined.plain_client import PlainClient
 from trainwire._hosts.joined.seat import Seat
-from trainwire._hosts.provider import Gpus, HostProvider
-from trainwire._hosts.remote.sharing import Shares
+from trainwire._hosts.placement import Cluster, Node, Request, Resources, plan
+from trainwire._hosts.provider import Gpus, HostProvider, gpus_for
+from trainwire._hosts.remote.provider import Shares
+from trainwire._link.channel import Stream
 from trainwire._net.explain.words import printable
-from trainwire._placement.model import Cluster, Node, Request, Resources
-from trainwire._placement.plan import plan
-from trainwire._protocol.channel import Stream
-from trainwire._protocol.client import AgentClient
+from trainwire._run.config import ScalingConfig
+from trainwire._run.config.checks import spell
 
 
 class JoinedProvider(HostProvider):
     """A node's id is its host's rank. A host that is released ends its agent, and joins again."""
 
-    keeps_working_directory = True
+    sends_files_through_agent = True
 
     def __init__(self, leader: Leader, own: OwnSetup) -> None:
         self.carries_files = bool(leader.group.secret) or leader.group.size == 1
@@ -46,7 +44,7 @@ class JoinedProvider(HostProvider):
     def names(self) -> tuple[str, ...]:
         return tuple(printable(hello.facts.name) for hello in self._hellos().values())
 
-    def open(self, scaling: ScalingConfig, left_open: Collection[str] = ()) -> ScalingConfig:
+    def open(self, scaling: ScalingConfig, unspecified: Collection[str] = ()) -> ScalingConfig:
         """A host that has yet to come is taken to be like this one."""
         group, own, present = self._leader.group, self._leader.own, self._hellos()
         hellos = {node: present.get(node, own) for node in map(str, range(group.size))}
@@ -55,15 +53,15 @@ class JoinedProvider(HostProvider):
             del hellos[node.id]
         if not hellos:
             raise ValueError(f"{spell('exclude_hosts')} leaves no host.")
-        scaling = self._shares.share_out(scaling, left_open, {node: hello.facts for node, hello in hellos.items()})
-        if "workers" in left_open and 0 < group.enough < group.size:
+        scaling = self._shares.share_out(scaling, unspecified, {node: hello.facts for node, hello in hellos.items()})
+        if "workers" in unspecified and 0 < group.enough < group.size:
             least = max(1, scaling.max_workers // len(hellos)) * group.enough
             scaling = dataclasses.replace(scaling, num_workers=(min(least, scaling.max_workers), scaling.max_workers))
         return scaling
 
-    def has_room(self, scaling: ScalingConfig, left_open: Collection[str]) -> bool:
+    def has_room(self, scaling: ScalingConfig, unspecified: Collection[str]) -> bool:
         """On the hosts that are here."""
-        return plan(Request.of(self.open(scaling, left_open)), self.look().nodes) is not None
+        return plan(Request.of(self.open(scaling, unspecified)), self.look().nodes) is not None
 
     def look(self) -> Cluster:
         return Cluster(tuple(self._node(node, hello) for node, hello in self._hellos().items()))

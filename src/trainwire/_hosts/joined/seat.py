@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable
 import msgspec
 
 from trainwire._hosts.joined.messages import Data, FromMember, Hello, Leaving
+from trainwire._link.channel import HEARTBEAT_S, AgentLostError
 from trainwire._link.connection import Connection
-from trainwire._protocol.channel import HEARTBEAT_S, AgentLostError
 
 _REDIAL_S = 5.0  # a member whose connection was closed calls again at once, if it lives
 _FRESH_S = 2.0

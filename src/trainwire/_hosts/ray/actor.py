@@ -9,9 +9,9 @@ from typing import Any
 import ray
 
 from trainwire._agent.server import AgentServer
-from trainwire._config.variables import own_variables, with_offered
-from trainwire._protocol.channel import AgentLostError
-from trainwire._worker.ray_link import variables_for_workers
+from trainwire._agent.worker.ray_link import variables_for_workers
+from trainwire._link.channel import AgentLostError
+from trainwire._run.config.variables import own_variables, with_offered
 
 # Ray sets these for its own workers; a process that joins as a driver must not inherit them.
 _WORKER_ONLY_VARIABLES = ("RAY_JOB_ID", "RAY_RAYLET_PID", "RAY_NODE_ID", "SPT_NOENV")

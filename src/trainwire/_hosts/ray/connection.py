@@ -1,4 +1,4 @@
-"""Finds the user's Ray cluster and connects to it, or says quickly why that cannot be."""
+"""Finds the user's Ray cluster and connects to it, or says quickly why that cannot be done."""
 
 from __future__ import annotations
 

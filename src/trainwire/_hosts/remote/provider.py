@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import math
 import os
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent import futures
 
+from trainwire._agent.protocol.requests import AgentSettings, HostFacts
 from trainwire._background import Notify, in_background
-from trainwire._config import ScalingConfig
-from trainwire._config.flags import spell
-from trainwire._config.hosts import matching
-from trainwire._config.variables import describe_unsent, offered_variables
 from trainwire._errors import ControllerError
-from trainwire._hosts.gpus import gpus_for
-from trainwire._hosts.provider import Gpus, HostProvider, Needs
-from trainwire._hosts.remote.session import LoginError, Session
-from trainwire._hosts.remote.sharing import Shares
-from trainwire._hosts.remote.versions import compare_versions
+from trainwire._hosts.placement import Cluster, Node, Request, Resources, plan
+from trainwire._hosts.provider import Gpus, HostProvider, Needs, Software, gpus_for
+from trainwire._hosts.remote.session import LoginError, RemoteShell
+from trainwire._link.channel import Stream
 from trainwire._net.explain.words import listing
-from trainwire._placement.model import Cluster, Node, Request, Resources
-from trainwire._placement.plan import plan
-from trainwire._protocol.channel import Stream
-from trainwire._protocol.login import AgentSettings, HostFacts
+from trainwire._net.report import parse_ip
+from trainwire._net.survey import Contact
+from trainwire._run.config import ScalingConfig, resources_of
+from trainwire._run.config.checks import spell
+from trainwire._run.config.hosts import matching
+from trainwire._run.config.variables import describe_unsent, offered_variables
 
 _RETRY_S = 3.0
 _QUICK_LOGIN_S = 1.5
@@ -36,7 +36,7 @@ class RemoteProvider(HostProvider):
     """A subclass says how to get a shell on a host. A host that is released or lost is logged in to again."""
 
     shares_interpreter = False
-    keeps_working_directory = True
+    sends_files_through_agent = True
     inherits_variables = True  # the command on the host starts with the driver's, as under srun
 
     def __init__(self, slots: Mapping[str, int], needs: Needs, notify: Notify) -> None:
@@ -46,8 +46,8 @@ class RemoteProvider(HostProvider):
         self.notify = notify
         self._shares = Shares(slots)
         self._is_closed = False
-        self._sessions: dict[str, Session] = {}  # also those that are not set up yet
-        self._logins: dict[str, futures.Future[Session]] = {}
+        self._sessions: dict[str, RemoteShell] = {}  # also those that are not set up yet
+        self._logins: dict[str, futures.Future[RemoteShell]] = {}
         self._began_at: dict[str, float] = {}
         self._in_use: set[str] = set()
         self._reasons: dict[str, str] = {}
@@ -67,7 +67,7 @@ class RemoteProvider(HostProvider):
     def merge_hosts(self) -> None:
         """Once all have been logged in to, where the list may name one twice."""
 
-    def open(self, scaling: ScalingConfig, left_open: Collection[str] = ()) -> ScalingConfig:
+    def open(self, scaling: ScalingConfig, unspecified: Collection[str] = ()) -> ScalingConfig:
         self._leave_out(scaling, {host: [host] for host in self._slots})
         for host in self._slots:
             self._log_in(host)
@@ -76,10 +76,10 @@ class RemoteProvider(HostProvider):
         self.merge_hosts()
         failed = {host: str(error) for host, login in self._logins.items() if (error := login.exception())}
         facts = {host: self._logins[host].result().facts for host in self._slots if host not in failed}
-        if failed and (not facts or "workers" in left_open):
+        if failed and (not facts or "workers" in unspecified):
             raise ControllerError(_cannot_use(failed))
         compare_versions(facts, self._needs.software, self._needs.python_version, self.notify)
-        scaling = self._shares.share_out(scaling, left_open, facts)
+        scaling = self._shares.share_out(scaling, unspecified, facts)
         if failed and not plan(Request.of(scaling), self._nodes()):
             raise ControllerError(_cannot_use(failed))
         for host, reason in failed.items():
@@ -156,9 +156,9 @@ class RemoteProvider(HostProvider):
             self._sessions.pop(host).close()
 
     def _log_in(self, host: str) -> None:
-        def connect() -> Session:
+        def connect() -> RemoteShell:
             with self.turn_to_log_in(host):
-                session = Session(self.command(host), self.command_environment(), say)
+                session = RemoteShell(self.command(host), self.command_environment(), say)
                 self._sessions[host] = session
                 with _closing_on_error(session):
                     if self._is_closed:
@@ -176,7 +176,7 @@ class RemoteProvider(HostProvider):
 
         self._began_at[host], self._logins[host] = time.monotonic(), in_background(connect)
 
-    def _session(self, host: str) -> Session | None:
+    def _session(self, host: str) -> RemoteShell | None:
         login = self._logins[host]
         return login.result() if login.done() and not login.exception() and login.result().is_open else None
 
@@ -190,7 +190,7 @@ class RemoteProvider(HostProvider):
 
 
 @contextlib.contextmanager
-def _closing_on_error(session: Session) -> Iterator[None]:
+def _closing_on_error(session: RemoteShell) -> Iterator[None]:
     try:
         yield
     except BaseException:
@@ -205,3 +205,72 @@ def _cannot_use(failed: Mapping[str, str]) -> str:
     lines = [f"Cannot use {listing(names)}: {reason}" for reason, names in hosts.items()]
     rest = [host for names in list(hosts.values())[_MAX_REASONS:] for host in names]
     return "\n".join(lines[:_MAX_REASONS] + ([f"Nor {listing(rest)}."] if rest else []))
+
+
+class Shares:
+    """Shares workers out among a fixed list of hosts."""
+
+    def __init__(self, slots: Mapping[str, int]) -> None:
+        """`slots`: by host, how many workers it takes, or 0 for as many as suits it."""
+        self._slots = dict(slots)
+        self._cpus_each = 0.0
+
+    def leave_out(self, host: str) -> None:
+        self._slots.pop(host, None)
+
+    def node(self, host: str, facts: HostFacts) -> Node:
+        total = {"CPU": facts.cpus, "memory": facts.memory, "GPU": len(facts.gpus)}
+        # As on one machine, CPUs may be oversubscribed. They only carry the limit on the number of workers.
+        room = self._slots[host] * self._cpus_each or math.inf
+        contact = Contact()
+        if facts.reached_at:
+            with contextlib.suppress(ValueError):
+                contact = Contact(str(parse_ip(facts.reached_at[0])), (facts.reached_at[1],))
+        return Node(host, facts.name, total, {**total, "CPU": room}, {}, False, contact)
+
+    def share_out(
+        self, scaling: ScalingConfig, unspecified: Collection[str], facts: Mapping[str, HostFacts]
+    ) -> ScalingConfig:
+        """One worker for each GPU, or else for each host. Workers without GPUs are spread evenly."""
+        gpus = {host: len(one.gpus) for host, one in facts.items()}
+        wanted = [scaling.workers_per_host or self._slots[host] for host in facts]
+        is_enough = all(have >= max(1, want) for have, want in zip(gpus.values(), wanted, strict=True))
+        if "gpus" in unspecified and is_enough and sum(gpus.values()) >= scaling.min_workers:
+            resources = {**(scaling.resources_per_worker or {}), "GPU": 1}
+            scaling = dataclasses.replace(scaling, use_gpu=True, resources_per_worker=resources)
+        if "workers" in unspecified:
+            each = scaling.num_gpus_per_worker
+            fitting = [int(have / each + 1e-9) if each else 1 for have in gpus.values()]
+            workers = sum(want or fits for want, fits in zip(wanted, fitting, strict=True))
+            scaling = dataclasses.replace(scaling, num_workers=max(1, workers))
+        if not (scaling.use_gpu or scaling.workers_per_host or scaling.placement_strategy == "STRICT_PACK"):
+            share = max(
+                self._even_share(scaling.max_workers, self._slots), self._even_share(scaling.min_workers, facts)
+            )
+            self._slots = {host: slots or share for host, slots in self._slots.items()}
+        self._cpus_each = resources_of(scaling).get("CPU", 0)
+        return scaling
+
+    def _even_share(self, workers: int, hosts: Collection[str]) -> int:
+        """For each of those hosts whose slots are not given."""
+        rest = workers - sum(self._slots[host] for host in hosts)
+        return max(1, math.ceil(rest / max(1, sum(not self._slots[host] for host in hosts))))
+
+
+# Compares the hosts' software before a run starts.
+
+
+def compare_versions(facts: Mapping[str, HostFacts], software: Software, python_version: str, notify: Notify) -> None:
+    """Every host must have `python_version`, unless that is empty."""
+    for name in filter(None, ("Python", software.framework)):
+        hosts = defaultdict(list)
+        for host, one in facts.items():
+            hosts[one.versions.get(name, "an unknown version")].append(host)
+        spread = "; ".join(f"{version} on {listing(names)}" for version, names in hosts.items())
+        if name == "Python" and python_version and hosts.keys() != {python_version}:
+            raise ControllerError(
+                f"A training function runs only under the Python that packed it, {python_version}, "
+                f"but the hosts have {spread}. {software.advice}"
+            )
+        if len(hosts) > 1:
+            notify(f"warning: the hosts have different versions of {name}: {spread}")

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import hashlib
+import importlib.util
+import io
 import json
 import os
 import secrets
@@ -11,19 +15,20 @@ import shlex
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
-from collections.abc import Callable, Mapping, Sequence
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from trainwire._agent.last_errors import LastErrors
+from trainwire._agent.output import LastErrors
+from trainwire._agent.protocol.requests import AgentSettings, HostFacts
 from trainwire._hosts.provider import Software
-from trainwire._hosts.remote import bundle
+from trainwire._link.channel import AgentLostError
 from trainwire._net.explain.words import printable
-from trainwire._protocol.channel import AgentLostError
-from trainwire._protocol.login import AgentSettings, HostFacts
 
 LOGIN_S = 30.0
 _SET_UP_S = 120.0
@@ -37,13 +42,21 @@ if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 6))' </dev/null >/d
 exec "$python" -c 'import json, sys; print("\\n{mark}", flush=True); wish = json.loads(sys.stdin.buffer.readline())
 exec(wish["source"]); main(wish)'; fi; done; echo {none} >&2; exit 127; }}
 """
+# By module: what an agent and its workers import.
+LIBRARIES = {
+    "msgspec": "msgspec>=0.19",
+    "psutil": "psutil>=5.9.4",
+    "cloudpickle": "cloudpickle>=3.0",
+    "pynvml": "nvidia-ml-py",
+}
+_COMPILED = {"msgspec", "psutil"}
 
 
 class LoginError(Exception):
     """The text ends a sentence that begins with the host's name."""
 
 
-class Session:
+class RemoteShell:
     """A `Stream` with one connection only: the agent ends with the command."""
 
     facts: HostFacts
@@ -98,9 +111,7 @@ class Session:
                 seconds = _INSTALL_S
             elif "needs" in message:
                 is_package = message["needs"] == "trainwire"
-                data = (
-                    bundle.packed_package() if is_package else bundle.packed_libraries(message["names"], message["abi"])
-                )
+                data = packed_package() if is_package else packed_libraries(message["names"], message["abi"])
                 self._send(b"%d\n" % len(data) + data)
 
     def start_agent(self, settings: AgentSettings) -> None:
@@ -165,11 +176,57 @@ def _wish(software: Software) -> dict[str, Any]:
     return {
         **vars(software),
         "source": Path(__file__).with_name("bootstrap.py").read_text(encoding="utf-8"),
-        "digest": bundle.package_digest(),
+        "digest": package_digest(),
         "frameworks": _FRAMEWORKS,
-        "libraries": bundle.LIBRARIES,
+        "libraries": LIBRARIES,
         "own_python": sys.executable,
         "own_python_in_home": in_home(sys.executable),
         "folder": os.getcwd(),
         "folder_in_home": in_home(os.getcwd()),
     }
+
+
+# trainwire itself, and the libraries that it needs, packed for hosts that lack them.
+
+
+@functools.cache
+def package_digest() -> str:
+    digest = hashlib.sha256()
+    for name, path in _files("trainwire"):
+        digest.update(name.encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+@functools.cache
+def packed_package() -> bytes:
+    return _zipped(["trainwire"])
+
+
+def packed_libraries(names: Iterable[str], abi: str) -> bytes:
+    """Empty for a host that lacks a compiled one, and has another Python or processor."""
+    wanted = LIBRARIES.keys() & set(names)
+    if wanted & _COMPILED and abi != sysconfig.get_config_var("EXT_SUFFIX"):
+        return b""
+    return _zipped(wanted)
+
+
+def _zipped(packages: Iterable[str]) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for package in packages:
+            for name, path in _files(package):
+                archive.write(path, name)
+    return buffer.getvalue()
+
+
+def _files(package: str) -> Iterator[tuple[str, Path]]:
+    spec = importlib.util.find_spec(package)
+    if not (spec and spec.origin):
+        raise ModuleNotFoundError(f"{package} is missing on this machine, so it cannot be sent. Reinstall trainwire.")
+    if not spec.submodule_search_locations:
+        yield Path(spec.origin).name, Path(spec.origin)
+        return
+    folder = Path(spec.origin).parent
+    for path in sorted(folder.rglob("*")):
+        if path.is_file() and not {"__pycache__", "tests"} & set(path.relative_to(folder).parts):
+            yield path.relative_to(folder.parent).as_posix(), path

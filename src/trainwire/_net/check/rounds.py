@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from trainwire._background import Notify
 from trainwire._net import messages
-from trainwire._net.check.pairing import Pairs
 from trainwire._net.choose import Choice
 from trainwire._net.explain.words import Names, count
 from trainwire._net.pin import pin_for
 from trainwire._net.report import TAKES_ADDRESSES, BadHost, Collectives, DeviceResult, GroupResult, Report
-from trainwire._net.survey import Cluster, ask
+from trainwire._net.survey import ProbedHosts, ask
 
 NO_TORCH = "the check needs PyTorch"
 GROUP_LIMITS_S = {"gloo": 30.0, "nccl": 120.0}  # NCCL takes a minute to connect a large cluster
@@ -23,12 +23,13 @@ _IMPORT_LIMIT_S = 600.0
 _NOTICE_EVERY_S = 30.0
 _AFTER_ERROR_S = 1.0  # for the error that explains the first one
 _MAX_PAIR_ROUNDS = 4
-
 Group = tuple[int, ...]
+SLOW = 0.5  # of the others' bus bandwidth
+_CLEARLY_SLOW = 0.25  # above this, busy moments could explain two results
 
 
 def add_collectives(
-    cluster: Cluster, report: Report, choice: Choice, notify: Notify, gpus: Sequence[Sequence[int]] = ()
+    cluster: ProbedHosts, report: Report, choice: Choice, notify: Notify, gpus: Sequence[Sequence[int]] = ()
 ) -> Report:
     """`gpus`: by host, those to check. Without any, NCCL takes all that a host has, and Gloo its CPU."""
     if report.backend in TAKES_ADDRESSES:
@@ -42,7 +43,7 @@ def add_collectives(
 
 
 class _Check:
-    def __init__(self, cluster: Cluster, report: Report, choice: Choice, notify: Notify) -> None:
+    def __init__(self, cluster: ProbedHosts, report: Report, choice: Choice, notify: Notify) -> None:
         self._cluster = cluster
         self._backend = report.backend
         self._names = Names(report.hosts)
@@ -190,3 +191,56 @@ class _Check:
 
     def _ask(self, requests: Mapping[int, messages.Request]) -> None:
         self._progress.update(zip(requests, ask(self._cluster, requests, messages.CheckProgress), strict=True))
+
+
+class Pairs:
+    """Which hosts to pair next, and what the pairs so far prove. A host is as good as its best pair."""
+
+    def __init__(self, hosts: Sequence[int], results: Sequence[GroupResult], smaller: Collection[int] = ()) -> None:
+        """`smaller`: hosts with fewer devices than most. They may have fewer network cards too, so may be slower."""
+        self._hosts = hosts
+        self._smaller = smaller
+        self._met: dict[int, set[int]] = defaultdict(set)
+        self.speeds = dict.fromkeys(hosts, 0.0)
+        for result in results:
+            if not self.speeds.keys() >= set(result.hosts):  # one of them has since failed by itself
+                continue
+            for host in result.hosts:
+                self._met[host] |= set(result.hosts) - {host}
+                self.speeds[host] = max(self.speeds[host], result.bus_gbytes)
+        self._best = max(self.speeds.values())
+        self._sound = {host for host in hosts if self._reaches(host, SLOW * self._best)}
+
+    @property
+    def usual_speed(self) -> float:
+        return statistics.median_high([speed for speed in self.speeds.values() if speed] or [0.0])
+
+    def next_round(self) -> list[tuple[int, ...]]:
+        """At first, neighbours. Then each host that is in doubt meets the fastest one that it has not met."""
+        in_doubt = [host for host in self._hosts if self._is_in_doubt(host)]
+        others = self._sound.difference(in_doubt)
+        free = dict.fromkeys(sorted([*others, *in_doubt], key=lambda host: (-self.speeds[host], host)))
+        pairs: list[tuple[int, ...]] = []
+        for host in in_doubt:
+            if host in free:
+                partner = next((other for other in free if other != host and other not in self._met[host]), None)
+                if partner is not None:
+                    pairs.append((min(host, partner), max(host, partner)))
+                    del free[host], free[partner]
+        return pairs
+
+    def at_fault(self) -> list[int]:
+        """Those that failed or were slow with every partner, also with one that did well elsewhere."""
+        least = SLOW * self.usual_speed
+        return [host for host in self._hosts if not self._reaches(host, least) and not self._is_in_doubt(host)]
+
+    def _reaches(self, host: int, least: float) -> bool:
+        return self.speeds[host] > 0 and (self.speeds[host] >= least or host in self._smaller)
+
+    def _is_in_doubt(self, host: int) -> bool:
+        partners = self._met[host]
+        if host in self._sound:  # of three hosts, the two pairs that have met may both hold the slow one
+            return len(self._hosts) == 3 and len(partners) < 2
+        needed = 1 if self.speeds[host] < _CLEARLY_SLOW * self._best else min(3, len(self._sound) or 1)
+        fair_partners = (partners & self._sound).difference(self._smaller if self.speeds[host] else ())
+        return len(partners) < 2 or len(fair_partners) < needed

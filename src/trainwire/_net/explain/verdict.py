@@ -14,7 +14,7 @@ from trainwire._net.report import Finding, Report
 
 
 @dataclass(frozen=True)
-class Verdict:
+class NetworkVerdict:
     report: Report
     choice: Choice | None
     diagnosis: Diagnosis
@@ -29,7 +29,7 @@ class Verdict:
             render_diagnosis(self.report, self.diagnosis, "Cannot train"), self.diagnosis.findings[0].code
         )
 
-    def doubt(self) -> str:
+    def connect_error(self) -> str:
         """What to say if a job that is only tried does not start. Empty for any other."""
         return str(self.error()) if self.choice and self.choice.one_way else ""
 
@@ -40,7 +40,7 @@ class Verdict:
         return texts
 
 
-def judge(report: Report) -> Verdict:
+def judge(report: Report) -> NetworkVerdict:
     choice = choose(report)
     diagnosis = Diagnosis(()) if choice and not choice.one_way else diagnose(report)
-    return Verdict(report, choice, diagnosis, tuple(advise(report, choice)))
+    return NetworkVerdict(report, choice, diagnosis, tuple(advise(report, choice)))

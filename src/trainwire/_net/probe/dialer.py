@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from trainwire._net.messages import Dial
 from trainwire._net.probe import protocol, sockets
-from trainwire._net.probe.background import cancel
+from trainwire._net.probe.sockets import cancel
 from trainwire._net.report import Host, Link, Outcome, parse_ip
 
 # After each spell of silence, whatever is unanswered is dialled afresh: TCP itself would wait a second.
@@ -31,7 +31,7 @@ _STAGES = (Outcome.DROPPED, Outcome.WRONG_HOST, Outcome.LARGE_PACKETS_LOST)
 
 
 @dataclass
-class _Trial:
+class _PortTrial:
     """One port of one address, over any number of attempts."""
 
     dial: Dial
@@ -54,7 +54,8 @@ class Dialer:
 
     async def dial_all(self, dials: Sequence[Dial], patient: bool) -> list[Link]:
         groups = [
-            [_Trial(dial, port, port not in dial.ports) for port in (*dial.ports, *dial.known_ports)] for dial in dials
+            [_PortTrial(dial, port, port not in dial.ports) for port in (*dial.ports, *dial.known_ports)]
+            for dial in dials
         ]
         await self._run([trial for group in groups for trial in group], patient)
         return [self._link(group, patient) for group in groups]
@@ -83,7 +84,7 @@ class Dialer:
             peer = await protocol.greet(sock, self._secret)
             return await protocol.stream(sock, self._secret, peer, order, seconds), rtt_s
 
-    async def _run(self, trials: list[_Trial], patient: bool) -> None:
+    async def _run(self, trials: list[_PortTrial], patient: bool) -> None:
         deadline = time.monotonic() + _DEADLINE_S
         # Many dials keep the peers busy too, and redialling a busy peer only slows it.
         stretch = max(1.0, len(trials) / _DIALS_PER_SILENCE)
@@ -108,7 +109,7 @@ class Dialer:
             return False
         return True
 
-    async def _attempt(self, trial: _Trial) -> None:
+    async def _attempt(self, trial: _PortTrial) -> None:
         connected = False
         try:
             with sockets.new_socket(trial.dial.ip) as sock:
@@ -135,17 +136,17 @@ class Dialer:
             if not connected:  # a connection that broke midway is worth another attempt
                 self._settle(trial, _refusal(error, trial.dial.dialled))
 
-    def _advance(self, trial: _Trial, stage: int) -> None:
+    def _advance(self, trial: _PortTrial, stage: int) -> None:
         if stage > trial.stage:
             trial.stage = stage
             self._progress.set()
 
-    def _settle(self, trial: _Trial, outcome: Outcome) -> None:
+    def _settle(self, trial: _PortTrial, outcome: Outcome) -> None:
         if trial.outcome is None or outcome is Outcome.OK:
             trial.outcome = outcome
             self._progress.set()
 
-    def _link(self, trials: list[_Trial], patient: bool) -> Link:
+    def _link(self, trials: list[_PortTrial], patient: bool) -> Link:
         worst = next((t for t in trials if not t.knock_only and t.outcome is not Outcome.OK), trials[0])
         outcome = worst.outcome or (_STAGES[worst.stage] if patient else Outcome.ABANDONED)
         # A refusal proves that packets pass, but only beside a port on which they vanish.

@@ -12,11 +12,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from trainwire._net import messages
-from trainwire._net.inventory import describe_host
+from trainwire._net.inventory import add_rdma, describe_host
 from trainwire._net.probe import protocol, sockets
-from trainwire._net.probe.background import BackgroundLoop
 from trainwire._net.probe.dialer import Dialer
-from trainwire._net.rdma import add_rdma
+from trainwire._net.probe.sockets import BackgroundLoop
 from trainwire._net.report import Host, PortRange
 from trainwire._net.settings import read_settings
 
@@ -38,7 +37,7 @@ class Prober:
         self._secret = secret
         self._environ = environ
         self._host = Host("", ())
-        self._session: _Session | None = None
+        self._session: _ProbeSession | None = None
 
     def handle(self, request: messages.Request) -> messages.Reply:
         match request:
@@ -48,13 +47,13 @@ class Prober:
                 return messages.Described(self._host)
             case messages.Listen():
                 self.close()
-                self._session = _Session(self._host, request.index, self._secret)
+                self._session = _ProbeSession(self._host, request.index, self._secret)
                 return self._session.loop.run(self._session.listen(request))
             case messages.DialAll() if self._session:
                 links = self._session.loop.run(self._session.dialer.dial_all(request.dials, request.patient))
-                return messages.Measured(tuple(links))
+                return messages.MeasuredSpeeds(tuple(links))
             case messages.TimeLink() if self._session:
-                return messages.Measured((self._session.loop.run(self._session.dialer.time_link(request.link)),))
+                return messages.MeasuredSpeeds((self._session.loop.run(self._session.dialer.time_link(request.link)),))
             case messages.StopListening():
                 self.close()
                 return messages.Listening((), ())
@@ -89,7 +88,7 @@ class Prober:
             self._session = None
 
 
-class _Session:
+class _ProbeSession:
     def __init__(self, host: Host, index: int, secret: bytes) -> None:
         self.loop = BackgroundLoop()
         self._range = host.settings.ports

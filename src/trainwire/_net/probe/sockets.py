@@ -12,7 +12,9 @@ import socket
 import struct
 import sys
 import termios
-from collections.abc import Awaitable, Callable, Iterator
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from typing import Any, TypeVar
 
 from trainwire._net.inventory import read_kernel_file
 from trainwire._net.report import PortRange, family_of
@@ -20,6 +22,7 @@ from trainwire._net.report import PortRange, family_of
 _MAX_STRANGERS = 256
 _OPEN_FILES = 65536
 _TCP_INFO_RTT = struct.Struct("68xI")
+T = TypeVar("T")
 
 
 def socket_family(ip: str) -> socket.AddressFamily:
@@ -221,3 +224,39 @@ class Acceptor:
         with contextlib.suppress(OSError, asyncio.TimeoutError):
             prepare(sock)
             await asyncio.wait_for(self._serve(sock, trust), self._seconds)
+
+
+class BackgroundLoop:
+    """An event loop on a thread of its own, so that it runs between calls, and beside a notebook's loop."""
+
+    def __init__(self) -> None:
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.enter_context(more_open_files())
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="trainwire-net", daemon=True)
+        self._thread.start()
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """`work` must have a deadline of its own."""
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    def close(self) -> None:
+        """Cancels all that still runs, which closes its sockets."""
+
+        async def cancel_others() -> None:
+            while others := asyncio.all_tasks() - {asyncio.current_task()}:
+                await cancel(others)
+
+        self.run(cancel_others())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+        self._cleanup.close()
+
+
+async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
+    pending = set(tasks)
+    while pending:  # before Python 3.12, wait_for can swallow a cancellation
+        for task in pending:
+            task.cancel()
+        _, pending = await asyncio.wait(pending, timeout=0.05)

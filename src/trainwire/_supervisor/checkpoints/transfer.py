@@ -12,12 +12,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from trainwire._agent import transfer
+from trainwire._agent.protocol import requests
 from trainwire._background import in_background
 from trainwire._errors import ControllerError
 from trainwire._net.report import PortRange
-from trainwire._protocol import requests
-from trainwire._storage import files
-from trainwire._storage.files import FolderWriter, Manifest, Piece, read_pieces
+from trainwire._run.storage import files
+from trainwire._run.storage.files import FolderWriter, Manifest, Piece, read_pieces
 from trainwire._supervisor.agents import Agents, CallError
 
 _DIRECT_FROM_BYTES = 4 << 20

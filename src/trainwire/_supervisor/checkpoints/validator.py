@@ -18,26 +18,26 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any
 
-from trainwire._agent.lines import LineSplitter
+from trainwire._agent.output import LineSplitter
+from trainwire._agent.worker.ray_link import variables_for_workers
+from trainwire._agent.worker.validation import CALL_FILE, METRICS_FILE, ValidationCall, run_in_ray_task
 from trainwire._background import in_background
-from trainwire._config.validation import ValidationConfig, decode_task
 from trainwire._errors import ControllerError
 from trainwire._hosts.select import ENGINE_VARIABLE
 from trainwire._net.explain.words import count
-from trainwire._storage.checkpoint import ReportedCheckpointStatus as Status
-from trainwire._storage.checkpoint import checkpoint_at
-from trainwire._storage.files import read_pieces
-from trainwire._storage.index import Entry
+from trainwire._run.config.run import ValidationConfig, decode_task
+from trainwire._run.storage.checkpoint import ReportedCheckpointStatus as Status
+from trainwire._run.storage.checkpoint import checkpoint_at
+from trainwire._run.storage.files import read_pieces
+from trainwire._run.storage.index import Entry
 from trainwire._supervisor.context import RunContext
 from trainwire._supervisor.pickling import pack
 from trainwire._supervisor.signals import SignalCatcher
-from trainwire._worker.ray_link import variables_for_workers
-from trainwire._worker.validation import CALL_FILE, METRICS_FILE, ValidationCall, run_in_ray_task
 
 _POLL_S = 0.1
 _MENTION_EVERY_S = 30.0
 _CLOSE_S = 3.0
-_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from trainwire._worker.validation import main; main()"
+_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from trainwire._agent.worker.validation import main; main()"
 
 
 class _OverdueError(Exception):

@@ -6,17 +6,16 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from trainwire._config import FailureConfig
-from trainwire._config.flags import spell
+from trainwire._agent.protocol import events
+from trainwire._agent.worker.heartbeat import StackDump
 from trainwire._diagnosis import stuck
 from trainwire._diagnosis.stuck.snapshot import place_of
 from trainwire._errors import WorkerGroupError
-from trainwire._protocol import events
-from trainwire._storage.run_directory import STUCK_FILE
-from trainwire._supervisor.health.observations import Observations
-from trainwire._supervisor.health.stalls import render_stacks
+from trainwire._run.config import FailureConfig
+from trainwire._run.config.checks import spell
+from trainwire._run.storage.run_directory import STUCK_FILE
+from trainwire._supervisor.health.observations import Observations, render_stacks
 from trainwire._supervisor.lifecycle.failures import Fault
-from trainwire._worker.stacks import Finding
 
 _SILENT_S = 3.0
 _RECHECK_AFTER_S = 3.0
@@ -25,7 +24,7 @@ _PROOF_S = 10.0
 _LOOK_EVERY_S = 0.5
 _SECONDS_OF_PROGRESS = 3  # fewer may be only the start-up's collectives, or its output
 
-Findings = dict[int, Finding]
+Findings = dict[int, StackDump]
 
 
 @dataclass(frozen=True)
@@ -179,7 +178,7 @@ class HangDetector:
             if _cannot_go_on(found, max(_PROOF_S, warn_s)):
                 self._fail(found, "The job cannot go on, because no rank is left to end the wait")
 
-    def _warn(self, found: stuck.Snapshot) -> None:
+    def _warn(self, found: stuck.StallSnapshot) -> None:
         verdict = stuck.analyse(found)
         self._stuck_since = self.now - found.seconds
         self._note_verdict(found, verdict)
@@ -191,7 +190,7 @@ class HangDetector:
             self._stuck_since = None
             self._controls.note("unstuck", text=f"the job goes on, after {self._worked_at - since:.0f} s")
 
-    def _fail(self, found: stuck.Snapshot, headline: str) -> None:
+    def _fail(self, found: stuck.StallSnapshot, headline: str) -> None:
         verdict = stuck.analyse(found)
         if self._stuck_since is None:
             self._stuck_since = self.now - found.seconds
@@ -200,7 +199,7 @@ class HangDetector:
         error = WorkerGroupError(f"{headline}: {summary}\n{verdict.explanation}\n{stacks}".rstrip())
         self._controls.fail(Fault("hang", error, next(iter(verdict.ranks), None), verdict.host))
 
-    def _note_verdict(self, found: stuck.Snapshot, verdict: stuck.Verdict) -> None:
+    def _note_verdict(self, found: stuck.StallSnapshot, verdict: stuck.StallVerdict) -> None:
         self._controls.save(STUCK_FILE, stuck.encode(found))
         text = stuck.render(verdict)
         if not (found.has_crashed or self._config.hang_timeout_s):
@@ -208,7 +207,7 @@ class HangDetector:
         fields = {"cause": verdict.cause, "ranks": list(verdict.ranks), "place": verdict.place}
         self._controls.note("stuck", text=text, **fields, certain=verdict.is_certain, seconds=round(found.seconds, 1))
 
-    def _note_stacks(self, found: stuck.Snapshot, verdict: stuck.Verdict) -> None:
+    def _note_stacks(self, found: stuck.StallSnapshot, verdict: stuck.StallVerdict) -> None:
         listed = [
             {
                 "rank": rank,
@@ -220,7 +219,7 @@ class HangDetector:
         ]
         self._controls.note("stacks", text=render_stacks(found.ranks, verdict.ranks), ranks=listed)
 
-    def _examine(self, seconds: float, then: Callable[[stuck.Snapshot], None]) -> None:
+    def _examine(self, seconds: float, then: Callable[[stuck.StallSnapshot], None]) -> None:
         def finish(findings: Findings) -> None:
             self._is_examining = False
             then(self._snapshot(self._seen.states(self._idle, {rank: findings.get(rank) for rank in silent}), seconds))
@@ -231,12 +230,12 @@ class HangDetector:
 
     def _snapshot(
         self, states: tuple[stuck.RankState, ...], seconds: float, has_crashed: bool = False
-    ) -> stuck.Snapshot:
+    ) -> stuck.StallSnapshot:
         link_fault = self._link_fault if self._links_at > self._worked_at else None
-        return stuck.Snapshot(seconds=seconds, has_crashed=has_crashed, link_fault=link_fault, ranks=states)
+        return stuck.StallSnapshot(seconds=seconds, has_crashed=has_crashed, link_fault=link_fault, ranks=states)
 
 
-def _cannot_go_on(found: stuck.Snapshot, seconds: float) -> bool:
+def _cannot_go_on(found: stuck.StallSnapshot, seconds: float) -> bool:
     """True only if every rank that has not returned has waited that long for the others, with nothing in flight."""
     running = [one for one in found.ranks if one.state != "returned"]
     return (

@@ -1,4 +1,4 @@
-"""The latest that was heard of each rank."""
+"""The latest that was heard of each rank, and where that says it stands."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import signal
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
+from trainwire._agent.protocol import events
+from trainwire._agent.protocol.records import Frame, Records
+from trainwire._agent.worker.heartbeat import StackDump
 from trainwire._boot._trainwire_activity import DATA, WAIT
-from trainwire._diagnosis.stuck.snapshot import RankState, State
-from trainwire._protocol import events
-from trainwire._protocol.records import Records
-from trainwire._worker.stacks import Finding
+from trainwire._diagnosis.stuck.snapshot import RankState, State, place_of
+from trainwire._net.explain.words import listing, ranks
 
 _FORMS_GROUP = ("init_process_group", "_new_process_group_helper", "_create_c10d_store")
 _ENDS: dict[str, State] = {"returned": "returned", "raised": "raised", "lost-peer": "raised"}
+_MAX_GROUPS = 6
 
 
 class Observations:
@@ -55,7 +57,7 @@ class Observations:
                 if code > 0 and self.ends[rank] == "returned":  # exit handlers cannot tell `sys.exit(1)` from a return
                     self.ends[rank] = "dead"
 
-    def states(self, idle: Collection[int], findings: Mapping[int, Finding | None]) -> tuple[RankState, ...]:
+    def states(self, idle: Collection[int], findings: Mapping[int, StackDump | None]) -> tuple[RankState, ...]:
         """`findings` has an entry for each silent rank, which is None if its host did not answer."""
         ends: dict[int, State] = {**dict.fromkeys(idle, "returned"), **self.ends}
         return tuple(self._state(rank, ends.get(rank), findings) for rank in range(len(self.hosts)))
@@ -71,7 +73,7 @@ class Observations:
                 ends[rank] = "returned"
         return tuple(self._state(rank, ends.get(rank), {}) for rank in range(len(self.hosts)))
 
-    def _state(self, rank: int, end: State | None, findings: Mapping[int, Finding | None]) -> RankState:
+    def _state(self, rank: int, end: State | None, findings: Mapping[int, StackDump | None]) -> RankState:
         host, beat, records = self.hosts[rank], self.heartbeats[rank], self._records.get(rank)
         frames = beat.frames
         if records and records.occasion in ("raised", "lost-peer", "aborted"):
@@ -104,3 +106,54 @@ def _waits_in(heartbeat: events.Heartbeat) -> str:
 def _did_only(activity: str, heartbeat: events.Heartbeat) -> bool:
     use = heartbeat.time_use
     return use is not None and {*use.awake, *use.asleep} == {activity}
+
+
+# Says where each rank stands, with its stack: pure functions.
+
+
+def render_stacks(states: Sequence[RankState], blamed: Collection[int]) -> str:
+    """It begins as in: ranks 0-2 wait in all_reduce at train.py:41; rank 3 on node2 is in data.py:17."""
+    groups = _groups(states)
+    shown = groups if len(groups) <= _MAX_GROUPS else [*groups[: _MAX_GROUPS // 2], *groups[-_MAX_GROUPS // 2 :]]
+    sentences = [_sentence(group, states, with_hosts=group[0] in blamed) for group in shown]
+    if len(groups) > len(shown):
+        sentences.append(f"{len(groups) - len(shown)} more groups are elsewhere")
+    stacks = [
+        "\n".join([f"{ranks(group)}:", *map(_frame_line, states[group[0]].frames)])
+        for group in shown
+        if states[group[0]].frames
+    ]
+    return "\n".join(["; ".join(sentences), *stacks])
+
+
+def _groups(states: Sequence[RankState]) -> list[list[int]]:
+    """Those who wait first, and larger ones before smaller."""
+    groups = defaultdict(list)
+    for rank, one in enumerate(states):
+        lines = tuple((frame.file.rpartition("/")[2], frame.line) for frame in one.frames if frame.is_users)
+        groups[one.state, lines, one.waits_in].append(rank)
+    return sorted(groups.values(), key=lambda group: (states[group[0]].state != "waiting", -len(group)))
+
+
+def _sentence(group: Sequence[int], states: Sequence[RankState], with_hosts: bool) -> str:
+    first, who = states[group[0]], ranks(group)
+    if with_hosts:
+        who += f" on {listing(list(dict.fromkeys(states[rank].host for rank in group)))}"
+    s, be, have = ("s", "is", "has") if len(group) == 1 else ("", "are", "have")
+    place = place_of(first.frames)
+    at, last_seen = (f" at {place}", f", last seen at {place}") if place else ("", "")
+    what = {
+        "waiting": f"wait{s} in {first.waits_in}{at}",
+        "running": f"{be} in {place or 'start-up'}",
+        "stopped": f"{be} stopped by a signal or a debugger{last_seen}",
+        "holds-gil": f"hold{s} the GIL{at}",
+        "unreachable": f"{be} silent{last_seen}",
+        "returned": f"{have} returned",
+        "raised": f"{have} raised an error{at}",
+        "dead": f"{have} died{last_seen}",
+    }
+    return f"{who} {what[first.state]}"
+
+
+def _frame_line(frame: Frame) -> str:
+    return f'  File "{frame.file}", line {frame.line}, in {frame.function}'

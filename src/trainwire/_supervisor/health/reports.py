@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from trainwire._net.explain.words import count, ranks
 from trainwire._supervisor.agents import Agents
-from trainwire._supervisor.checkpoints.aligner import CheckpointDraft, ReportAligner, Row
+from trainwire._supervisor.checkpoints.saver import CheckpointDraft, ReportAligner, Row
 from trainwire._supervisor.health.hangs import HangDetector
 
 _ADVICE = "Make each call to report() that takes a checkpoint on every rank that has files for it."

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from trainwire._diagnosis.slow.split import Observed, total
-from trainwire._diagnosis.slow.verdict import MAX_LISTED, MUCH, SlowVerdict, judge_speed
+from trainwire._agent.protocol.events import Heartbeat, TimeUse, Usage
+from trainwire._diagnosis.speed import MAX_LISTED, MUCH, SlowVerdict, judge_speed
+from trainwire._diagnosis.time_split import Observed, total
 from trainwire._net.timing import TimedLink
-from trainwire._protocol.events import Heartbeat, TimeUse, Usage
 
 WINDOW_S = 10.0
 _SHORTEST_S = 3.0

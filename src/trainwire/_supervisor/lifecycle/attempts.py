@@ -8,13 +8,13 @@ from signal import SIGINT, SIGTERM, Signals
 
 from msgspec.structs import replace
 
+from trainwire._agent.protocol.events import Exited, HoldState, Interrupt, Raised, Release, Terminate
 from trainwire._errors import ControllerError, PreemptionError, WorkerGroupError
 from trainwire._net.explain.words import count, listing, ranks
-from trainwire._protocol.events import Exited, HoldState, Interrupt, Raised, Release, Terminate
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.blame import note_fault
 from trainwire._supervisor.lifecycle.failures import CLEAN_EXIT, Fault, root_cause, to_fault
-from trainwire._supervisor.lifecycle.messages import Actions, Log, Run, Tell, say
+from trainwire._supervisor.lifecycle.messages import Actions, Run, Tell, WriteLog, say
 from trainwire._supervisor.lifecycle.state import Counts, Phase, State
 
 START_TIMEOUT_S = 1800.0
@@ -38,15 +38,15 @@ def enter(state: State, phase: Phase) -> None:
 
 def placed(state: State, event: m.Placed) -> Actions:
     state.layout = event.layout
-    yield Log("attempt_started", {"attempt": state.counts.attempt, "workers": state.size})
+    yield WriteLog("attempt_started", {"attempt": state.counts.attempt, "workers": state.size})
     if state.counts.workers not in (0, state.size):
-        yield Log("resized", {"workers": state.size, "text": f"going on with {count(state.size, 'worker')}"})
+        yield WriteLog("resized", {"workers": state.size, "text": f"going on with {count(state.size, 'worker')}"})
     enter(state, Phase.MEASURING)
     yield Run("measure")
 
 
 def measured(state: State, event: m.Measured) -> Actions:
-    state.doubt = event.error
+    state.connect_error = event.error
     if state.back_at > state.since:  # an outage has spoilt the measurement
         enter(state, Phase.MEASURING)
         yield Run("measure")
@@ -67,13 +67,13 @@ def reached(state: State, event: m.Reached) -> Actions:
         state.loaded |= {event.rank}
         if len(state.loaded) == state.size and state.phase is Phase.STARTING:
             state.since = state.now
-            yield Log("phase", {"name": "connect"})
+            yield WriteLog("phase", {"name": "connect"})
     elif event.point == "connected":
         state.connected |= {event.rank}
         if len(state.connected) == state.size and state.phase is Phase.STARTING:
             enter(state, Phase.TRAINING)
             state.grow_at = state.now + (state.limits.resize_interval_s or 0)
-            yield Log("phase", {"name": "train"})
+            yield WriteLog("phase", {"name": "train"})
     elif event.point == "keeps_state":
         state.keeps_state = True
     elif event.point == "advanced":
@@ -89,7 +89,7 @@ def reached(state: State, event: m.Reached) -> Actions:
         state.done |= {event.rank}
     has_finished = len(state.returned) == state.size
     if state.counts.failed_at is not None and (event.point in ("stepped", "advanced") or has_finished):
-        yield Log("recovered", {"seconds": round(state.now - state.counts.failed_at, 3)})
+        yield WriteLog("recovered", {"seconds": round(state.now - state.counts.failed_at, 3)})
         state.counts = replace(state.counts, failed_at=None)
     if has_finished and not state.failures and state.phase is not Phase.EXITING:
         # A script's threads and exit handlers are part of its work, as under torchrun. A function's ends as it returns.
@@ -101,7 +101,7 @@ def reached(state: State, event: m.Reached) -> Actions:
 def check_start(state: State, event: m.Tick) -> Actions:
     if state.is_in_outage or state.now < state.retry_until:  # an outage has a limit of its own
         state.since = state.now
-    elif state.doubt and len(state.loaded) == state.size and state.waited >= ONE_WAY_DEADLINE_S:
+    elif state.connect_error and len(state.loaded) == state.size and state.waited >= ONE_WAY_DEADLINE_S:
         yield from _stop_for_network(state)
     elif state.has_started and state.waited >= START_TIMEOUT_S:
         error = WorkerGroupError(f"Waited {START_TIMEOUT_S:g} s in vain for {awaited(state)}.")
@@ -286,7 +286,7 @@ def stop(state: State, fault: Fault | None) -> Actions:
         if fault and fault.kind not in ("resize", "bad-host", "fatal"):
             detail = str(fault.error).partition("\n")[2].strip()
             where = {"rank": fault.rank, "host": fault.host}
-            yield Log("failure", {"kind": fault.kind, **where, "summary": fault.summary, "detail": detail})
+            yield WriteLog("failure", {"kind": fault.kind, **where, "summary": fault.summary, "detail": detail})
             if state.counts.failed_at is None:
                 state.counts = replace(state.counts, failed_at=state.now)
 
@@ -323,7 +323,7 @@ def finish_stopping(state: State, event: m.Tick) -> Actions:
         yield say(_restart_line(state))
         if cannot_grow:
             yield say(f"leaving {listing(state.layout.newcomers)} out for now")
-            yield Run("shun_newcomers")
+            yield Run("exclude_new_hosts")
         else:
             yield from note_fault(state, fault)
         enter(state, Phase.BACKING_OFF)
@@ -337,7 +337,7 @@ def back_off(state: State, event: m.Tick) -> Actions:
         for name in State.__struct_fields__:
             setattr(state, name, getattr(fresh, name))
         enter(state, Phase.PLACING)
-        yield Log("phase", {"name": "place"})
+        yield WriteLog("phase", {"name": "place"})
         yield Run("place")
 
 
@@ -444,15 +444,15 @@ def _awaited_exits(state: State) -> frozenset[int]:
     return _ranks_in_handlers(state)
 
 
-def _limit_has_passed(state: State) -> Log:
+def _limit_has_passed(state: State) -> WriteLog:
     limits = state.limits
     return say(f"warning: ending the workers, which have had {limits.save_limit_s:g} s ({limits.shutdown_setting})")
 
 
 def _stop_for_network(state: State) -> Actions:
     """If it has never worked, trying again would only delay the news."""
-    assert state.doubt
-    yield from stop(state, Fault("network" if state.counts.attempt else "fatal", state.doubt))
+    assert state.connect_error
+    yield from stop(state, Fault("network" if state.counts.attempt else "fatal", state.connect_error))
 
 
 def _in_light_of_notice(state: State, fault: Fault) -> Fault:

@@ -77,5 +77,5 @@ def _replace_hosts(state: State, workers: int = 0) -> Actions:
 def _set_aside(state: State, workers: int = 0) -> Actions:
     for suspect in state.suspects:
         yield say(f"warning: setting {suspect.name} aside, because it {suspect.reason}")
-        yield m.Log("host_set_aside", {"host": suspect.name, "reason": suspect.reason})
+        yield m.WriteLog("host_set_aside", {"host": suspect.name, "reason": suspect.reason})
     yield m.SetAside(state.suspects, workers)

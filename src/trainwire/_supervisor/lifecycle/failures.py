@@ -9,10 +9,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from trainwire._agent.protocol.events import Exited, Raised
 from trainwire._errors import WorkerFailures, WorkerGroupError
 from trainwire._net.explain.gpu_errors import KnownError, recognise
 from trainwire._net.explain.words import ranks
-from trainwire._protocol.events import Exited, Raised
 
 CLEAN_EXIT = Exited(0, False)
 _MEMORY_ADVICE = "Lower the batch size or the number of workers on that host, or give it more memory."
@@ -61,10 +61,10 @@ def known_error(event: Raised | Exited, last_lines: Sequence[str]) -> KnownError
 
 def root_cause(failures: Sequence[Failure]) -> Failure:
     """The first failure that no other explains."""
-    return min(failures, key=_doubt)
+    return min(failures, key=_indirectness)
 
 
-def _doubt(failure: Failure) -> int:
+def _indirectness(failure: Failure) -> int:
     """How likely it is to have been caused by another. An abort that says nothing may be a rank's own crash."""
     if not failure.is_echo:
         return 0
@@ -87,7 +87,9 @@ def to_fault(failures: Sequence[Failure]) -> Fault:
     blocks += [f"Afterwards, {ranks(numbers)} {what}" for what, numbers in list(others.items())[:3]]
     causes = {one.rank: (_pickled(one), _headline(one)) for one in ordered if one.rank is not None}
     error = WorkerGroupError("\n\n".join(blocks), WorkerFailures(causes))
-    is_widespread = _doubt(root) > 1 or any(one.host != root.host and _doubt(one) == _doubt(root) for one in failures)
+    is_widespread = _indirectness(root) > 1 or any(
+        one.host != root.host and _indirectness(one) == _indirectness(root) for one in failures
+    )
     is_hardware = root.known is not None and root.known.origin == "host"
     kind: Kind = "raised" if isinstance(root.event, Raised) else "killed"
     return Fault(kind, error, root.rank, root.host, is_widespread, is_hardware)

@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from trainwire._agent.protocol.events import AgreeOnPreemption, Order
 from trainwire._errors import NetworkError, TrainingFailedError
-from trainwire._protocol.events import AgreeOnPreemption, Order
 from trainwire._supervisor.lifecycle.failures import Failure, Fault
-from trainwire._supervisor.lifecycle.state import Layout, Storage, Suspect
+from trainwire._supervisor.lifecycle.state import AttemptLayout, CheckpointStatus, Suspect
 
 
 class Tick(Struct):
-    storage: Storage
+    storage: CheckpointStatus
     stuck: frozenset[int] = frozenset()
 
 
@@ -28,7 +28,7 @@ class Failed(Struct):
 
 
 class Placed(Struct):
-    layout: Layout
+    layout: AttemptLayout
 
 
 class Measured(Struct):
@@ -57,7 +57,7 @@ class WorkerEnded(Struct):
     failure: Failure
 
 
-class Terminated(Struct):
+class WorkerTerminated(Struct):
     rank: int
     unix_time: float
 
@@ -136,7 +136,7 @@ class Run(Struct):
         "stand_by",
         "check_links",
         "clear_hosts",
-        "shun_newcomers",
+        "exclude_new_hosts",
     ]
 
 
@@ -167,7 +167,7 @@ class Tell(Struct):
     order: Order
 
 
-class Log(Struct):
+class WriteLog(Struct):
     """A `text` among the fields goes to the terminal too."""
 
     event: str
@@ -182,9 +182,9 @@ class End(Struct):
     fault: Fault | None
 
 
-Action = Run | Ping | FindRoomWithout | SetAside | TakeBack | Drop | Tell | Log | CallBack | End
+Action = Run | Ping | FindRoomWithout | SetAside | TakeBack | Drop | Tell | WriteLog | CallBack | End
 Actions = Iterator[Action]
 
 
-def say(text: str) -> Log:
-    return Log("notice", {"text": text})
+def say(text: str) -> WriteLog:
+    return WriteLog("notice", {"text": text})

@@ -149,12 +149,12 @@ def _allow_for_tcp(state: State, since: float) -> None:
     state.retry_until = max(state.retry_until, state.now + min(state.now - since, _LONGEST_TCP_RETRY_S))
 
 
-def _warn_of_silence(state: State, host: int) -> m.Log:
+def _warn_of_silence(state: State, host: int) -> m.WriteLog:
     silent_s = state.now - state.outages[host].since
     waiting = _waiting(state, "it").fields["text"]
     return say(f"warning: {state.layout.names[host]} has been quiet for {silent_s:.0f} s; {waiting}")
 
 
-def _waiting(state: State, what: str) -> m.Log:
+def _waiting(state: State, what: str) -> m.WriteLog:
     state.remind_at = state.now + REMIND_S
     return say(f"waiting up to {state.limits.outage_timeout_s:g} s for {what} ({state.limits.outage_setting})")

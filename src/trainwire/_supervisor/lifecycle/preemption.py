@@ -9,15 +9,15 @@ from signal import SIGINT, SIGTERM, Signals
 
 from msgspec.structs import replace
 
+from trainwire._agent.protocol.events import Answer, Preempting
 from trainwire._errors import PreemptionInfo, TrainingFailedError
 from trainwire._net.explain.words import listing
-from trainwire._protocol.events import Answer, Preempting
 from trainwire._supervisor.lifecycle import attempts
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.attempts import ANSWER_S, enter, stop
 from trainwire._supervisor.lifecycle.failures import Fault
 from trainwire._supervisor.lifecycle.messages import Actions, Run, Tell, say
-from trainwire._supervisor.lifecycle.state import Notice, Phase, State
+from trainwire._supervisor.lifecycle.state import PendingPreemption, Phase, State
 
 _DRAIN_S = 120.0  # for a drain that names no deadline
 _LOOK_EVERY_S = 2.0
@@ -48,7 +48,7 @@ def looked(state: State, event: m.Looked) -> Actions:
         yield say(f"{cause}; the workers have about {seconds:.0f} s to checkpoint")
         attempts.allow_for_saves(state, at_least_s=seconds)
         info, deadline = _info(state, hosts, deadline_ms), state.now + seconds + state.limits.preemption_grace_s
-        yield from _give_notice(state, Notice(cause, info, False, state.now, deadline, state.storage))
+        yield from _give_notice(state, PendingPreemption(cause, info, False, state.now, deadline, state.storage))
     elif event.can_grow and not state.returned:
         yield from stop(state, Fault("resize", TrainingFailedError("there is room for more workers")))
 
@@ -61,7 +61,7 @@ def signalled(state: State, event: m.Signalled) -> Actions:
         yield from _on_signal(state, range(len(state.layout.names)), "the driver", event.number, event.unix_time)
 
 
-def terminated(state: State, event: m.Terminated) -> Actions:
+def terminated(state: State, event: m.WorkerTerminated) -> Actions:
     attempts.allow_for_saves(state)
     if state.phase is not Phase.EXITING and not (state.notice and state.notice.is_sigterm):
         host = state.layout.host_of_rank[event.rank]
@@ -121,7 +121,9 @@ def _on_signal(state: State, hosts: Iterable[int], who: str, number: int, unix_t
     cause, seconds = f"{who} got {Signals(number).name}", state.limits.shutdown_timeout_s
     info = _info(state, hosts, None if seconds is None else int(1000 * (unix_time + seconds)))
     yield say(f"{cause}; the workers may save before they are ended")
-    yield from _give_notice(state, Notice(cause, info, True, state.now, state.now, state.storage), (number, SIGTERM))
+    yield from _give_notice(
+        state, PendingPreemption(cause, info, True, state.now, state.now, state.storage), (number, SIGTERM)
+    )
 
 
 def _give_last_notice(state: State, ending: m.Ending) -> Actions:
@@ -129,11 +131,11 @@ def _give_last_notice(state: State, ending: m.Ending) -> Actions:
     info = _info(state, range(len(state.layout.names)), ending.deadline_ms)
     yield say(f"{ending.cause}; the run ends after its next checkpoint")
     state.is_last_attempt = True
-    notice = Notice(ending.cause, info, False, state.now, math.inf, state.storage)
+    notice = PendingPreemption(ending.cause, info, False, state.now, math.inf, state.storage)
     yield from _give_notice(state, notice, (ending.signal,) if ending.signal else ())
 
 
-def _give_notice(state: State, notice: Notice, signals: tuple[int, ...] = ()) -> Actions:
+def _give_notice(state: State, notice: PendingPreemption, signals: tuple[int, ...] = ()) -> Actions:
     earlier = state.notice
     if earlier and earlier.threshold != 0:  # the ranks must not come to see it at another call
         notice = replace(earlier, cause=notice.cause, info=notice.info, is_sigterm=True, deadline=notice.deadline)
@@ -154,5 +156,5 @@ def _info(state: State, hosts: Iterable[int], deadline_ms: int | None) -> Preemp
     return PreemptionInfo(deadline_ms, ranks)
 
 
-def _answer(notice: Notice, rank: int, number: int) -> Tell:
+def _answer(notice: PendingPreemption, rank: int, number: int) -> Tell:
     return Tell([rank], Answer(number, pickle.dumps((notice.threshold, notice.info))))

@@ -43,7 +43,7 @@ class Limits(Struct, frozen=True):
     shutdown_setting: str = "shutdown_timeout_s"
 
 
-class Layout(Struct, frozen=True):
+class AttemptLayout(Struct, frozen=True):
     """An attempt's hosts, by index."""
 
     names: tuple[str, ...] = ()
@@ -52,7 +52,7 @@ class Layout(Struct, frozen=True):
     newcomers: tuple[str, ...] = ()  # the names of those that the attempt before did not have
 
 
-class Storage(Struct, frozen=True):
+class CheckpointStatus(Struct, frozen=True):
     """How this attempt's checkpoints stand."""
 
     stored: int = 0
@@ -75,7 +75,7 @@ class Outage(Struct, frozen=True):
     ping_at: float = math.inf
 
 
-class Notice(Struct, frozen=True):
+class PendingPreemption(Struct, frozen=True):
     """Of a pre-emption."""
 
     cause: str
@@ -83,7 +83,7 @@ class Notice(Struct, frozen=True):
     is_sigterm: bool
     since: float
     deadline: float  # until which a job that does nothing about it runs on, in the hope of a checkpoint
-    storage: Storage  # as it stood then
+    storage: CheckpointStatus  # as it stood then
     questions: Mapping[int, tuple[int, int]] = {}  # by rank: its question's number, and its calls so far
     threshold: int | None = None  # the call after which all ranks see the notice; 0 if the loop never asks
     safe_at: float | None = None  # soon after its checkpoint was stored
@@ -138,11 +138,11 @@ class State(Struct):
     remind_at: float = math.inf
     signal: int = 0  # the first that the driver got
     save_until: float = math.inf  # set by a signal or a pre-emption
-    layout: Layout = Layout()
-    storage: Storage = Storage()
+    layout: AttemptLayout = AttemptLayout()
+    storage: CheckpointStatus = CheckpointStatus()
     fault: Fault | None = None  # what ends this attempt
 
-    doubt: NetworkError | None = None  # what to say if the workers do not connect
+    connect_error: NetworkError | None = None  # what to say if the workers do not connect
     is_checking: bool = False
     check_text: str = ""  # what to say if the job cannot go on
     suspects: tuple[Suspect, ...] = ()  # until it is known whether the job fits without them
@@ -161,7 +161,7 @@ class State(Struct):
     has_advanced: bool = False  # and that state is newer than what they began with
     failures: tuple[Failure, ...] = ()
     exits: tuple[Failure, ...] = ()  # of ranks that had returned or raised
-    notice: Notice | None = None
+    notice: PendingPreemption | None = None
     is_last_attempt: bool = False  # a scheduler is about to end the job
     look_at: float = 0.0
     grow_at: float = 0.0

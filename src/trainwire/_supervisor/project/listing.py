@@ -18,7 +18,7 @@ from pathlib import Path, PurePath
 
 from msgspec.structs import replace
 
-from trainwire._protocol.project import ProjectEntry
+from trainwire._agent.protocol.project import ProjectEntry
 
 MAX_FILES = 10_000
 MAX_BYTES = 500 << 20

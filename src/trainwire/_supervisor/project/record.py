@@ -15,8 +15,8 @@ from typing import Any
 import msgspec
 
 from trainwire._net.explain.words import listing, printable
-from trainwire._storage.metrics import valid_text
-from trainwire._supervisor.project.snapshot import Snapshot
+from trainwire._run.storage.metrics import valid_text
+from trainwire._supervisor.project.snapshot import ProjectSnapshot
 
 FORMAT = 1
 COMMIT_VARIABLE = "TRAINWIRE_COMMIT"  # for a detached run, which starts in a snapshot
@@ -43,7 +43,7 @@ class LaunchRecord(msgspec.Struct):
         command: Sequence[str],
         config: Mapping[str, Any] | None,
         variables: Collection[str],
-        snapshots: Sequence[Snapshot],
+        snapshots: Sequence[ProjectSnapshot],
     ) -> LaunchRecord:
         """Of the code, only modules, what git tracks and what the command names count: jobs write settings too."""
         files = {

@@ -17,23 +17,23 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from trainwire._agent.protocol import requests
+from trainwire._agent.protocol.project import Needed, ProjectEntry, ProjectManifest, WorkspaceLayout, digest_of
+from trainwire._agent.worker.edits import Edit, ProjectFiles
+from trainwire._agent.worker.specs import Sources
 from trainwire._background import Notify, in_background
 from trainwire._net.explain.words import printable
-from trainwire._protocol import requests
-from trainwire._protocol.project import Layout, Needed, ProjectEntry, ProjectManifest, digest_of
-from trainwire._storage.files import Piece, file_pieces
+from trainwire._run.storage.files import Piece, file_pieces
 from trainwire._supervisor.agents import Agents
 from trainwire._supervisor.checkpoints.transfer import FileTransfer
 from trainwire._supervisor.project import listing as rules
-from trainwire._worker.edits import Edit, ProjectFiles
-from trainwire._worker.specs import Sources
 
 _TEXT_BYTES = 1 << 19
 _TEXTS_IN_ALL_BYTES = 64 << 20
 _MAX_OTHER_TEXTS = 2000  # beside the code; more would be a data set
 
 
-class Snapshot:
+class ProjectSnapshot:
     """It holds code and settings as they were at the start. Other files are read when a host needs them."""
 
     def __init__(self, listing: rules.Listing) -> None:
@@ -120,7 +120,7 @@ class Project:
         self._taking = in_background(self._take, rules.MAX_BYTES if is_on_fast_network else rules.MAX_IGNORED_BYTES)
 
     @property
-    def snapshots(self) -> list[Snapshot]:
+    def snapshots(self) -> list[ProjectSnapshot]:
         return self._taking.result()
 
     def sources(self) -> Sources:
@@ -149,13 +149,13 @@ class Project:
                 self._say(f"the run keeps to its own {_names(edited)}, without the edits made since it began")
         return ProjectFiles(frozenset(watched), edits)
 
-    def _take(self, max_ignored_bytes: int) -> list[Snapshot]:
+    def _take(self, max_ignored_bytes: int) -> list[ProjectSnapshot]:
         listings = [rules.list_project(self._cwd, max_ignored_bytes)]
         inside = listings[0].entries.get(os.path.relpath(self._script_folder, self._cwd))
         is_listed = self._script_folder == self._cwd or (inside and inside.kind == "folder")
         if not is_listed and self._script_folder.is_dir():
             listings.append(rules.list_modules(self._script_folder))
-        return list(map(Snapshot, listings))
+        return list(map(ProjectSnapshot, listings))
 
     def _hosts_without(self, agents: Agents, root: Path) -> list[int]:
         """Only a new file proves that a host sees this very folder. Where none can be made, contents decide."""
@@ -170,7 +170,9 @@ class Project:
                 marker.unlink()
         return [host for host, is_there in found.items() if not is_there]
 
-    def _send(self, snapshot: Snapshot, name: str, agents: Agents, transfer: FileTransfer, hosts: list[int]) -> None:
+    def _send(
+        self, snapshot: ProjectSnapshot, name: str, agents: Agents, transfer: FileTransfer, hosts: list[int]
+    ) -> None:
         root, home, entries = snapshot.root, Path.home().resolve(), snapshot.entries()
         shared_copy = f"{root.name}-{_short_digest(f'{socket.gethostname()}:{root}')}" if self._had_shared_copy else ""
         in_home = os.fsencode(root.relative_to(home)) if root.is_relative_to(home) else None
@@ -184,11 +186,15 @@ class Project:
 
         for sending in [in_background(send, host) for host in hosts]:
             sending.result()
-        layouts = agents.call_all(dict.fromkeys(hosts, requests.FillWorkspace(manifest.root)), Layout)
+        layouts = agents.call_all(dict.fromkeys(hosts, requests.FillWorkspace(manifest.root)), WorkspaceLayout)
         self._report(snapshot, entries, layouts, agents)
 
     def _report(
-        self, snapshot: Snapshot, entries: Sequence[ProjectEntry], layouts: Mapping[int, Layout], agents: Agents
+        self,
+        snapshot: ProjectSnapshot,
+        entries: Sequence[ProjectEntry],
+        layouts: Mapping[int, WorkspaceLayout],
+        agents: Agents,
     ) -> None:
         for prefix, remarks in (("", _remarks), ("warning: ", _warnings)):
             hosts: dict[str, list[int]] = defaultdict(list)
@@ -209,7 +215,7 @@ class Project:
             self._notify(printable(text))
 
 
-def _remarks(listing: rules.Listing, layout: Layout) -> Iterator[str]:
+def _remarks(listing: rules.Listing, layout: WorkspaceLayout) -> Iterator[str]:
     folder, own = os.fsdecode(layout.folder), os.fsdecode(layout.own)
     if folder != own:
         rest = f", with links to the rest of {own}" if own else ""
@@ -222,7 +228,7 @@ def _remarks(listing: rules.Listing, layout: Layout) -> Iterator[str]:
         yield f"files that were changed both there and here are kept as {_names(layout.set_aside)}"
 
 
-def _warnings(listing: rules.Listing, layout: Layout) -> Iterator[str]:
+def _warnings(listing: rules.Listing, layout: WorkspaceLayout) -> Iterator[str]:
     place = os.fsdecode(layout.own) or listing.root
     reasons: dict[str, list[str]] = defaultdict(list)
     for name in map(os.fsdecode, layout.lacking):

@@ -1,7 +1,6 @@
 """Transformers' Trainer inside a TorchTrainer. The names are those of `ray.train.huggingface.transformers`."""
 
-from trainwire.huggingface.transformers._callback import RayTrainReportCallback
 from trainwire.huggingface.transformers._progress import ProgressCallback
-from trainwire.huggingface.transformers._trainer import prepare_trainer
+from trainwire.huggingface.transformers._trainer import RayTrainReportCallback, prepare_trainer
 
 __all__ = ["ProgressCallback", "RayTrainReportCallback", "prepare_trainer"]

@@ -1,16 +1,37 @@
-"""Lets Transformers' Trainer read Ray Data's batches."""
+"""Transformers' Trainer inside a TorchTrainer: reporting its metrics and checkpoints, and feeding it Ray Data."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from trainwire import get_context
-from trainwire._worker.streamed_shard import Batches
+from trainwire._agent.worker.streamed_shard import Batches
+from trainwire.torch._saved_folder import report_saved
+
+
+class RayTrainReportCallback(TrainerCallback):
+    """Each time the Trainer saves, reports the latest value of each logged metric, and the files under `checkpoint/`.
+
+    Log and evaluate at the steps at which you save, or the metrics will be older than the checkpoint.
+    """
+
+    CHECKPOINT_NAME = "checkpoint"
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        metrics = {name: value for entry in state.log_history for name, value in entry.items()}
+        # By its step: the folder with the highest number may be an earlier run's.
+        folder = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
+        report_saved(metrics, folder, inside=self.CHECKPOINT_NAME)
+
+
+# Lets Transformers' Trainer read Ray Data's batches.
 
 
 def prepare_trainer(trainer: Trainer) -> Trainer:
@@ -41,7 +62,7 @@ class _ReadsBatches(Trainer):
         return _loader(data) if _is_ray_data(data) else super().get_eval_dataloader(eval_dataset)
 
 
-class _Batches(IterableDataset[Any]):
+class _TorchBatches(IterableDataset[Any]):
     def __init__(self, batches: Iterable[Any]) -> None:
         self._batches = batches
 
@@ -54,4 +75,4 @@ def _is_ray_data(data: object) -> bool:
 
 
 def _loader(batches: Iterable[Any]) -> DataLoader[Any]:
-    return DataLoader(_Batches(batches), batch_size=1, collate_fn=operator.itemgetter(0))
+    return DataLoader(_TorchBatches(batches), batch_size=1, collate_fn=operator.itemgetter(0))

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainwire import WorkerGroup
+from trainwire._agent.worker.specs import Framework, WorkerSpec
 from trainwire._supervisor.lifecycle.failures import Fault
 from trainwire._supervisor.pickling import pack
-from trainwire._worker.specs import Framework, WorkerSpec
 from trainwire.torch import TorchConfig
-from trainwire.torch._framework import Torch
+from trainwire.torch._trainer import Torch
 
 
 @dataclass(frozen=True)

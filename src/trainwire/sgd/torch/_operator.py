@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainwire._config import check_type, refuse_if
+from trainwire._run.config import check_type, refuse_if
 from trainwire.sgd.torch.constants import NUM_STEPS, SCHEDULER_STEP_BATCH, SCHEDULER_STEP_EPOCH
 from trainwire.sgd.utils import NUM_SAMPLES, AverageMeterCollection, TimerCollection
 from trainwire.torch import prepare_data_loader, prepare_model

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import cloudpickle
+
 from trainwire import get_context
 from trainwire.sgd.torch._operator import TrainingOperator
-from trainwire.sgd.torch._packing import pack, unpack
 from trainwire.sgd.torch.constants import NUM_STEPS, USE_FP16
 from trainwire.sgd.utils import BATCH_SIZE
 from trainwire.torch import get_device
@@ -125,3 +127,24 @@ def start(operator_class: type[TrainingOperator], config: dict[str, Any], option
 
 def call(method: Callable[..., Any], *arguments: Any) -> Any:
     return method(_runner, *arguments)
+
+
+# Models and states as bytes, for the way between the driver and the workers, and for files.
+
+
+def pack(value: Any) -> bytes:
+    """Unlike a plain pickle, it opens on a host that lacks the GPU that its tensors were on."""
+    import torch
+
+    buffer = io.BytesIO()
+    torch.save(value, buffer, pickle_module=cloudpickle)
+    return buffer.getvalue()
+
+
+def unpack(packed: bytes, to_cpu: bool = False) -> Any:
+    import torch
+
+    def place(storage: Any, origin: str) -> Any:
+        return storage.cuda() if origin.startswith("cuda") and not to_cpu and torch.cuda.is_available() else storage
+
+    return torch.load(io.BytesIO(packed), map_location=place, weights_only=False)

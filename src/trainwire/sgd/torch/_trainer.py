@@ -12,13 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from trainwire import TrainingFailedError
-from trainwire._config import check_choice, check_count, check_type, refuse_if
-from trainwire._storage.paths import write_atomically
+from trainwire._run.config import check_choice, check_count, check_type, refuse_if
+from trainwire._run.storage.paths import write_atomically
 from trainwire.sgd.torch import _runner
 from trainwire.sgd.torch._group import TorchGroup
 from trainwire.sgd.torch._operator import TrainingOperator
-from trainwire.sgd.torch._packing import pack, unpack
-from trainwire.sgd.torch._runner import Runner
+from trainwire.sgd.torch._runner import Runner, pack, unpack
 from trainwire.sgd.torch.constants import SCHEDULER_STEP_BATCH, SCHEDULER_STEP_EPOCH, SCHEDULER_STEP_MANUAL
 from trainwire.sgd.utils import BATCH_SIZE, NUM_SAMPLES
 from trainwire.torch import TorchConfig

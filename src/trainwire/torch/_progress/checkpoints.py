@@ -21,12 +21,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from trainwire._agent.worker.context import latest_of_series
+from trainwire._agent.worker.session import Session
+from trainwire._agent.worker.uploader import Upload
 from trainwire._background import Notify
-from trainwire._storage.checkpoint import Checkpoint
-from trainwire._storage.paths import write_atomically
-from trainwire._worker.context import latest_of_series
-from trainwire._worker.session import Session
-from trainwire._worker.uploader import Upload
+from trainwire._run.storage.checkpoint import Checkpoint
+from trainwire._run.storage.paths import write_atomically
 from trainwire.torch._progress.packing import Meshes, freeze, unpack
 from trainwire.torch._progress.state import State
 from trainwire.torch._progress.team import Team

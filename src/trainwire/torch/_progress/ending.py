@@ -16,9 +16,9 @@ from typing import Literal
 
 import torch
 
+from trainwire._agent.worker.link import signal_main_thread
+from trainwire._agent.worker.threads import start_thread
 from trainwire._background import Notify
-from trainwire._worker.link import signal_main_thread
-from trainwire._worker.threads import start_thread
 from trainwire.torch._progress.objects import Objects, are_same, sample
 from trainwire.torch._progress.replay import LastMark
 from trainwire.torch._progress.state import Mark, State

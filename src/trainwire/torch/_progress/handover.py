@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from trainwire._worker.specs import WorkerSpec
-from trainwire._worker.threads import Latch
+from trainwire._agent.worker.specs import WorkerSpec
+from trainwire._agent.worker.threads import Latch
 from trainwire.torch._progress.peers import Address, Mirror, Server, fetching
 from trainwire.torch._progress.records import HeldRecords, Label, Records, body_of, file_reader
 from trainwire.torch._progress.team import Team

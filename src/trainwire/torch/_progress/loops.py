@@ -11,7 +11,7 @@ from datetime import timedelta
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from trainwire._config import check_count
+from trainwire._run.config import check_count
 from trainwire.torch._progress.position import Position
 
 if TYPE_CHECKING:

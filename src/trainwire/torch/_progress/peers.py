@@ -10,11 +10,11 @@ from typing import Any
 
 import msgspec
 
+from trainwire._agent.worker.specs import WorkerSpec
+from trainwire._agent.worker.threads import start_thread
 from trainwire._link.connection import Connection
 from trainwire._link.listener import Listener
 from trainwire._net.probe import sockets
-from trainwire._worker.specs import WorkerSpec
-from trainwire._worker.threads import start_thread
 from trainwire.torch._progress.records import HeldRecords, Label, ReadInto, Records, file_reader, read_pieces
 
 _CONNECT_S = 20.0

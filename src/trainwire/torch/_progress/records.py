@@ -14,9 +14,9 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from trainwire._agent.memory import memory_in_use
+from trainwire._agent.resources import memory_in_use
+from trainwire._agent.worker.held_memory import HeldMemory
 from trainwire._background import Notify
-from trainwire._worker.held_memory import HeldMemory
 from trainwire.torch._progress.packing import Meshes, Packed, bytes_of, describe, fill, freeze, local_part, pack, unpack
 
 ReadInto = Callable[[memoryview], object]  # fills all of it, or raises

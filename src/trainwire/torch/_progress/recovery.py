@@ -13,9 +13,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainwire._config import check_count
-from trainwire._protocol import events
-from trainwire._worker.session import own_session
+from trainwire._agent.protocol import events
+from trainwire._agent.worker.session import own_session
+from trainwire._run.config import check_count
 from trainwire.torch._progress.buffers import Buffers
 from trainwire.torch._progress.changes import Changes, Values, with_values
 from trainwire.torch._progress.checkpoints import Checkpoints

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from trainwire._protocol.events import Source
+from trainwire._agent.protocol.events import Source
 from trainwire.torch._progress import plan
 from trainwire.torch._progress.handover import Handover
 from trainwire.torch._progress.records import Label

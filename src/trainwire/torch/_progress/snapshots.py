@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from trainwire._agent.worker.threads import Latch, start_thread
 from trainwire._background import Notify
-from trainwire._worker.threads import Latch, start_thread
 from trainwire.torch._progress.packing import Packed
 from trainwire.torch._progress.peers import Mirror
 from trainwire.torch._progress.records import HeldRecords, Label, NoRoomError, Records, body_of

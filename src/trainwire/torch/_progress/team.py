@@ -13,8 +13,8 @@ import msgspec
 import torch
 import torch.distributed as dist
 
+from trainwire._agent.worker.session import own_session
 from trainwire._boot._trainwire_torch import default_store
-from trainwire._worker.session import own_session
 
 T = TypeVar("T")
 

@@ -1,0 +1,286 @@
+"""What the driver hears from workers, and what it tells them."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import msgspec
+
+from trainwire._agent.protocol.records import Frame as Frame
+from trainwire._agent.protocol.records import Records
+
+Stream = Literal["stdout", "stderr"]
+Source = Literal["start", "memory", "snapshot", "checkpoint"]
+
+
+class _WorkerMessage(msgspec.Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Loaded(_WorkerMessage, frozen=True):
+    """The user's code is imported, and the worker is about to connect to its peers."""
+
+    pid: int
+    listener: int  # the id of the thread that may be signalled for a stack
+
+
+class Connected(_WorkerMessage, frozen=True):
+    pass
+
+
+class Wrote(_WorkerMessage, frozen=True):
+    """The job is changing a file that the run's snapshot holds, so a change there is no edit of the user's."""
+
+    path: bytes
+
+
+class Reported(_WorkerMessage, frozen=True, gc=False):
+    index: int
+    time: float
+    metrics: dict[str, Any]
+    has_checkpoint: bool = False  # a `Share` follows
+    checkpoint_name: str | None = None
+    collectives: int | None = None
+    site: tuple[str, int] = ("", 0)
+    after_notice: bool = False  # the loop had seen a pre-emption
+    validation: str = ""  # the checkpoint's task, as JSON
+    is_automatic: bool = False  # it only carries a checkpoint of `Progress`
+
+
+class Annotated(_WorkerMessage, frozen=True):
+    text: str
+
+
+class TimeUse(msgspec.Struct, frozen=True):
+    """How a worker's main thread spent the time since its last heartbeat."""
+
+    seconds: float
+    steps: int = 0  # of an optimizer
+    awake: dict[str, int] = {}  # samples, by activity
+    asleep: dict[str, int] = {}
+    lines: dict[str, int] = {}  # samples, by activity and the user's line
+    running_s: float = 0.0
+    queued_s: float = 0.0  # ready to run, with no CPU free
+    cpu_s: float = 0.0  # of all its threads and child processes
+    busy_threads: int = 1
+    cpus: str = "0"  # those that it may use, as a mask in hexadecimal
+    machine: str = ""  # equal for hosts that share a kernel
+    on_gpu: bool = False
+    ddp_setting: str | None = None  # a flag that has DDP send fewer bytes, or nothing; None without DDP
+
+
+class Heartbeat(_WorkerMessage, frozen=True):
+    """Where the worker's main thread is. It comes once a second from any worker that can run Python."""
+
+    frames: tuple[Frame, ...] = ()  # innermost last
+    collectives: int | None = None  # how many it has begun; None where the framework does not say
+    waits_in: str = ""  # the call in which it waits for peers
+    still_s: float = 0.0  # how long it has not moved
+    blocked_s: float = 0.0  # how long nothing but one of the job's own workers could have woken it
+    bytes_stored: int = 0
+    time_use: TimeUse | None = None
+
+
+def heartbeat_from(fields: dict[str, Any]) -> Heartbeat:
+    """From the sampler's plain data. Raises ValueError if that has another form."""
+    in_order = [fields.get(name, default) for name, default in _HEARTBEAT_DEFAULTS.items()]
+    return msgspec.convert(["Heartbeat", *in_order], Heartbeat)
+
+
+_HEARTBEAT_DEFAULTS = msgspec.structs.asdict(Heartbeat())
+
+
+class Recorded(_WorkerMessage, frozen=True):
+    records: Records
+
+
+def recorded_from(fields: dict[str, Any]) -> Recorded:
+    """From the recorder's plain data. Raises ValueError if that has another form."""
+    return Recorded(msgspec.convert(fields, Records))
+
+
+class KeepsState(_WorkerMessage, frozen=True):
+    """The job uses `Progress`, so it is told `HoldState` before a restart."""
+
+
+class Resumed(_WorkerMessage, frozen=True):
+    """`Progress` begins the first step of this attempt."""
+
+    step: int
+    source: Source
+    steps_lost: int | None
+    seconds_lost: float | None  # since that step first began
+    snapshot_every: int  # 0 if it takes none
+
+
+class Advanced(_WorkerMessage, frozen=True):
+    """`Progress` has got past the step at which it resumed."""
+
+
+class Warned(_WorkerMessage, frozen=True):
+    text: str
+
+
+class Holding(_WorkerMessage, frozen=True):
+    """It has been told `HoldState`."""
+
+    is_done: bool  # with the last
+
+
+class TookNotice(_WorkerMessage, frozen=True):
+    """The user's code has learnt of a pre-emption or of Ctrl-C, so it may be saving, and may end early."""
+
+    by_handler: bool  # or else from get_preemption_info()
+
+
+class Terminated(_WorkerMessage, frozen=True):
+    """It got SIGTERM, and has put off dying or has a handler of its own."""
+
+
+class Returned(_WorkerMessage, frozen=True):
+    value: bytes | None
+
+
+class Raised(_WorkerMessage, frozen=True):
+    summary: str
+    traceback: str
+    exception: bytes | None
+    blames_peer: bool
+    out_of_memory: bool = False  # the kernel had just killed some process on its host for memory
+
+
+class Output(_WorkerMessage, frozen=True):
+    stream: Stream
+    text: str
+    transient: bool  # a state of a progress bar, which the next one replaces
+    raw: bytes = b""  # the line as it was written, if that is not UTF-8
+
+
+class Exited(_WorkerMessage, frozen=True):
+    code: int  # negative: the signal that killed it
+    out_of_memory: bool
+
+
+class Usage(_WorkerMessage, frozen=True):
+    """From a host, and no rank. Rates and shares are means since its last."""
+
+    cpus_busy: float
+    cpus: float
+    memory: int  # bytes
+    memory_limit: int
+    traffic: dict[str, tuple[float, float]] = {}  # by interface that is in use: bytes sent and received a second
+    gpus: int = 0
+    gpus_busy: float | None = None  # the share of time in which a kernel ran, as the mean over the GPUs
+    gpu_memory: int = 0  # of the fullest GPU
+    gpu_memory_limit: int = 0
+
+
+class Share(_WorkerMessage, frozen=True):
+    """A rank's files for a checkpoint: in the run directory already, or else in `folder`, to be fetched."""
+
+    report: int
+    manifest: dict[str, tuple[int, int]] | None = None
+    folder: bytes = b""
+    stock: tuple[int, int] = (0, 0)
+    storage_error: str = ""
+    in_place: str = ""  # the name of the checkpoint, if the user's code has stored it
+
+
+GATHER = "connect"
+
+
+class Meet(_WorkerMessage, frozen=True):
+    """Answered once all ranks have asked: with rank 0's data or, if the call is GATHER, with a list of everyone's."""
+
+    call: str
+    data: bytes
+
+
+class ListCheckpoints(_WorkerMessage, frozen=True):
+    reports: int  # answered once this many are dealt with
+    series: str = ""  # asks for the latest intact one of those that `Progress` wrote
+
+
+class Fetch(_WorkerMessage, frozen=True):
+    name: str
+
+
+class NextBatches(_WorkerMessage, frozen=True):
+    """Of this rank's share of a dataset."""
+
+    dataset: str
+    pass_number: int  # a higher one starts again
+    method: Literal["iter_batches", "iter_rows"]
+    options: bytes  # pickled
+
+
+class AgreeOnPreemption(_WorkerMessage, frozen=True):
+    calls: int  # of get_preemption_info(), so far
+
+
+class NextCall(_WorkerMessage, frozen=True):
+    """From a worker of a WorkerGroup."""
+
+    last: Returned | Raised | None
+
+
+Question = Share | Meet | ListCheckpoints | Fetch | NextBatches | AgreeOnPreemption | NextCall
+
+
+class Asked(_WorkerMessage, frozen=True):
+    number: int
+    question: Question
+
+
+class Answer(_WorkerMessage, frozen=True):
+    number: int
+    value: bytes  # pickled; an exception is raised
+
+
+class Preempting(_WorkerMessage, frozen=True):
+    signals: tuple[int, ...] = ()  # the worker is passed the first for which it has a handler of its own
+
+
+class Interrupt(_WorkerMessage, frozen=True):
+    """The user has pressed Ctrl-C."""
+
+
+class Terminate(_WorkerMessage, frozen=True):
+    """Another rank of a script has failed. This one gets SIGTERM, as under torchrun."""
+
+
+class HoldState(_WorkerMessage, frozen=True):
+    """The attempt is ending, so what the next one needs goes into the host's memory."""
+
+    is_last: bool = False  # the worker is killed as soon as it is done
+
+
+class Release(_WorkerMessage, frozen=True):
+    """A worker that has finished may exit."""
+
+
+class PauseOutput(_WorkerMessage, frozen=True):
+    """For the rank's agent. While the driver's reader is behind, the worker waits in `print`, as in a pipeline."""
+
+    is_paused: bool
+
+
+_OfProgress = KeepsState | Resumed | Advanced | Warned | Holding
+Message = (
+    _OfProgress
+    | Loaded
+    | Connected
+    | Wrote
+    | Reported
+    | Annotated
+    | Heartbeat
+    | Recorded
+    | Terminated
+    | TookNotice
+    | Asked
+    | Returned
+    | Raised
+)
+Event = Message | Output | Exited | Usage
+Order = Answer | Preempting | Interrupt | Terminate | HoldState | Release | PauseOutput
+Heard = list[tuple[int | None, Event]]  # by rank; None is the fork server, or the host

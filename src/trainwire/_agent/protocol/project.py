@@ -1,0 +1,61 @@
+"""A snapshot of the user's folder, as hosts hear of it. Paths are bytes, since they need not be text."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from trainwire._run.storage.files import CHUNK_BYTES
+
+
+class ProjectEntry(Struct, frozen=True, omit_defaults=True):
+    path: bytes  # relative
+    kind: Literal["file", "folder", "link", "left_out"]  # a link to a file outside the project is that file
+    mode: int = 0
+    size: int = 0
+    mtime_s: int = 0
+    digest: str = ""
+    target: bytes = b""  # of a link: relative inside the project, and otherwise absolute
+    is_private: bool = False  # it enters no cache, and goes when the run ends
+    is_code: bool = False  # or settings: the user's version wins over one that has changed on the host
+
+    @property
+    def name(self) -> str:
+        return os.fsdecode(self.path)
+
+
+class ProjectManifest(Struct, frozen=True):
+    root: bytes
+    root_in_home: bytes | None
+    workspace: str  # a folder's name, which is the same whenever this run is started
+    launch: str  # tells this start of the run from others
+    entries: list[ProjectEntry]  # each after its folder
+    shared_copy: bytes = b""  # for a run that began when all runs of a folder shared one copy: that copy's name
+
+
+class Needed(Struct):
+    inbox: bytes  # the folder to send them to, each under its digest
+    digests: list[str]
+
+
+class WorkspaceLayout(Struct):
+    """Where a host's workers will work, and what they will find there."""
+
+    folder: bytes
+    own: bytes = b""  # the host's own folder at the project's path
+    lacking: list[bytes] = []
+    of_other_size: list[bytes] = []  # left out, and the host's own differs
+    kept: list[bytes] = []  # the job has written these, and they differ from the snapshot's
+    set_aside: list[bytes] = []  # the same, but they are code: their new names
+
+
+def digest_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while data := file.read(CHUNK_BYTES):
+            digest.update(data)
+    return digest.hexdigest()

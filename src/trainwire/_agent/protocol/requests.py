@@ -1,0 +1,227 @@
+"""What the supervisor asks of an agent, and what an agent sends back. Paths are bytes, since they need not be text."""
+
+from __future__ import annotations
+
+import msgspec
+from msgspec import Raw, Struct
+
+from trainwire._agent.protocol.events import Order
+from trainwire._agent.protocol.project import ProjectManifest
+from trainwire._net import messages
+from trainwire._net.report import PortRange
+from trainwire._run.storage.files import Piece
+
+PIECES_PER_CALL = 8
+
+
+class _AgentMessage(Struct, tag=True, array_like=True):
+    pass
+
+
+class Probe(_AgentMessage):
+    request: messages.Request
+
+
+class FindProject(_AgentMessage):
+    """Answered with whether the host has no need of a snapshot: it sees the marker, or has been sent one."""
+
+    root: bytes
+    marker: str
+
+
+class OpenWorkspace(_AgentMessage):
+    """Answered with the files that the host needs."""
+
+    manifest: ProjectManifest
+
+
+class FillWorkspace(_AgentMessage):
+    """Once those have been sent. Answered with the layout."""
+
+    root: bytes
+
+
+class Prepare(_AgentMessage):
+    spec: bytes  # a pickled HostSpec
+
+
+class OpenStore(_AgentMessage):
+    """Binds the store's port now, so that no other program can take it, and only on the chosen address."""
+
+    ip: str
+    within: PortRange | None
+
+
+class ReservePorts(_AgentMessage):
+    count: int
+    within: PortRange | None
+
+
+class OpenTunnels(_AgentMessage):
+    """Answered with whether the host can have any. They last until the workers are ended."""
+
+    own_ip: str
+    peers: list[Peer]
+
+
+class ForwardPorts(_AgentMessage):
+    ports: dict[str, int]  # by the peer's address
+
+
+class ExamineTunnels(_AgentMessage):
+    pass
+
+
+class OpenTransfer(_AgentMessage):
+    ip: str
+    within: PortRange | None
+    folder: bytes
+    sends: bool
+
+
+class WritePieces(_AgentMessage):
+    folder: bytes
+    pieces: list[Piece]
+
+
+class ReadPieces(_AgentMessage):
+    reader: str
+    folder: bytes
+
+
+class RemoveFolder(_AgentMessage):
+    folder: bytes
+
+
+class StartWorkers(_AgentMessage):
+    job: bytes  # pickled, as are the WorkerSpecs
+    specs: list[bytes]
+
+
+class Examine(_AgentMessage):
+    ranks: list[int]
+
+
+class EndWorkers(_AgentMessage):
+    """Its reply follows the last of their events, and leaves the host ready for another attempt."""
+
+    holds_state: bool = False  # they are told `HoldState` first
+
+
+class StartDetached(_AgentMessage):
+    """Starts `trainwire run` with these words. It is ended with the agent, unless `LeaveDetached` comes first."""
+
+    words: list[str]
+    name: str
+    storage: str
+    cwd: str  # unless the host has been sent a snapshot
+    variables: dict[str, str]
+
+
+class CheckDetached(_AgentMessage):
+    pass
+
+
+class LeaveDetached(_AgentMessage):
+    pass
+
+
+class DetachedNews(Struct):
+    text: str  # what it has said since it was last asked
+    exit_code: int | None
+    folder: str  # its run directory, once it has one
+    is_training: bool
+    is_in_remote_storage: bool
+
+
+Request = (
+    Probe
+    | FindProject
+    | OpenWorkspace
+    | FillWorkspace
+    | Prepare
+    | OpenStore
+    | ReservePorts
+    | OpenTunnels
+    | ForwardPorts
+    | ExamineTunnels
+    | OpenTransfer
+    | WritePieces
+    | ReadPieces
+    | RemoveFolder
+    | StartWorkers
+    | Examine
+    | EndWorkers
+    | StartDetached
+    | CheckDetached
+    | LeaveDetached
+)
+
+
+class AgentCall(_AgentMessage):
+    number: int
+    request: Request
+
+
+class Orders(_AgentMessage):
+    by_rank: list[tuple[int, Order]]
+
+
+class Reply(_AgentMessage):
+    number: int
+    value: Raw
+    error: str = ""
+
+
+class Events(_AgentMessage):
+    by_rank: Raw  # a list of ranks with their events; rank None is the fork server
+
+
+ToAgent = AgentCall | Orders
+FromAgent = Reply | Events
+
+
+# What the supervisor and an agent tell each other about tunnels.
+
+
+class Peer(Struct, frozen=True):
+    ip: str  # on loopback
+    name: str  # what it calls itself
+    destinations: list[list[str]]  # arguments of ssh that may lead to it, in the order in which to try them
+
+
+class Forwarded(Struct, frozen=True):
+    port: int  # where the tunnel begins, or 0
+    error: str = ""  # a line for each destination
+
+
+class TunnelState(Struct, frozen=True):
+    death: str  # why a login has ended since the last look, if one has
+    complaint: str  # what the present ssh has last said
+
+
+# The two lines of JSON that come before the agent protocol, where an agent is a command.
+
+
+class HostFacts(msgspec.Struct, frozen=True):
+    """From the agent."""
+
+    name: str
+    cpus: float
+    memory: int
+    gpus: list[str]
+    python: str
+    search_path: list[str]  # the folders that hold trainwire and its libraries
+    versions: dict[str, str]  # of Python and the frameworks
+    reached_at: tuple[str, int] | None  # the address and port of the login, as the host sees them
+    machine: str = ""  # the same for all logins that reach one host
+    variables: dict[str, str | None] = {}  # see `own_variables`
+
+
+class AgentSettings(msgspec.Struct, frozen=True):
+    """From the driver, which sends them here so that they appear on no command line."""
+
+    secret: bytes
+    variables: dict[str, str]
+    silence_limit_s: float  # an agent that hears nothing for so long ends its workers
+    offered: dict[str, str] = {}  # variables that the host takes unless it has its own

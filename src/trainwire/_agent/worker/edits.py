@@ -1,0 +1,111 @@
+"""Keeps a restarted worker on the run's own code and settings, where the user has edited the folder that it works in.
+
+Such a worker stays in that folder, so that its results land where they would under torchrun. Only its reads of the
+edited files are led to the originals.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import io
+import os
+import pathlib
+import sys
+import tempfile
+import tokenize
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib.machinery import SourceFileLoader
+from types import CodeType
+from typing import Any
+
+from trainwire._agent.protocol.events import Wrote
+
+
+@dataclass(frozen=True)
+class Edit:
+    original: bytes
+    edited: bytes
+
+
+@dataclass(frozen=True)
+class ProjectFiles:
+    """By absolute path."""
+
+    watched: frozenset[str] = frozenset()  # text files that either the job or the user may change
+    edits: dict[str, Edit] = field(default_factory=dict, repr=False)
+
+
+def keep_to_snapshot(files: ProjectFiles, scratch: pathlib.Path, send: Callable[[Wrote], None]) -> None:
+    originals = _Originals(files.edits, scratch)
+    if originals.paths:
+        _redirect_reads(originals)
+    if files.watched:
+        _watch_writes(set(files.watched), send)
+
+
+class _Originals:
+    def __init__(self, edits: dict[str, Edit], scratch: pathlib.Path) -> None:
+        self.paths: dict[tuple[int, ...], str] = {}  # by the state of the edited file, which any write changes
+        for path, edit in edits.items():
+            with contextlib.suppress(OSError):  # a host that works in a copy lacks it, or has another
+                if pathlib.Path(path).read_bytes() == edit.edited:
+                    copy = pathlib.Path(tempfile.mkdtemp(dir=scratch), os.path.basename(path))
+                    copy.write_bytes(edit.original)
+                    self.paths[_state(path)] = str(copy)
+
+    def of(self, file: Any) -> str | None:
+        try:
+            return None if isinstance(file, int) else self.paths.get(_state(file))
+        except (OSError, TypeError, ValueError):
+            return None
+
+
+def _state(path: Any) -> tuple[int, ...]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _redirect_reads(originals: _Originals) -> None:
+    plain_open, plain_open_code, plain_get_code = builtins.open, io.open_code, SourceFileLoader.get_code
+
+    def open_original(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
+        original = None if set(mode) & set("wax+") else originals.of(file)
+        return plain_open(original or file, mode, *arguments, **options)
+
+    def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+        if not (original := originals.of(loader.path)):
+            return plain_get_code(loader, name)
+        # Never through __pycache__, where the original's bytecode would pass for the edited file's.
+        return compile(pathlib.Path(original).read_bytes(), loader.path, "exec", dont_inherit=True)
+
+    builtins.open = io.open = open_original
+    io.open_code = lambda path: plain_open_code(originals.of(path) or path)
+    SourceFileLoader.get_code = get_code  # type: ignore[assignment, method-assign]
+    # These two have bound `open` already. Tracebacks and `inspect` read through the first.
+    tokenize._builtin_open = open_original  # type: ignore[attr-defined]
+    pathlib.Path.open = open_original  # type: ignore[assignment, method-assign]
+
+
+def _watch_writes(watched: set[str], send: Callable[[Wrote], None]) -> None:
+    pid, names = os.getpid(), {os.path.basename(path) for path in watched}
+
+    def hear(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and arguments[2] & os.O_ACCMODE != os.O_RDONLY:
+            target = arguments[0]
+        elif event == "os.rename":
+            target = arguments[1]
+        else:
+            return
+        with contextlib.suppress(OSError, TypeError, ValueError):  # a descriptor, or a path that the call will refuse
+            target = os.fsdecode(target)
+            if (
+                os.path.basename(target) in names
+                and os.getpid() == pid
+                and (path := os.path.realpath(target)) in watched
+            ):
+                watched.discard(path)
+                send(Wrote(os.fsencode(path)))
+
+    sys.addaudithook(hear)

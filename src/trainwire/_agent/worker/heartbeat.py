@@ -1,0 +1,71 @@
+"""Sends the driver what the sampler and the recorder see of a worker."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainwire._agent.protocol.events import Frame, heartbeat_from, recorded_from
+from trainwire._agent.worker.link import AgentPipe
+from trainwire._agent.worker.specs import WorkerSpec
+from trainwire._boot._trainwire_hooks import when_imported
+from trainwire._boot._trainwire_records import CollectiveSender
+from trainwire._boot._trainwire_sampler import Sampler
+from trainwire._boot._trainwire_stacks import DUMP_SIGNAL, stack_frame, trimmed
+
+_DUMP_S = 0.5
+_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+
+
+class HeartbeatSender:
+    def __init__(self, spec: WorkerSpec, link: AgentPipe) -> None:
+        """Make it in the main thread."""
+        self._link = link
+        self._sampler = Sampler(has_peers=spec.world_size > 1, has_gpu=bool(spec.gpus))
+        self._recorder: CollectiveSender | None = None
+        if spec.world_size > 1:
+            when_imported("torch.distributed", self._start_recording)
+
+    def tick(self, bytes_stored: int) -> float:
+        """Returns the seconds until the next is due."""
+        now, link = time.monotonic(), self._link
+        if now >= self._sampler.due and (fields := self._sampler.sample(now, link.waits_in, link.bytes_sent)):
+            link.send(heartbeat_from({**fields, "bytes_stored": bytes_stored}))
+        if self._recorder:
+            self._recorder.poll(now)
+        return max(0.01, self._sampler.due - time.monotonic())
+
+    def finish(self, error: BaseException | None) -> None:
+        """The user's code has returned, or raised `error`."""
+        if self._recorder:
+            self._recorder.finish(error)
+
+    def _start_recording(self, _module: object) -> None:
+        self._recorder = CollectiveSender(lambda fields: self._link.send(recorded_from(fields)))
+
+
+# Gets the stack of a worker that can no longer run Python.
+
+
+@dataclass(frozen=True)
+class StackDump:
+    """Why a worker is silent: it is stopped, or else a thread holds the GIL."""
+
+    is_stopped: bool
+    frames: tuple[Frame, ...]
+
+
+def dump_stack(thread_id: int, file: Path) -> tuple[Frame, ...]:
+    """From outside: the worker's main thread. Signalling our own thread leaves the user's system calls alone."""
+    seen = file.stat().st_size
+    os.kill(thread_id, DUMP_SIGNAL)
+    deadline, text = time.monotonic() + _DUMP_S, ""
+    while not text.endswith("in <module>\n") and time.monotonic() < deadline:
+        time.sleep(0.01)
+        text = file.read_bytes()[seen:].decode(errors="replace")
+    main = text.rstrip().rpartition("\n\n")[2]
+    found = [stack_frame(name, int(line), function) for name, line, function in _DUMPED_FRAME.findall(main)]
+    return tuple(Frame(*frame) for frame in trimmed(found[::-1]))

@@ -1,0 +1,183 @@
+"""The life of one worker, from just after the fork."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import logging
+import os
+import pickle
+import runpy
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import cloudpickle
+
+from trainwire._agent.protocol.events import Connected, Loaded, Raised, Returned
+from trainwire._agent.worker import context, ray_link  # noqa: F401 - or a handler could find `context` half imported
+from trainwire._agent.worker.edits import keep_to_snapshot
+from trainwire._agent.worker.held_memory import HeldMemory
+from trainwire._agent.worker.link import AgentPipe
+from trainwire._agent.worker.script import call_excepthook, call_training_function
+from trainwire._agent.worker.session import Session
+from trainwire._agent.worker.slurm import number_as_task
+from trainwire._agent.worker.specs import Framework, WorkerSpec
+from trainwire._boot._trainwire_stacks import allow_dumps
+from trainwire._boot._trainwire_watch import WATCHER_VARIABLE
+from trainwire._debug import start_debug_log_if_asked
+from trainwire._net.ports import obey_rules
+from trainwire._run.storage.metrics import valid_text
+
+_log = logging.getLogger(__name__)
+
+_OWN_FRAMES = (str(Path(__file__).parent), "<frozen runpy>", runpy.__file__)
+
+
+@dataclass(frozen=True)
+class Job:
+    framework: Framework
+    function: bytes  # pickled apart, so that a failure to load it can be reported
+    script_folder: str | None = None  # set for a script, whose working directory then travels too
+
+    @property
+    def is_script(self) -> bool:
+        return self.script_folder is not None
+
+
+def job_file(scratch: Path) -> Path:
+    return scratch / "job.pickle"
+
+
+def spec_file(scratch: Path, serial: int) -> Path:
+    return scratch / f"worker{serial}.pickle"
+
+
+def stack_file(scratch: Path, serial: int) -> Path:
+    return scratch / f"worker{serial}.stack"
+
+
+def run_worker(
+    scratch: Path, serial: int, messages_fd: int, orders_fd: int, store_fd: int | None, held_memory: HeldMemory
+) -> None:
+    spec: WorkerSpec = pickle.loads(spec_file(scratch, serial).read_bytes())
+    job: Job = pickle.loads(job_file(scratch).read_bytes())
+    os.environ.update(spec.variables())
+    os.environ.pop(WATCHER_VARIABLE, None)  # under `exec`, one verdict is enough
+    number_as_task(spec)
+    start_debug_log_if_asked()
+    obey_rules()
+    allow_dumps(os.open(stack_file(scratch, serial), os.O_WRONLY | os.O_CREAT | os.O_APPEND))
+    session, pid = Session(spec, job.framework, AgentPipe(messages_fd, orders_fd), held_memory), os.getpid()
+    session.reporter.scratch = scratch
+    keep_to_snapshot(spec.project_files, scratch, session.link.send)
+    # An agent may have it ignored or, on Ray, blocked.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    if job.is_script:
+        os.environ["TORCHELASTIC_ERROR_FILE"] = str(scratch / f"worker{serial}.error.json")  # for torch's @record
+    outcome: Returned | Raised | None = None
+
+    def leave() -> None:
+        if os.getpid() == pid:
+            _await_release(session)
+            if isinstance(outcome, Returned):
+                job.framework.disconnect()
+
+    atexit.register(leave)  # it runs after the user's threads and exit handlers, which may still need their peers
+
+    exit_code = 1
+    try:
+        outcome = Returned(_pickle_result(_train(job, session, store_fd), spec.rank))
+        session.heartbeat.finish(None)
+    except BaseException as error:
+        if os.getpid() != pid:  # a process that the user's code forked is on its way out
+            raise
+        outcome = Returned(None) if _is_clean_exit(error, job) else describe_error(error, job.framework)
+        session.heartbeat.finish(error if isinstance(outcome, Raised) else None)
+        if isinstance(error, SystemExit):
+            exit_code = error.code if isinstance(error.code, int) and error.code % 256 else 1
+        elif job.is_script:
+            call_excepthook(error.with_traceback(_users_frames(error)))
+    with contextlib.suppress(KeyboardInterrupt):
+        session.at_end(isinstance(outcome, Raised))
+    try:
+        if isinstance(outcome, Returned):
+            session.reporter.await_uploads()
+    except Exception as error:
+        outcome, exit_code = describe_error(error, job.framework), 1
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    session.link.send(outcome)
+
+    # A script's exit handlers run at once, as under torchrun, since a peer may be waiting for them. JAX's own handler
+    # is a barrier with a time limit, which must not start while a peer still works.
+    if not job.is_script or "jax" in sys.modules:
+        _await_release(session)
+    if job.is_script and isinstance(outcome, Raised):
+        sys.exit(exit_code)
+
+
+def _await_release(session: Session) -> None:
+    """Leaving sooner would break the peers' connections, and their errors would bury this worker's outcome."""
+    with contextlib.suppress(KeyboardInterrupt):
+        session.link.released.wait()
+    session.preemption.stop_putting_off()
+
+
+def _is_clean_exit(error: BaseException, job: Job) -> bool:
+    if not isinstance(error, SystemExit) or error.code not in (None, 0):
+        return False
+    # Lightning answers SIGTERM with a subclass that has no code.
+    return type(error) is SystemExit or (job.is_script and "lightning" not in type(error).__module__)
+
+
+def _train(job: Job, session: Session, store_fd: int | None) -> Any:
+    listener = session.activate()
+    spec = session.spec
+    _log.debug("addresses %s, store at %s port %d, GPUs %s", spec.pin.ips, spec.store_ip, spec.store_port, spec.gpus)
+    job.framework.prepare(session.spec, store_fd)
+    function: Callable[[], Any] = pickle.loads(job.function)
+    if "ray" in sys.modules:
+        ray_link.join_cluster()
+    session.link.send(Loaded(os.getpid(), listener))
+    job.framework.connect(session.spec, store_fd)
+    session.link.send(Connected())
+    return function() if job.is_script else call_training_function(function)
+
+
+def _pickle_result(value: Any, rank: int) -> bytes | None:
+    if rank != 0 or value is None:
+        return None
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except Exception as error:
+        print(
+            f"trainwire: the return value cannot be pickled, so Result.return_value is None: {error}", file=sys.stderr
+        )
+        return None
+
+
+def _users_frames(error: BaseException) -> TracebackType | None:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_OWN_FRAMES):
+        if not frames.tb_next and not isinstance(error, SyntaxError):
+            break
+        frames = frames.tb_next
+    return frames
+
+
+def describe_error(error: BaseException, framework: Framework) -> Raised:
+    text = "".join(traceback.format_exception(type(error), error, _users_frames(error)))
+    summary = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0].strip()
+    try:
+        pickled = cloudpickle.dumps(error)
+    except Exception:
+        pickled = None
+    return Raised(valid_text(summary), valid_text(text), pickled, framework.blames_peer(error))

@@ -1,0 +1,51 @@
+"""What a worker holds while it runs the user's code."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from trainwire._agent.worker.heartbeat import HeartbeatSender
+from trainwire._agent.worker.held_memory import HeldMemory
+from trainwire._agent.worker.link import AgentPipe
+from trainwire._agent.worker.preemption import PreemptionNotice
+from trainwire._agent.worker.reporter import Reporter
+from trainwire._agent.worker.script import outside_worker
+from trainwire._agent.worker.specs import Framework, WorkerSpec
+
+_active: Session | None = None
+
+
+class Session:
+    def __init__(self, spec: WorkerSpec, framework: Framework, link: AgentPipe, held_memory: HeldMemory) -> None:
+        self.spec = spec
+        self.held_memory = held_memory
+        self.pid = os.getpid()
+        self.link = link
+        self.preemption = PreemptionNotice(link)
+        self.reporter = Reporter(spec, framework, link, self.preemption)
+        self.shards: dict[str, Any] = {}
+        self.heartbeat = HeartbeatSender(spec, link)
+        self.at_end: Callable[[bool], None] = lambda has_failed: None  # of the user's code, before the driver hears
+
+    def activate(self) -> int:
+        """Returns the id of the listening thread."""
+        global _active
+        _active = self
+        return self.link.listen(self.preemption.agree, self._tick)
+
+    def _tick(self) -> float:
+        self.preemption.pass_on_sigterm()
+        return self.heartbeat.tick(self.reporter.uploader.bytes_stored)
+
+
+def own_session() -> Session | None:
+    """None under another launcher, and in a process that a worker has started."""
+    return _active if _active and _active.pid == os.getpid() else None
+
+
+def current_session(caller: str) -> Session:
+    if _active is None:
+        raise outside_worker(caller)
+    return _active

@@ -1,0 +1,105 @@
+"""Makes a job of an unmodified script or module."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import logging
+import pkgutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainwire._agent.worker.process import Job
+from trainwire._agent.worker.script import run_module, run_script
+from trainwire._agent.worker.specs import Framework
+from trainwire._hosts.launchers.scripts import Scan, imported_frameworks, read_script, scan_module, scan_script
+from trainwire._supervisor.pickling import pack_function
+from trainwire.tensorflow._keras_version import check_keras, keras_use_in_script
+from trainwire.tensorflow._trainer import Tensorflow
+from trainwire.torch._trainer import PRELOAD, PRELOAD_WITHOUT_DYNAMO, TorchScript
+
+_log = logging.getLogger(__name__)
+
+_PACKAGE = Path(__file__).parent.parent
+
+
+def script_job(target: str, is_module: bool, arguments: Sequence[str], backend: str | None) -> Job:
+    """Puts the script's folder first on sys.path, as Python would, for workers to inherit."""
+    if is_module:
+        _put_first(folder := Path.cwd())
+        source, scan = _module_source(target), scan_module(target)
+        function = functools.partial(run_module, target, arguments)
+    else:
+        path = Path(target).resolve()
+        holds_main = path.exists() and pkgutil.get_importer(str(path)) is not None  # a folder or a zip file
+        source, folder = (path / "__main__.py", path) if holds_main else (path, path.parent)
+        if not (source.is_file() or path.is_file()):
+            raise ValueError(f"there is no script {target}.{_hint_for(target)}")
+        _put_first(folder)
+        scan = scan_script(source)
+        function = functools.partial(run_script, target, "" if holds_main else source.name, arguments)
+    return Job(_framework(source, backend, scan), pack_function(function, None), str(folder))
+
+
+def _hint_for(target: str) -> str:
+    if target.startswith("python"):
+        return " Leave out `python`: give the script itself."
+    if target in ("torchrun", "accelerate", "deepspeed"):
+        return f" Give the script itself or, to keep {target}, write: trainwire exec -- {target} ..."
+    return ""
+
+
+def _put_first(folder: Path) -> None:
+    """It takes the place of the entry that Python made for this command, unless trainwire itself is found there."""
+    is_needed = getattr(sys.flags, "safe_path", False) or Path(sys.path[0], "trainwire") == _PACKAGE
+    sys.path[: 0 if is_needed else 1] = [str(folder)]
+
+
+def _module_source(name: str) -> Path:
+    """Found without importing the module's package, which may import a framework."""
+    top, *inner = name.split(".")
+    spec = importlib.util.find_spec(top) if top.isidentifier() else None
+    if spec is None:
+        raise ValueError(f"there is no module {name}.")
+    if not spec.submodule_search_locations:
+        return Path(spec.origin or top)
+    path = Path(next(iter(spec.submodule_search_locations)), *inner)
+    return path / "__main__.py" if path.is_dir() else path.with_suffix(".py")
+
+
+def _framework(source: Path, backend: str | None, scan: Scan) -> Framework:
+    """A framework's folder may hold `_script.py`, whose `claim` gives its Framework for a script that is its own."""
+    text = read_script(source)
+    for file in sorted(_PACKAGE.glob("*/_script.py")):
+        claimed: Framework | None = importlib.import_module(f"trainwire.{file.parent.name}._script").claim(
+            text, backend
+        )
+        if claimed:
+            return claimed
+    imported = {"tensorflow" if backend == "grpc" else "torch"} if backend else imported_frameworks(text)
+    if imported == {"tensorflow"} or (not imported and not scan.uses_torch and _has_only_tensorflow()):
+        check_keras(use := keras_use_in_script(text))
+        return Tensorflow(use, is_script=True, preload="")
+    return TorchScript(
+        backend,
+        preload=_preload(scan),
+        uses_torch=scan.uses_torch or "torch" in imported,
+        writes_tf_config=imported != {"torch"},
+    )
+
+
+def _has_only_tensorflow() -> bool:
+    return not importlib.util.find_spec("torch") and importlib.util.find_spec("tensorflow") is not None
+
+
+def _preload(scan: Scan) -> str:
+    """As much of PyTorch as can be imported ahead of the script with no change to what the script does."""
+    if scan.obstacle and scan.has_imported_torch:
+        _log.debug("torch is imported once a host, and torch._dynamo by each worker: %s", scan.obstacle)
+        return PRELOAD_WITHOUT_DYNAMO
+    if scan.obstacle or not scan.uses_torch:
+        _log.debug("nothing is imported ahead of the script: %s", scan.obstacle or "it does not import torch")
+        return ""
+    _log.debug("torch is imported once a host")
+    return PRELOAD

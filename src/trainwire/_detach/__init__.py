@@ -1,1 +1,0 @@
-"""Runs that go on without the command that started them."""

@@ -1,1 +1,0 @@
-"""Where a job's time goes, and what would make it faster."""

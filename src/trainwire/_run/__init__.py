@@ -1,0 +1,1 @@
+"""A run's directory: its config, events and checkpoints, and the views of them."""

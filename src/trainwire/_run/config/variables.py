@@ -1,0 +1,90 @@
+"""Which environment variables describe the job, and so go with it to hosts that do not inherit them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+
+from trainwire._boot._trainwire_ddp.settings import variables_for_workers
+from trainwire._boot._trainwire_nccl import users_settings
+from trainwire._net.explain.words import listing
+from trainwire._net.settings import forwarded_variables
+from trainwire._run.config.checks import spell
+
+_FABRIC = r"NCCL|RCCL|GLOO|FI|OFI_NCCL|UCX|UCC|NVSHMEM"
+_FOR_TRAINING = re.compile(
+    rf"({_FABRIC}|TORCH|TORCHDYNAMO|TORCHINDUCTOR|PYTORCH|TRITON|XLA|JAX|KERAS"
+    r"|TF_(CPP|CUDNN|DETERMINISTIC|DISABLE|ENABLE|FORCE|GPU|NUM|USE|XLA)"  # Terraform has TF_ too
+    r"|CUDA|CUBLAS|CUDNN|NVTE|NVIDIA_TF32|HIP|HSA|MIOPEN|OMP"
+    r"|HF|TRANSFORMERS|TOKENIZERS|ACCELERATE|FSDP|DEEPSPEED|PL|WANDB|MLFLOW)_\w+"
+    r"|\w+_NUM_THREADS|PYTHON(HASHSEED|UNBUFFERED|WARNINGS|FAULTHANDLER|OPTIMIZE)"
+)
+_OF_THIS_MACHINE = re.compile(
+    r"_(PATH|DIR|FILE|HOME|ROOT|CACHE|DEVICE|DEV|PLATFORMS?|PLATFORM_NAME|SERVICE|PORT|ADDR|ADDRESS|RANK)$"
+    r"|_(DEVICES|DEVICE_IDS|DEVICE_ORDER|ARCH|PLACES|VERSION|BUILD|IFNAME|IFACE|HCA|GID_INDEX|SOCKET_FAMILY)(_|$)"
+    r"|_(HOSTID|COMM_ID|PROCESS_ID)$"
+)
+_LOCAL_VALUE = re.compile(r"(^|[\s=:,])(~|\.{1,2})?/(?!/)|^(file|sqlite):|//(localhost|127\.|\[::1\])")
+_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH|HEADERS?|(API)?KEY)(_|$)")
+_SECRET_VALUE = re.compile(r"://\S*[@?]")
+_TOKEN = re.compile(r"(?!TRAINWIRE_|RAY_)(\w+_)?(TOKEN|SECRET|PASSWORD|(API_?|SECRET_|ACCESS_)KEY|ACCESS_KEY_ID)")
+
+
+def training_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """The settings for training. None is a secret, or names this machine's files, devices, interfaces or rank."""
+    return {
+        name: value
+        for name, value in environ.items()
+        if _FOR_TRAINING.fullmatch(name)
+        and value.isprintable()
+        and not (_OF_THIS_MACHINE.search(name) or _LOCAL_VALUE.search(value))
+        and not (_SECRET.search(name) or _SECRET_VALUE.search(value))
+    }
+
+
+def offered_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """With trainwire's own, which a detached run's supervisor reads on the first host."""
+    return training_variables(environ) | forwarded_variables(environ) | variables_for_workers(environ)
+
+
+def with_offered(environ: Mapping[str, str], offered: Mapping[str, str]) -> dict[str, str]:
+    """On a host. What its administrator has set stays, also in nccl.conf, which a variable would override."""
+    configured = users_settings(environ)
+    return {name: value for name, value in offered.items() if name not in configured} | dict(environ)
+
+
+def own_variables(environ: Mapping[str, str]) -> dict[str, str | None]:
+    """What a host tells the driver: its settings, and only the names of its other variables."""
+    every = {name: value for name, value in {**users_settings(environ), **environ}.items() if name.isascii()}
+    return {**dict.fromkeys(every), **training_variables(every)}
+
+
+def describe_unsent(
+    environ: Mapping[str, str], given: Collection[str], by_host: Mapping[str, Mapping[str, str | None]]
+) -> Iterator[str]:
+    """A line for what hosts lack, and one for what they set otherwise. `given`: the names that the user passes on."""
+    settings, forwarded = training_variables(environ), forwarded_variables(environ)
+    withheld = [
+        name
+        for name, value in environ.items()
+        if value and name not in settings and name not in forwarded and _may_be_missed(name, value)
+    ]
+    lacking = {host: {name for name in withheld if name not in own} for host, own in by_host.items()}
+    differing = {
+        host: {name for name, value in settings.items() if own.get(name, value) != value}
+        for host, own in by_host.items()
+    }
+    for found, text in ((lacking, "set here but not on {}"), (differing, "set otherwise on {}, and left so")):
+        if names := sorted(set().union(*found.values()).difference(given)):
+            hosts = listing([host for host in found if found[host].intersection(names)])
+            verb = "is" if len(names) == 1 else "are"
+            yield f"{', '.join(names)} {verb} {text.format(hosts)}. To send yours, use {_how_to_send(names[0])}"
+
+
+def _may_be_missed(name: str, value: str) -> bool:
+    is_for_fabric = re.match(rf"({_FABRIC})_", name) and not name.endswith(("_VERSION", "_HOME", "_ROOT"))
+    return bool(is_for_fabric or _TOKEN.fullmatch(name) or (_FOR_TRAINING.match(name) and _SECRET_VALUE.search(value)))
+
+
+def _how_to_send(name: str) -> str:
+    return f"--env {name}" if spell("env_vars") == "--env" else "`env_vars` in RunConfig(worker_runtime_env)"

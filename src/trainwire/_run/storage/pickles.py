@@ -1,0 +1,47 @@
+"""Loads stored pickles, which name our classes and functions by the modules that held them when they were written."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from typing import Any
+
+# Below `trainwire`. The longest prefix that fits counts.
+_MOVED = {
+    "_config": "_run.config",
+    "_config.network": "_run.config.run",
+    "_config.validation": "_run.config.run",
+    "_control": "_supervisor",
+    "_storage": "_run.storage",
+    "_storage.model_checkpoint": "_run.storage.checkpoint",
+    "_trainers": "_supervisor",
+    "_worker": "_agent.worker",
+    "callbacks._sender": "callbacks._tracker",
+    "huggingface.transformers._callback": "huggingface.transformers._trainer",
+    "jax._framework": "jax._trainer",
+    "lightgbm._framework": "lightgbm._trainer",
+    "lightgbm._pandas": "lightgbm._trainer",
+    "tensorflow._framework": "tensorflow._trainer",
+    "tensorflow._loop": "tensorflow._trainer",
+    "torch._framework": "torch._trainer",
+    "xgboost._framework": "xgboost._trainer",
+}
+
+
+def present_place(module: str, name: str) -> tuple[str, str]:
+    """A key of the table may end in the name itself, for one that has been renamed."""
+    package, *parts = [*module.split("."), name]
+    for length in range(len(parts), 0, -1) if package == "trainwire" else ():
+        if moved := _MOVED.get(".".join(parts[:length])):
+            *modules, name = [package, *moved.split("."), *parts[length:]]
+            return ".".join(modules), name
+    return module, name
+
+
+class _StoredUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(*present_place(module, name))
+
+
+def load_stored(data: bytes) -> Any:
+    return _StoredUnpickler(io.BytesIO(data)).load()

@@ -1,0 +1,78 @@
+"""What one host's command asks for, and tells the others."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import os
+import re
+import secrets
+
+from trainwire._agent.protocol.requests import HostFacts
+from trainwire._agent.resources import count_xpus
+from trainwire._agent.stdio import describe_host
+from trainwire._agent.worker.process import Job
+from trainwire._hosts.joined.agent import OwnSetup
+from trainwire._hosts.joined.messages import MAX_WORKERS_ON_HOST, Hello, RunId
+from trainwire._hosts.launchers.job import whole_number
+from trainwire._hosts.provider import workers_on_host
+from trainwire._run.config import RunConfig, ScalingConfig
+from trainwire._run.config.hosts import HostGroup
+from trainwire._supervisor.context import Inputs
+from trainwire._supervisor.placer import DEFAULT_TIMEOUT_S
+
+TO_RUN_ALONE = "For a run on each host alone, set TRAINWIRE_ENGINE=local."
+
+
+@dataclasses.dataclass(frozen=True)
+class HostCommand:
+    group: HostGroup
+    identity: str  # what tells this job from another: the script and its arguments
+    job: Job | None  # None: the script is not here, and comes from host 0
+    scaling: ScalingConfig
+    config: RunConfig
+    inputs: Inputs
+
+    @property
+    def timeout_s(self) -> float:
+        return self.scaling.placement_timeout_s or DEFAULT_TIMEOUT_S
+
+    @property
+    def _digest(self) -> str:
+        return hashlib.sha256(os.fsencode(self.identity)).hexdigest()
+
+    def name_of(self, run: RunId) -> str:
+        """A platform's job may run several commands, and none must resume from another's checkpoint."""
+        if self.config.name or not self.group.names_run:
+            return self.config.name or run.name
+        job = re.sub(r"[^\w.-]+", "-", self.group.job)[:150].lstrip(".")
+        return f"{job}-{self._digest[:6]}"
+
+    def own_setup(self, job: Job | None) -> OwnSetup:
+        return OwnSetup(
+            job,
+            self.config.worker_runtime_env.get("env_vars") or {},
+            sees_all_gpus=bool(self.group.workers) and "gpus" in self.inputs.unspecified,
+            metadata=self.inputs.metadata,
+            storage_path=self.config.storage_path,
+        )
+
+    def hello(self) -> Hello:
+        group, facts = self.group, describe_host(variables=self.config.worker_runtime_env.get("env_vars"))
+        command = "" if group.is_asked_for else self._digest
+        is_open = "workers" in self.inputs.unspecified and not self.scaling.workers_per_host
+        slots = _slots(group.workers, facts) if is_open else 0
+        process = secrets.token_hex(8)
+        return Hello(group.size, group.rank, group.job, command, process, facts, slots, bool(self.job))
+
+
+def _slots(workers: str, facts: HostFacts) -> int:
+    """0: as many as suit the host."""
+    word = workers.strip().lower()
+    if word == "xpu" or (word == "auto" and not facts.gpus):
+        if xpus := count_xpus():
+            return xpus
+        if word == "xpu":
+            raise ValueError("--nproc-per-node is xpu, but PyTorch finds no XPU on this host.")
+    count = workers_on_host(word, len(facts.gpus), facts.cpus)
+    return whole_number(str(count), "--nproc-per-node", 1, MAX_WORKERS_ON_HOST) if word else 0

@@ -1,1 +1,0 @@
-"""What the trainers of all frameworks share, and WorkerGroup."""

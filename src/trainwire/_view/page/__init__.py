@@ -1,5 +1,0 @@
-"""Self-contained pages. They hold no script, and the templates escape all that goes into them."""
-
-from trainwire._view.page.render import network_page, run_page
-
-__all__ = ["network_page", "run_page"]

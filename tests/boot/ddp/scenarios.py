@@ -177,7 +177,7 @@ def copies_and_several_models():
     assert shutil.disk_usage("/dev/shm").used
     dist.barrier()
     del model
-    sys.modules["_trainwire_ddp.background"].background.come_to_rest()
+    sys.modules["_trainwire_ddp.reduction"].background.come_to_rest()
     gc.collect()
     dist.barrier()
     assert not shutil.disk_usage("/dev/shm").used

@@ -43,38 +43,30 @@ nav:
       - kubernetes.md
       - ray.md
       - gpus.md
+      - files.md
       - firewalls.md
+      - security.md
   - Bring your job:
       - from-torchrun.md
       - from-ray.md
       - launchers.md
   - Write your job:
       - trainer.md
-      - progress.md
-      - checkpoints.md
-      - validation.md
-      - datasets.md
       - frameworks.md
-      - boosting.md
+      - checkpoints.md
+      - faults.md
+      - progress.md
   - Watch and mend:
       - watching.md
-      - monitoring.md
       - doctor.md
       - stuck.md
       - slow.md
-      - faster.md
       - check.md
   - Reference:
       - Commands: commands.md
       - api.md
       - configuration.md
       - Error codes: errors.md
-  - Exact rules:
-      - files.md
-      - hosts.md
-      - scripts.md
-      - faults.md
-      - network.md
       - formats.md
       - ray-differences.md
   - The project:

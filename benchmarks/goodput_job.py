@@ -1,9 +1,8 @@
-"""goodput_job.py trainwire|checkpoints|torchft: trains until it is ended, and logs each step to a file."""
+"""goodput_job.py trainwire|checkpoints: trains until it is ended, and logs each step to a file."""
 
 import os
 import sys
 import time
-from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -67,28 +66,4 @@ def with_checkpoints() -> None:
             os.replace("draft.pt", file)
 
 
-def with_torchft() -> None:
-    """Each worker is a replica group of its own, with its own store."""
-    import torchft
-
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    manager = torchft.Manager(
-        torchft.ProcessGroupGloo(timeout=timedelta(seconds=5)),
-        load,
-        state,
-        min_replica_size=1,
-        rank=0,
-        world_size=1,
-        store_addr="127.0.0.1",
-        store_port=store.port,
-        replica_id=f"replica{rank}",
-    )
-    model, managed = torchft.DistributedDataParallel(manager, plain), torchft.Optimizer(manager, optimizer)
-    while True:
-        began, committed = time.time(), manager.current_step()
-        make_step(model, managed)
-        if manager.current_step() > committed and manager.is_participating():
-            note(manager.current_step() - 1, began)
-
-
-{"trainwire": with_progress, "checkpoints": with_checkpoints, "torchft": with_torchft}[way]()
+{"trainwire": with_progress, "checkpoints": with_checkpoints}[way]()

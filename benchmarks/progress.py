@@ -1,7 +1,6 @@
-"""`Progress`: goodput under faults beside torchft and checkpoints, its cost with no fault, and a large hand-over."""
+"""`Progress`: goodput under faults beside torchrun and checkpoints, its cost with no fault, and a large hand-over."""
 
 import functools
-import importlib.util
 import re
 import statistics
 import time
@@ -17,30 +16,15 @@ KILL_EVERY_S, KILLS, WORKERS = 15, 3, 2
 LONGEST_STEP = 5  # times the median; the rest of a longer one is waiting
 GOODPUT_JOB, JOB = HERE / "goodput_job.py", HERE / "progress_job.py"
 ENV = {"TRAINWIRE_SECRET": SECRET, **ONE_THREAD}
-# It is told to give up on a replica after 1 s, not 5, and a dead one is started again at once.
-TORCHFT = f"""
-    torchft_lighthouse --bind 127.0.0.1:29510 --min_replicas 1 --quorum_tick_ms 100 --join_timeout_ms 100 \\
-        --heartbeat_timeout_ms 1000 2>/dev/null &
-    for rank in $(seq 0 {WORKERS - 1}); do
-        while true; do
-            RANK=$rank TORCHFT_LIGHTHOUSE=http://127.0.0.1:29510 python {GOODPUT_JOB} torchft 2>errors$rank || true
-        done &
-    done
-    wait
-"""
 
 
 def goodput(repeats: int) -> None:
     commands = {
         "trainwire": f"trainwire run --workers {WORKERS} --max-restarts -1 {GOODPUT_JOB} trainwire",
-        "torchft": TORCHFT,
         # Its best case: one agent sees the death at once. Without the variable, Gloo meets the last attempt's keys.
         "torchrun and checkpoints": "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 "
         f"torchrun --standalone --nproc-per-node {WORKERS} --max-restarts 99 {GOODPUT_JOB} checkpoints",
     }
-    if not importlib.util.find_spec("torchft"):
-        print("torchft is left out: pip install torchft")
-        del commands["torchft"]
     ways = {name: functools.partial(_under_faults, command) for name, command in commands.items()}
     compare(f"One of {WORKERS} workers is killed every {KILL_EVERY_S} s", ways, repeats)
 

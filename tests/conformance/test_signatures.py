@@ -19,7 +19,7 @@ HEADINGS = {
 def listed(kind):
     """The names in the first column of that heading's table. Each row must give a reason in the second."""
     page = (ROOT / "docs" / "ray-differences.md").read_text()
-    section = page.partition(f"### {HEADINGS[kind]}\n")[2].partition("\n#")[0]
+    section = page.partition(f"## {HEADINGS[kind]}\n")[2].partition("\n#")[0]
     rows = re.findall(r"^\| (`.+?`) \| \S.{10,} \|$", section, re.MULTILINE)
     return [name for row in rows for name in re.findall(r"`(.+?)`", row)]
 

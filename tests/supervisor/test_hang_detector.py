@@ -23,7 +23,7 @@ class Job:
             fail=self.faults.append,
         )
         self.detector = HangDetector(
-            ["a", "b"], FailureConfig(**config), controls, is_script=False, ends_on_proof=ends_on_proof
+            ["a", "b"], FailureConfig(**config), controls, output_is_progress=False, ends_on_proof=ends_on_proof
         )
         self._collectives = 0
 

@@ -185,7 +185,7 @@ class HostAgent:
         listed = spec.variables.get("CUDA_VISIBLE_DEVICES", env.get("HIP_VISIBLE_DEVICES"))
         env |= {} if listed is None else gpu_variables(listed, env)
         env |= preload_variables(env) if spec.has_port_range else {}
-        shares_stdin = spec.is_script and spec.sources is None  # on the driver's own host, as under torchrun
+        shares_stdin = spec.reads_stdin and spec.sources is None  # on the driver's own host, as under torchrun
         self._gpus = env.get("CUDA_VISIBLE_DEVICES")
         self._pool = WorkerPool(self._scratch, spec.preload, path, cwd, env, shares_stdin)
         self._prober.fork_check = self._pool.fork_check

@@ -117,7 +117,7 @@ def _examine_engine(doctor: Doctor, arguments: argparse.Namespace) -> Answer:
 
     config = RunConfig(**host_settings(arguments))
     choice = select_engine(config.engine, config.hosts)
-    check_tunnel(doctor.network, choice.name)
+    check_tunnel(doctor.network, choice)
     if choice.because:
         notify(str(choice))
     if choice.name != "local":

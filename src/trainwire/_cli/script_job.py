@@ -10,13 +10,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainwire._agent.worker.process import Job
+from trainwire._agent.worker.jobs import ScriptJob
 from trainwire._agent.worker.script import run_module, run_script
 from trainwire._agent.worker.specs import Framework
 from trainwire._hosts.launchers.scripts import Scan, imported_frameworks, read_script, scan_module, scan_script
 from trainwire._supervisor.pickling import pack_function
 from trainwire.tensorflow._keras_version import check_keras, keras_use_in_script
-from trainwire.tensorflow._trainer import Tensorflow
+from trainwire.tensorflow._trainer import TensorflowScript
 from trainwire.torch._trainer import PRELOAD, PRELOAD_WITHOUT_DYNAMO, TorchScript
 
 _log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 _PACKAGE = Path(__file__).parent.parent
 
 
-def script_job(target: str, is_module: bool, arguments: Sequence[str], backend: str | None) -> Job:
+def script_job(target: str, is_module: bool, arguments: Sequence[str], backend: str | None) -> ScriptJob:
     """Puts the script's folder first on sys.path, as Python would, for workers to inherit."""
     if is_module:
         _put_first(folder := Path.cwd())
@@ -39,7 +39,7 @@ def script_job(target: str, is_module: bool, arguments: Sequence[str], backend: 
         _put_first(folder)
         scan = scan_script(source)
         function = functools.partial(run_script, target, "" if holds_main else source.name, arguments)
-    return Job(_framework(source, backend, scan), pack_function(function, None), str(folder))
+    return ScriptJob(_framework(source, backend, scan), pack_function(function, None), str(folder))
 
 
 def _hint_for(target: str) -> str:
@@ -80,7 +80,7 @@ def _framework(source: Path, backend: str | None, scan: Scan) -> Framework:
     imported = {"tensorflow" if backend == "grpc" else "torch"} if backend else imported_frameworks(text)
     if imported == {"tensorflow"} or (not imported and not scan.uses_torch and _has_only_tensorflow()):
         check_keras(use := keras_use_in_script(text))
-        return Tensorflow(use, is_script=True, preload="")
+        return TensorflowScript(use)
     return TorchScript(
         backend,
         preload=_preload(scan),

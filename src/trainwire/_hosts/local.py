@@ -11,10 +11,12 @@ import psutil
 
 from trainwire._agent.resources import usable_cpus, visible_gpus
 from trainwire._agent.server import AgentServer
-from trainwire._hosts.placement import Cluster, Node, Resources
-from trainwire._hosts.provider import Gpus, HostProvider, Needs, gpus_for
+from trainwire._background import Notify
+from trainwire._hosts.placement import Cluster, Node, Request, Resources, explain_shortfall, plan
+from trainwire._hosts.provider import EngineChoice, Gpus, HostProvider, Needs, gpus_for
 from trainwire._link.channel import Stream
 from trainwire._net.survey import Contact
+from trainwire._run.config import RunConfig, ScalingConfig
 
 _NODE_ID = "local"
 
@@ -26,14 +28,27 @@ def this_machine(with_gpus: bool, variables: Mapping[str, str] | None = None) ->
     return Node(_NODE_ID, socket.gethostname(), total, {**total, "CPU": math.inf}, {}, True, Contact())
 
 
-class LocalProvider(HostProvider):
-    shares_interpreter = True
+def check_room_here(scaling: ScalingConfig, config: RunConfig) -> None:
+    request, nodes = Request.of(scaling), [this_machine(scaling.use_gpu, config.worker_runtime_env.get("env_vars"))]
+    if not plan(request, nodes):
+        raise ValueError(f"This run is local, so the cluster is this machine. {explain_shortfall(request, nodes)}")
 
-    def __init__(self, needs: Needs) -> None:
+
+class LocalProvider(HostProvider):
+    is_local = True
+    shares_interpreter = True
+    sends_files_directly = True
+
+    def __init__(self, choice: EngineChoice, needs: Needs, notify: Notify) -> None:
+        self.notify = notify
         self._secret = needs.secret
         self._environ = {**os.environ, **needs.variables}
         self._node = this_machine(needs.uses_gpus, needs.variables)
         self._agent: AgentServer | None = None
+
+    def check(self, choice: EngineChoice, scaling: ScalingConfig, config: RunConfig) -> None:
+        super().check(choice, scaling, config)
+        check_room_here(scaling, config)
 
     def look(self) -> Cluster:
         return Cluster((self._node,))
@@ -41,9 +56,6 @@ class LocalProvider(HostProvider):
     def acquire(self, bundles: Mapping[str, Sequence[Resources]], seconds: float) -> dict[str, list[Gpus]]:
         gpus = visible_gpus(self._environ) if self._node.total.get("GPU") else []
         return {node: gpus_for(on_node, gpus) for node, on_node in bundles.items()}
-
-    def threads_for(self, node: Node, cpus: float | None, workers: int) -> int:
-        return max(1, int(cpus or node.total["CPU"] / workers))
 
     def start_agent(self, node: str) -> Stream:
         self._agent = AgentServer(self._secret, self._environ)

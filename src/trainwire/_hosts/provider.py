@@ -1,18 +1,24 @@
-"""The one interface of all host providers."""
+"""The one interface of all host providers, and how they share a host's GPUs out among its workers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import abc
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from trainwire._agent.protocol.client import AgentClient
 from trainwire._background import Notify
 from trainwire._hosts.placement import Cluster, Node, Request, Resources
+from trainwire._hosts.slurm_allocation import Allocation
 from trainwire._link.channel import Stream
-from trainwire._run.config import ScalingConfig
+from trainwire._net.explain.words import listing, printable
+from trainwire._run.config import RunConfig, ScalingConfig
+from trainwire._run.config.hosts import SshHost
 
 Gpus = tuple[str, ...]  # ids as in CUDA_VISIBLE_DEVICES
+SOFTWARE_KEYS = frozenset({"py_executable", "pip", "uv"})  # Ray's runtime_env names a Python and packages by these
+_TITLES = {"ray": "Ray", "slurm": "Slurm", "ssh": "SSH"}
 
 
 @dataclass(frozen=True)
@@ -41,37 +47,94 @@ class Needs:
         return self.runtime_env.get("env_vars") or {}
 
 
-class HostProvider(Protocol):
-    """Nodes are named by their ids. Calls may block, so the supervisor makes them in the background."""
+@dataclass(frozen=True)
+class EngineChoice:
+    """Where a run's hosts come from, and why."""
 
-    shares_interpreter: bool  # workers import from the driver's own sys.path, so that no sources need to travel
+    name: str
+    because: str
+    hosts: tuple[str, ...] = ()  # those that a job can be placed on
+    found_at: str | None = None  # the address of a cluster that nobody asked for by name
+    ssh_hosts: tuple[SshHost, ...] = ()
+    allocation: Allocation | None = None  # also where the local engine has the only node of a Slurm job
+    is_named: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"{_TITLES.get(self.name, self.name)} engine"
+
+    def __str__(self) -> str:
+        words = [self.title]
+        if self.because:
+            words.append(f"({self.because})")
+        if self.hosts:
+            words.append(f"on {listing(self.hosts)}")
+        return printable(" ".join(words))
+
+
+class HostProvider(abc.ABC):
+    """Gives a run its hosts, and a byte stream to an agent on each.
+
+    A new one takes `(choice, needs, notify)`, and has a line in `ENGINES`. Where a command gives a shell on a host,
+    subclass `RemoteProvider`. Nodes are named by their ids. Calls may block, so the supervisor makes them in the
+    background.
+    """
+
+    # What its hosts are
+    is_local: bool = False  # the only one is the driver's own
     is_shared: bool = False  # other jobs may hold the rest of a host
-    sends_files_through_agent: bool = False  # and never over the chosen network
-    carries_files: bool = True  # checkpoints may travel to and from hosts that do not see the run directory
+    shares_interpreter: bool = False  # workers import from the driver's own sys.path, so that no sources need to travel
+    has_ray: bool = False  # workers can read Ray Data themselves, and the driver can start Ray tasks
+    decides_size: bool = False  # a trainer without a ScalingConfig takes all of them
+    manager: str = "The cluster"  # who grants and drains them, as the subject of a sentence
+
+    # What can travel to them
+    carries_files: bool = True  # checkpoints, to and from hosts that do not see the run directory
+    sends_files_directly: bool = False  # over the chosen network, and not through the agents
+    can_tunnel: bool = False  # the nodes' ids are names by which they can log in to each other with ssh
+    runtime_env_keys: Set[str] | None = frozenset({"env_vars"})  # None: all of Ray's
+
     left_out: frozenset[str] = frozenset()  # the entries of `exclude_hosts` whose hosts `look` does not even show
     notify: Notify = print  # the terminal's at first, and the run's once that has a log
+
+    def check(self, choice: EngineChoice, scaling: ScalingConfig, config: RunConfig) -> None:
+        """Raises ValueError where a run on these hosts cannot be what was asked for."""
+        if config.network:
+            config.network._check_tunnel(self.can_tunnel, f"the {choice.title}")
+        known = self.runtime_env_keys
+        if known is not None and (unknown := sorted(config.worker_runtime_env.keys() - known)):
+            who = "only Ray, SSH and Slurm" if unknown[0] in SOFTWARE_KEYS else "only Ray"
+            raise ValueError(
+                f"RunConfig(worker_runtime_env): {who} can provide {unknown[0]!r}, and this run is on the {choice}."
+            )
 
     def open(self, scaling: ScalingConfig, unspecified: Collection[str] = ()) -> ScalingConfig:
         """Reaches the hosts. Fills in "workers" and "gpus" where the user has left them open, and the hosts say."""
         return scaling
 
+    @abc.abstractmethod
     def look(self) -> Cluster:
         """The nodes that can take workers."""
 
+    @abc.abstractmethod
     def acquire(self, bundles: Mapping[str, Sequence[Resources]], seconds: float) -> dict[str, list[Gpus]] | None:
         """All of them, with each bundle's GPUs, or nothing."""
 
     def threads_for(self, node: Node, cpus: float | None, workers: int) -> int:
         """For each of so many workers on a node, where the user asked for `cpus`."""
+        return max(1, int(cpus or node.total["CPU"] / workers))
 
+    @abc.abstractmethod
     def start_agent(self, node: str) -> Stream: ...
 
     def connect(self, node: str, wake: Callable[[], None]) -> AgentClient:
         return AgentClient(self.start_agent(node), wake)
 
+    @abc.abstractmethod
     def release(self, node: str) -> None:
         """Gives back the node's reservation, and ends its agent, without waiting for the node."""
 
+    @abc.abstractmethod
     def close(self) -> None:
         """Stops every agent and gives back all that was reserved."""
 
@@ -86,9 +149,6 @@ class HostProvider(Protocol):
     def draining(self) -> dict[str, int]:
         """Nodes that are about to go, each with its deadline in Unix milliseconds, or 0."""
         return {}
-
-
-# How many workers a host's devices call for, which GPUs each gets, and how it numbers them.
 
 
 def workers_on_host(word: str, gpus: int, cpus: float) -> int:

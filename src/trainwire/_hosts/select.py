@@ -1,20 +1,21 @@
-"""Decides which engine a run uses."""
+"""Decides which engine a run uses, and makes its host provider."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import pkgutil
 import shutil
 import socket
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from trainwire._background import Notify
 from trainwire._errors import TrainingFailedError
 from trainwire._hosts import slurm_allocation as slurm
-from trainwire._hosts.local import LocalProvider, this_machine
 from trainwire._hosts.placement import Node, Placement, Request, explain_shortfall, if_idle, note_idle_hosts, plan
-from trainwire._hosts.provider import HostProvider, Needs, Software
+from trainwire._hosts.provider import EngineChoice, HostProvider, Needs
 from trainwire._hosts.ray.connection import (
     address_of_last_start,
     connect_to_ray,
@@ -25,61 +26,21 @@ from trainwire._hosts.ray.connection import (
     user_has_connected,
     users_of_ray_here,
 )
-from trainwire._net.explain.words import listing, printable
 from trainwire._run.config import ENGINES, NetworkConfig, RunConfig, ScalingConfig, check_choice
-from trainwire._run.config.checks import read_small_file, spell
-from trainwire._run.config.hosts import HOSTS_VARIABLE, SshHost, parse_hosts
+from trainwire._run.config.checks import spell
+from trainwire._run.config.hosts import HOSTS_VARIABLE, parse_hosts
 
 ENGINE_VARIABLE = "TRAINWIRE_ENGINE"
-_TITLES = {"ray": "Ray", "slurm": "Slurm", "ssh": "SSH"}
-_MAX_REQUIREMENTS = 1 << 20
+_ON_ONE_NODE = "trainwire._hosts.slurm:OneNodeProvider"
 
 
-@dataclass(frozen=True)
-class EngineChoice:
-    name: str
-    because: str
-    hosts: tuple[str, ...] = ()  # those that a job can be placed on
-    found_at: str | None = None  # the address of a cluster that nobody asked for by name
-    ssh_hosts: tuple[SshHost, ...] = ()
-    allocation: slurm.Allocation | None = None  # also where the local engine has the only node of a Slurm job
-    is_named: bool = False
-
-    def __str__(self) -> str:
-        words = [f"{_TITLES.get(self.name, self.name)} engine"]
-        if self.because:
-            words.append(f"({self.because})")
-        if self.hosts:
-            words.append(f"on {listing(self.hosts)}")
-        return printable(" ".join(words))
-
-
-def check_tunnel(network: NetworkConfig | None, engine: str) -> None:
-    if network:
-        network._check_tunnel(engine == "ssh", f"the {_TITLES.get(engine, engine)} engine")
-
-
-def check_engine(choice: EngineChoice, scaling: ScalingConfig, config: RunConfig) -> None:
-    """Raises ValueError where a run without Ray cannot be what was asked for."""
-    check_tunnel(config.network, choice.name)
-    if choice.name == "ray":
-        return
-    known = {"env_vars"} if choice.name == "local" else {"env_vars", "py_executable", "pip", "uv"}
-    if unknown := sorted(config.worker_runtime_env.keys() - known):
-        who = "only Ray, SSH and Slurm" if unknown[0] in ("py_executable", "pip", "uv") else "only Ray"
-        raise ValueError(
-            f"RunConfig(worker_runtime_env): {who} can provide {unknown[0]!r}, and this run is on the {choice}."
-        )
-    if choice.name != "local":
-        return
-    request, nodes = Request.of(scaling), [this_machine(scaling.use_gpu, config.worker_runtime_env.get("env_vars"))]
-    if not plan(request, nodes):
-        raise ValueError(f"This run is local, so the cluster is this machine. {explain_shortfall(request, nodes)}")
+def check_tunnel(network: NetworkConfig, choice: EngineChoice) -> None:
+    network._check_tunnel(_provider_class(choice).can_tunnel, f"the {choice.title}")
 
 
 def select_engine(asked: str | None, hosts: str | Sequence[str] | None = None) -> EngineChoice:
     """Chooses, and connects to Ray if that is the choice."""
-    return with_hosts(choose_engine(asked, hosts))
+    return _with_hosts(choose_engine(asked, hosts))
 
 
 def choose_engine(asked: str | None, hosts: str | Sequence[str] | None = None) -> EngineChoice:
@@ -137,17 +98,21 @@ def _with_allocation(choice: EngineChoice) -> EngineChoice:
                 f"Cannot learn the nodes of Slurm job {job_id}: {error}\n"
                 f"To use this host alone, set {ENGINE_VARIABLE}=local."
             ) from None
-        return with_hosts(EngineChoice("local", f"cannot use Slurm job {job_id}: {error}"))
+        return _with_hosts(EngineChoice("local", f"cannot use Slurm job {job_id}: {error}"))
     return replace(choice, hosts=tuple(allocation.shares), allocation=allocation)
 
 
-def with_hosts(choice: EngineChoice) -> EngineChoice:
+def _with_hosts(choice: EngineChoice) -> EngineChoice:
     if choice.name == "slurm":
         return _with_allocation(choice)
     if choice.name == "local":
         return replace(choice, hosts=(socket.gethostname(),))
     if choice.name == "ssh":
         return replace(choice, hosts=tuple(map(str, choice.ssh_hosts)))
+    return _with_ray_cluster(choice) if choice.name == "ray" else choice
+
+
+def _with_ray_cluster(choice: EngineChoice) -> EngineChoice:
     require_ray(choice.because)
     try:
         connect_to_ray(choice.found_at)
@@ -164,42 +129,19 @@ def with_hosts(choice: EngineChoice) -> EngineChoice:
 
 def make_provider(choice: EngineChoice, needs: Needs, notify: Notify) -> HostProvider:
     """It reaches no host before its `open`."""
-    if choice.allocation:
-        from trainwire._hosts.slurm import OneNodeProvider, SlurmProvider
-
-        if choice.name == "local":
-            return OneNodeProvider(needs)
-        return SlurmProvider(choice.allocation, _with_software(needs), notify)
-    if choice.name == "local":
-        return LocalProvider(needs)
-    if choice.name == "ssh":
-        from trainwire._hosts.ssh import SshProvider
-
-        return SshProvider(choice.ssh_hosts, _with_software(needs), notify)
-    from trainwire._hosts.ray.provider import RayProvider
-
-    return RayProvider(needs.secret, needs.runtime_env, notify)
+    provider: HostProvider = _provider_class(choice)(choice, needs, notify)
+    return provider
 
 
-def _with_software(needs: Needs) -> Needs:
-    """Ray's runtime_env has names for a Python and for packages, so other hosts take the same."""
-    given = needs.runtime_env
-    packages = given.get("uv") or given.get("pip") or ()
-    if isinstance(packages, str):
-        requirements = read_small_file(packages, "the requirements", _MAX_REQUIREMENTS)
-    else:
-        requirements = "\n".join(packages.get("packages", ()) if isinstance(packages, Mapping) else packages)
-    python, install = (spell(name, owner="worker_runtime_env") for name in ("py_executable", "uv"))
-    advice = f"Name the right one with {python}, or have one built with {install}."
-    software = Software(needs.software.framework, given.get("py_executable") or "", requirements, advice)
-    return replace(needs, software=software)
-
-
-# Says where a request's workers would go, reserving nothing.
+def _provider_class(choice: EngineChoice) -> Any:
+    """Only the chosen one is imported."""
+    return pkgutil.resolve_name(_ON_ONE_NODE if choice.name == "local" and choice.allocation else ENGINES[choice.name])
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """Where a request's workers would go. Making one reserves nothing."""
+
     engine: str
     nodes: tuple[Node, ...]
     plan: Placement | None

@@ -20,7 +20,7 @@ from trainwire._errors import ControllerError
 from trainwire._hosts import slurm_allocation as slurm
 from trainwire._hosts.local import LocalProvider, this_machine
 from trainwire._hosts.placement import Cluster, Node, Request, plan
-from trainwire._hosts.provider import Needs
+from trainwire._hosts.provider import EngineChoice, Needs
 from trainwire._hosts.remote.provider import RemoteProvider, Shares
 from trainwire._net.explain.words import listing, printable
 from trainwire._run.config import ScalingConfig
@@ -89,9 +89,12 @@ class SlingshotStep:
 
 
 class SlurmProvider(RemoteProvider):
-    def __init__(self, allocation: slurm.Allocation, needs: Needs, notify: Notify) -> None:
-        if not (needs.software.python or needs.software.requirements):
-            needs = replace(needs, software=replace(needs.software, python=sys.executable))
+    decides_size = True
+    default_python = sys.executable
+
+    def __init__(self, choice: EngineChoice, needs: Needs, notify: Notify) -> None:
+        allocation = choice.allocation
+        assert allocation
         super().__init__(dict.fromkeys(allocation.shares, 0), _as_tasks(needs), notify)
         self._allocation = allocation
         self._request: Request | None = None
@@ -167,8 +170,8 @@ class SlurmProvider(RemoteProvider):
 class OneNodeProvider(LocalProvider):
     """The driver already has the CPUs and GPUs of a job of one node, so only a script's size comes from Slurm."""
 
-    def __init__(self, needs: Needs) -> None:
-        super().__init__(_as_tasks(needs))
+    def __init__(self, choice: EngineChoice, needs: Needs, notify: Notify) -> None:
+        super().__init__(choice, _as_tasks(needs), notify)
 
     def open(self, scaling: ScalingConfig, unspecified: Collection[str] = ()) -> ScalingConfig:
         if "workers" not in unspecified:

@@ -13,7 +13,7 @@ from typing import Literal
 
 from trainwire._background import Notify
 from trainwire._hosts.placement import Node
-from trainwire._hosts.provider import Needs
+from trainwire._hosts.provider import EngineChoice, Needs
 from trainwire._hosts.remote.provider import RemoteProvider, Shares
 from trainwire._run.config.hosts import SshHost
 
@@ -39,11 +39,12 @@ def ssh_environment() -> dict[str, str]:
 
 
 class SshProvider(RemoteProvider):
+    can_tunnel = True
     inherits_variables = False
 
-    def __init__(self, hosts: Sequence[SshHost], needs: Needs, notify: Notify) -> None:
-        super().__init__({str(host): host.slots for host in hosts}, needs, notify)
-        self._hosts = {str(host): host for host in hosts}
+    def __init__(self, choice: EngineChoice, needs: Needs, notify: Notify) -> None:
+        super().__init__({str(host): host.slots for host in choice.ssh_hosts}, needs, notify)
+        self._hosts = {str(host): host for host in choice.ssh_hosts}
         self._turns = {"": threading.Semaphore(_LOGINS_AT_ONCE)}
         self._config = functools.cache(self._read_config)
 

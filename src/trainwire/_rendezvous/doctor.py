@@ -12,8 +12,8 @@ import msgspec
 
 from trainwire._hosts.launchers.job import AlreadyRunningError, JobSpec, LaunchedJob, Notify, RendezvousError
 from trainwire._hosts.placement import Request
-from trainwire._hosts.provider import Needs
-from trainwire._hosts.select import EngineChoice, make_provider
+from trainwire._hosts.provider import EngineChoice, Needs
+from trainwire._hosts.select import make_provider
 from trainwire._net.check.rounds import add_collectives
 from trainwire._net.choose import choose
 from trainwire._net.explain.examination import render_examination
@@ -66,8 +66,8 @@ class Doctor:
             for host in hosts:
                 clients.callback(host.agent.close)
             agents = Agents(hosts, say_if_late=self.notify)
-            report = survey(agents, self.backend, self.network._settings(choice.name == "ssh"))
-            if choice.name == "ssh":
+            report = survey(agents, self.backend, self.network._settings(provider.can_tunnel))
+            if provider.can_tunnel:
                 report = consider_tunnels(agents, report, self.network)
             return self.explain(self._complete(agents, report))
 

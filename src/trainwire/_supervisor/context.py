@@ -8,10 +8,9 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from trainwire._agent.worker.process import Job
+from trainwire._agent.worker.jobs import Job
 from trainwire._errors import ControllerError
-from trainwire._hosts.provider import HostProvider
-from trainwire._hosts.select import EngineChoice
+from trainwire._hosts.provider import EngineChoice, HostProvider
 from trainwire._net.timing import Speeds
 from trainwire._run.config import RunConfig
 from trainwire._run.config.run import ValidationConfig
@@ -36,7 +35,7 @@ class Inputs:
     saved_files: Mapping[str, bytes] = field(default_factory=dict)  # for `restore`
     unspecified: Collection[str] = ()  # see `HostProvider.open`
     provided: tuple[EngineChoice, HostProvider] | None = None  # hosts that have come together already
-    has_no_size: bool = False  # a trainer without a ScalingConfig, which takes a whole Slurm allocation
+    has_no_size: bool = False  # a trainer without a ScalingConfig: see `HostProvider.decides_size`
     may_restart: bool = True  # not a WorkerGroup, whose workers hold state
     validation: ValidationConfig | None = None
 
@@ -48,7 +47,7 @@ class RunContext:
     public: TrainRunContext  # what callbacks are given
     run: RunDirectory
     recorder: Recorder
-    engine: str
+    provider: HostProvider
     project: Project
     state_key: bytes = field(default_factory=secrets.token_bytes, repr=False)  # see `WorkerSpec`
     link_speeds: Speeds = field(default_factory=dict)
@@ -59,6 +58,10 @@ class RunContext:
     @property
     def config(self) -> RunConfig:
         return self.public.run_config
+
+    @property
+    def engine(self) -> str:
+        return "ray" if self.provider.has_ray else ""
 
     def note_damage(self, entry: Entry, damage: str) -> None:
         place = self.run.checkpoints.store.place_of(entry)

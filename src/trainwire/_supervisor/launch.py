@@ -17,8 +17,7 @@ from trainwire._background import Notify
 from trainwire._boot._trainwire_ddp.settings import variables_for_workers
 from trainwire._boot._trainwire_nccl import network_in, sockets_warning
 from trainwire._errors import ControllerError
-from trainwire._hosts.provider import HostProvider, number_devices
-from trainwire._hosts.ssh import SshProvider
+from trainwire._hosts.provider import number_devices
 from trainwire._net.check.rounds import add_collectives
 from trainwire._net.explain import collectives
 from trainwire._net.explain.render import describe_choice, render_warning
@@ -53,13 +52,11 @@ class Launch:
         self.slowest_link: TimedLink | None = None
         self.nccl_log = PrintedNcclLog(context.recorder.notify)
         self.cannot_resume: ControllerError | None = None  # raised if `Progress` finds no state of its own either
-        self._may_send_directly = False
-        self._carries_files = True
-        self._is_over_ssh = False
         self.shards: Shards | None = None
         self._distant: list[int] = []  # the hosts that do not see the run directory
         self._context = context
         self._job = context.job
+        self._provider = context.provider
         self._network = context.config.network or NetworkConfig()
         self._notify = context.recorder.notify
         self._agents = agents
@@ -70,18 +67,17 @@ class Launch:
         self._shares_gpu = any(sum(map(len, by_worker)) > len(visible) for visible, by_worker in self._devices)
         self._backend = self._job.framework.backend(any(visible for visible, _ in self._devices), self._shares_gpu)
 
-    def prepare(self, provider: HostProvider) -> Measured:
+    def prepare(self) -> Measured:
         """The hosts import the framework while the network is measured."""
         with self._context.using_run_directory():
             for earlier in set(self._context.run.staging.iterdir()) - {self.staging}:
                 shutil.rmtree(earlier, ignore_errors=True)
             self.staging.mkdir(exist_ok=True)
-        self._is_over_ssh = isinstance(provider, SshProvider)
-        self.prepare_hosts(provider)
+        self.prepare_hosts()
         if self._backend is None:
             return Measured()
         self._context.recorder.note("phase", name="measure")
-        if self._shares_gpu and self._backend == "gloo" and not self._job.is_script:
+        if self._shares_gpu and self._backend == "gloo" and not self._job.connects_itself:
             self._notify("workers share a GPU, which NCCL does not allow, so they use Gloo")
         elif self._shares_gpu and self._backend not in ("grpc", "tcp4"):
             self._notify(
@@ -98,10 +94,10 @@ class Launch:
         return Measured(verdict.error() if verdict.choice.one_way else None)
 
     def measure(self) -> NetworkVerdict:
-        is_guess = self._job.is_script and not getattr(self._job.framework, "group_backend", None)
-        given = self._network._settings(self._is_over_ssh)
+        is_guess = self._job.connects_itself and not getattr(self._job.framework, "group_backend", None)
+        given = self._network._settings(self._provider.can_tunnel)
         report = survey(self._agents, self._backend, given, is_guess=is_guess, beside_job=self.verdict is not None)
-        verdict = judge(consider_tunnels(self._agents, report, self._network) if self._is_over_ssh else report)
+        verdict = judge(consider_tunnels(self._agents, report, self._network) if self._provider.can_tunnel else report)
         self._save(verdict)
         return verdict
 
@@ -120,7 +116,7 @@ class Launch:
             pin_for(verdict.report, verdict.choice, h) if verdict and verdict.choice else Pin((), {}) for h in hosts
         ]
         self.nccl_log.hosts_with_fabric = {self._agents.names[host] for host in hosts if pins[host].expects_fabric}
-        if len(pins) > 1 and self._may_send_directly:
+        if len(pins) > 1 and self._provider.sends_files_directly:
             self._transfer.addresses = {host: (pin.ips[0], pin.ports) for host, pin in enumerate(pins) if pin.ips}
         on_host: dict[int, list[bytes]] = {host: [] for host in hosts}
         for spec in self._worker_specs(verdict, pins, self._share_out_datasets()):
@@ -146,19 +142,17 @@ class Launch:
     def _save(self, verdict: NetworkVerdict) -> None:
         self._context.recorder.save(NETWORK_FILE, to_json(verdict).encode())
 
-    def prepare_hosts(self, provider: HostProvider) -> None:
-        sources = None if provider.shares_interpreter else self._context.project.sources()
+    def prepare_hosts(self) -> None:
+        sources = None if self._provider.shares_interpreter else self._context.project.sources()
         if sources:
             self._context.project.send(self._agents, self._transfer)
-        self._may_send_directly = not provider.sends_files_through_agent
-        self._carries_files = provider.carries_files
         has_cpus = "CPU" in (self._context.public.scaling_config.resources_per_worker or {})
         # As under torchrun, where a worker may use more GPUs than one.
         sees_all = "gpus" in self._context.inputs.unspecified and self._context.public.scaling_config.workers_per_host
         asked = {}
         for index, (host, (visible, _)) in enumerate(zip(self._agents.hosts, self._devices, strict=True)):
-            # A Ray node's GPUs belong to those who reserved them.
-            is_confined = provider.is_shared or (visible and not sees_all)
+            # A shared host's GPUs belong to those who reserved them.
+            is_confined = self._provider.is_shared or (visible and not sees_all)
             variables = {"CUDA_VISIBLE_DEVICES": ",".join(visible)} if is_confined else {}
             variables |= variables_for_workers(os.environ)
             usual_threads = self._job.framework.default_threads(len(host.gpus_by_worker))
@@ -169,7 +163,7 @@ class Launch:
                 os.getcwd(),
                 str(self.staging),
                 sources,
-                self._job.is_script,
+                self._job.reads_stdin,
                 has_port_range=bool(self._network.ports or self._network.tunnel or os.environ.get(PORTS_VARIABLE)),
             )
             asked[index] = requests.Prepare(pickle.dumps(spec))
@@ -179,10 +173,10 @@ class Launch:
 
     def _share_out_datasets(self) -> Shards:
         inputs, nodes = self._context.inputs, [self._agents.hosts[host].node.id for host in self._agents.host_of_rank]
-        if inputs.datasets and not self._carries_files:
+        if inputs.datasets and not self._provider.carries_files:
             raise ControllerError("datasets: sending them to the other hosts needs TRAINWIRE_SECRET on every host.")
         try:
-            self.shards = Shards(inputs.datasets, inputs.data_config, nodes, self._context.engine == "ray")
+            self.shards = Shards(inputs.datasets, inputs.data_config, nodes, self._provider.has_ray)
         except Exception as error:
             raise ControllerError(f"datasets: cannot share them out: {error!r}", error) from error
         return self.shards
@@ -192,7 +186,7 @@ class Launch:
         checkpoints, first = self._context.run.checkpoints, self._context.inputs.first_checkpoint
         with self._context.using_run_directory():
             folder = checkpoints.latest_intact(self._context.note_damage)
-        if (folder or first) and self._distant and not self._carries_files:
+        if (folder or first) and self._distant and not self._provider.carries_files:
             self._go_without_checkpoint()
             return {}
         if folder:
@@ -234,13 +228,12 @@ class Launch:
             store_port = self._agents.call(
                 store.host, requests.OpenStore(store.address.ip, pins[store.host].ports), int
             )
-        connect_error = (
-            verdict.connect_error() if verdict and self._job.is_script else ""
-        )  # the life cycle covers a trainer
+        # Where we connect the workers, the life cycle keeps the deadline.
+        connect_error = verdict.connect_error() if verdict and self._job.connects_itself else ""
         tf_configs = self._tf_configs(pins)
         # All ranks must read alike, and hosts that carry no files cannot be given the originals.
         files = ProjectFiles()
-        if self._carries_files:
+        if self._provider.carries_files:
             files = self._context.project.files_for_workers(self._context.written_by_job, self._attempt > 0)
         storage = b""
         with contextlib.suppress(Exception):  # a custom file system need not pickle
@@ -273,7 +266,7 @@ class Launch:
                 metadata=self._context.inputs.metadata,
                 run_id=self._context.public.run_id,
                 project_files=files,
-                state_key=self._context.state_key if self._carries_files else b"",
+                state_key=self._context.state_key if self._provider.carries_files else b"",
             )
             for rank, (host, local_rank, gpus) in enumerate(seats)
         ]

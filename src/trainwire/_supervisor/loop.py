@@ -8,28 +8,29 @@ import logging
 import queue
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from concurrent import futures
 from typing import Any
 
+from trainwire._agent.protocol.client import AgentClient
 from trainwire._agent.protocol.requests import EndWorkers
 from trainwire._background import AwakeClock, InOrder, in_background
 from trainwire._errors import WorkerGroupError
-from trainwire._hosts.provider import HostProvider
 from trainwire._run.config.checks import spell
 from trainwire._supervisor.agents import CALL_TIMEOUT_S, Agents, CallError, PlacedHost
 from trainwire._supervisor.callbacks import call_hook
+from trainwire._supervisor.checkpoints.transfer import FileTransfer
 from trainwire._supervisor.context import RunContext
 from trainwire._supervisor.datasets import NO_CPU_LEFT
 from trainwire._supervisor.health.supervised import check_links
+from trainwire._supervisor.launch import Launch
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.failures import Fault
 from trainwire._supervisor.lifecycle.state import AttemptLayout, CheckpointStatus, Limits, Phase, State
 from trainwire._supervisor.lifecycle.table import WITH_HOSTS, step
 from trainwire._supervisor.placer import Placer
 from trainwire._supervisor.slurm import JobEndWatch
-from trainwire._supervisor.spares import Spares
-from trainwire._supervisor.workers import Workers
+from trainwire._supervisor.workers import WorkerMonitor
 
 _TICK_S = 0.1
 _CLOSE_S = 3.0
@@ -39,35 +40,18 @@ _log = logging.getLogger(__name__)
 class Supervisor:
     """The `inbox` takes events, functions to call in the loop, and None, which only wakes it."""
 
-    workers: Workers  # of the latest attempt
+    workers: WorkerMonitor  # of the latest attempt
     job_end: JobEndWatch | None = None
 
-    def __init__(self, context: RunContext, provider: HostProvider, inbox: queue.SimpleQueue[object]) -> None:
-        scaling, given = context.public.scaling_config, context.config.failure_config
-        limits = Limits(
-            given.max_failures,
-            given.max_preemption_failures,
-            given.preemption_grace_s,
-            given.outage_timeout_s,
-            given.hang_timeout_s,
-            scaling.elastic_resize_monitor_interval_s if scaling.elasticity_enabled else None,
-            context.job.is_script,
-            context.inputs.may_restart,
-            context.config.check_hosts,
-            ("workers" in context.inputs.unspecified or context.inputs.has_no_size) and not context.inputs.provided,
-            spell("outage_timeout_s"),
-            spell("hang_timeout_s"),
-            given.shutdown_timeout_s,
-            given._save_limit_s,
-            spell("shutdown_timeout_s"),
-        )
-        self.state = State(limits)
+    def __init__(self, context: RunContext, inbox: queue.SimpleQueue[object]) -> None:
+        scaling = context.public.scaling_config
+        self.state = State(_limits_of(context))
         self._inbox = inbox
         self._context = context
         self._recorder = context.recorder
-        self._provider = provider
-        self._placer = Placer(provider, scaling, context.recorder.notify, lambda: inbox.put(None))
-        self._spares = Spares(context, provider, self._placer)
+        self._provider = context.provider
+        self._placer = Placer(context.provider, scaling, context.recorder.notify, lambda: inbox.put(None))
+        self._spares = Spares(context, self._placer)
         self._placing = InOrder()
         self._launching = InOrder()
         self._clock = AwakeClock()
@@ -160,7 +144,7 @@ class Supervisor:
                 self.workers.agents.tell(action.ranks, action.order)
             case m.Ping():
                 if action.wants_spare and (not self._spare_check or self._spare_check.done()):
-                    quiet = {self.state.layout.nodes[host] for host in self.state.outages}
+                    quiet = {self.state.layout.nodes[host] for host in self.state.hosts.outages}
                     self._spare_check = self._placing.submit(functools.partial(self._spares.can_replace, quiet))
                 spare_check = self._spare_check if action.wants_spare else None
                 self._spawn(functools.partial(self._ping, action.host, self.workers.agents, spare_check), self.feed)
@@ -185,14 +169,13 @@ class Supervisor:
             case m.Run("look" | "look_for_room"):
                 self._await(self._placing.submit(functools.partial(self._look, action.task != "look")), self.feed)
             case m.Run("measure"):
-                prepare = functools.partial(self.workers.launch.prepare, self._provider)
-                self._await(self._launching.submit(prepare), self.feed)
+                self._await(self._launching.submit(self.workers.launch.prepare), self.feed)
             case m.Run("check_hosts"):
                 self._await(self._launching.submit(self.workers.launch.check), self.feed)
             case m.Run("start"):
                 for note in self._placer.notes:
                     self._recorder.notify(note)
-                if self._context.inputs.datasets and self._context.engine == "ray" and self._placer.free_cpus < 1:
+                if self._context.inputs.datasets and self._provider.has_ray and self._placer.free_cpus < 1:
                     self._recorder.notify(NO_CPU_LEFT)
                 self._await(self._launching.submit(self.workers.launch.start), self.feed)
             case m.Run("check_links"):
@@ -205,7 +188,7 @@ class Supervisor:
     def _begin_attempt(self, hosts: list[PlacedHost]) -> None:
         if self.state.phase is Phase.PLACING:
             agents = Agents(hosts, CALL_TIMEOUT_S + self.state.limits.outage_timeout_s)
-            self.workers = Workers(self._context, agents, self.state.counts.attempt, self._spawn, self._inbox.put)
+            self.workers = WorkerMonitor(self._context, agents, self.state.counts.attempt, self._spawn, self._inbox.put)
             self._lost = set()
             names, nodes = tuple(map(agents.names.__getitem__, range(len(hosts)))), tuple(h.node.id for h in hosts)
             newcomers = tuple(node.name for node in self._placer.newcomers)
@@ -256,8 +239,78 @@ class Supervisor:
     def _ping(self, host: int, agents: Agents, spare_check: futures.Future[bool] | None) -> m.Pinged | m.HostLost:
         answer = self._provider.ping(agents.hosts[host].node)
         if answer == "refused":
-            return m.HostLost(host, "was lost: it refuses connections to Ray.", is_up=False)
+            return m.HostLost(host, f"was lost: it refuses connections to {self._provider.manager}.", is_up=False)
         return m.Pinged(host, answer == "up", has_spare=spare_check is not None and spare_check.result())
 
     def _explain_loss(self, index: int, host: PlacedHost) -> m.HostLost:
         return m.HostLost(index, host.agent.loss, is_up=self._provider.ping(host.node) == "up")
+
+
+class Spares:
+    """Has spare hosts import the framework before they are needed.
+
+    Its calls block, and must not overlap with each other or with the placer's.
+    """
+
+    def __init__(self, context: RunContext, placer: Placer) -> None:
+        self._context = context
+        self._provider = context.provider
+        self._placer = placer
+        self._warming: dict[AgentClient, Agents] = {}
+        self._announced: set[str] = set()
+
+    def stand_by(self) -> None:
+        """While all hosts answer. An idle node of a shared cluster is not this run's to hold."""
+        if self._provider.is_shared:
+            self.cancel()
+            self._placer.release_spares()
+        else:
+            self._prepare_without({self._placer.largest_host})
+
+    def can_replace(self, nodes: Set[str]) -> bool:
+        """Whether the workers fit on other hosts that answer. Those then get ready, in the background."""
+        return self._prepare_without(nodes) or self._placer.has_room_without(nodes)
+
+    def cancel(self) -> None:
+        """An attempt finishes what is left undone on the hosts that it takes."""
+        while self._warming:
+            self._warming.popitem()[1].cancel()
+
+    def _prepare_without(self, nodes: Set[str]) -> bool:
+        spares = self._placer.hold_spares(nodes)
+        for host in spares or ():
+            if host.agent not in self._warming:
+                self._warming[host.agent] = agents = Agents([host])
+                in_background(self._warm, host, agents)  # an error shows again if the host is used
+        return spares is not None
+
+    def _warm(self, host: PlacedHost, agents: Agents) -> None:
+        if host.node.id not in self._announced:
+            self._announced.add(host.node.id)
+            self._context.recorder.notify(f"getting {host.node.name} ready as a spare")
+        Launch(self._context, agents, FileTransfer(agents), attempt=0).prepare_hosts()
+
+
+def _limits_of(context: RunContext) -> Limits:
+    scaling, given = context.public.scaling_config, context.config.failure_config
+    job, inputs = context.job, context.inputs
+    return Limits(
+        max_failures=given.max_failures,
+        max_preemption_failures=given.max_preemption_failures,
+        preemption_grace_s=given.preemption_grace_s,
+        outage_timeout_s=given.outage_timeout_s,
+        hang_timeout_s=given.hang_timeout_s,
+        resize_interval_s=scaling.elastic_resize_monitor_interval_s if scaling.elasticity_enabled else None,
+        exit_timeout_s=job.exit_timeout_s,
+        terminates_after_failure=job.terminates_after_failure,
+        is_judged_by_exit_code=job.is_judged_by_exit_code,
+        may_restart=inputs.may_restart,
+        checks_hosts=context.config.check_hosts,
+        takes_all_hosts=("workers" in inputs.unspecified or inputs.has_no_size) and not inputs.provided,
+        outage_setting=spell("outage_timeout_s"),
+        hang_setting=spell("hang_timeout_s"),
+        shutdown_timeout_s=given.shutdown_timeout_s,
+        save_limit_s=given._save_limit_s,
+        shutdown_setting=spell("shutdown_timeout_s"),
+        manager=context.provider.manager,
+    )

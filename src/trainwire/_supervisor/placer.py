@@ -83,7 +83,7 @@ class Placer:
                 if self._reserve(found, cluster.nodes, patience):
                     return self._hosts(found, cluster.nodes)
                 patience = min(2 * patience, _LONGEST_RESERVE_S)
-                wait.go_on(cluster, True, "Ray shows room, but a host has not granted it.")
+                wait.go_on(cluster, True, f"{self._provider.manager} shows room, but a host has not granted it.")
             elif wait.seconds >= _TAKE_BACK_AFTER_S and self._take_back_needed():
                 continue
             else:
@@ -290,11 +290,8 @@ class Placer:
         ]
 
 
-# How long a run waits for room.
-
-
 class PlacementWait:
-    """Decides whether more waiting can help, and says what for."""
+    """Decides whether more waiting for room can help, and says what for."""
 
     def __init__(self, timeout_s: float | None, has_run: bool, notify: Notify) -> None:
         self._started = time.monotonic()

@@ -10,7 +10,6 @@ import pickle
 import secrets
 import socket
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from dataclasses import replace
@@ -18,14 +17,14 @@ from typing import Any
 
 import msgspec
 
-from trainwire._agent.worker.process import Job
+from trainwire._agent.worker.jobs import Job
 from trainwire._background import T, in_background
 from trainwire._boot._trainwire_ddp.settings import variables_for_workers
 from trainwire._debug import start_debug_log_if_asked
 from trainwire._errors import ControllerError, PreemptionError, TrainingFailedError
 from trainwire._hosts import slurm_allocation as slurm
 from trainwire._hosts.provider import Needs, Software
-from trainwire._hosts.select import check_engine, make_provider, select_engine
+from trainwire._hosts.select import make_provider, select_engine
 from trainwire._net.explain.words import count
 from trainwire._net.settings import forwarded_variables
 from trainwire._run.config import RunConfig, ScalingConfig
@@ -83,17 +82,17 @@ def open_run(
 ) -> Iterator[tuple[RunContext, Supervisor]]:
     start_debug_log_if_asked()
     choice, provider = inputs.provided or (select_engine(config.engine, config.hosts), None)
-    check_engine(choice, scaling, config)
     forwarded_variables(os.environ)  # refuses a malformed setting before anything starts
     variables_for_workers(os.environ)
     with contextlib.ExitStack() as held:
         console = held.enter_context(contextlib.closing(Console(signals.caught)))
         provider = provider or make_provider(choice, needs_of(job, scaling, config), console.notify)
+        provider.check(choice, scaling, config)
         job_end = held.enter_context(contextlib.closing(JobEndWatch(choice.allocation, signals, console.notify)))
         may_be_requeued = slurm.is_batch_script() and (choice.allocation or inputs.provided or slurm.is_task())
         if is_kept and not config.name and may_be_requeued and (job_id := slurm.surrounding_job()):
             config = replace(config, name=name_in_job(job_id, inputs.train_loop_config, console.notify))
-        unspecified = ("workers", "gpus") if inputs.has_no_size and choice.name == "slurm" else inputs.unspecified
+        unspecified = ("workers", "gpus") if inputs.has_no_size and provider.decides_size else inputs.unspecified
         scaling = held.enter_context(contextlib.closing(provider)).open(scaling, unspecified)
         run = RunDirectory(config.storage_path, config.name, config.storage_filesystem, console.notify)
         signals.start(config.failure_config.signals_to_handle)
@@ -105,7 +104,7 @@ def open_run(
         project = Project(
             job.script_folder, str(run.place), recorder.notify, provider.is_shared, is_resumed and not earlier
         )
-        context = RunContext(job, inputs, public, run, recorder, choice.name, project)
+        context = RunContext(job, inputs, public, run, recorder, provider, project)
         held.enter_context(_noting_end(context, signals))
         size = count(scaling.max_workers, "worker")
         size = f"{scaling.min_workers} to {size}" if scaling.elasticity_enabled else size
@@ -114,7 +113,7 @@ def open_run(
         ranking = {"score": keep.checkpoint_score_attribute, "score_order": keep.checkpoint_score_order}
         recorder.note("run_started", name=run.name, engine=choice.name, workers=scaling.max_workers, **who, **ranking)
         recorder.notify(f"{choice}, {size}, run directory {run.place}" if is_kept else f"{choice}, {size}")
-        if inputs.datasets and choice.name not in ("ray", "local"):
+        if inputs.datasets and not (provider.has_ray or provider.is_local):
             recorder.notify("the datasets are read on this machine, which sends each worker its batches")
         held.enter_context(around_run(public))
         with context.using_run_directory():
@@ -123,7 +122,7 @@ def open_run(
         recording = in_background(_record_launch, context, earlier)
         held.callback(futures.wait, [recording], _STUCK_AFTER_SIGNAL_S)
         provider.notify = recorder.notify
-        supervisor = held.enter_context(contextlib.closing(Supervisor(context, provider, signals.inbox)))
+        supervisor = held.enter_context(contextlib.closing(Supervisor(context, signals.inbox)))
         supervisor.job_end = job_end
         yield context, supervisor
 
@@ -155,7 +154,7 @@ def needs_of(job: Job, scaling: ScalingConfig, config: RunConfig) -> Needs:
         config.worker_runtime_env,
         scaling.use_gpu,
         Software(job.framework.needed_module()),
-        python_version="" if job.is_script else sysconfig.get_python_version(),
+        python_version=job.python_version,
         silence_limit_s=config.failure_config.outage_timeout_s + _LONGEST_TCP_RETRY_S,
     )
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, TypedDict, TypeVar
 
-from trainwire._agent.worker.process import Job
+from trainwire._agent.worker.jobs import FunctionJob
 from trainwire._agent.worker.script import WithConfig
 from trainwire._agent.worker.specs import Framework
 from trainwire._run.config import (
@@ -101,7 +101,7 @@ class Trainer:
         if self.resume_from_checkpoint:
             local_folder(self.resume_from_checkpoint)  # refuses one that is not there
         check_picklable("validation_config", self.validation_config)
-        job = Job(self._framework(), pack_function(self.train_loop_per_worker, self.train_loop_config))
+        job = FunctionJob(self._framework(), pack_function(self.train_loop_per_worker, self.train_loop_config))
         arguments = {"scaling_config": scaling, "run_config": config, "metadata": self.metadata, **self._configs()}
         saved = files_for(arguments, list(self.datasets), job.function)
         inputs = Inputs(
@@ -154,10 +154,8 @@ class Trainer:
         return {}
 
 
-# A trainer's arguments in its run directory, for `restore`. Ours are JSON; only the user's own code is pickled.
-
-
 def files_for(arguments: Mapping[str, Any], datasets: list[str], function: bytes) -> dict[str, bytes]:
+    """A trainer's arguments, for `restore`. Ours are JSON; only the user's own code is pickled."""
     config: RunConfig = arguments["run_config"]
     parts = {name: _plain(getattr(config, name)) for name in (*_RUN_CONFIGS, "engine", "hosts")}
     stored = {name: parts if value is config else _plain(value) for name, value in arguments.items()}

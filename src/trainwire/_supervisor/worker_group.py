@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from trainwire._agent.protocol.events import Raised, Returned
-from trainwire._agent.worker.process import Job
-from trainwire._agent.worker.serving import serve
+from trainwire._agent.worker.jobs import FunctionJob
+from trainwire._agent.worker.process import serve
 from trainwire._agent.worker.specs import Framework
 from trainwire._run.config import NetworkConfig, RunConfig, ScalingConfig
 from trainwire._supervisor.context import Inputs
@@ -75,11 +75,11 @@ class WorkerGroup:
         with self._ending_on_error():
             storage = held.enter_context(tempfile.TemporaryDirectory(prefix="trainwire-group-"))
             config = RunConfig("group", storage, engine=engine, network=network, hosts=hosts)
-            job = Job(framework, pack(functools.partial(serve, framework)))
+            job = FunctionJob(framework, pack(functools.partial(serve, framework)))
             _, self._supervisor = held.enter_context(
                 open_run(job, scaling, config, Inputs(may_restart=False), self._signals, False)
             )
-            self._run_until(lambda: bool(self._supervisor.state.connected))
+            self._run_until(lambda: bool(self._supervisor.state.ranks.connected))
             self._started = started = self._supervisor.workers
             self._run_until(lambda: len(started.requests.idle) == len(started.agents.host_of_rank))
         seats = [(host.node, gpus) for host in started.agents.hosts for gpus in host.gpus_by_worker]
@@ -153,8 +153,8 @@ class WorkerGroup:
     def _links_work(self) -> bool:
         supervisor = self._supervisor
         supervisor.feed(messages.Stalled(is_urgent=True))
-        self._run_until(lambda: supervisor.state.link_check_began is None or bool(supervisor.state.outages))
-        return supervisor.state.links_broken_at is None and not supervisor.state.outages
+        self._run_until(lambda: supervisor.state.links.check_began is None or bool(supervisor.state.hosts.outages))
+        return supervisor.state.links.broken_at is None and not supervisor.state.hosts.outages
 
     def _run_until(self, is_done: Callable[[], bool]) -> None:
         """Once the attempt is ending, only its end is worth waiting for."""

@@ -23,16 +23,15 @@ from trainwire._supervisor.checkpoints.saver import CheckpointSaver
 from trainwire._supervisor.checkpoints.transfer import FileTransfer
 from trainwire._supervisor.context import RunContext
 from trainwire._supervisor.datasets import Shards
-from trainwire._supervisor.health.reports import ReportCheck
 from trainwire._supervisor.health.speed import SpeedWatch
-from trainwire._supervisor.health.supervised import supervised_detector
+from trainwire._supervisor.health.supervised import ReportCheck, supervised_detector
 from trainwire._supervisor.launch import Launch
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.failures import CLEAN_EXIT, Failure, Fault, known_error
 from trainwire._supervisor.lifecycle.state import Phase, State
 
 
-class Workers:
+class WorkerMonitor:
     def __init__(
         self, context: RunContext, agents: Agents, attempt: int, spawn: Spawn, post: Callable[[object], None]
     ) -> None:
@@ -53,7 +52,7 @@ class Workers:
         self.saver.on_row = self.report_check.hear_row
         self._recorder = context.recorder
         self._recorder.expect_hosts(len(agents.hosts))
-        self._is_script = context.job.is_script
+        self._job = context.job
         self._written_by_job = context.written_by_job
         self._ranks_with_progress = context.ranks_with_progress
         self._pieces_moved = 0
@@ -75,8 +74,8 @@ class Workers:
                 yield m.Failed(Fault("fatal", error))
 
     def tend(self, state: State) -> Iterator[object]:
-        is_over = state.phase is Phase.STOPPING and len(state.gone) == len(self.agents.hosts)
-        self.saver.tick(bool(state.signal), is_over)
+        is_over = state.phase is Phase.STOPPING and len(state.hosts.gone) == len(self.agents.hosts)
+        self.saver.tick(bool(state.shutdown.signal), is_over)
         self.requests.tick(self.saver.first_unstored)
         self.hangs.now = state.now
         if self.pids and _printing.is_behind() != self._is_output_paused:
@@ -86,11 +85,11 @@ class Workers:
             moved, self._pieces_moved = self._pieces_moved, self._transfer.pieces_moved
             is_moving = self.saver.is_sending or self.saver.is_behind or moved != self._pieces_moved
             # These explain a lack of progress, and have deadlines of their own.
-            is_excused = is_moving or len(state.connected) < state.size or state.has_taken_notice
+            is_excused = is_moving or len(state.ranks.connected) < state.size or state.has_taken_notice
             is_excused |= self._is_output_paused
             if self._recorder.wants_stacks:
                 self._recorder.wants_stacks, self.hangs.wants_stacks = False, True
-            is_in_outage = state.is_in_outage or state.now < state.retry_until
+            is_in_outage = state.is_in_outage or state.now < state.links.retry_until
             self.hangs.tick(state.now, idle=self.requests.idle.keys(), is_excused=is_excused, is_in_outage=is_in_outage)
             self.report_check.check_checkpoints(self.saver.aligner, state.now, is_excused)
             if state.counts.failed_at is not None and self.hangs.has_stepped:
@@ -101,7 +100,7 @@ class Workers:
         return Failure(rank, host, event, lines, known_error(event, lines))
 
     def _hear(self, rank: int | None, host: str, event: events.Event) -> Iterator[object]:
-        if self._is_script and event == CLEAN_EXIT and rank in self.saver.aligner.made:
+        if self._job.is_judged_by_exit_code and event == CLEAN_EXIT and rank in self.saver.aligner.made:
             yield from self._hear(rank, host, events.Returned(None))  # os._exit(0)
         self._recorder.record(rank, host, event)
         if isinstance(event, events.Raised | events.Exited):

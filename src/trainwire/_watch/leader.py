@@ -112,7 +112,9 @@ class Leader:
         attempt.seat(joined.rank, seat)
         if len(attempt.seats) == attempt.size:
             names = [attempt.seats[rank].name for rank in range(attempt.size)]
-            hangs = HangDetector(names, self._config, self._controls(attempt), is_script=False, ends_on_proof=False)
+            hangs = HangDetector(
+                names, self._config, self._controls(attempt), output_is_progress=False, ends_on_proof=False
+            )
             speed = SpeedWatch(names, self._note, self._told)
             speed.link = self._link
             attempt.watch(hangs, speed, now)

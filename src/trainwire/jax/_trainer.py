@@ -43,9 +43,9 @@ def preload() -> bool:
 
 
 @dataclass(frozen=True)
-class Jax(Framework):
-    is_script: bool = False  # a script calls `jax.distributed.initialize` itself
-    preload: str = __name__  # empty for a script, which may set variables that the import reads
+class JaxScript(Framework):
+    """The script calls `jax.distributed.initialize` itself, and may set variables that JAX's import reads."""
+
     has_store = True  # its port goes to JAX's coordinator
 
     def needed_module(self) -> str:
@@ -60,18 +60,26 @@ class Jax(Framework):
         if spec.gpus:
             os.environ["JAX_LOCAL_DEVICE_IDS"] = ",".join(map(str, spec.gpus))
         pin_frameworks()
-        if not self.is_script:
-            _initialize(spec)  # JAX refuses this once an import has made an array
+
+    def blames_peer(self, error: BaseException) -> bool:
+        return isinstance(error, RuntimeError | ValueError) and _PEER_ERRORS.search(str(error)) is not None
+
+
+class Jax(JaxScript):
+    """For a training function, whose workers are connected for it."""
+
+    preload = __name__
+
+    def prepare(self, spec: WorkerSpec, store_fd: int | None) -> None:
+        super().prepare(spec, store_fd)
+        _initialize(spec)  # JAX refuses this once an import has made an array
 
     def connect(self, spec: WorkerSpec, store_fd: int | None) -> None:
-        if spec.gpus and not self.is_script:
+        if spec.gpus:
             import jax
 
             if jax.default_backend() == "cpu":
                 raise RuntimeError(f"use_gpu=True, but JAX {jax.__version__} finds no GPU on this host.")
-
-    def blames_peer(self, error: BaseException) -> bool:
-        return isinstance(error, RuntimeError | ValueError) and _PEER_ERRORS.search(str(error)) is not None
 
 
 def _leave_to_coordinator(store_fd: int, port: int) -> None:

@@ -76,8 +76,7 @@ def preload() -> bool:
 @dataclass(frozen=True)
 class Tensorflow(Framework):
     keras_use: KerasUse | None = None
-    is_script: bool = False
-    preload: str = __name__  # empty for a script, which may set variables that the import reads
+    preload = __name__
     writes_tf_config = True
 
     def needed_module(self) -> str:
@@ -90,16 +89,24 @@ class Tensorflow(Framework):
         check_keras(self.keras_use)
         if self.keras_use:
             prefer_legacy_keras()
-        if spec.gpus or not self.is_script:  # the strategy takes every GPU that it sees
-            spec.hide_other_gpus()
+        self._choose_gpus(spec)
         if spec.shares_gpu:
             os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
     def blames_peer(self, error: BaseException) -> bool:
         return type(error).__module__.startswith("tensorflow") and _PEER_ERRORS.search(str(error)) is not None
 
+    def _choose_gpus(self, spec: WorkerSpec) -> None:
+        spec.hide_other_gpus()  # the strategy takes every GPU that it sees
 
-# Helpers for the training function.
+
+class TensorflowScript(Tensorflow):
+    preload = ""  # the script may set variables that the import reads
+
+    def _choose_gpus(self, spec: WorkerSpec) -> None:
+        """A script that was given none finds its own."""
+        if spec.gpus:
+            spec.hide_other_gpus()
 
 
 def prepare_dataset_shard(tf_dataset_shard: Any) -> Any:

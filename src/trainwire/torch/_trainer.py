@@ -99,11 +99,10 @@ class TorchTrainer(Trainer):
         return {"torch_config": TorchConfig}
 
 
-# PyTorch's part in a run, as the driver holds it.
-
-
 @dataclass(frozen=True)
 class Torch(Framework):
+    """PyTorch's part in a run, as the driver holds it."""
+
     group_backend: str | None = None
     timeout_s: float = START_TIMEOUT_S
     preload: str = PRELOAD

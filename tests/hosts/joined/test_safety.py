@@ -17,7 +17,7 @@ from tests.support import eventually
 from trainwire._agent.protocol import events, requests
 from trainwire._agent.protocol.client import AgentClient
 from trainwire._agent.stdio import describe_host
-from trainwire._agent.worker.process import Job
+from trainwire._agent.worker.jobs import FunctionJob
 from trainwire._agent.worker.specs import Framework, HostSpec, WorkerSpec
 from trainwire._hosts.joined.agent import OwnSetup
 from trainwire._hosts.joined.leader import Leader
@@ -133,7 +133,7 @@ def asks_rank_zero():
 @pytest.fixture
 def supervisor(tmp_path):
     """It speaks the full protocol, pickles and all, to the agent of a host that has no secret."""
-    job = Job(Framework(), pack_function(asks_rank_zero, None))
+    job = FunctionJob(Framework(), pack_function(asks_rank_zero, None))
     server = PlainAgent.start(OwnSetup(job, storage_path=tmp_path, run_name="run"), b"probe")
     client = AgentClient(server.channel)
     yield client

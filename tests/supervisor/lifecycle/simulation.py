@@ -19,8 +19,9 @@ from trainwire._agent.protocol.events import (
     Release,
     Terminate,
 )
-from trainwire._supervisor.lifecycle import attempts, outages, table
+from trainwire._agent.worker.jobs import FunctionJob, ScriptJob
 from trainwire._supervisor.lifecycle import messages as m
+from trainwire._supervisor.lifecycle import outages, reminders, table
 from trainwire._supervisor.lifecycle.failures import Failure, Fault
 from trainwire._supervisor.lifecycle.outages import QUIET_S
 from trainwire._supervisor.lifecycle.state import AttemptLayout, CheckpointStatus, Limits, Phase, State, Suspect
@@ -52,6 +53,11 @@ ECHO = Raised("RuntimeError: Connection closed by peer", "", None, blames_peer=T
 OWN_ERROR = Raised("KeyError: 1", "", None, blames_peer=False)
 
 
+def exit_policies(job):
+    names = ("exit_timeout_s", "terminates_after_failure", "is_judged_by_exit_code")
+    return {name: getattr(job, name) for name in names}
+
+
 class Host:
     def __init__(self, name):
         self.name = name
@@ -73,13 +79,13 @@ class Simulation:
             outage_timeout_s=chance.choice([60.0, 600.0]),
             hang_timeout_s=chance.choice([None, 40.0]),
             resize_interval_s=chance.choice([None, None, 2.0]),
-            is_script=chance.random() < 0.3,
+            **exit_policies(ScriptJob if chance.random() < 0.3 else FunctionJob),
             checks_hosts=chance.random() < 0.25,
             takes_all_hosts=chance.random() < 0.2,
             save_limit_s=chance.choice([20.0, 3600.0]),
         )
         if limits:
-            plain = dict.fromkeys(["is_script", "checks_hosts", "takes_all_hosts"], False)
+            plain = {**exit_policies(FunctionJob), "checks_hosts": False, "takes_all_hosts": False}
             self.limits = replace(self.limits, **{"hang_timeout_s": None, "resize_interval_s": None, **plain, **limits})
         spares = chance.randint(0, 2) if spares is None else spares
         self.pool = [Host(f"node{number}") for number in range(self.size + spares)]
@@ -118,7 +124,7 @@ class Simulation:
         return self
 
     def check(self):
-        assert len(self.ends) == 1, f"it ended {len(self.ends)} times, and waits for {attempts.awaited(self.state)!r}"
+        assert len(self.ends) == 1, f"it ended {len(self.ends)} times, and waits for {reminders.awaited(self.state)!r}"
         for event in (m.Tick(CheckpointStatus()), m.Signalled(signal.SIGINT, 0), m.Failed(None)):
             assert table.step(self.state, event, self.now)[1] == [], "it acted after its end"
         restarts = self.failures[: self.attempt]
@@ -168,14 +174,14 @@ class Simulation:
     def feed(self, event):
         self.before = before = self.state.phase
         self.state, actions = table.step(self.state, event, self.now)
-        if isinstance(event, m.Signalled | m.WorkerTerminated) or self.state.notice:
+        if isinstance(event, m.Signalled | m.WorkerTerminated) or self.state.shutdown.notice:
             self.first_notice_at = min(self.first_notice_at, self.now)
         if self.state.phase is not before:
             self.moves.add((before, self.state.phase))
         for action in actions:
             getattr(self, f"on_{type(action).__name__.lower()}")(action)
 
-    def on_log(self, action):
+    def on_writelog(self, action):
         if "text" in action.fields:
             self.said.append(action.fields["text"])
             self.said_at = self.now
@@ -236,7 +242,11 @@ class Simulation:
         for rank in action.ranks:
             if isinstance(action.order, Release):
                 code = self.chance.choice([0] * 60 + [1, -signal.SIGABRT]) if self.size < 10 else 0
-                if rank in self.state.done or self.state.phase is not Phase.EXITING or not self.state.failures:
+                if (
+                    rank in self.state.ranks.done
+                    or self.state.phase is not Phase.EXITING
+                    or not self.state.ranks.failures
+                ):
                     self.from_rank(0.3, rank, m.WorkerEnded(self.failure(rank, Exited(code, False))))
             elif isinstance(action.order, Interrupt):
                 self.from_rank(0.1, rank, m.WorkerEnded(self.failure(rank, OWN_ERROR)))
@@ -266,7 +276,11 @@ class Simulation:
     def check_save_is_not_cut_short(self):
         state, is_saving, self.saving_since = self.state, self.saving_since is not None, None
         is_overdue = self.now >= self.first_notice_at + self.limits.save_limit_s
-        is_lost = 0 in state.gone or 0 in state.done or any(one.rank is None for one in (*state.failures, *state.exits))
+        is_lost = (
+            0 in state.hosts.gone
+            or 0 in state.ranks.done
+            or any(one.rank is None for one in (*state.ranks.failures, *state.ranks.exits))
+        )
         assert not is_saving or is_overdue or is_lost or state.is_doomed, "it cut a save short"
 
     def choose_hosts(self, without=None):
@@ -357,7 +371,7 @@ class Simulation:
             if not self.state.is_in_outage:
                 self.said_at = self.now  # the hang detector warns
                 limit = self.limits.hang_timeout_s or 900  # or the framework's own timeout
-                if stalled_s >= limit and self.now >= self.state.retry_until:
+                if stalled_s >= limit and self.now >= self.state.links.retry_until:
                     self.feed(m.Failed(Fault("hang", WorkerGroupError("No progress"))))
             pause_s = min(60, max(2, stalled_s))
             self.later(pause_s, self.train, stalled_s + pause_s)
@@ -392,7 +406,7 @@ class Simulation:
             else:
                 self.feed(m.LinksChecked())
 
-        is_known = self.state.links_broken_at is not None
+        is_known = self.state.links.broken_at is not None
         self.later(25 if is_known else 1, finish, hosts=self.everyone)
 
     def clear_hosts(self):
@@ -403,7 +417,7 @@ class Simulation:
         self.check_save_is_not_cut_short()
         fault, state = self.state.fault, self.state
         is_elastic_loss = fault and fault.kind == "host-lost" and self.limits.resize_interval_s is not None
-        failed_to_grow = state.counts.is_growing and len(state.connected) < state.size
+        failed_to_grow = state.counts.is_growing and len(state.ranks.connected) < state.size
         is_free = not fault or fault.kind == "resize" or is_elastic_loss or failed_to_grow
         self.failures.append("free" if is_free and not (fault and fault.kind == "bad-host") else fault.kind)
         if fault and fault.kind not in ("preempted", "resize", "bad-host") and not failed_to_grow:
@@ -430,7 +444,7 @@ class Simulation:
         host = self.hosts[index]
 
         def notice():
-            if host.quiet_since + QUIET_S <= self.now < host.quiet_until and index not in self.state.outages:
+            if host.quiet_since + QUIET_S <= self.now < host.quiet_until and index not in self.state.hosts.outages:
                 self.feed(m.HostQuiet(index, QUIET_S, is_starting=False))
                 self.later(0, self.feed, m.HostBack(index), hosts=[index])
 

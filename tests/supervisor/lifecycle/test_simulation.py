@@ -1,3 +1,4 @@
+import copy
 import inspect
 import signal
 import sys
@@ -5,9 +6,10 @@ import textwrap
 
 import pytest
 
-from tests.supervisor.lifecycle.simulation import OWN_ERROR, Simulation, simulate
+from tests.supervisor.lifecycle.simulation import OWN_ERROR, Simulation, exit_policies, simulate
 from trainwire._agent.protocol.events import AgreeOnPreemption, Exited
-from trainwire._supervisor.lifecycle import attempts, bad_hosts, blame, outages
+from trainwire._agent.worker.jobs import ScriptJob
+from trainwire._supervisor.lifecycle import attempts, bad_hosts, exits, outages, reminders, starting
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.failures import Failure
 from trainwire._supervisor.lifecycle.state import AttemptLayout, CheckpointStatus, Counts, Phase, State
@@ -26,15 +28,20 @@ def test_ten_thousand_fault_schedules_keep_every_promise_and_take_every_move_of_
     ("function", "right", "wrong", "complaint"),
     [
         (attempts.finish_stopping, "if state.storage.is_committing:", "if False:", "checkpoint was lost"),
-        (attempts.finish_stopping, "if len(state.gone) < len(state.layout.names):", "if False:", "events were lost"),
+        (
+            attempts.finish_stopping,
+            "if len(state.hosts.gone) < len(state.layout.names):",
+            "if False:",
+            "events were lost",
+        ),
         (State.may_restart, "cost <= limit", "cost <= limit + (limit > 0)", "passed its failure budget"),
         (outages.pinged, "(event.has_spare or is_over_anyway)", "True", "up without proof"),
-        (attempts._stop_for_network, '"network" if state.counts.attempt else ', "", "was not retried"),
+        (starting._stop_for_network, '"network" if state.counts.attempt else ', "", "was not retried"),
         (attempts.end, "state.phase, state.fault = Phase.ENDED, fault", "pass", r"ended \d+ times"),
-        (attempts.remind, "if what := awaited(state):", "if what := '':", "waits silently"),
-        (attempts.may_be_saving, " or _ranks_in_handlers(state)", "", "cut a save short"),
-        (attempts.reached, "if state.has_taken_notice", "if False", "finished without doing its work"),
-        (blame.note_fault, " and node == record.last_at_fault", "", "aside without proof"),
+        (reminders.remind, "if what := awaited(state):", "if what := '':", "waits silently"),
+        (exits.may_be_saving, " or _ranks_in_handlers(state)", "", "cut a save short"),
+        (exits.finish, "if state.has_taken_notice", "if False", "finished without doing its work"),
+        (attempts._blame_host, " and node == record.last_at_fault", "", "aside without proof"),
         (bad_hosts.room_after_check, "if not suspect.is_usable)", "if False)", "host that failed the check"),
     ],
     ids=lambda value: value.__name__ if callable(value) else "",
@@ -107,9 +114,10 @@ def test_a_network_that_works_one_way_on_a_later_attempt_is_tried_again():
 def after(*moments, size=2, **limits):
     """A script that trains on one host a rank, and then these events, each with its time."""
     names = tuple("abc"[:size])
-    state = State(Simulation(0, **{"is_script": True, "max_failures": 0, "save_limit_s": 3600.0, **limits}).limits)
+    limits = {**exit_policies(ScriptJob), "max_failures": 0, "save_limit_s": 3600.0, **limits}
+    state = State(Simulation(0, **limits).limits)
     state.phase, state.layout = Phase.TRAINING, AttemptLayout(names, names, tuple(range(size)))
-    state.connected = frozenset(range(size))
+    state.ranks.connected = frozenset(range(size))
     for now, event in moments:
         state = step(state, event, now)[0]
     return state
@@ -126,6 +134,18 @@ RANK_0_HANDLES_SIGTERM = [
     *((0, m.Counted(rank, 0, AgreeOnPreemption(0))) for rank in (0, 1)),
     (1, TICK),
 ]
+
+
+def test_a_step_leaves_the_state_that_it_was_given_as_it_was():
+    state = after()
+    for now, event in [(0, TICK), (0, m.Stalled()), (0, m.HostQuiet(1, 3, False)), (0, m.Reached("started"))]:
+        given, before = state, copy.deepcopy(state)
+        state = step(given, event, now)[0]
+        assert given == before != state
+    before = copy.deepcopy(state)
+    assert step(state, m.Signalled(signal.SIGTERM, 0), 0)[0].shutdown != state.shutdown
+    assert step(state, m.Reached("returned", 0), 0)[0].ranks != state.ranks
+    assert state == before
 
 
 def test_a_rank_that_raised_and_then_died_is_not_waited_for():

@@ -12,20 +12,19 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 import cloudpickle
 
-from trainwire._agent.protocol.events import Connected, Loaded, Raised, Returned
+from trainwire._agent.protocol.events import Connected, Loaded, NextCall, Raised, Returned
 from trainwire._agent.worker import context, ray_link  # noqa: F401 - or a handler could find `context` half imported
 from trainwire._agent.worker.edits import keep_to_snapshot
 from trainwire._agent.worker.held_memory import HeldMemory
+from trainwire._agent.worker.jobs import Job
 from trainwire._agent.worker.link import AgentPipe
-from trainwire._agent.worker.script import call_excepthook, call_training_function
-from trainwire._agent.worker.session import Session
+from trainwire._agent.worker.session import Session, current_session
 from trainwire._agent.worker.slurm import number_as_task
 from trainwire._agent.worker.specs import Framework, WorkerSpec
 from trainwire._boot._trainwire_stacks import allow_dumps
@@ -37,17 +36,6 @@ from trainwire._run.storage.metrics import valid_text
 _log = logging.getLogger(__name__)
 
 _OWN_FRAMES = (str(Path(__file__).parent), "<frozen runpy>", runpy.__file__)
-
-
-@dataclass(frozen=True)
-class Job:
-    framework: Framework
-    function: bytes  # pickled apart, so that a failure to load it can be reported
-    script_folder: str | None = None  # set for a script, whose working directory then travels too
-
-    @property
-    def is_script(self) -> bool:
-        return self.script_folder is not None
 
 
 def job_file(scratch: Path) -> Path:
@@ -79,8 +67,7 @@ def run_worker(
     # An agent may have it ignored or, on Ray, blocked.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-    if job.is_script:
-        os.environ["TORCHELASTIC_ERROR_FILE"] = str(scratch / f"worker{serial}.error.json")  # for torch's @record
+    os.environ.update(job.variables(scratch / f"worker{serial}.error.json"))
     outcome: Returned | Raised | None = None
 
     def leave() -> None:
@@ -98,29 +85,27 @@ def run_worker(
     except BaseException as error:
         if os.getpid() != pid:  # a process that the user's code forked is on its way out
             raise
-        outcome = Returned(None) if _is_clean_exit(error, job) else describe_error(error, job.framework)
+        outcome = Returned(None) if _is_clean_exit(error, job) else _describe_error(error, job.framework)
         session.heartbeat.finish(error if isinstance(outcome, Raised) else None)
         if isinstance(error, SystemExit):
             exit_code = error.code if isinstance(error.code, int) and error.code % 256 else 1
-        elif job.is_script:
-            call_excepthook(error.with_traceback(_users_frames(error)))
+        else:
+            job.show_error(error, _users_frames(error))
     with contextlib.suppress(KeyboardInterrupt):
         session.at_end(isinstance(outcome, Raised))
     try:
         if isinstance(outcome, Returned):
             session.reporter.await_uploads()
     except Exception as error:
-        outcome, exit_code = describe_error(error, job.framework), 1
+        outcome, exit_code = _describe_error(error, job.framework), 1
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()
     session.link.send(outcome)
 
-    # A script's exit handlers run at once, as under torchrun, since a peer may be waiting for them. JAX's own handler
-    # is a barrier with a time limit, which must not start while a peer still works.
-    if not job.is_script or "jax" in sys.modules:
+    if job.holds_exit_handlers():
         _await_release(session)
-    if job.is_script and isinstance(outcome, Raised):
+    if job.is_judged_by_exit_code and isinstance(outcome, Raised):
         sys.exit(exit_code)
 
 
@@ -132,10 +117,7 @@ def _await_release(session: Session) -> None:
 
 
 def _is_clean_exit(error: BaseException, job: Job) -> bool:
-    if not isinstance(error, SystemExit) or error.code not in (None, 0):
-        return False
-    # Lightning answers SIGTERM with a subclass that has no code.
-    return type(error) is SystemExit or (job.is_script and "lightning" not in type(error).__module__)
+    return isinstance(error, SystemExit) and error.code in (None, 0) and job.is_clean_exit(error)
 
 
 def _train(job: Job, session: Session, store_fd: int | None) -> Any:
@@ -149,7 +131,21 @@ def _train(job: Job, session: Session, store_fd: int | None) -> Any:
     session.link.send(Loaded(os.getpid(), listener))
     job.framework.connect(session.spec, store_fd)
     session.link.send(Connected())
-    return function() if job.is_script else call_training_function(function)
+    return job.call(function)
+
+
+def serve(framework: Framework) -> None:
+    """The function that the workers of a WorkerGroup run."""
+    link = current_session("serve").link
+    last: Returned | Raised | None = None
+    while (packed := link.ask(NextCall(last))) is not None:
+        try:
+            call = pickle.loads(packed)
+            if "ray" in sys.modules:
+                ray_link.join_cluster()
+            last = Returned(cloudpickle.dumps(call()))
+        except Exception as error:
+            last = _describe_error(error, framework)
 
 
 def _pickle_result(value: Any, rank: int) -> bytes | None:
@@ -173,7 +169,7 @@ def _users_frames(error: BaseException) -> TracebackType | None:
     return frames
 
 
-def describe_error(error: BaseException, framework: Framework) -> Raised:
+def _describe_error(error: BaseException, framework: Framework) -> Raised:
     text = "".join(traceback.format_exception(type(error), error, _users_frames(error)))
     summary = traceback.format_exception_only(error)[-1 if isinstance(error, SyntaxError) else 0].strip()
     try:

@@ -85,10 +85,8 @@ def call_excepthook(error: BaseException) -> None:
             sys.__excepthook__(type(failure), failure, failure.__traceback__)
 
 
-# Names the import to change in a script that mixes Ray Train with trainwire.
-
-
 def call_training_function(function: Callable[[], Any]) -> Any:
+    """Names the import to change in a function that mixes Ray Train with trainwire."""
     # After such a warning Ray drops the report, or answers as if this were the only worker.
     warnings.filterwarnings("error", _OUTSIDE_RAY_TRAIN, UserWarning)
     try:

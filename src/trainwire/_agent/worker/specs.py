@@ -34,15 +34,14 @@ class Sources:
 
 @dataclass(frozen=True)
 class HostSpec:
-    preload: (
-        str  # MODULE or MODULE:FUNCTION; that function, by default `preload`, says whether the process may still fork
-    )
+    # MODULE or MODULE:FUNCTION. That function, by default `preload`, says whether the process may still fork.
+    preload: str
     variables: dict[str, str]
     threads: int
     cwd: str
     staging: str
     sources: Sources | None
-    is_script: bool
+    reads_stdin: bool
     has_port_range: bool
 
 
@@ -149,11 +148,11 @@ class Framework:
         return None
 
 
-# The variables that carry a pin into a process, and into every Python that it starts.
-
-
 def inherited_variables(pin: Pin, tf_config: str, connect_error: str = "") -> dict[str, str]:
-    """With a `connect_error`, a process whose first Gloo group does not form in time prints it and exits."""
+    """Those that carry a pin into a process, and into every Python that it starts.
+
+    With a `connect_error`, a process whose first Gloo group does not form in time prints it and exits.
+    """
     variables = {**pin.variables, DONE_VARIABLE: tf_config}
     if confinement := pin.confinement:
         variables |= rules_variable(confinement.ips, confinement.ports, confinement.detours)

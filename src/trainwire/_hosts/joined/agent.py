@@ -14,7 +14,7 @@ from trainwire._agent.agent import HostAgent
 from trainwire._agent.protocol import requests
 from trainwire._agent.protocol.events import Exited, Heard, Loaded, Output
 from trainwire._agent.server import AgentServer
-from trainwire._agent.worker.process import Job
+from trainwire._agent.worker.jobs import Job
 from trainwire._agent.worker.specs import HostSpec
 
 

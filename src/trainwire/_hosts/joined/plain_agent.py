@@ -87,7 +87,7 @@ class PlainAgent(JoinedAgent):
         self._staging = next((folder for folder in found if os.access(folder, os.W_OK)), None)
         variables = {"CUDA_VISIBLE_DEVICES": ",".join(host.gpus)} if host.gpus else {}
         return HostSpec(
-            "", variables, host.threads, os.getcwd(), "", None, self._own.job.is_script, host.has_port_range
+            "", variables, host.threads, os.getcwd(), "", None, self._own.job.reads_stdin, host.has_port_range
         )
 
     def _worker_spec(self, worker: PlainWorker) -> WorkerSpec:

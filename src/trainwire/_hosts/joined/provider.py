@@ -16,22 +16,24 @@ from trainwire._hosts.joined.leader import Leader
 from trainwire._hosts.joined.messages import Hello
 from trainwire._hosts.joined.plain_client import PlainClient
 from trainwire._hosts.joined.seat import Seat
+from trainwire._hosts.local import check_room_here
 from trainwire._hosts.placement import Cluster, Node, Request, Resources, plan
-from trainwire._hosts.provider import Gpus, HostProvider, gpus_for
+from trainwire._hosts.provider import SOFTWARE_KEYS, EngineChoice, Gpus, HostProvider, gpus_for
 from trainwire._hosts.remote.provider import Shares
 from trainwire._link.channel import Stream
 from trainwire._net.explain.words import printable
-from trainwire._run.config import ScalingConfig
+from trainwire._run.config import RunConfig, ScalingConfig
 from trainwire._run.config.checks import spell
 
 
 class JoinedProvider(HostProvider):
     """A node's id is its host's rank. A host that is released ends its agent, and joins again."""
 
-    sends_files_through_agent = True
-
     def __init__(self, leader: Leader, own: OwnSetup) -> None:
-        self.carries_files = bool(leader.group.secret) or leader.group.size == 1
+        self.is_local = leader.group.size == 1
+        self.carries_files = bool(leader.group.secret) or self.is_local
+        if not self.is_local:  # each keeps its own software, of which the user has been warned
+            self.runtime_env_keys = SOFTWARE_KEYS | {"env_vars"}
         self.shares_interpreter = True
         self._leader = leader
         self._own = own
@@ -43,6 +45,11 @@ class JoinedProvider(HostProvider):
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(printable(hello.facts.name) for hello in self._hellos().values())
+
+    def check(self, choice: EngineChoice, scaling: ScalingConfig, config: RunConfig) -> None:
+        super().check(choice, scaling, config)
+        if self.is_local:
+            check_room_here(scaling, config)
 
     def open(self, scaling: ScalingConfig, unspecified: Collection[str] = ()) -> ScalingConfig:
         """A host that has yet to come is taken to be like this one."""
@@ -76,9 +83,6 @@ class JoinedProvider(HostProvider):
         if self.carries_files and not all(hellos[node].has_job for node in bundles):
             self.shares_interpreter = False
         return {node: gpus_for(wanted, hellos[node].facts.gpus) for node, wanted in bundles.items()}
-
-    def threads_for(self, node: Node, cpus: float | None, workers: int) -> int:
-        return max(1, int(cpus or node.total["CPU"] / workers))
 
     def start_agent(self, node: str) -> Stream:
         if node == "0":

@@ -19,7 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from trainwire._background import Notify, in_background
 from trainwire._errors import ControllerError
 from trainwire._hosts.placement import Cluster, Node, Request, Resources, if_idle, plan
-from trainwire._hosts.provider import Gpus, HostProvider
+from trainwire._hosts.provider import EngineChoice, Gpus, HostProvider, Needs
 from trainwire._hosts.ray import cluster
 from trainwire._hosts.ray.actor import ActorStream, AgentActor, explain
 from trainwire._link.channel import Stream
@@ -39,13 +39,16 @@ class RayProvider(HostProvider):
     The groups and the actors belong to the driver, so Ray removes them if it is killed.
     """
 
-    shares_interpreter = False
     is_shared = True
+    has_ray = True
+    manager = "Ray"
+    sends_files_directly = True
+    runtime_env_keys = None
 
-    def __init__(self, secret: bytes, runtime_env: Mapping[str, Any], notify: Notify) -> None:
+    def __init__(self, choice: EngineChoice, needs: Needs, notify: Notify) -> None:
         self.notify = notify
-        self._secret = secret
-        self._runtime_env = dict(runtime_env)
+        self._secret = needs.secret
+        self._runtime_env = dict(needs.runtime_env)
         self._groups = Groups()
         self._reserved: dict[str, Any] = {}
         self._demand: Any = None

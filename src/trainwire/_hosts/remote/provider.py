@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import dataclasses
 import math
@@ -15,14 +16,14 @@ from trainwire._agent.protocol.requests import AgentSettings, HostFacts
 from trainwire._background import Notify, in_background
 from trainwire._errors import ControllerError
 from trainwire._hosts.placement import Cluster, Node, Request, Resources, plan
-from trainwire._hosts.provider import Gpus, HostProvider, Needs, Software, gpus_for
+from trainwire._hosts.provider import SOFTWARE_KEYS, Gpus, HostProvider, Needs, Software, gpus_for
 from trainwire._hosts.remote.session import LoginError, RemoteShell
 from trainwire._link.channel import Stream
 from trainwire._net.explain.words import listing
 from trainwire._net.report import parse_ip
 from trainwire._net.survey import Contact
 from trainwire._run.config import ScalingConfig, resources_of
-from trainwire._run.config.checks import spell
+from trainwire._run.config.checks import read_small_file, spell
 from trainwire._run.config.hosts import matching
 from trainwire._run.config.variables import describe_unsent, offered_variables
 
@@ -30,19 +31,20 @@ _RETRY_S = 3.0
 _QUICK_LOGIN_S = 1.5
 _STOP_S = 6.0
 _MAX_REASONS = 5
+_MAX_REQUIREMENTS = 1 << 20
 
 
 class RemoteProvider(HostProvider):
     """A subclass says how to get a shell on a host. A host that is released or lost is logged in to again."""
 
-    shares_interpreter = False
-    sends_files_through_agent = True
+    runtime_env_keys = SOFTWARE_KEYS | {"env_vars"}
+    default_python = ""  # where the user names neither a Python nor packages; empty has each host look for one
     inherits_variables = True  # the command on the host starts with the driver's, as under srun
 
     def __init__(self, slots: Mapping[str, int], needs: Needs, notify: Notify) -> None:
         """`slots`: by host, in the order of ranks, how many workers it takes, or 0 for as many as suits it."""
         self._slots = dict(slots)
-        self._needs = needs
+        self._needs = _with_software(needs, self.default_python)
         self.notify = notify
         self._shares = Shares(slots)
         self._is_closed = False
@@ -53,9 +55,9 @@ class RemoteProvider(HostProvider):
         self._reasons: dict[str, str] = {}
         self._unsent: list[str] = []  # lines on variables, which matter only once an agent starts
 
+    @abc.abstractmethod
     def command(self, host: str) -> Sequence[str]:
         """One that runs `sh` on the host, with its standard streams connected."""
-        raise NotImplementedError
 
     def command_environment(self) -> Mapping[str, str]:
         return os.environ
@@ -102,9 +104,6 @@ class RemoteProvider(HostProvider):
         if not all(map(self._session, bundles)):
             return None
         return {host: gpus_for(wanted, self._sessions[host].facts.gpus) for host, wanted in bundles.items()}
-
-    def threads_for(self, node: Node, cpus: float | None, workers: int) -> int:
-        return max(1, int(cpus or node.total["CPU"] / workers))
 
     def start_agent(self, node: str) -> Stream:
         needs = self._needs
@@ -189,6 +188,21 @@ class RemoteProvider(HostProvider):
             self.notify(f"warning: cannot use {host} for now: {reason}")
 
 
+def _with_software(needs: Needs, default_python: str) -> Needs:
+    """Ray's runtime_env has names for a Python and for packages, so other hosts take the same."""
+    given = needs.runtime_env
+    packages = given.get("uv") or given.get("pip") or ()
+    if isinstance(packages, str):
+        requirements = read_small_file(packages, "the requirements", _MAX_REQUIREMENTS)
+    else:
+        requirements = "\n".join(packages.get("packages", ()) if isinstance(packages, Mapping) else packages)
+    python, install = (spell(name, owner="worker_runtime_env") for name in ("py_executable", "uv"))
+    advice = f"Name the right one with {python}, or have one built with {install}."
+    executable = given.get("py_executable") or ("" if requirements else default_python)
+    software = Software(needs.software.framework, executable, requirements, advice)
+    return dataclasses.replace(needs, software=software)
+
+
 @contextlib.contextmanager
 def _closing_on_error(session: RemoteShell) -> Iterator[None]:
     try:
@@ -255,9 +269,6 @@ class Shares:
         """For each of those hosts whose slots are not given."""
         rest = workers - sum(self._slots[host] for host in hosts)
         return max(1, math.ceil(rest / max(1, sum(not self._slots[host] for host in hosts))))
-
-
-# Compares the hosts' software before a run starts.
 
 
 def compare_versions(facts: Mapping[str, HostFacts], software: Software, python_version: str, notify: Notify) -> None:

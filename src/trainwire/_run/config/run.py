@@ -24,7 +24,13 @@ from trainwire._run.config.hosts import parse_hosts
 if TYPE_CHECKING:
     from trainwire._net.report import NetworkSettings
 
-ENGINES = ("local", "ray", "slurm", "ssh")
+# Each with its host provider, which is imported only once it is chosen.
+ENGINES = {
+    "local": "trainwire._hosts.local:LocalProvider",
+    "ray": "trainwire._hosts.ray.provider:RayProvider",
+    "slurm": "trainwire._hosts.slurm:SlurmProvider",
+    "ssh": "trainwire._hosts.ssh:SshProvider",
+}
 _LONGEST_SAVE_S = 3600.0  # far more than a platform allows by default, so its SIGKILL comes first
 RENDEZVOUS_TIMEOUT_S = 900.0
 

@@ -43,7 +43,13 @@ class HangDetector:
     """Progress is a report, a collective, or a checkpoint on its way. One thread at a time may call it."""
 
     def __init__(
-        self, hosts: Sequence[str], config: FailureConfig, controls: Controls, *, is_script: bool, ends_on_proof: bool
+        self,
+        hosts: Sequence[str],
+        config: FailureConfig,
+        controls: Controls,
+        *,
+        output_is_progress: bool,
+        ends_on_proof: bool,
     ) -> None:
         """`hosts` names each rank's. Without `ends_on_proof`, only the user's `hang_timeout_s` fails the job."""
         self.now = self.progress_at = 0.0
@@ -52,7 +58,7 @@ class HangDetector:
         self._seen = Observations(hosts)
         self._config = config
         self._controls = controls
-        self._is_script = is_script
+        self._output_is_progress = output_is_progress
         self._ends_on_proof = ends_on_proof
         self._heard_at: dict[int, float] = {}
         self._idle: Collection[int] = ()
@@ -84,8 +90,8 @@ class HangDetector:
         """A rank's end is `Returned`, `Raised` or `Exited`."""
         last = self._seen.heartbeats[rank]
         if isinstance(event, events.Output):
-            if self._is_script and last.collectives is None:
-                self._note_activity(rank)  # such a script gives no other sign
+            if self._output_is_progress and last.collectives is None:
+                self._note_activity(rank)  # such a job gives no other sign
             return
         self._seen.hear(rank, event)
         self._heard_at[rank] = self.now

@@ -1,22 +1,26 @@
-"""The checks of an attempt that act through its agents: the hang detector, and the one of its links."""
+"""The checks of an attempt that know its agents: for hangs, for broken links, and for reports that are out of step."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 
 from trainwire._agent.protocol.requests import Examine
 from trainwire._background import Spawn
 from trainwire._errors import WorkerGroupError
 from trainwire._net.explain.render import describe_choice
 from trainwire._net.explain.verdict import NetworkVerdict
+from trainwire._net.explain.words import count, ranks
 from trainwire._net.timing import broken_links, describe_broken
 from trainwire._supervisor.agents import Agents
+from trainwire._supervisor.checkpoints.saver import CheckpointDraft, ReportAligner, Row
 from trainwire._supervisor.context import RunContext
 from trainwire._supervisor.health.hangs import Controls, Findings, HangDetector
 from trainwire._supervisor.lifecycle import messages
 from trainwire._supervisor.lifecycle.messages import LinksChecked
 from trainwire._supervisor.tunnels import check_tunnels
+
+_ADVICE = "Make each call to report() that takes a checkpoint on every rank that has files for it."
 
 
 def supervised_detector(
@@ -41,14 +45,11 @@ def supervised_detector(
     )
     hosts = [agents.names[host] for host in agents.host_of_rank]
     config = context.config.failure_config
-    return HangDetector(hosts, config, controls, is_script=context.job.is_script, ends_on_proof=True)
-
-
-# Tells a broken network from a stuck program.
+    return HangDetector(hosts, config, controls, output_is_progress=context.job.output_is_progress, ends_on_proof=True)
 
 
 def check_links(agents: Agents, in_use: NetworkVerdict | None, measure: Callable[[], NetworkVerdict]) -> LinksChecked:
-    """It blocks. A link counts as broken only if a new measurement of the whole network agrees."""
+    """Tells a broken network from a stuck program. It blocks. A link is broken only if a new measurement agrees."""
     if in_use and in_use.report.tunnels:
         fault = check_tunnels(agents, in_use.report)
         return LinksChecked(WorkerGroupError(fault) if fault else None)
@@ -64,3 +65,61 @@ def check_links(agents: Agents, in_use: NetworkVerdict | None, measure: Callable
     return LinksChecked(
         WorkerGroupError(f"The network failed: {what}."), describe_choice(verdict.report, verdict.choice)
     )
+
+
+class ReportCheck:
+    """Finds a rank whose reports are out of step with the others'. It speaks once in an attempt."""
+
+    def __init__(self, hangs: HangDetector, agents: Agents, note: Callable[..., None], patience_s: float) -> None:
+        self._hangs = hangs
+        self._agents = agents
+        self._note = note
+        self._patience_s = patience_s
+        self._rows = deque([Row(-1)], maxlen=3)
+        self._oldest_checkpoint: tuple[CheckpointDraft | None, float] = (None, 0.0)
+        self._has_told = False
+
+    def hear_row(self, row: Row) -> None:
+        self._rows.append(row)
+        if not self._has_told and (skipped := _skipped_call(self._rows)):
+            self._tell(*skipped)
+
+    def check_checkpoints(self, aligner: ReportAligner, now: float, is_excused: bool) -> None:
+        """While the job moves on, a rank that has stopped giving its share holds every checkpoint back."""
+        oldest = next(iter(aligner.drafts), None)
+        if oldest is not self._oldest_checkpoint[0]:
+            self._oldest_checkpoint = (oldest, now)
+        is_overdue = self._hangs.progress_at - self._oldest_checkpoint[1] >= self._patience_s
+        if not oldest or self._has_told or is_excused or not is_overdue:
+            return
+        if behind := aligner.awaited(oldest):
+            made, most = count(aligner.made[behind[0]], "report"), max(aligner.made.values())
+            place = self._hangs.place_of(behind[0])
+            self._tell(behind, f"made {made} against {most}, and holds a checkpoint back; it is in {place}")
+
+    def _tell(self, late: list[int], what: str) -> None:
+        self._has_told = True
+        hosts = self._agents.names.of(self._agents.host_of_rank[rank] for rank in late)
+        self._note("stall", text=f"{ranks(late)} on {hosts} {what}. {_ADVICE}")
+
+
+def _skipped_call(rows: Sequence[Row]) -> tuple[list[int], str] | None:
+    """The ranks at fault in the last row but one, and what they did.
+
+    Some made that report at the very collective at which the others made their next. Either they skipped a
+    report, or the others skipped a collective, in which case the others' step was shorter than their next.
+    """
+    if len({report.collectives for report in rows[-2].reports.values()}) < 2:
+        return None
+    *earlier, row, following = ({rank: report.collectives for rank, report in one.reports.items()} for one in rows)
+    counts = {rank: count for rank, count in row.items() if count is not None}
+    first = min(counts, key=counts.__getitem__)
+    then, before = following.get(first), earlier[-1].get(first) if earlier else None
+    late = [rank for rank, count in counts.items() if count == then != counts[first]]
+    if not (late and then):
+        return None
+    file, line = rows[-2].reports[first].site
+    others, place = sorted(counts.keys() - set(late)), f"{file}:{line}"
+    if before is not None and counts[first] - before < then - counts[first]:
+        return others, f"skipped a collective before the report() at {place}, or made one report too many"
+    return late, f"skipped the report() that {ranks(others)} made at {place}"

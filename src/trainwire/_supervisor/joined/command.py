@@ -11,7 +11,7 @@ import secrets
 from trainwire._agent.protocol.requests import HostFacts
 from trainwire._agent.resources import count_xpus
 from trainwire._agent.stdio import describe_host
-from trainwire._agent.worker.process import Job
+from trainwire._agent.worker.jobs import Job
 from trainwire._hosts.joined.agent import OwnSetup
 from trainwire._hosts.joined.messages import MAX_WORKERS_ON_HOST, Hello, RunId
 from trainwire._hosts.launchers.job import whole_number

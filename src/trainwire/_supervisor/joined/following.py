@@ -28,7 +28,7 @@ def follow(command: HostCommand, console: Console) -> Result:
             console.show(socket.gethostname() if rank is None else f"rank {rank}", output)
 
     # As on Ray, a training function and its config are the driver's, wherever they may travel.
-    is_own = command.job and (command.job.is_script or not command.group.secret)
+    is_own = command.job and (command.job.prefers_own_copy or not command.group.secret)
     own = dataclasses.replace(command.own_setup(command.job if is_own else None), show=show)
     member = Member(command.group, command.hello(), own, console.notify, command.name_of)
     with SignalCatcher() as signals, contextlib.closing(member):
@@ -57,7 +57,7 @@ def _result_seen_here(command: HostCommand, name: str) -> Result:
     place = (
         locate(command.config.storage_path or DEFAULT_STORAGE, command.config.storage_filesystem, "storage_path") / name
     )
-    if command.job and not command.job.is_script:
+    if command.job and command.job.has_result:
         with contextlib.suppress(RuntimeError, OSError):
             return Result.from_path(place.path, place.filesystem)
     return Result(metrics=None, checkpoint=None, path=place.path)

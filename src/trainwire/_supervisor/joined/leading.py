@@ -5,18 +5,16 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import socket
-import sysconfig
 import time
 from collections.abc import Iterator
 
-from trainwire._agent.worker.process import Job
+from trainwire._agent.worker.jobs import Job
 from trainwire._errors import ControllerError, PreemptionError
 from trainwire._hosts.joined.leader import Leader
 from trainwire._hosts.joined.messages import Goodbye, RunId
 from trainwire._hosts.joined.provider import JoinedProvider
-from trainwire._hosts.provider import Software
+from trainwire._hosts.provider import EngineChoice, Software
 from trainwire._hosts.remote.provider import compare_versions
-from trainwire._hosts.select import EngineChoice
 from trainwire._net.explain.words import listing, printable
 from trainwire._run.config import RunConfig
 from trainwire._run.config.checks import spell
@@ -110,7 +108,7 @@ def _compare_versions(command: HostCommand, leader: Leader, job: Job) -> None:
     hellos = [leader.own, *(seat.hello for seat in leader.present.values())]
     facts = {printable(hello.facts.name): hello.facts for hello in hellos}
     software = Software(job.framework.needed_module(), advice="Start all hosts with the same.")
-    python = sysconfig.get_python_version() if command.group.secret and not job.is_script else ""
+    python = job.python_version if command.group.secret else ""
     compare_versions(facts, software, python, lambda text: leader.notify(printable(text)))
 
 

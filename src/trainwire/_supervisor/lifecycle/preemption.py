@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from trainwire._agent.protocol.events import Answer, Preempting
 from trainwire._errors import PreemptionInfo, TrainingFailedError
-from trainwire._net.explain.words import listing
-from trainwire._supervisor.lifecycle import attempts
+from trainwire._supervisor.lifecycle import exits
 from trainwire._supervisor.lifecycle import messages as m
-from trainwire._supervisor.lifecycle.attempts import ANSWER_S, enter, stop
+from trainwire._supervisor.lifecycle.attempts import enter, stop
+from trainwire._supervisor.lifecycle.exits import ANSWER_S
 from trainwire._supervisor.lifecycle.failures import Fault
 from trainwire._supervisor.lifecycle.messages import Actions, Run, Tell, say
 from trainwire._supervisor.lifecycle.state import PendingPreemption, Phase, State
@@ -28,92 +28,94 @@ _HANDLER_S = 30.0  # a job that still reports this long after its checkpoint has
 def look_around(state: State, event: m.Tick) -> Actions:
     """It grows just after a checkpoint, so that hardly any work is lost."""
     interval_s = state.limits.resize_interval_s
-    has_stored, state.stored_at_look = state.storage.stored > state.stored_at_look, state.storage.stored
-    if interval_s is not None and has_stored and state.now >= state.grow_at:
-        state.grow_at = state.now + interval_s
+    has_stored, state.polling.stored_at_look = state.storage.stored > state.polling.stored_at_look, state.storage.stored
+    if interval_s is not None and has_stored and state.now >= state.polling.grow_at:
+        state.polling.grow_at = state.now + interval_s
         yield Run("look_for_room")
-    elif state.now >= state.look_at:
-        state.look_at = math.inf
+    elif state.now >= state.polling.look_at:
+        state.polling.look_at = math.inf
         yield Run("look")
 
 
 def looked(state: State, event: m.Looked) -> Actions:
-    state.look_at = state.now + _LOOK_EVERY_S
+    state.polling.look_at = state.now + _LOOK_EVERY_S
     if event.ending:
         yield from _give_last_notice(state, event.ending)
     elif hosts := [host for host, node in enumerate(state.layout.nodes) if node in event.draining]:
         deadline_ms = min(filter(None, (event.draining[state.layout.nodes[host]] for host in hosts)), default=None)
         seconds = max(0.0, deadline_ms / 1000 - event.unix_time) if deadline_ms else _DRAIN_S
-        cause = f"Ray is draining {listing([state.layout.names[host] for host in hosts])}"
+        cause = f"{state.limits.manager} is draining {state.layout.names_of(hosts)}"
         yield say(f"{cause}; the workers have about {seconds:.0f} s to checkpoint")
-        attempts.allow_for_saves(state, at_least_s=seconds)
+        exits.allow_for_saves(state, at_least_s=seconds)
         info, deadline = _info(state, hosts, deadline_ms), state.now + seconds + state.limits.preemption_grace_s
         yield from _give_notice(state, PendingPreemption(cause, info, False, state.now, deadline, state.storage))
-    elif event.can_grow and not state.returned:
+    elif event.can_grow and not state.ranks.returned:
         yield from stop(state, Fault("resize", TrainingFailedError("there is room for more workers")))
 
 
 def signalled(state: State, event: m.Signalled) -> Actions:
-    if event.number == SIGINT or not state.connected:
-        yield from attempts.signalled(state, event)
-    elif not state.signal:
-        attempts.note_signal(state, event.number)
+    if event.number == SIGINT or not state.ranks.connected:
+        yield from exits.signalled(state, event)
+    elif not state.shutdown.signal:
+        exits.note_signal(state, event.number)
         yield from _on_signal(state, range(len(state.layout.names)), "the driver", event.number, event.unix_time)
 
 
 def terminated(state: State, event: m.WorkerTerminated) -> Actions:
-    attempts.allow_for_saves(state)
-    if state.phase is not Phase.EXITING and not (state.notice and state.notice.is_sigterm):
+    exits.allow_for_saves(state)
+    if state.phase is not Phase.EXITING and not (state.shutdown.notice and state.shutdown.notice.is_sigterm):
         host = state.layout.host_of_rank[event.rank]
         who = f"rank {event.rank} on {state.layout.names[host]}"
         yield from _on_signal(state, [host], who, SIGTERM, event.unix_time)
 
 
 def counted(state: State, event: m.Counted) -> Actions:
-    if notice := state.notice:
-        state.notice = replace(notice, questions={**notice.questions, event.rank: (event.number, event.question.calls)})
+    if notice := state.shutdown.notice:
+        state.shutdown.notice = replace(
+            notice, questions={**notice.questions, event.rank: (event.number, event.question.calls)}
+        )
         if notice.threshold is not None:
             yield _answer(notice, event.rank, event.number)
 
 
 def agree(state: State, event: m.Tick) -> Actions:
     """All ranks must see the notice at the same call, so they settle on the highest count."""
-    notice = state.notice
+    notice = state.shutdown.notice
     if not notice or notice.threshold is not None:
         return
-    if state.present <= state.done | notice.questions.keys() or state.now - notice.since >= ANSWER_S:
+    if state.present <= state.ranks.done | notice.questions.keys() or state.now - notice.since >= ANSWER_S:
         threshold = max((calls for _, calls in notice.questions.values()), default=0)
-        state.notice = notice = replace(notice, threshold=threshold)
+        state.shutdown.notice = notice = replace(notice, threshold=threshold)
         for rank, (number, _) in notice.questions.items():
             yield _answer(notice, rank, number)
         # A drain sends no signal. For a job that neither asks nor reports checkpoints, a handler is the only chance.
-        if not (notice.is_sigterm or state.is_last_attempt or threshold or state.storage.stored):
+        if not (notice.is_sigterm or state.shutdown.is_last_attempt or threshold or state.storage.stored):
             yield Tell(_running(state), Preempting(signals=(SIGTERM,)))
 
 
 def follow_save(state: State, event: m.Tick) -> Actions:
-    notice, storage, now = state.notice, state.storage, state.now
+    notice, storage, now = state.shutdown.notice, state.storage, state.now
     if not notice or notice.threshold is None:
         return
     if notice.safe_at is None:
         if storage.stored > notice.storage.stored and (storage.was_warned or not notice.threshold):
-            state.notice = replace(notice, safe_at=now + _LINGER_S if storage.was_warned else now)
+            state.shutdown.notice = replace(notice, safe_at=now + _LINGER_S if storage.was_warned else now)
     elif notice.late_reports is None and now >= notice.safe_at + _HANDLER_S:
-        state.notice = replace(notice, late_reports=storage.reports)
-    if state.has_taken_notice and not attempts.is_storing(state):
-        yield from attempts.release(state, state.done)  # a peer that waits for such a rank cannot run its handler
+        state.shutdown.notice = replace(notice, late_reports=storage.reports)
+    if state.has_taken_notice and not exits.is_storing(state):
+        yield from exits.release(state, state.ranks.done)  # a peer that waits for such a rank cannot run its handler
 
 
 def await_save(state: State, event: m.Tick) -> Actions:
-    notice = state.notice
+    notice = state.shutdown.notice
     assert notice
     is_safe = notice.safe_at is not None
     is_needed = not is_safe or state.storage.first_unstored < notice.storage.reports
-    is_unheeded = not (notice.threshold or state.handling)
-    runs_on = is_unheeded and not is_safe and not state.gone and state.now < notice.deadline
-    has_work = runs_on or attempts.may_be_saving(state) or (is_needed and attempts.is_storing(state))
-    if not has_work or state.now >= state.save_until:
-        yield from attempts.stop_after_notice(state, state.fault or attempts.preempted(state))
+    is_unheeded = not (notice.threshold or state.ranks.handling)
+    runs_on = is_unheeded and not is_safe and not state.hosts.gone and state.now < notice.deadline
+    has_work = runs_on or exits.may_be_saving(state) or (is_needed and exits.is_storing(state))
+    if not has_work or state.now >= state.shutdown.save_until:
+        yield from exits.stop_after_notice(state, state.fault or exits.preempted(state))
 
 
 def _on_signal(state: State, hosts: Iterable[int], who: str, number: int, unix_time: float) -> Actions:
@@ -130,23 +132,23 @@ def _give_last_notice(state: State, ending: m.Ending) -> Actions:
     """It sets no deadline of its own: a job that does not checkpoint may yet finish before the scheduler's SIGTERM."""
     info = _info(state, range(len(state.layout.names)), ending.deadline_ms)
     yield say(f"{ending.cause}; the run ends after its next checkpoint")
-    state.is_last_attempt = True
+    state.shutdown.is_last_attempt = True
     notice = PendingPreemption(ending.cause, info, False, state.now, math.inf, state.storage)
     yield from _give_notice(state, notice, (ending.signal,) if ending.signal else ())
 
 
 def _give_notice(state: State, notice: PendingPreemption, signals: tuple[int, ...] = ()) -> Actions:
-    earlier = state.notice
+    earlier = state.shutdown.notice
     if earlier and earlier.threshold != 0:  # the ranks must not come to see it at another call
         notice = replace(earlier, cause=notice.cause, info=notice.info, is_sigterm=True, deadline=notice.deadline)
-    state.notice = notice
+    state.shutdown.notice = notice
     if state.phase is not Phase.SETTLING:
         enter(state, Phase.PREEMPTING)
     yield Tell(_running(state), Preempting(signals=signals))
 
 
 def _running(state: State) -> list[int]:
-    return sorted(state.present - state.done)
+    return sorted(state.present - state.ranks.done)
 
 
 def _info(state: State, hosts: Iterable[int], deadline_ms: int | None) -> PreemptionInfo:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from msgspec import Struct
+from msgspec import Struct, field
+from msgspec.structs import replace
 
+from trainwire._agent.protocol.events import Exited
 from trainwire._errors import NetworkError, PreemptionInfo
+from trainwire._net.explain.words import listing
 from trainwire._supervisor.lifecycle.failures import Failure, Fault, Kind
 
 
@@ -32,7 +35,9 @@ class Limits(Struct, frozen=True):
     outage_timeout_s: float
     hang_timeout_s: float | None
     resize_interval_s: float | None  # None: the run is not elastic
-    is_script: bool
+    exit_timeout_s: float  # these three are the job's: see `Job`
+    terminates_after_failure: bool
+    is_judged_by_exit_code: bool
     may_restart: bool = True
     checks_hosts: bool = False
     takes_all_hosts: bool = False  # the user gave no size, so the hosts decide it
@@ -41,6 +46,7 @@ class Limits(Struct, frozen=True):
     shutdown_timeout_s: float | None = None  # as the user has set it
     save_limit_s: float = 3600.0  # the same, or its default after a signal
     shutdown_setting: str = "shutdown_timeout_s"
+    manager: str = "The cluster"  # see `HostProvider`
 
 
 class AttemptLayout(Struct, frozen=True):
@@ -50,6 +56,9 @@ class AttemptLayout(Struct, frozen=True):
     nodes: tuple[str, ...] = ()
     host_of_rank: tuple[int, ...] = ()
     newcomers: tuple[str, ...] = ()  # the names of those that the attempt before did not have
+
+    def names_of(self, hosts: Iterable[int]) -> str:
+        return listing([self.names[host] for host in hosts])
 
 
 class CheckpointStatus(Struct, frozen=True):
@@ -76,7 +85,7 @@ class Outage(Struct, frozen=True):
 
 
 class PendingPreemption(Struct, frozen=True):
-    """Of a pre-emption."""
+    """A notice that the workers have been given."""
 
     cause: str
     info: PreemptionInfo
@@ -127,8 +136,77 @@ class Counts(Struct, frozen=True):
         return self.attempt + self.hosts.replacements
 
 
+class Startup(Struct):
+    """The steps before the workers train."""
+
+    connect_error: NetworkError | None = None  # what to say if the workers do not connect
+    is_checking: bool = False
+    check_text: str = ""  # what to say if the job cannot go on
+    has_started: bool = False
+
+
+class RankStatus(Struct):
+    """How far each rank has come, and how it has ended."""
+
+    loaded: frozenset[int] = frozenset()
+    connected: frozenset[int] = frozenset()
+    returned: frozenset[int] = frozenset()
+    done: frozenset[int] = frozenset()  # their code has returned, raised or died
+    released: frozenset[int] = frozenset()
+    stuck: frozenset[int] = frozenset()  # they have long waited for their peers
+    handling: frozenset[int] = frozenset()  # their own handler has been given a signal
+    failures: tuple[Failure, ...] = ()
+    exits: tuple[Failure, ...] = ()  # of ranks that had returned or raised
+    keeps_state: bool = False  # the workers can leave their state in memory for the next attempt
+    has_advanced: bool = False  # and that state is newer than what they began with
+
+
+class Shutdown(Struct):
+    """What has asked the workers to end, and how long they may take."""
+
+    signal: int = 0  # the first that the driver got
+    notice: PendingPreemption | None = None
+    is_warned: bool = False  # get_preemption_info() has told the user's code of the notice
+    is_last_attempt: bool = False  # a scheduler is about to end the job
+    save_until: float = math.inf  # set by a signal or a pre-emption
+    exit_by: float = math.inf  # until then, even ranks that are not saving are left to exit
+    reports_at_exit: int = 0  # a checkpoint among these may still arrive
+
+    @property
+    def is_asked_for(self) -> bool:
+        return self.notice is not None or self.save_until < math.inf
+
+
+class Polling(Struct):
+    """When the provider is next asked about drains, and about room to grow."""
+
+    look_at: float = 0.0
+    grow_at: float = 0.0
+    stored_at_look: int = 0
+
+
+class HostHealth(Struct):
+    """Which of the attempt's hosts are quiet, lost or in doubt."""
+
+    outages: Mapping[int, Outage] = {}
+    gone: frozenset[int] = frozenset()  # they are lost, or their workers have been ended
+    suspects: tuple[Suspect, ...] = ()  # until it is known whether the job fits without them
+    is_standing_by: bool = False  # spares are as they should be while all hosts answer
+    back_at: float = -math.inf  # when a host that was down last answered again
+
+
+class LinkHealth(Struct):
+    """What the checks of the links between the hosts have found."""
+
+    check_began: float | None = None
+    check_at: float = 0.0
+    fine_at: float = -math.inf
+    broken_at: float | None = None
+    retry_until: float = 0.0  # TCP may take until then to notice that an outage is over
+
+
 class State(Struct):
-    """`step` changes only its own copy, and no field holds a value that is changed in place."""
+    """Each attempt begins with a new one, which keeps only the `limits` and the `counts`."""
 
     limits: Limits
     counts: Counts = Counts()
@@ -136,46 +214,28 @@ class State(Struct):
     now: float = 0.0
     since: float = 0.0  # of the phase, or of a step within it
     remind_at: float = math.inf
-    signal: int = 0  # the first that the driver got
-    save_until: float = math.inf  # set by a signal or a pre-emption
     layout: AttemptLayout = AttemptLayout()
     storage: CheckpointStatus = CheckpointStatus()
     fault: Fault | None = None  # what ends this attempt
 
-    connect_error: NetworkError | None = None  # what to say if the workers do not connect
-    is_checking: bool = False
-    check_text: str = ""  # what to say if the job cannot go on
-    suspects: tuple[Suspect, ...] = ()  # until it is known whether the job fits without them
-    has_started: bool = False
-    loaded: frozenset[int] = frozenset()
-    connected: frozenset[int] = frozenset()
-    returned: frozenset[int] = frozenset()
-    done: frozenset[int] = frozenset()  # ranks whose code has returned, raised or died
-    released: frozenset[int] = frozenset()
-    stuck: frozenset[int] = frozenset()  # ranks that have long waited for their peers
-    handling: frozenset[int] = frozenset()  # ranks whose own handler has been given a signal
-    is_warned: bool = False  # get_preemption_info() has told the user's code of the notice
-    exit_by: float = math.inf  # until then, even ranks that are not saving are left to exit
-    reports_at_exit: int = 0  # a checkpoint among these may still arrive
-    keeps_state: bool = False  # the workers can leave their state in memory for the next attempt
-    has_advanced: bool = False  # and that state is newer than what they began with
-    failures: tuple[Failure, ...] = ()
-    exits: tuple[Failure, ...] = ()  # of ranks that had returned or raised
-    notice: PendingPreemption | None = None
-    is_last_attempt: bool = False  # a scheduler is about to end the job
-    look_at: float = 0.0
-    grow_at: float = 0.0
-    stored_at_look: int = 0
+    startup: Startup = field(default_factory=Startup)
+    ranks: RankStatus = field(default_factory=RankStatus)
+    shutdown: Shutdown = field(default_factory=Shutdown)
+    polling: Polling = field(default_factory=Polling)
+    hosts: HostHealth = field(default_factory=HostHealth)
+    links: LinkHealth = field(default_factory=LinkHealth)
 
-    outages: Mapping[int, Outage] = {}
-    gone: frozenset[int] = frozenset()  # hosts that are lost, or whose workers have been ended
-    is_standing_by: bool = False  # spares are as they should be while all hosts answer
-    back_at: float = -math.inf  # when a host that was down last answered again
-    retry_until: float = 0.0  # TCP may take until then to notice that an outage is over
-    link_check_began: float | None = None
-    link_check_at: float = 0.0
-    links_fine_at: float = -math.inf
-    links_broken_at: float | None = None
+    def copy(self) -> State:
+        """One that `step` may change. No field of a part holds a value that is changed in place."""
+        return replace(
+            self,
+            startup=replace(self.startup),
+            ranks=replace(self.ranks),
+            shutdown=replace(self.shutdown),
+            polling=replace(self.polling),
+            hosts=replace(self.hosts),
+            links=replace(self.links),
+        )
 
     @property
     def size(self) -> int:
@@ -187,7 +247,7 @@ class State(Struct):
 
     @property
     def is_in_outage(self) -> bool:
-        return bool(self.outages) or self.links_broken_at is not None
+        return bool(self.hosts.outages) or self.links.broken_at is not None
 
     @property
     def has_ended(self) -> bool:
@@ -200,25 +260,36 @@ class State(Struct):
     @property
     def present(self) -> frozenset[int]:
         """The ranks whose hosts are not gone."""
-        return frozenset(rank for rank, host in enumerate(self.layout.host_of_rank) if host not in self.gone)
+        return frozenset(rank for rank, host in enumerate(self.layout.host_of_rank) if host not in self.hosts.gone)
 
     @property
     def lost(self) -> frozenset[int | None]:
         """The ranks that will give no more to a checkpoint, though they have not finished."""
-        away = frozenset(range(self.size)) - self.present if self.gone else frozenset()
-        return frozenset(one.rank for one in (*self.failures, *self.exits) if one.rank not in self.returned) | away
+        away = frozenset(range(self.size)) - self.present if self.hosts.gone else frozenset()
+        return (
+            frozenset(
+                one.rank for one in (*self.ranks.failures, *self.ranks.exits) if one.rank not in self.ranks.returned
+            )
+            | away
+        )
+
+    @property
+    def still_exiting(self) -> frozenset[int]:
+        """The ranks whose processes have yet to end."""
+        ends = (*self.ranks.exits, *self.ranks.failures)
+        return self.present - {one.rank for one in ends if isinstance(one.event, Exited)}
 
     @property
     def has_taken_notice(self) -> bool:
         """If so, the job's end does not mean that its work is done."""
-        return self.notice is not None and (self.is_warned or bool(self.handling))
+        return self.shutdown.notice is not None and (self.shutdown.is_warned or bool(self.ranks.handling))
 
     @property
     def holds_state(self) -> bool:
         """Whether the workers of an attempt that is ending should leave their state: only if another may follow."""
-        if not self.keeps_state or not (self.fault or self.failures):
+        if not self.ranks.keeps_state or not (self.fault or self.ranks.failures):
             return False
-        return self.may_restart(self.fault.kind if self.fault else "preempted" if self.notice else "host-lost")
+        return self.may_restart(self.fault.kind if self.fault else "preempted" if self.shutdown.notice else "host-lost")
 
     def cost_of(self, kind: Kind) -> tuple[int, int]:
         """The failures and pre-emptions so far, with one more fault of this kind."""
@@ -227,7 +298,7 @@ class State(Struct):
         return self.counts.failures + (not is_free), self.counts.preemptions + (kind == "preempted")
 
     def may_restart(self, kind: Kind) -> bool:
-        if kind == "fatal" or self.signal or self.is_last_attempt or not self.limits.may_restart:
+        if kind == "fatal" or self.shutdown.signal or self.shutdown.is_last_attempt or not self.limits.may_restart:
             return False
         limits = (self.limits.max_failures, self.limits.max_preemption_failures)
         return all(limit == -1 or cost <= limit for cost, limit in zip(self.cost_of(kind), limits, strict=True))

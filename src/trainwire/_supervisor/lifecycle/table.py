@@ -5,11 +5,10 @@ An event that has no row in the present phase is ignored. The diagram in docs/ar
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
-from trainwire._supervisor.lifecycle import attempts, bad_hosts, outages, preemption
+from trainwire._supervisor.lifecycle import attempts, bad_hosts, exits, outages, preemption, reminders, starting
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.state import Phase, State
 
@@ -22,27 +21,27 @@ Handler = Callable[[State, Any], m.Actions]
 
 # The phases, the event, its handler, and the other phases that the handler may enter.
 TABLE: tuple[tuple[tuple[Phase, ...], type, Handler, tuple[Phase, ...]], ...] = (
-    ((PLACING,), m.Placed, attempts.placed, (MEASURING,)),
-    ((MEASURING,), m.Measured, attempts.measured, (STARTING, STOPPING)),
-    ((STARTING,), m.Reached, attempts.reached, (TRAINING,)),
-    ((TRAINING, PREEMPTING), m.Reached, attempts.reached, (EXITING,)),
-    ((SETTLING, EXITING), m.Reached, attempts.reached, ()),
-    ((STARTING,), m.Tick, attempts.check_start, (STOPPING,)),
+    ((PLACING,), m.Placed, starting.placed, (MEASURING,)),
+    ((MEASURING,), m.Measured, starting.measured, (STARTING, STOPPING)),
+    ((STARTING,), m.Reached, starting.reached, (TRAINING,)),
+    ((TRAINING, PREEMPTING), m.Reached, starting.reached, (EXITING,)),
+    ((SETTLING, EXITING), m.Reached, starting.reached, ()),
+    ((STARTING,), m.Tick, starting.check_start, (STOPPING,)),
     # Bad hosts
     ((MEASURING,), m.Checked, bad_hosts.checked, (STARTING, STOPPING)),
     ((MEASURING,), m.RoomFound, bad_hosts.room_after_check, (STARTING, STOPPING)),
     ((BACKING_OFF,), m.RoomFound, bad_hosts.room_after_faults, ()),
     # Workers that end
-    ((MEASURING, *RUNNING), m.WorkerEnded, attempts.worker_ended, (SETTLING,)),
-    ((SETTLING, EXITING), m.WorkerEnded, attempts.worker_ended, ()),
-    ((SETTLING,), m.Tick, attempts.settle, (EXITING, STOPPING)),
-    ((EXITING,), m.Tick, attempts.await_exits, (STOPPING,)),
+    ((MEASURING, *RUNNING), m.WorkerEnded, exits.worker_ended, (SETTLING,)),
+    ((SETTLING, EXITING), m.WorkerEnded, exits.worker_ended, ()),
+    ((SETTLING,), m.Tick, exits.settle, (EXITING, STOPPING)),
+    ((EXITING,), m.Tick, exits.await_exits, (STOPPING,)),
     # Signals, pre-emption and growth
-    (WITHOUT_HOSTS, m.Signalled, attempts.signalled, (ENDED,)),
-    ((MEASURING,), m.Signalled, attempts.signalled, (STOPPING,)),
+    (WITHOUT_HOSTS, m.Signalled, exits.signalled, (ENDED,)),
+    ((MEASURING,), m.Signalled, exits.signalled, (STOPPING,)),
     ((STARTING, TRAINING), m.Signalled, preemption.signalled, (PREEMPTING, EXITING, STOPPING)),
     ((PREEMPTING, SETTLING), m.Signalled, preemption.signalled, (EXITING, STOPPING, ENDED)),
-    ((EXITING, STOPPING), m.Signalled, attempts.signalled, (STOPPING, ENDED)),
+    ((EXITING, STOPPING), m.Signalled, exits.signalled, (STOPPING, ENDED)),
     (RUNNING, m.WorkerTerminated, preemption.terminated, (PREEMPTING,)),
     ((SETTLING, EXITING), m.WorkerTerminated, preemption.terminated, ()),
     ((TRAINING,), m.Tick, preemption.look_around, ()),
@@ -67,7 +66,7 @@ TABLE: tuple[tuple[tuple[Phase, ...], type, Handler, tuple[Phase, ...]], ...] = 
     ((STOPPING,), m.HostCleared, outages.host_cleared, ()),
     ((STOPPING,), m.Tick, attempts.finish_stopping, (BACKING_OFF, ENDED)),
     ((BACKING_OFF,), m.Tick, attempts.back_off, (PLACING,)),
-    (WITH_HOSTS, m.Tick, attempts.remind, ()),
+    (WITH_HOSTS, m.Tick, reminders.remind, ()),
 )
 
 _ROWS: dict[tuple[Phase, type], list[tuple[Handler, tuple[Phase, ...]]]] = {}
@@ -78,10 +77,10 @@ for _phases, _event, _handler, _targets in TABLE:
 
 def step(state: State, event: object, now: float) -> tuple[State, list[m.Action]]:
     """Applies the event's rows in their order, until one of them leaves the phase."""
-    phase, state = state.phase, copy.copy(state)
+    phase, state = state.phase, state.copy()
     state.now = now
     if isinstance(event, m.Tick):
-        state.storage, state.stuck = event.storage, event.stuck
+        state.storage, state.ranks.stuck = event.storage, event.stuck
     actions: list[m.Action] = []
     for handler, targets in _ROWS.get((phase, type(event)), ()):
         actions += handler(state, event)

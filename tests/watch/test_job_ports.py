@@ -47,7 +47,7 @@ CHECKS_TWICE = """
     from trainwire._hosts.launchers.schedulers import Flags, from_flags
     from trainwire._net.choose import choose
     from trainwire._net.timing import broken_links
-    from trainwire._rendezvous.hold import TRAIN, Wishes, hold_rendezvous
+    from trainwire._rendezvous.hold import TRAIN, RendezvousOptions, hold_rendezvous
 
     def lead(leader, report, purposes):
         def check():
@@ -59,7 +59,7 @@ CHECKS_TWICE = """
         return [b"", b""]
 
     job = from_flags(Flags(2, int(os.environ["NODE_RANK"]), os.environ["HEAD_ADDR"]), os.environ)
-    hold_rendezvous(job, Wishes("grpc", NetworkConfig(), 60), TRAIN, lead, print)
+    hold_rendezvous(job, RendezvousOptions("grpc", NetworkConfig(), 60), TRAIN, lead, print)
 """
 DROP = "table inet job { chain in { type filter hook input priority 0; tcp flags == syn drop; }; }\n"
 

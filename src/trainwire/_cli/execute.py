@@ -48,7 +48,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trainwire._rendezvous.hold import Wishes
+    from trainwire._rendezvous.hold import RendezvousOptions
     from trainwire._rendezvous.pinning import exec_command
     from trainwire._watch.start import start_watcher
 
@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
         exec_command(
             command,
             flags_of(arguments),
-            Wishes(arguments.backend, network_config(arguments), arguments.timeout),
+            RendezvousOptions(arguments.backend, network_config(arguments), arguments.timeout),
             notify,
             functools.partial(start_watcher, config, notify) if is_watched else None,
             _watch_options(arguments),

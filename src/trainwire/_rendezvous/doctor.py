@@ -21,7 +21,7 @@ from trainwire._net.explain.verdict import judge
 from trainwire._net.report import Backend, Record, Report
 from trainwire._net.saved import to_json
 from trainwire._net.survey import ProbedHosts, add_checkups, survey
-from trainwire._rendezvous.hold import Wishes, hold_rendezvous
+from trainwire._rendezvous.hold import RendezvousOptions, hold_rendezvous
 from trainwire._rendezvous.leader import Leader
 from trainwire._run.config import NetworkConfig, ScalingConfig
 
@@ -82,9 +82,9 @@ class Doctor:
             answers = {style: msgspec.msgpack.encode(_answer(report, style)) for style in set(styles)}
             return [answers[style] for style in styles]
 
-        wishes = Wishes(self.backend, self.network, timeout_s, self.runs_collectives)
+        options = RendezvousOptions(self.backend, self.network, timeout_s, self.runs_collectives)
         try:
-            payload = hold_rendezvous(job, wishes, self.style, lead, self.notify)
+            payload = hold_rendezvous(job, options, self.style, lead, self.notify)
         except AlreadyRunningError:
             raise ValueError(f"a job is running at {job.terms.place}; give the doctor another port") from None
         except RendezvousError as error:

@@ -40,7 +40,7 @@ Lead = Callable[[Leader, Report, Sequence[str]], Sequence[bytes]]
 
 
 @dataclass(frozen=True)
-class Wishes:
+class RendezvousOptions:
     backend: Backend | None
     network: NetworkConfig
     timeout_s: float
@@ -62,17 +62,17 @@ def launch_environ(network: NetworkConfig) -> dict[str, str]:
 
 
 def hold_rendezvous(
-    job: LaunchedJob, wishes: Wishes, purpose: str, lead: Lead, notify: Notify, kept: KeptOpen | None = None
+    job: LaunchedJob, options: RendezvousOptions, purpose: str, lead: Lead, notify: Notify, kept: KeptOpen | None = None
 ) -> bytes:
     """`lead` runs on rank 0, and gets each rank's purpose. Returns this rank's share of its answers."""
     forwarded_variables(os.environ)  # refuses a malformed setting before any host is kept waiting
-    given = wishes.network._settings()
+    given = options.network._settings()
     has_range = own_settings(os.environ, given).ports is not None
     seats = tuple((seat.label, seat.host, seat.port) for seat in job.terms.seats)
-    note = msgspec.msgpack.encode(_Note(purpose, wishes.backend, seats, has_range, wishes.runs_collectives))
+    note = msgspec.msgpack.encode(_Note(purpose, options.backend, seats, has_range, options.runs_collectives))
     advice = job.terms.how_to_start + _SAME_RANGE * has_range
-    terms = replace(job.terms, note=note, timeout_s=wishes.timeout_s, given=given, how_to_start=advice)
-    terms = replace(terms, may_check=wishes.runs_collectives)
+    terms = replace(job.terms, note=note, timeout_s=options.timeout_s, given=given, how_to_start=advice)
+    terms = replace(terms, may_check=options.runs_collectives)
     terms, listener = _lead_if_due(terms, notify) if terms.rank == ANY_RANK else (terms, None)
     if terms.rank:
         with contextlib.suppress(LeaderIsHereError):

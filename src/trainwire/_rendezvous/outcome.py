@@ -28,7 +28,7 @@ from trainwire._net.report import Record, Report, parse_ip
 from trainwire._net.settings import read_settings
 from trainwire._net.survey import ask
 from trainwire._net.timing import slowest_link
-from trainwire._rendezvous.hold import TRAIN, Wishes, hold_rendezvous, tensorflow_ports
+from trainwire._rendezvous.hold import TRAIN, RendezvousOptions, hold_rendezvous, tensorflow_ports
 from trainwire._rendezvous.kept import KeptOpen
 from trainwire._rendezvous.leader import Leader
 
@@ -49,7 +49,7 @@ class Outcome(Record, frozen=True):
     starts_watcher: bool = False
 
 
-def meet(job: LaunchedJob, wishes: Wishes, notify: Notify, kept: KeptOpen | None = None) -> Outcome:
+def meet(job: LaunchedJob, options: RendezvousOptions, notify: Notify, kept: KeptOpen | None = None) -> Outcome:
     """Raises NetworkError, with the same text on every host. To have the job watched, give `kept` to be filled in."""
     if job.notice:
         notify(job.notice)
@@ -58,7 +58,7 @@ def meet(job: LaunchedJob, wishes: Wishes, notify: Notify, kept: KeptOpen | None
 
     def lead(leader: Leader, report: Report, purposes: Sequence[str]) -> list[bytes]:
         if len(leader.joins) == 1 < job.terms.size:  # loopback would shut out the hosts that join later
-            return [msgspec.msgpack.encode(_unmeasured(job.terms, wishes, 0, "no other host has come yet"))]
+            return [msgspec.msgpack.encode(_unmeasured(job.terms, options, 0, "no other host has come yet"))]
         verdict = judge(report)
         outcomes = _outcomes(leader, job, verdict)
         if kept and verdict.choice:
@@ -69,9 +69,9 @@ def meet(job: LaunchedJob, wishes: Wishes, notify: Notify, kept: KeptOpen | None
         return [msgspec.msgpack.encode(outcome) for outcome in outcomes]
 
     try:
-        outcome = msgspec.msgpack.decode(hold_rendezvous(job, wishes, TRAIN, lead, notify, kept), type=Outcome)
+        outcome = msgspec.msgpack.decode(hold_rendezvous(job, options, TRAIN, lead, notify, kept), type=Outcome)
     except AlreadyRunningError:
-        outcome = _unmeasured(job.terms, wishes, 1, "the job is running already")
+        outcome = _unmeasured(job.terms, options, 1, "the job is running already")
     except RendezvousError as error:
         raise judge(Report("gloo", (), aborted=error.finding)).error() from None
     if outcome.placing is None:
@@ -102,13 +102,13 @@ def _with_watchers(leader: Leader, outcomes: Sequence[Outcome]) -> list[Outcome]
     ]
 
 
-def _unmeasured(terms: JobSpec, wishes: Wishes, rank: int, because: str) -> Outcome:
+def _unmeasured(terms: JobSpec, options: RendezvousOptions, rank: int, because: str) -> Outcome:
     """For a host of an elastic job with nobody to measure against: the address that leads to the rendezvous."""
     store_ip = next(iter(resolve(terms.leader_hosts[0], LOOKUP_S) or ()), "127.0.0.1")
-    host = describe_host(read_settings(os.environ, wishes.network._settings()))
+    host = describe_host(read_settings(os.environ, options.network._settings()))
     if host.lacks_library:
         raise judge(Report("gloo", (host,), aborted=library_missing([host]))).error()
-    if not (pin := unmeasured_pin(host, wishes.backend, route_source(store_ip), route_source(_ANY_OUTSIDE_IP))):
+    if not (pin := unmeasured_pin(host, options.backend, route_source(store_ip), route_source(_ANY_OUTSIDE_IP))):
         raise judge(Report("gloo", (host,))).error()
     using = f"{'the public address ' * parse_ip(pin.ips[0]).is_global}{pin.ips[0]}"
     line = f"{because}, so nothing was measured; using {using} on {pin.variables['GLOO_SOCKET_IFNAME']}"

@@ -23,7 +23,7 @@ from trainwire._hosts.launchers.torchrun import NO_SHARED_STORE
 from trainwire._net.pin import OFF_PROXY
 from trainwire._net.ports import obey_rules
 from trainwire._net.settings import forwarded_variables
-from trainwire._rendezvous.hold import Wishes, launch_environ
+from trainwire._rendezvous.hold import RendezvousOptions, launch_environ
 from trainwire._rendezvous.kept import KeptOpen
 from trainwire._rendezvous.outcome import Outcome, meet
 
@@ -31,7 +31,7 @@ from trainwire._rendezvous.outcome import Outcome, meet
 def exec_command(
     command: Sequence[str],
     flags: Flags,
-    wishes: Wishes,
+    options: RendezvousOptions,
     notify: Notify,
     start_watcher: Callable[[KeptOpen], None] | None = None,
     watch_options: Sequence[str] = (),
@@ -40,9 +40,9 @@ def exec_command(
     if not shutil.which(command[0]):
         raise FileNotFoundError(f"{command[0]}: command not found, or not executable")
     try:
-        if flags.nnodes is None and (words := _for_each_worker(command, flags, wishes, notify, watch_options)):
+        if flags.nnodes is None and (words := _for_each_worker(command, flags, options, notify, watch_options)):
             _become(words, {})
-        job = discover(flags, command, launch_environ(wishes.network))
+        job = discover(flags, command, launch_environ(options.network))
     except UnmeasurableError as error:
         notify(f"running the command as it is, unmeasured: {error}")
         _become(command, {})
@@ -53,7 +53,7 @@ def exec_command(
             "call trainwire.connect() in it after that, and leave trainwire exec out."
         )
     kept = KeptOpen()
-    outcome = meet(job, wishes, notify, kept if start_watcher else None)
+    outcome = meet(job, options, notify, kept if start_watcher else None)
     assert outcome.placing
     variables = _variables(job, outcome)
     if start_watcher and outcome.watcher:
@@ -73,13 +73,13 @@ def _become(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
 
 
 def _for_each_worker(
-    command: Sequence[str], flags: Flags, wishes: Wishes, notify: Notify, more: Sequence[str]
+    command: Sequence[str], flags: Flags, options: RendezvousOptions, notify: Notify, more: Sequence[str]
 ) -> list[str] | None:
     """deepspeed may start the other hosts itself, so its workers meet in place of this process."""
-    given = wishes.network._settings()
+    given = options.network._settings()
     values = {
-        "timeout": wishes.timeout_s,
-        "backend": wishes.backend,
+        "timeout": options.timeout_s,
+        "backend": options.backend,
         "master-addr": flags.master_addr,
         "master-port": flags.master_port,
         "use": ",".join(given.use),
@@ -87,27 +87,27 @@ def _for_each_worker(
         "ports": given.ports and "-".join(map(str, given.ports)),
         "outside-address": ",".join(given.outside),
     }
-    options = [f"--{name}={value}" for name, value in values.items() if value]
+    passed_on = [f"--{name}={value}" for name, value in values.items() if value]
     # Not Gloo's and NCCL's variables: deepspeed decides which of those reach the other hosts.
     ours = {name: value for name, value in forwarded_variables(os.environ).items() if name.startswith("TRAINWIRE")}
-    words = through_exec(command, [*options, *more], ours | variables_for_workers(os.environ))
+    words = through_exec(command, [*passed_on, *more], ours | variables_for_workers(os.environ))
     if words and os.environ.get(SECRET_VARIABLE) and "--no_ssh" not in words:
         notify(f"deepspeed does not pass {SECRET_VARIABLE} on to other hosts; set it in each host's own login")
     return words
 
 
-def connect_process(flags: Flags, wishes: Wishes, notify: Notify) -> None:
+def connect_process(flags: Flags, options: RendezvousOptions, notify: Notify) -> None:
     if os.environ.get(DONE_VARIABLE) == os.environ.get("TF_CONFIG", ""):
         return
     try:
-        job = discover(flags, (), launch_environ(wishes.network), sys.modules.keys() & {"torch", "tensorflow"})
+        job = discover(flags, (), launch_environ(options.network), sys.modules.keys() & {"torch", "tensorflow"})
     except UnmeasurableError as error:
         notify(f"nothing is measured: {error}")
         return
     if job is None:
         notify("no launcher and no TF_CONFIG name other hosts, so there is nothing to connect")
         return
-    os.environ.update(_variables(job, meet(job, wishes, notify)))
+    os.environ.update(_variables(job, meet(job, options, notify)))
     obey_rules()
     pin_frameworks()
 

@@ -171,7 +171,8 @@ class HostAgent:
             self._stop_pool()
             self._start_pool(spec)
             self._pool_settings = settings
-        return os.access(spec.staging, os.W_OK), os.fsencode(f"{self._scratch}/{_INBOX}")
+        sees_run = os.access(os.path.dirname(spec.staging), os.W_OK)  # on a full disk, the attempt has no folder yet
+        return sees_run, os.fsencode(f"{self._scratch}/{_INBOX}")
 
     def _start_pool(self, spec: HostSpec) -> None:
         self._scratch = Path(tempfile.mkdtemp(prefix="trainwire-"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import pickle
 import re
@@ -70,9 +71,7 @@ class Launch:
     def prepare(self) -> Measured:
         """The hosts import the framework while the network is measured."""
         with self._context.using_run_directory():
-            for earlier in set(self._context.run.staging.iterdir()) - {self.staging}:
-                shutil.rmtree(earlier, ignore_errors=True)
-            self.staging.mkdir(exist_ok=True)
+            self._renew_staging()
         self.prepare_hosts()
         if self._backend is None:
             return Measured()
@@ -138,6 +137,16 @@ class Launch:
         if shards := self.shards:
             self.shards = None
             shards.close()
+
+    def _renew_staging(self) -> None:
+        """A full disk matters only once there is something to store, and whoever stores it then makes the folder."""
+        for earlier in set(self._context.run.staging.iterdir()) - {self.staging}:
+            shutil.rmtree(earlier, ignore_errors=True)
+        try:
+            self.staging.mkdir(exist_ok=True)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
 
     def _save(self, verdict: NetworkVerdict) -> None:
         self._context.recorder.save(NETWORK_FILE, to_json(verdict).encode())

@@ -84,7 +84,7 @@ class PlainAgent(JoinedAgent):
             raise ValueError("it was given GPUs that it does not have")
         folders = () if self._storage.filesystem else self._run_path.glob(".staging-*")
         found = (folder / f"attempt{host.attempt}" for folder in folders if digest(folder.name) == host.staging)
-        self._staging = next((folder for folder in found if os.access(folder, os.W_OK)), None)
+        self._staging = next((folder for folder in found if os.access(folder.parent, os.W_OK)), None)
         variables = {"CUDA_VISIBLE_DEVICES": ",".join(host.gpus)} if host.gpus else {}
         return HostSpec(
             "", variables, host.threads, os.getcwd(), "", None, self._own.job.reads_stdin, host.has_port_range

@@ -94,10 +94,10 @@ def run_worker(
     with contextlib.suppress(KeyboardInterrupt):
         session.at_end(isinstance(outcome, Raised))
     try:
+        session.reporter.await_uploads()  # after a failure too, since report() has accepted them
+    except (Exception, KeyboardInterrupt) as error:
         if isinstance(outcome, Returned):
-            session.reporter.await_uploads()
-    except Exception as error:
-        outcome, exit_code = _describe_error(error, job.framework), 1
+            outcome, exit_code = _describe_error(error, job.framework), 1
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()

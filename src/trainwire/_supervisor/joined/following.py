@@ -38,7 +38,8 @@ def follow(command: HostCommand, console: Console) -> Result:
         while not (following.done() or signals.caught):
             with contextlib.suppress(queue.Empty):
                 signals.inbox.get(timeout=0.1)
-        if number := signals.terminated_by:
+        if signals.caught:
+            number = signals.terminated_by or signal.SIGINT
             console.notify(f"got {signal.Signals(number).name}, and passes it on to the workers here")
             member.hand_over(command.config.failure_config._save_limit_s, number)
     if signals.caught:  # process 1 of a container outlives its own SIGTERM

@@ -126,6 +126,7 @@ def _on_signal(state: State, hosts: Iterable[int], who: str, number: int, unix_t
     yield from _give_notice(
         state, PendingPreemption(cause, info, True, state.now, state.now, state.storage), (number, SIGTERM)
     )
+    state.remind_at = state.now + 3  # a handler may do nothing, so the user soon learns how to end the wait
 
 
 def _give_last_notice(state: State, ending: m.Ending) -> Actions:

@@ -13,6 +13,8 @@ import functools
 import os
 import secrets
 import shutil
+import socket
+import stat
 import subprocess
 import sys
 import tempfile
@@ -24,7 +26,15 @@ from typing import IO
 import msgspec
 from msgspec.structs import replace
 
-from trainwire._agent.protocol.project import Needed, ProjectEntry, ProjectManifest, WorkspaceLayout, digest_of
+from trainwire._agent.protocol.project import (
+    CODE_SUFFIXES,
+    TEXT_BYTES,
+    Needed,
+    ProjectEntry,
+    ProjectManifest,
+    WorkspaceLayout,
+    digest_of,
+)
 from trainwire._run.storage.paths import write_atomically
 
 FORMAT = 1
@@ -45,6 +55,7 @@ class _WorkspaceRecord(msgspec.Struct):
     is_filled: bool = False  # for that launch
     shared_copy: bytes = b""
     placed: list[ProjectEntry] = []  # the files, folders and links that we made
+    deleted: list[ProjectEntry] = []  # those that the job has removed, code aside
 
 
 class Workspace:
@@ -57,6 +68,8 @@ class Workspace:
         self._in_use = (self._home / _IN_USE).open("a+b")
         self._tidier: subprocess.Popen[bytes] | None = None
         self._own: Path | None = None
+        self._places: list[Path] = []  # where this host might have the project
+        self._asked: set[str] = set()
         self._unlike_own: set[str] = set()
         self._job_wrote_in_own: set[str] = set()
         self._wanted: dict[str, ProjectEntry] = {}
@@ -70,13 +83,12 @@ class Workspace:
     def open(self, manifest: ProjectManifest) -> Needed:
         """Compares the snapshot with what this host has, and asks for the rest."""
         self._manifest = manifest
-        for mark in self._home.parent.glob(f"*/{_UNTIDY}"):  # as after a power cut
-            tidy(mark.parent)
+        _tidy_after_power_cut()
         record = self._claim()
-        self._compare_with_own(record)
+        extra = self._compare_with_own(record)
         if self._own and not (self._unlike_own or record.shared_copy or (self._home / _PROJECT).exists()):
             self.folder = self._own
-            return Needed(b"", [])
+            return Needed(b"", [], extra)
         self.folder = self._home / _PROJECT
         self._wanted = self._plan()
         if self._tidier is None and any(entry.is_private for entry in manifest.entries):
@@ -87,18 +99,26 @@ class Workspace:
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,
             )
-        (self._home / _UNTIDY).touch()
-        self._inbox.mkdir(exist_ok=True)
+        (self._home / _UNTIDY).write_text(socket.gethostname(), encoding="utf-8")
+        shutil.rmtree(self._inbox, ignore_errors=True)  # an attempt that was cut short has left half a file
+        self._inbox.mkdir()
         files = () if record.is_filled else (entry for entry in self._wanted.values() if entry.kind == "file")
-        return Needed(os.fsencode(self._inbox), list({entry.digest: 0 for entry in files if not self._source(entry)}))
+        self._asked = {entry.digest for entry in files if not self._source(entry)}
+        return Needed(os.fsencode(self._inbox), sorted(self._asked), extra)
 
     def fill(self) -> WorkspaceLayout:
-        layout = WorkspaceLayout(os.fsencode(self.folder), os.fsencode(self._own or ""))
+        layout = WorkspaceLayout(
+            os.fsencode(self.folder), os.fsencode(self._own or ""), os.path.isdir(self._manifest.root)
+        )
         if self.folder != self._own:
             with _changing(self._home):
                 if not (record := _load(self._home)).is_filled:
                     self._take_in()
                     self._update(record, layout)
+                else:  # by a host that shares this home, and may have linked what is right only in its own folder
+                    links = (old for old in record.placed if old.kind == "link" and old.name in self._wanted)
+                    layout.differing += [old.path for old in links if self._wanted[old.name].kind != "link"]
+            layout.stale += self._stale_code(record.began_ns)
             shutil.rmtree(self._inbox, ignore_errors=True)
             self.is_settled = True
         layout.kept += map(os.fsencode, self._job_wrote_in_own)
@@ -107,7 +127,7 @@ class Workspace:
             if entry.kind in ("link", "left_out") and not os.path.exists(path):
                 layout.lacking.append(entry.path)
             elif entry.kind == "left_out" and entry.size and path.stat().st_size != entry.size:
-                layout.of_other_size.append(entry.path)
+                layout.differing.append(entry.path)
         return layout
 
     def close(self, is_handed_over: bool = False) -> None:
@@ -142,11 +162,12 @@ class Workspace:
         _save(self._home, record)
         return record
 
-    def _compare_with_own(self, record: _WorkspaceRecord) -> None:
+    def _compare_with_own(self, record: _WorkspaceRecord) -> list[bytes]:
+        """Returns the extra code."""
         manifest = self._manifest
         in_home = manifest.root_in_home and os.path.join(os.path.expanduser(b"~"), manifest.root_in_home)
-        places = (record.shared_copy, manifest.root, in_home)
-        self._own = next((Path(os.fsdecode(one)).resolve() for one in places if one and os.path.isdir(one)), None)
+        self._places = [Path(os.fsdecode(one)) for one in (record.shared_copy, manifest.root, in_home) if one]
+        self._own = next((place.resolve() for place in self._places if os.path.isdir(place)), None)
         self._unlike_own, self._job_wrote_in_own = set(), set()
         placed = {entry.path for entry in record.placed if entry.kind == "file"}
         for entry in manifest.entries:
@@ -154,6 +175,27 @@ class Workspace:
                 is_new = self._own and _changed_at(self._own / entry.name) > record.began_ns
                 is_jobs = is_new and entry.kind == "file" and not entry.is_code and entry.path not in placed
                 (self._job_wrote_in_own if is_jobs else self._unlike_own).add(entry.name)
+        extra = list(self._extra_code(self._own, record.began_ns)) if self._own and not record.shared_copy else []
+        self._unlike_own |= set(map(os.fsdecode, set(extra) & set(manifest.hidden)))
+        return extra
+
+    def _extra_code(self, own: Path, began_ns: int) -> Iterator[bytes]:
+        names = {entry.name for entry in self._manifest.entries}
+        for folder in {"", *(os.path.dirname(entry.name) for entry in self._manifest.entries if entry.is_code)}:
+            for name in {os.path.join(folder, one) for one in _names_in(own / folder)} - names:
+                shadows_module = f"{name}.py" in names and os.path.exists(own / name / "__init__.py")
+                if shadows_module or (name.endswith(CODE_SUFFIXES) and 0 < _changed_at(own / name) <= began_ns):
+                    yield os.fsencode(name)
+
+    def _stale_code(self, began_ns: int) -> Iterator[tuple[bytes, str]]:
+        """An absolute path or an editable install leads to these. A newer setting may be the job's own work."""
+        for entry in self._manifest.entries:
+            if self._own and entry.is_code and entry.name in self._unlike_own:
+                path = self._own / entry.name
+                with contextlib.suppress(OSError):
+                    is_old = path.suffix == ".py" or _changed_at(path) <= began_ns
+                    if is_old and path.is_file() and path.stat().st_size <= TEXT_BYTES:
+                        yield entry.path, digest_of(path)
 
     def _plan(self) -> dict[str, ProjectEntry]:
         """What the workspace should hold. A folder of the host's own is linked whole if it is right, and not code."""
@@ -169,30 +211,39 @@ class Workspace:
                 case "folder" if name in ours or _is_folder(self.folder / name):
                     wanted[name] = entry
                     folders.add(name)
+                case "file" if entry.target and not entry.is_code and _is_like(Path(os.fsdecode(entry.target)), entry):
+                    wanted[name] = ProjectEntry(entry.path, "link", target=entry.target)
                 case "file" if name not in self._job_wrote_in_own:
                     wanted[name] = entry
                 case "link" if not (own and _replaces_target(own / name, entry)):
                     wanted[name] = entry
-        if own:
-            rest = [os.path.join(folder, name) for folder in folders for name in _names_in(own / folder)]
-            siblings = [name for name in _names_in(own.parent) if name != _PROJECT and not name.startswith(".")]
-            if len(siblings) <= _MAX_SIBLINGS and not own.is_relative_to(_cache()):
-                rest += [f"../{name}" for name in siblings]  # for paths such as ../data
-            for name in rest:
-                target = self.folder if name == f"../{own.name}" else os.path.normpath(own / name)
+        for name, target in self._links_to_rest(folders):
+            if name not in self._unlike_own or name in entries:
                 wanted.setdefault(name, ProjectEntry(os.fsencode(name), "link", target=os.fsencode(target)))
         return wanted
+
+    def _links_to_rest(self, folders: set[str]) -> Iterator[tuple[str, Path]]:
+        if own := self._own:
+            for folder in folders:
+                yield from ((os.path.join(folder, name), own / folder / name) for name in _names_in(own / folder))
+        # For paths such as ../data, and for imports by way of the project's own name.
+        place = own or next((one for one in self._places if os.path.isdir(one.parent)), self._places[0])
+        siblings = {name for name in _names_in(place.parent) if not name.startswith(".")}
+        if place.name and len(siblings) <= _MAX_SIBLINGS and not place.is_relative_to(_cache()):
+            for name in sorted({*siblings, place.name} - {_PROJECT}):
+                yield f"../{name}", self.folder if name == place.name else place.parent / name
 
     def _source(self, entry: ProjectEntry) -> Path | None:
         if self._own and entry.name not in self._unlike_own:
             return self._own / entry.name
         with contextlib.suppress(OSError):
             os.utime(cached := _cache() / "files" / entry.digest)  # which keeps it there
-            return cached
+            if cached.stat().st_size == entry.size:  # a power cut may have emptied it
+                return cached
         return self._inbox / entry.digest if (self._inbox / entry.digest).exists() else None
 
     def _take_in(self) -> None:
-        """A file that changed while it was sent, as a log does, is taken as it came."""
+        """A file that changed while it was sent, as a log does, is taken as it came, and one that went is left out."""
         files = [entry for entry in self._wanted.values() if entry.kind == "file"]
         came = {path.name: (digest_of(path), path.stat().st_size) for path in self._inbox.iterdir()}
         public = {entry.digest for entry in files} - {entry.digest for entry in files if entry.is_private}
@@ -201,6 +252,8 @@ class Workspace:
         for entry in files:
             digest, size = came.get(entry.digest, (entry.digest, entry.size))
             self._wanted[entry.name] = replace(entry, digest=digest, size=size)
+            if entry.digest in self._asked and entry.digest not in came:
+                del self._wanted[entry.name]
         for cached in (_cache() / "files").iterdir() if came else ():
             with contextlib.suppress(OSError):
                 if cached.stat().st_mtime < time.time() - _UNUSED_S:
@@ -208,9 +261,9 @@ class Workspace:
 
     def _update(self, record: _WorkspaceRecord, layout: WorkspaceLayout) -> None:
         self.folder.mkdir(exist_ok=True)
+        self._leave_deleted(record, layout)
         for old in reversed(record.placed):
-            new = self._wanted.get(old.name)
-            if not new or _content(new) != _content(old):
+            if _content(self._wanted.get(old.name)) != _content(old):
                 _remove_if_untouched(self.folder, old)
         placed = {old.name: old for old in record.placed if os.path.lexists(self.folder / old.name)}
         folders, to_place = {"", ".."}, []
@@ -227,6 +280,13 @@ class Workspace:
             self._place(entry)
         record.is_filled = True
         _save(self._home, record)
+
+    def _leave_deleted(self, record: _WorkspaceRecord, layout: WorkspaceLayout) -> None:
+        """What the job has deleted or renamed stays so, until the user changes it or puts something in it."""
+        names = {old.name for old in record.deleted if _content(self._wanted.get(old.name)) == _content(old)}
+        names -= {str(folder) for name in self._wanted.keys() - names for folder in PurePath(name).parents}
+        record.deleted = [self._wanted.pop(name) for name in sorted(names)]
+        layout.kept += [old.path for old in record.deleted if old.kind == "file"]
 
     def _make_room(self, entry: ProjectEntry, old: ProjectEntry | None, layout: WorkspaceLayout) -> bool:
         """Returns whether the entry is to be placed."""
@@ -249,9 +309,10 @@ class Workspace:
     def _place(self, entry: ProjectEntry) -> None:
         path = self.folder / entry.name
         if entry.kind == "link":
-            path.symlink_to(os.fsdecode(entry.target))
+            with contextlib.suppress(FileExistsError):  # without locks, another host may have been quicker
+                path.symlink_to(os.fsdecode(entry.target))
         elif entry.kind == "folder":
-            path.mkdir()
+            path.mkdir(exist_ok=True)
             path.chmod(entry.mode | 0o700)
         elif source := self._source(entry):
             draft = Path(shutil.copyfile(source, self._inbox / "draft"))
@@ -262,20 +323,33 @@ class Workspace:
             raise OSError(f"{entry.name} has gone from {_cache()} while the run started")
 
 
+def _tidy_after_power_cut() -> None:
+    """Only where a lock proves that the run has ended: some file systems have none, or none that other hosts see."""
+    for mark in (_cache() / "runs").glob(f"*/{_UNTIDY}"):
+        with contextlib.suppress(OSError, ValueError), mark.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            if file.read().decode() == socket.gethostname():
+                tidy(mark.parent)
+
+
 def tidy(place: str | Path) -> None:
-    """Unless the run still uses it, removes the private files, and large ones that can be had again."""
+    """Unless the run still uses it, removes the private files and, unless it is small, the data that we put there."""
     home = Path(place)
     with contextlib.suppress(OSError, ValueError), _changing(home), (home / _IN_USE).open("a+b") as in_use:
         if not ((home / _UNTIDY).exists() and _lock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)):
             return
         for inbox in home.glob(".inbox-*"):
             shutil.rmtree(inbox, ignore_errors=True)
-        record = _load(home)
-        for entry in record.placed:
-            if entry.is_private or entry.size > _LARGE_BYTES:
-                _remove_if_untouched(home / _PROJECT, entry)
+        record, folder = _load(home), home / _PROJECT
+        data = [entry for entry in record.placed if not entry.is_code]
+        if record.is_filled and folder.exists():
+            record.deleted += [entry for entry in data if not os.path.lexists(folder / entry.name)]
         record.is_filled = False
-        _save(home, record)
+        _save(home, record)  # first, or after a crash the job would seem to have deleted the following
+        is_large = sum(entry.size for entry in data) > _LARGE_BYTES
+        for entry in [one for one in record.placed if one.is_private] + (data if is_large else []):
+            if entry.kind == "file":
+                _remove_if_untouched(folder, entry)
         (home / _UNTIDY).unlink()
 
 
@@ -298,8 +372,8 @@ def _remove_if_untouched(folder: Path, entry: ProjectEntry) -> None:
                     (path.parent / "__pycache__" / compiled).unlink()
 
 
-def _content(entry: ProjectEntry) -> tuple[object, ...]:
-    return entry.kind, entry.digest, entry.target, entry.is_private, entry.mode
+def _content(entry: ProjectEntry | None) -> tuple[object, ...]:
+    return (entry.kind, entry.digest, entry.target, entry.is_private, entry.mode) if entry else ()
 
 
 def _has_state(path: Path, entry: ProjectEntry | None) -> bool:
@@ -346,14 +420,21 @@ def _names_in(folder: Path) -> list[str]:
 @functools.cache
 def _cache() -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trainwire")
-    try:
-        for name in ("runs", "files"):
-            (cache / name).mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError:  # a container's home may be read-only
-        cache = Path(tempfile.mkdtemp(prefix="trainwire-cache-"))
-        for name in ("runs", "files"):
-            (cache / name).mkdir()
+    if not _make_cache(cache):  # a container's home may be read-only
+        usual, cache = cache, Path(tempfile.gettempdir(), f"trainwire-cache-{os.getuid()}")
+        cache.mkdir(mode=0o700, exist_ok=True)
+        status = cache.lstat()
+        if not (stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and _make_cache(cache)):
+            raise OSError(f"neither {usual} nor {cache} is yours to write in. Set XDG_CACHE_HOME on that host.")
     return cache.resolve()
+
+
+def _make_cache(cache: Path) -> bool:
+    folders = [cache / "runs", cache / "files"]
+    with contextlib.suppress(OSError):
+        for folder in folders:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return all(os.access(folder, os.W_OK) for folder in folders)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,9 @@ from msgspec import Struct
 
 from trainwire._run.storage.files import CHUNK_BYTES
 
+CODE_SUFFIXES = (".py", ".pyi", ".yaml", ".yml", ".toml", ".cfg", ".ini", ".conf", ".gin", ".jsonnet")  # and settings
+TEXT_BYTES = 1 << 19  # people edit no larger file
+
 
 class ProjectEntry(Struct, frozen=True, omit_defaults=True):
     path: bytes  # relative
@@ -19,7 +22,7 @@ class ProjectEntry(Struct, frozen=True, omit_defaults=True):
     size: int = 0
     mtime_s: int = 0
     digest: str = ""
-    target: bytes = b""  # of a link: relative inside the project, and otherwise absolute
+    target: bytes = b""  # of a link, also one to such a file: relative inside the project, and otherwise absolute
     is_private: bool = False  # it enters no cache, and goes when the run ends
     is_code: bool = False  # or settings: the user's version wins over one that has changed on the host
 
@@ -35,11 +38,13 @@ class ProjectManifest(Struct, frozen=True):
     launch: str  # tells this start of the run from others
     entries: list[ProjectEntry]  # each after its folder
     shared_copy: bytes = b""  # for a run that began when all runs of a folder shared one copy: that copy's name
+    hidden: list[bytes] = []  # of a host's `extra`, what the job is not to see
 
 
 class Needed(Struct):
     inbox: bytes  # the folder to send them to, each under its digest
     digests: list[str]
+    extra: list[bytes] = []  # code that the host's own folder has beside the snapshot's, and that is not the job's work
 
 
 class WorkspaceLayout(Struct):
@@ -47,8 +52,10 @@ class WorkspaceLayout(Struct):
 
     folder: bytes
     own: bytes = b""  # the host's own folder at the project's path
+    has_root: bool = True  # the project's own path exists on the host
     lacking: list[bytes] = []
-    of_other_size: list[bytes] = []  # left out, and the host's own differs
+    differing: list[bytes] = []  # the job gets the host's own, which is not the snapshot's
+    stale: list[tuple[bytes, str]] = []  # code of which the host's own folder has another version, with its digest
     kept: list[bytes] = []  # the job has written these, and they differ from the snapshot's
     set_aside: list[bytes] = []  # the same, but they are code: their new names
 

@@ -1,7 +1,8 @@
-"""Keeps a restarted worker on the run's own code and settings, where the user has edited the folder that it works in.
+"""Keeps a worker on the run's own code and settings, where the project's path holds other versions of them.
 
-Such a worker stays in that folder, so that its results land where they would under torchrun. Only its reads of the
-edited files are led to the originals.
+A worker that is restarted after the user has edited its folder stays there, so that its results land where they would
+under torchrun. One that works in a snapshot may reach its host's own clone, by an absolute path or an editable install.
+Their reads of the other versions are led to the originals.
 """
 
 from __future__ import annotations
@@ -21,12 +22,13 @@ from types import CodeType
 from typing import Any
 
 from trainwire._agent.protocol.events import Wrote
+from trainwire._agent.protocol.project import digest_of
 
 
 @dataclass(frozen=True)
 class Edit:
     original: bytes
-    edited: bytes
+    digests: frozenset[str]  # of the other versions
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class _Originals:
         self.paths: dict[tuple[int, ...], str] = {}  # by the state of the edited file, which any write changes
         for path, edit in edits.items():
             with contextlib.suppress(OSError):  # a host that works in a copy lacks it, or has another
-                if pathlib.Path(path).read_bytes() == edit.edited:
+                if digest_of(pathlib.Path(path)) in edit.digests:
                     copy = pathlib.Path(tempfile.mkdtemp(dir=scratch), os.path.basename(path))
                     copy.write_bytes(edit.original)
                     self.paths[_state(path)] = str(copy)
@@ -80,6 +82,7 @@ def _redirect_reads(originals: _Originals) -> None:
         # Never through __pycache__, where the original's bytecode would pass for the edited file's.
         return compile(pathlib.Path(original).read_bytes(), loader.path, "exec", dont_inherit=True)
 
+    open_original.__module__, open_original.__qualname__ = "builtins", "open"  # by which it is pickled
     builtins.open = io.open = open_original
     io.open_code = lambda path: plain_open_code(originals.of(path) or path)
     SourceFileLoader.get_code = get_code  # type: ignore[assignment, method-assign]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 
 from trainwire._boot._trainwire_ddp.settings import variables_for_workers
 from trainwire._boot._trainwire_nccl import users_settings
@@ -28,6 +28,17 @@ _LOCAL_VALUE = re.compile(r"(^|[\s=:,])(~|\.{1,2})?/(?!/)|^(file|sqlite):|//(loc
 _SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH|HEADERS?|(API)?KEY)(_|$)")
 _SECRET_VALUE = re.compile(r"://\S*[@?]")
 _TOKEN = re.compile(r"(?!TRAINWIRE_|RAY_)(\w+_)?(TOKEN|SECRET|PASSWORD|(API_?|SECRET_|ACCESS_)KEY|ACCESS_KEY_ID)")
+# The script's own variables may have any name, so more is taken for a secret.
+_OWN_SECRET = re.compile(r"TOKEN(?!S|IZ)|SECRET|PASSW|(^|_)(PASS|PWD?|PAT|PIN|DSN|SALT|COOKIE|WEBHOOK)(_|$)|KEYS?$")
+_RANDOM_TEXT = re.compile(r"(?=[A-Za-z]*\d)[A-Za-z\d]{20}|(?=[a-z]*[A-Z])[A-Za-z]{24}|[\da-f]{8}(-[\da-f]{4}){3}")
+_OF_EVERY_HOST = re.compile(
+    r"_|HOME|USER|LOGNAME|HOST(NAME)?|SHELL|SHLVL|(OLD)?PWD|LANG(UAGE)?|TZ|(COLOR)?TERM|DISPLAY|COLUMNS|LINES|EDITOR"
+    r"|PAGER|TMP(DIR)?|TEMP|\w*_PROXY|(MAN|INFO|C|LIBRARY_|CLASS)?PATH|VIRTUAL_ENV\w*|PYTHON\w*|CC|CXX|TF_CONFIG"
+    r"|\w*_VISIBLE_DEVICES|((LOCAL|NODE|GROUP|ROLE|CROSS)_)?(RANK|WORLD_SIZE)|JOB_COMPLETION_INDEX"
+    r"|(MASTER|LC|LD|DYLD|SSH|XDG|DBUS|CONDA|UV|PIP|TRAINWIRE|RAY|TORCHELASTIC|PET|SLURM|PBS|LSB|OMPI|PMIX?|SM"
+    r"|KUBERNETES|SKYPILOT)_\w+"
+)
+_MAX_OWN_VALUE = 1000
 
 
 def training_variables(environ: Mapping[str, str]) -> dict[str, str]:
@@ -42,9 +53,28 @@ def training_variables(environ: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def offered_variables(environ: Mapping[str, str]) -> dict[str, str]:
+def script_variables(environ: Mapping[str, str], words: Container[str]) -> dict[str, str]:
+    """The plain settings that the project's code names among its `words`, such as LR."""
+    return {
+        name: value
+        for name, value in environ.items()
+        if name in words
+        and not (_OF_EVERY_HOST.fullmatch(name.upper()) or _FOR_TRAINING.fullmatch(name))
+        and value.isprintable()
+        and len(value) <= _MAX_OWN_VALUE
+        and not _LOCAL_VALUE.search(value.removeprefix("./"))
+        and not (_SECRET.search(name.upper()) or _OWN_SECRET.search(name.upper()))
+        and not (_SECRET_VALUE.search(value) or _RANDOM_TEXT.search(value))
+    }
+
+
+def job_variables(environ: Mapping[str, str], words: Container[str]) -> dict[str, str]:
+    return training_variables(environ) | script_variables(environ, words)
+
+
+def offered_variables(environ: Mapping[str, str], words: Container[str] = ()) -> dict[str, str]:
     """With trainwire's own, which a detached run's supervisor reads on the first host."""
-    return training_variables(environ) | forwarded_variables(environ) | variables_for_workers(environ)
+    return job_variables(environ, words) | forwarded_variables(environ) | variables_for_workers(environ)
 
 
 def with_offered(environ: Mapping[str, str], offered: Mapping[str, str]) -> dict[str, str]:
@@ -56,18 +86,21 @@ def with_offered(environ: Mapping[str, str], offered: Mapping[str, str]) -> dict
 def own_variables(environ: Mapping[str, str]) -> dict[str, str | None]:
     """What a host tells the driver: its settings, and only the names of its other variables."""
     every = {name: value for name, value in {**users_settings(environ), **environ}.items() if name.isascii()}
-    return {**dict.fromkeys(every), **training_variables(every)}
+    return {**dict.fromkeys(every), **job_variables(every, every)}
 
 
 def describe_unsent(
-    environ: Mapping[str, str], given: Collection[str], by_host: Mapping[str, Mapping[str, str | None]]
+    environ: Mapping[str, str],
+    given: Collection[str],
+    by_host: Mapping[str, Mapping[str, str | None]],
+    words: Container[str] = (),
 ) -> Iterator[str]:
     """A line for what hosts lack, and one for what they set otherwise. `given`: the names that the user passes on."""
-    settings, forwarded = training_variables(environ), forwarded_variables(environ)
+    settings, forwarded = job_variables(environ, words), forwarded_variables(environ)
     withheld = [
         name
         for name, value in environ.items()
-        if value and name not in settings and name not in forwarded and _may_be_missed(name, value)
+        if value and name not in settings and name not in forwarded and _may_be_missed(name, value, words)
     ]
     lacking = {host: {name for name in withheld if name not in own} for host, own in by_host.items()}
     differing = {
@@ -81,7 +114,9 @@ def describe_unsent(
             yield f"{', '.join(names)} {verb} {text.format(hosts)}. To send yours, use {_how_to_send(names[0])}"
 
 
-def _may_be_missed(name: str, value: str) -> bool:
+def _may_be_missed(name: str, value: str, words: Container[str]) -> bool:
+    if name in words and not _OF_EVERY_HOST.fullmatch(name.upper()):
+        return True
     is_for_fabric = re.match(rf"({_FABRIC})_", name) and not name.endswith(("_VERSION", "_HOME", "_ROOT"))
     return bool(is_for_fabric or _TOKEN.fullmatch(name) or (_FOR_TRAINING.match(name) and _SECRET_VALUE.search(value)))
 

@@ -18,7 +18,7 @@ from pathlib import Path, PurePath
 
 from msgspec.structs import replace
 
-from trainwire._agent.protocol.project import ProjectEntry
+from trainwire._agent.protocol.project import CODE_SUFFIXES, ProjectEntry
 
 MAX_FILES = 10_000
 MAX_BYTES = 500 << 20
@@ -26,8 +26,10 @@ MAX_IGNORED_BYTES = 1 << 20  # of one file or folder that git ignores
 MARKER_PREFIX = ".trainwire-"
 _IGNORED_IN_ALL = 8  # times that
 _MAX_VISITED = 50_000
+_GLANCE = 100  # at each further folder, which is enough to find code
+_TOO_MANY: list[str] = []  # stands for the contents of a folder that was not read to its end
 _GIT_S = 30
-_CODE = frozenset({".py", ".pyi", ".sh", ".yaml", ".yml", ".toml", ".cfg", ".ini", ".conf", ".gin", ".jsonnet"})
+_CODE = frozenset({*CODE_SUFFIXES, ".sh"})
 _CODE_IF_TRACKED = frozenset({".json", ".txt"})  # jobs write these too
 _SKIPPED = frozenset(
     {".git", ".hg", ".idea", ".vscode", ".DS_Store", ".ipynb_checkpoints", "__pycache__", "node_modules"}
@@ -35,6 +37,11 @@ _SKIPPED = frozenset(
 )
 _SKIPPED_IF_HOLDING = (("pyvenv.cfg",), ("conda-meta",), ("CACHEDIR.TAG",), ("events.jsonl", ".lock"))
 _PRIVATE = re.compile(r"\.env(rc|\..*)?|.*\.env|\.?secrets?\.\w+")
+_NAMED_AS_SECRET = re.compile(
+    r"(^|/)\.?secrets/|\.key$"
+    r"|(^|[/._-])(credentials?|secrets?|token|api[-_]?keys?|passwords?)(\.(json|txt|csv|ya?ml|toml|ini|cfg))?$",
+    re.IGNORECASE,
+)
 _CREDENTIALS = re.compile(
     r"""(^|/)(
         \.(ssh|gnupg|aws|azure|kube|docker|oci|kaggle|password-store|huggingface/token)(/.*)?
@@ -95,6 +102,22 @@ def list_modules(root: Path) -> Listing:
     return listing
 
 
+def list_shallow_code(root: Path) -> Iterator[Path]:
+    """What is found with no walk through data: the settings in the folder itself, and its modules and packages."""
+    settings = (path for path in sorted(root.glob("*")) if path.suffix in CODE_SUFFIXES and path.suffix != ".py")
+    yield from (path for path in settings if not may_be_secret(path.name))
+    yield from _importable_from(root)
+
+
+def ignored_among(root: Path, names: Sequence[str]) -> set[str]:
+    with contextlib.closing(_Git(root)) as git:
+        return git.ignored(names)
+
+
+def may_be_secret(name: str) -> bool:
+    return bool(_PRIVATE.fullmatch(PurePath(name).name) or _NAMED_AS_SECRET.search(name) or _CREDENTIALS.search(name))
+
+
 def holds_private_key(data: bytes) -> bool:
     return (b"KEY" in data or b"ey-" in data) and bool(_PRIVATE_KEY.search(data))
 
@@ -131,7 +154,7 @@ class _Walk:
         """Code first, and then the smallest. Returns whether all fitted, what git ignores aside."""
         listing, fits = self.listing, True
         files, size, ignored_size = 0, 0, 0
-        for part in sorted(self._parts(), key=lambda part: (not part.entries[0].is_code, part.size)):
+        for part in sorted(self._parts(max_ignored_bytes), key=lambda part: (not part.entries[0].is_code, part.size)):
             top = part.entries[0]
             has_room = part.is_whole and files + len(part.entries) <= MAX_FILES and size + part.size <= MAX_BYTES
             if top.name in listing.ignored and not top.is_code:
@@ -144,14 +167,16 @@ class _Walk:
             listing.entries |= {entry.name: entry for entry in (part.entries if has_room else [_left_out(top)])}
         return fits
 
-    def _parts(self) -> Iterator[_Part]:
+    def _parts(self, max_ignored_bytes: int) -> Iterator[_Part]:
         listing, level = self.listing, [""]
         while level:
             children = dict(itertools.chain.from_iterable(map(self._children, level)))
             listing.ignored |= self._git.ignored(list(children))
             contents = {name: self._contents(name) for name, is_folder in children.items() if is_folder}
-            whole = [names for names in contents.values() if names and len(names) <= MAX_FILES]
-            listing.ignored |= self._git.ignored(list(itertools.chain.from_iterable(whole)))
+            for name in listing.ignored & contents.keys():  # git is slow to say what follows from that
+                listing.ignored.update(set(contents[name] or ()) - listing.tracked)
+            unknown = (names for name, names in contents.items() if names and name not in listing.ignored)
+            listing.ignored |= self._git.ignored(list(itertools.chain.from_iterable(unknown)))
             level = []
             for name in children:
                 if not (top := _entry(listing, name)):
@@ -160,30 +185,35 @@ class _Walk:
                 if inside is None or self._is_mixed(name, inside):
                     listing.entries[name] = top
                     level.append(name)
-                elif len(inside) > MAX_FILES:
+                elif inside is _TOO_MANY or (name in listing.ignored and self._exceeds(inside, max_ignored_bytes)):
                     yield _Part([top], is_whole=False)
                 else:
                     yield _Part([top, *filter(None, (_entry(listing, one) for one in inside))])
+
+    def _exceeds(self, names: Sequence[str], limit: int) -> bool:
+        """It stops early, since every launch waits for this, and a network disk is slow to describe each file."""
+        entries = filter(None, (_entry(self.listing, name) for name in names))
+        return any(size > limit for size in itertools.accumulate(entry.size for entry in entries))
 
     def _is_mixed(self, folder: str, inside: Sequence[str]) -> bool:
         return folder not in self.listing.ignored and not self.listing.ignored.isdisjoint(inside)
 
     def _contents(self, top: str) -> list[str] | None:
-        """None for a folder of code. Past the limit it stops, with more names than may be sent."""
+        """None for a folder of code."""
         is_ignored = top in self.listing.ignored
         if top in self._hold_tracked or (is_ignored and os.path.exists(self.listing.root / top / "__init__.py")):
             return None
+        most = MAX_FILES if self._visited < _MAX_VISITED else _GLANCE if self._visited < 2 * _MAX_VISITED else 0
         names: list[str] = []
         folders = deque([top])
-        while folders and len(names) <= MAX_FILES:
-            if self._visited > _MAX_VISITED:
-                return [top] * (MAX_FILES + 1)
-            for name, is_folder in itertools.islice(self._scan(folders.popleft()), MAX_FILES + 1):
+        while folders and len(names) <= most:
+            for name, is_folder in itertools.islice(self._scan(folders.popleft()), most + 1 - len(names)):
+                self._visited += 1
                 if name.endswith(".py") and not is_ignored:
                     return None
                 names.append(name)
                 folders.extend([name] if is_folder else [])
-        return names
+        return names if len(names) <= most else _TOO_MANY
 
     def _children(self, folder: str) -> list[tuple[str, bool]]:
         """Past the limit, one more is enough to show that some are left out."""
@@ -194,7 +224,6 @@ class _Walk:
         """Each name, and whether it is a folder and no link to one."""
         with contextlib.suppress(OSError), os.scandir(self.listing.root / folder) as found:
             for one in found:
-                self._visited += 1
                 name, is_folder = os.path.join(folder, one.name), one.is_dir(follow_symlinks=False)
                 if self._is_home and name.startswith("."):  # settings and credentials, and no project's
                     continue
@@ -235,13 +264,15 @@ def _entry(listing: Listing, name: str, follows_links: bool = False) -> ProjectE
         status.st_mode & 0o777,
         status.st_size,
         int(status.st_mtime),
-        is_private=holds_secrets or is_from_outside or name in listing.ignored,
+        target=os.fsencode(os.path.realpath(path)) if is_from_outside else b"",
+        is_private=may_be_secret(name) or is_from_outside or name in listing.ignored,
         is_code=holds_secrets or path.suffix in _CODE or (path.suffix in _CODE_IF_TRACKED and name in listing.tracked),
     )
 
 
 def _left_out(entry: ProjectEntry) -> ProjectEntry:
-    return entry if entry.kind == "link" else replace(entry, kind="left_out")
+    """A host may have what a link leads to, as on a shared disk for data."""
+    return ProjectEntry(entry.path, "link", target=entry.target) if entry.target else replace(entry, kind="left_out")
 
 
 def _above(name: str) -> Iterable[str]:
@@ -268,13 +299,12 @@ class _Git:
     """Outside a repository, and in a folder that is ignored as a whole, an empty one reads the .gitignore files."""
 
     def __init__(self, root: Path) -> None:
-        self.tracked: frozenset[str] = frozenset()
         self.commit = ""
         self._root = root
         self._options: list[str] = []
         self._empty = ""
-        if self._ask(["check-ignore", "--no-index", "--stdin", "-z"], [str(root)]) == []:
-            self.tracked = frozenset(self._ask(["ls-files", "-z", "--recurse-submodules"]) or ())
+        self.tracked = frozenset(self._ask(["ls-files", "-z", "--recurse-submodules"]) or ())
+        if self.tracked or self._ask(["check-ignore", "--no-index", "--stdin", "-z"], [str(root)]) == []:
             self.commit = "".join(self._ask(["rev-parse", "--verify", "--quiet", "HEAD"]) or ()).strip()
         else:
             self._empty = tempfile.mkdtemp(prefix="trainwire-")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
+import itertools
 import os
 import re
 import secrets
@@ -12,25 +14,35 @@ import socket
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from trainwire._agent.protocol import requests
-from trainwire._agent.protocol.project import Needed, ProjectEntry, ProjectManifest, WorkspaceLayout, digest_of
+from trainwire._agent.protocol.project import (
+    CODE_SUFFIXES,
+    TEXT_BYTES,
+    Needed,
+    ProjectEntry,
+    ProjectManifest,
+    WorkspaceLayout,
+    digest_of,
+)
 from trainwire._agent.worker.edits import Edit, ProjectFiles
 from trainwire._agent.worker.specs import Sources
 from trainwire._background import Notify, in_background
 from trainwire._net.explain.words import printable
-from trainwire._run.storage.files import Piece, file_pieces
+from trainwire._run.storage.files import Piece, checksum_of, file_pieces
 from trainwire._supervisor.agents import Agents
 from trainwire._supervisor.checkpoints.transfer import FileTransfer
 from trainwire._supervisor.project import listing as rules
 
-_TEXT_BYTES = 1 << 19
 _TEXTS_IN_ALL_BYTES = 64 << 20
 _MAX_OTHER_TEXTS = 2000  # beside the code; more would be a data set
+_MAX_COMPARED = 500  # of each folder, so that a host's first message holds them
+_QUOTED = re.compile(rb"""["']([\w./-]{1,100})(?=["'])""")
+_IN_SETTINGS = re.compile(rb"\$\{?(?:(?:oc\.)?env: *)?(\w+)|([\w-]+\.(?:json|txt))\b")
 
 
 class ProjectSnapshot:
@@ -43,7 +55,7 @@ class ProjectSnapshot:
         self.withheld = set(listing.credentials)
         self._described: dict[str, tuple[tuple[int, int], ProjectEntry]] = {}
         self._describing = threading.Lock()  # spares are made ready side by side
-        small = [one for one in listing.entries.values() if one.kind == "file" and one.size <= _TEXT_BYTES]
+        small = [one for one in listing.entries.values() if one.kind == "file" and one.size <= TEXT_BYTES]
         others = sorted((one for one in small if not one.is_code and rules.is_text(one.name)), key=_depth)
         size = 0
         for entry in [*(one for one in small if one.is_code), *others[:_MAX_OTHER_TEXTS]]:
@@ -60,33 +72,64 @@ class ProjectSnapshot:
                     described.append(self._describe(entry) if entry.kind == "file" else entry)
         return [entry for entry in described if entry.name not in self.withheld]
 
-    def pieces(self, entries: Sequence[ProjectEntry]) -> Iterator[Piece]:
-        for entry in entries:
-            if entry.name in self.texts:
-                yield Piece(entry.digest.encode(), data=self.texts[entry.name])
-            else:
-                yield from file_pieces(self.root / entry.name, entry.digest.encode())
+    @functools.cached_property
+    def words(self) -> set[str]:
+        """The names of variables and files that the code may use, among much else."""
+        found: set[bytes] = set()
+        for name, text in self.texts.items():
+            if name.endswith(".py"):
+                found.update(_QUOTED.findall(text))
+            elif name.endswith(CODE_SUFFIXES):
+                found.update(map(b"".join, _IN_SETTINGS.findall(text)))
+        return {os.path.basename(word.decode()) for word in found}
 
-    def edits(self, written_by_job: Collection[bytes]) -> Iterator[tuple[str, Edit]]:
+    def pieces(self, entries: Sequence[ProjectEntry], digests: Iterable[str]) -> Iterator[Piece]:
+        """Of files that were alike, one is taken that still is: a log may have been as empty as `__init__.py`."""
+        alike: dict[str, list[str]] = defaultdict(list)
+        for entry in entries:
+            alike[entry.digest].append(entry.name)
+        for digest in digests:
+            name = next(filter(self._is_as_described, alike[digest]), alike[digest][0])
+            if name in self.texts:
+                yield Piece(digest.encode(), data=self.texts[name])
+            else:
+                with contextlib.suppress(FileNotFoundError):  # as when another run here drops an old checkpoint
+                    yield from file_pieces(self.root / name, digest.encode())
+
+    def judge_extra(self, extra: Iterable[bytes]) -> tuple[set[str], set[str]]:
+        """Of code that only hosts have: what is left over from another version, and what git expects each to have."""
+        names = {name for name in map(os.fsdecode, extra) if not rules.may_be_secret(name)}
+        names = {name for name in names if not os.path.lexists(self.root / name) or f"{name}.py" in self.texts}
+        ignored = rules.ignored_among(self.root, sorted(names)) if names else set()
+        return names - ignored, ignored
+
+    def edits(self, written_by_job: Collection[bytes]) -> Iterator[tuple[str, str]]:
+        """Each name, with the digest that the file has now."""
         for name, original in self.texts.items():
             path = self.root / name
             with contextlib.suppress(OSError):
-                if path.stat().st_size > 2 * _TEXT_BYTES or os.fsencode(path) in written_by_job:
+                if path.stat().st_size > 2 * TEXT_BYTES or os.fsencode(path) in written_by_job:
                     continue
                 now = path.read_bytes()
-                is_log = not self.listing.entries[name].is_code and now.startswith(original)
+                has_more_lines = now.startswith(original) and original[-1:] in (b"", b"\n", b"\r")
+                is_log = has_more_lines and not self.listing.entries[name].is_code
                 if now != original and not is_log:
-                    yield name, Edit(original, now)
+                    yield name, hashlib.sha256(now).hexdigest()
+
+    def _is_as_described(self, name: str) -> bool:
+        with contextlib.suppress(OSError):
+            return name in self.texts or self._described[name][0] == _state((self.root / name).stat())
+        return False
 
     def _describe(self, entry: ProjectEntry) -> ProjectEntry:
         path, text = self.root / entry.name, self.texts.get(entry.name)
         if text is None:
             status = path.stat()
-            state, entry = (status.st_size, status.st_ctime_ns), replace(entry, mtime_s=int(status.st_mtime))
+            state, entry = _state(status), replace(entry, mtime_s=int(status.st_mtime))
         else:
             state = (len(text), 0)
         if entry.name not in self._described or self._described[entry.name][0] != state:
-            if text is None and state[0] <= _TEXT_BYTES:
+            if text is None and state[0] <= TEXT_BYTES:
                 text = path.read_bytes()
             if text and rules.holds_private_key(text):
                 if entry.name.endswith(".py"):  # the job cannot run without it
@@ -96,6 +139,10 @@ class ProjectSnapshot:
             digest = digest_of(path) if text is None else hashlib.sha256(text).hexdigest()
             self._described[entry.name] = (state, replace(entry, size=state[0], digest=digest))
         return self._described[entry.name][1]
+
+
+def _state(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_ctime_ns
 
 
 def _depth(entry: ProjectEntry) -> int:
@@ -110,18 +157,25 @@ class Project:
     ) -> None:
         """`place`: the run directory. `had_shared_copy`: the run may have begun before runs had snapshots."""
         self._cwd = Path.cwd()
-        self._script_folder = Path(script_folder) if script_folder else _folder_of_main(self._cwd)
+        self._script_folder = _folder_of_code(script_folder)
         name = re.sub(r"[^\w.-]+", "-", Path(place).name, flags=re.ASCII)[:100]
         self._workspace = f"{name}-{_short_digest(place)}"
         self._launch = secrets.token_hex(8)
         self._had_shared_copy = had_shared_copy
         self._notify = notify
         self._said: set[str] = set()
+        self._stale: list[tuple[ProjectSnapshot, str, str, str]] = []  # a host's own folder, a name in it, its digest
         self._taking = in_background(self._take, rules.MAX_BYTES if is_on_fast_network else rules.MAX_IGNORED_BYTES)
 
     @property
     def snapshots(self) -> list[ProjectSnapshot]:
         return self._taking.result()
+
+    def words(self) -> set[str]:
+        """With those of a notebook's cells."""
+        cells = vars(sys.modules["__main__"]).get("In") if "IPython" in sys.modules else None
+        typed = _QUOTED.findall("\n".join(map(str, cells)).encode(errors="replace")) if isinstance(cells, list) else []
+        return {word.decode() for word in typed}.union(*(snapshot.words for snapshot in self.snapshots))
 
     def sources(self) -> Sources:
         root, installed = self._script_folder, (sys.prefix, sys.base_prefix, site.getusersitepackages())
@@ -130,6 +184,7 @@ class Project:
             return not any(Path(path).is_relative_to(one) for one in installed if not root.is_relative_to(one))
 
         entries = [os.path.abspath(entry) for entry in sys.path]
+        entries += [str(folder) for folder in _editable_installs() if folder.is_relative_to(self._cwd)]
         return Sources(str(root), tuple(entry for entry in entries if is_users(entry) and entry != str(root)))
 
     def send(self, agents: Agents, transfer: FileTransfer) -> None:
@@ -141,12 +196,16 @@ class Project:
 
     def files_for_workers(self, written_by_job: Collection[bytes], is_restart: bool) -> ProjectFiles:
         watched: set[str] = set()
-        edits: dict[str, Edit] = {}
+        versions = [one for one in self._stale if os.fsencode(os.path.join(*one[1:3])) not in written_by_job]
         for snapshot in self.snapshots:
             watched |= {str(snapshot.root / name) for name in snapshot.texts if not name.endswith(".py")}
             if edited := dict(snapshot.edits(written_by_job) if is_restart else ()):
-                edits |= {str(snapshot.root / name): edit for name, edit in edited.items()}
+                versions += [(snapshot, str(snapshot.root), name, digest) for name, digest in edited.items()]
                 self._say(f"the run keeps to its own {_names(edited)}, without the edits made since it began")
+        edits: dict[str, Edit] = {}
+        for snapshot, folder, name, digest in versions:
+            edit = edits.get(path := os.path.join(folder, name), Edit(snapshot.texts[name], frozenset()))
+            edits[path] = Edit(edit.original, edit.digests | {digest})
         return ProjectFiles(frozenset(watched), edits)
 
     def _take(self, max_ignored_bytes: int) -> list[ProjectSnapshot]:
@@ -178,16 +237,25 @@ class Project:
         in_home = os.fsencode(root.relative_to(home)) if root.is_relative_to(home) else None
         manifest = ProjectManifest(os.fsencode(root), in_home, name, self._launch, entries, os.fsencode(shared_copy))
         needed = agents.call_all(dict.fromkeys(hosts, requests.OpenWorkspace(manifest)), Needed)
-        by_digest = {entry.digest: entry for entry in entries}
+        left_over, ignored = snapshot.judge_extra(name for one in needed.values() for name in one.extra)
+        if left_over:
+            manifest = replace(manifest, hidden=list(map(os.fsencode, left_over)))
+            needed = agents.call_all(dict.fromkeys(hosts, requests.OpenWorkspace(manifest)), Needed)
 
         def send(host: int) -> None:
-            pieces = snapshot.pieces([by_digest[digest] for digest in needed[host].digests])
+            pieces = snapshot.pieces(entries, needed[host].digests)
             transfer.send_through_agent(host, pieces, os.fsdecode(needed[host].inbox))
 
         for sending in [in_background(send, host) for host in hosts]:
             sending.result()
         layouts = agents.call_all(dict.fromkeys(hosts, requests.FillWorkspace(manifest.root)), WorkspaceLayout)
+        for host, layout in layouts.items():
+            stale = ((os.fsdecode(path), digest) for path, digest in layout.stale)
+            self._stale += [(snapshot, os.fsdecode(layout.own), *one) for one in stale if one[0] in snapshot.texts]
+            layout.differing += [path for path in needed[host].extra if os.fsdecode(path) in ignored]
         self._report(snapshot, entries, layouts, agents)
+        if left_over:
+            self._say(f"the job does not see {_names(left_over)}, which only a host's own folder has")
 
     def _report(
         self,
@@ -242,8 +310,13 @@ def _warnings(listing: rules.Listing, layout: WorkspaceLayout) -> Iterator[str]:
             reasons[f"at most {rules.MAX_BYTES >> 20} MiB and {rules.MAX_FILES:,} files are sent"].append(name)
     for reason, names in reasons.items():
         yield f"the job lacks {_names(names)}: {reason}. If it needs that, put it in {place} there."
-    if layout.of_other_size:
-        yield f"the job gets the host's own {_names(layout.of_other_size)}, which differs from yours in size"
+    if layout.differing:
+        yield f"the job gets the host's own {_names(layout.differing)}, and not what is here"
+    _, *arguments = [*itertools.dropwhile(lambda word: not word.endswith(".py"), sys.argv[1:])] or [""]  # a script's
+    paths = (word.partition("=")[2] or word for word in arguments)
+    inside = {os.path.relpath(path, listing.root): path for path in paths if path.startswith(f"{listing.root}/")}
+    if not layout.has_root and (absent := inside.keys() & listing.entries.keys()):
+        yield f"there is no {inside[min(absent)]}, which the command names. Write {min(absent)}."
 
 
 def _outermost(names: Sequence[str], ignored: Collection[str]) -> set[str]:
@@ -256,10 +329,30 @@ def _names(names: Collection[str] | Collection[bytes], most: int = 5) -> str:
     return ", ".join(ordered[:most]) + (f" and {len(ordered) - most} more" if len(ordered) > most else "")
 
 
-def _folder_of_main(otherwise: Path) -> Path:
+def code_checksums(script_folder: str | None) -> dict[str, int]:
+    """By name, for hosts that each run their own copy. It is quick, and so leaves out what lies deep."""
+    checksums = {}
+    for root in dict.fromkeys([Path.cwd(), _folder_of_code(script_folder)]):
+        for path in itertools.islice(rules.list_shallow_code(root), _MAX_COMPARED):
+            with contextlib.suppress(OSError):
+                if path.is_file() and path.stat().st_size <= TEXT_BYTES:
+                    checksums[str(path.relative_to(root))] = checksum_of(path)
+    return checksums
+
+
+def _folder_of_code(script_folder: str | None) -> Path:
+    if script_folder:
+        return Path(script_folder)
     main = sys.modules["__main__"]
     is_script = getattr(main, "__file__", None) and main.__spec__ is None
-    return Path(str(main.__file__)).resolve().parent if is_script else otherwise
+    return Path(str(main.__file__)).resolve().parent if is_script else Path.cwd()
+
+
+def _editable_installs() -> Iterator[Path]:
+    """setuptools keeps a package that lies in the project's top folder out of sys.path, and maps it instead."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("__editable___"):
+            yield from (Path(path).parent for path in getattr(module, "MAPPING", {}).values())
 
 
 def _short_digest(text: str) -> str:

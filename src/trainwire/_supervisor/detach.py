@@ -55,13 +55,14 @@ def detach_over_ssh(
         scaling = provider.open(scaling, unspecified)
         nodes = provider.look().nodes
         _check_name(config, nodes[0].id, notify)
+        storage, name = os.fspath(config.storage_path or ""), config.name or ""
+        place = f"{storage.rstrip('/')}/{name}" if "://" in storage else str(storage_folder(storage) / name)
+        project = Project(os.getcwd(), place, notify, is_on_fast_network=False, had_shared_copy=bool(load_record(name)))
+        provider.words_in_code = project.words
         hosts = [PlacedHost(node, AgentClient(provider.start_agent(node.id))) for node in nodes]
         for host in hosts:
             held.callback(host.agent.close)
         agents = Agents(hosts, say_if_late=notify)
-        storage, name = os.fspath(config.storage_path or ""), config.name or ""
-        place = f"{storage.rstrip('/')}/{name}" if "://" in storage else str(storage_folder(storage) / name)
-        project = Project(os.getcwd(), place, notify, is_on_fast_network=False, had_shared_copy=bool(load_record(name)))
         project.send(agents, FileTransfer(agents))
         sizes = _size_options(scaling, unspecified, nodes)
         joining = _joining_options(agents, config.network or NetworkConfig())

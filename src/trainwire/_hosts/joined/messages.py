@@ -48,6 +48,7 @@ class Hello(_Tagged, frozen=True):
     has_job: bool
     ticket: str = ""  # that of the agent which it runs
     run: RunId | None = None
+    code: dict[int, int] = {}  # checksums of its own copy's files, by those of their names
 
 
 class Welcome(_Tagged, frozen=True):

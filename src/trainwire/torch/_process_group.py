@@ -24,14 +24,14 @@ _leaving, _left = Latch(), Latch()
 _store: dist.Store | None = None  # outlives the group, for code that destroys that and makes its own
 
 
-def open_store(spec: WorkerSpec, store_fd: int | None, timeout_s: float, is_script: bool) -> dist.Store:
+def open_store(spec: WorkerSpec, store_fd: int | None, timeout_s: float, is_script: bool = False) -> dist.Store:
     """Leaves the worker as torchrun would: ready for `init_process_group`."""
     global _store
     if "TORCH_NCCL_BLOCKING_WAIT" not in os.environ:
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     pin_frameworks()
     _store = connect_store(spec.store_ip, spec.store_port, store_fd, timeout_s)
-    if is_script or not spec.store_is_first:
+    if not spec.store_is_first:
         # No rendezvous then starts a server, not even tcp:// on another port. Ray Train's users do not expect that.
         os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
     return _store
@@ -61,7 +61,7 @@ def join(spec: WorkerSpec, store_fd: int | None, backend: str, timeout_s: float)
         torch.cuda.set_device(device)
     else:  # or Accelerate and Transformers ignore the group, and each worker trains a model of its own
         os.environ.setdefault("ACCELERATE_USE_CPU", "true")
-    store = dist.PrefixStore("trainwire", open_store(spec, store_fd, timeout_s, is_script=False))
+    store = dist.PrefixStore("trainwire", open_store(spec, store_fd, timeout_s))
     timeout = timedelta(seconds=timeout_s)
     dist.init_process_group(backend, store=store, rank=spec.rank, world_size=spec.world_size, timeout=timeout)
     start_thread(_exit_if_stuck)  # now, since Python 3.12 starts none as it exits

@@ -3,7 +3,7 @@
 import pytest
 
 from trainwire._agent.protocol.events import Heartbeat, Reported
-from trainwire._supervisor.checkpoints.saver import ReportAligner
+from trainwire._supervisor.checkpoints.aligner import ReportAligner
 
 LOG, SAVE, ELSE = ("train.py", 1), ("train.py", 2), ("train.py", 3)
 

@@ -62,7 +62,7 @@ def test_checkpoints_of_rank_0_alone_outlast_a_killed_worker_and_a_killed_or_ter
 
 @pytest.fixture
 def quick(monkeypatch):
-    monkeypatch.setattr("trainwire._supervisor.checkpoints.saver._HEARTBEATS", 1)
+    monkeypatch.setattr("trainwire._supervisor.checkpoints.aligner._HEARTBEATS", 1)
 
 
 def test_one_checkpoint_of_rank_0_is_resumed_from_after_its_own_crash(plain_fit, quick):

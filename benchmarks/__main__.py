@@ -15,6 +15,7 @@ from benchmarks import (
     tunnel,
     two_networks,
     watch_cost,
+    watching,
 )
 
 ROWS = {
@@ -27,6 +28,8 @@ ROWS = {
     "run": one_machine.run,
     "local-trainer": one_machine.local_trainer,
     "reports": one_machine.reports,
+    "long-log": watching.long_log,
+    "many-checkpoints": watching.many_checkpoints,
     "ddp-one-host": faster.one_host,
     "ddp-two-hosts": faster.two_hosts,
     "ddp-time-to-accuracy": faster.time_to_accuracy,

@@ -1,39 +1,80 @@
-"""Times the event log and its readers over a million reports, with each one's peak memory."""
+"""What a run's length costs: the commands that read a long log, and a checkpoint after many others."""
 
-import argparse
-import os
+import contextlib
+import functools
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
-WRITE = """
-import pathlib, sys
+from benchmarks.harness import Figures, compare, figures_in, output_of, paired_ratio, print_row
+from tests.lab import Lab
+from tests.support import write
 from tests.view.runs import MadeUpRun
-from trainwire._run.view.console import Console
-run = MadeUpRun(pathlib.Path(sys.argv[1]), each=4, follower=Console().follow).start()
-run.train(range(int(sys.argv[2]) // 8), lambda step: {"loss": 1 / (1 + step), "step": step}).end()
+from trainwire._run.storage.run_directory import LOG_FILE, SUMMARY_FILE
+from trainwire._run.view.summary import SummaryKeeper
+
+MANY_CHECKPOINTS = """
+    import pathlib, tempfile, time, trainwire
+
+    with tempfile.TemporaryDirectory() as folder:
+        pathlib.Path(folder, "weights").write_bytes(bytes(1000))
+        for step in range(2050):
+            started = time.perf_counter()
+            trainwire.report({"step": step, "loss": 0.5}, checkpoint=trainwire.Checkpoint(folder))
+            print("SAVED", 1000 * (time.perf_counter() - started))
 """
 
 
-def measure(*arguments: str) -> str:
+def printing_run(folder: Path, lines: int) -> Path:
+    """Of 8 ranks. Rank 0 prints and reports at each step, and rank 1 prints once. The driver's code sums it up."""
+    run = MadeUpRun(folder, each=4).start()
+    with contextlib.closing(SummaryKeeper(folder / LOG_FILE)):
+        run.add("output", rank=1, host="node0", stream="stdout", text="loading the data")
+        for step in range(lines // 10):
+            run.train([step], lambda step: {"loss": 1 / (1 + step), "step": step}, ranks=[0])
+            for batch in range(10):
+                run.add("output", rank=0, host="node0", stream="stdout", text=f"step {step}, batch {batch}: loss 0.51")
+            if step % 100 == 0:
+                run.measure().add("checkpoint", name=f"checkpoint_{step:06d}", metrics={"step": step}, bytes=1 << 30)
+        run.end()
+        time.sleep(1)  # the workers' exit
+    return folder
+
+
+def seconds_of(command: str, folder: Path) -> float:
     started = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, arguments
-    return f"{time.perf_counter() - started:.1f} s, {usage.ru_maxrss / 1000:.0f} MB"
+    words = [sys.executable, "-m", "trainwire", *command.split(), folder]
+    subprocess.run(words, cwd=folder.parent, check=True, capture_output=True)
+    return time.perf_counter() - started
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--reports", type=int, nargs="+", default=[1000, 1_000_000], help="of 8 ranks together")
-    for reports in parser.parse_args().reports:
-        with tempfile.TemporaryDirectory() as folder:
-            print(f"{reports:,} reports")
-            print("  append, with the live view's state:", measure("-c", WRITE, folder, str(reports)))
-            print("  status:", measure("-m", "trainwire", "status", folder))
-            print("  show --html:", measure("-m", "trainwire", "show", folder, "--html", f"{folder}/page.html"))
+def long_log(repeats: int) -> None:
+    commands = ("status", "show", "logs --tail 20", "logs --tail 20 --rank 1", "why", "show --html page.html")
+
+    def read(folder: Path) -> Figures:
+        return {f"{command}, s": seconds_of(command, folder) for command in commands}
+
+    with tempfile.TemporaryDirectory() as storage:
+        runs = {f"{lines:,} lines": printing_run(Path(storage, str(lines)), lines) for lines in (2_000_000, 200)}
+        compare("Reading a run", {name: functools.partial(read, folder) for name, folder in runs.items()}, repeats)
+        long, _ = runs.values()
+        (long / SUMMARY_FILE).unlink()
+        print_row("show, with no summary yet, s", [seconds_of("show", long)], "")
+        print_row("show again, s", [seconds_of("show", long)], "")
 
 
-if __name__ == "__main__":
-    main()
+def many_checkpoints(repeats: int) -> None:
+    first, last = [], []
+    with Lab() as lab:
+        host = lab.host("node1")
+        script = write(host.folder / "many.py", MANY_CHECKPOINTS)
+        for _ in range(repeats):
+            times = figures_in(output_of(host.start(["trainwire", "run", "--workers", "1", script])), "SAVED")
+            first.append(statistics.median(times[:100]))
+            last.append(statistics.median(times[-100:]))
+    print("report() with a checkpoint of 1 kB, all kept, ms")
+    print_row("numbers 1,951 to 2,050", last, "")
+    print_row("numbers 1 to 100", first, f"the late ones take {paired_ratio(last, first)} of it")

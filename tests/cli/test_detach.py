@@ -1,12 +1,15 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from tests.lab import networks
 from tests.lab.ssh import HOME, start_sshd
 from tests.support import JOBS, events_of, eventually, json_in, write
+from trainwire._cli.detach import forward
+from trainwire._cli.main import build_parser
 
 
 def trainwire(tmp_path, *words):
@@ -37,6 +40,13 @@ def test_a_job_that_cannot_start_fails_before_it_is_detached(tmp_path):
     assert (result.returncode, "STRICT_SPREAD needs 2 hosts" in result.stderr) == (2, True)
 
 
+@pytest.mark.parametrize("tail", [0, 5])
+def test_the_options_of_logs_reach_the_host_of_a_detached_run(tail):
+    parser, record = build_parser(), SimpleNamespace(run_trainwire=lambda command, options: [command, "a", *options])
+    given = parser.parse_args(["logs", "a", "-n", str(tail), "-f", "--rank", "1", "--json"])
+    assert parser.parse_args(forward(record, "logs", given)) == given
+
+
 @pytest.mark.slow
 def test_a_detached_run_outlives_the_laptop_and_is_brought_back_to_it(lab):
     laptop, first, second = networks.lan(lab, 3)
@@ -59,6 +69,8 @@ def test_a_detached_run_outlives_the_laptop_and_is_brought_back_to_it(lab):
     status = json_in(laptop.sh("trainwire status a --json"))
     assert (status["state"], status["restarts"]) == ("running", 1)
     assert "stopped; its latest checkpoint is" in laptop.sh("trainwire stop a")
+    whole, tail = (laptop.sh(f"trainwire logs a --json {more}") for more in ("", "--tail 0"))
+    assert (whole.count('"event"') > 1, tail.count('"event"')) == (True, 1)
     eventually(lambda: not [pid for host in (first, second) for pid in host.pids("train[w]ire")])
 
     assert laptop.run("trainwire attach a").code == 1

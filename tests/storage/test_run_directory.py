@@ -95,8 +95,8 @@ def test_a_damaged_index_is_rebuilt_from_the_log_and_a_newer_one_is_refused(tmp_
     with opened(tmp_path) as run:
         assert latest(run) == "first"
     assert "checkpoints.json is damaged" in capsys.readouterr().out
-    (run.path / "checkpoints.json").write_bytes(index.replace(b'"format":1', b'"format":2'))
-    with pytest.raises(ValueError, match="has format 2"):
+    (run.path / "checkpoints.json").write_bytes(index.replace(b'"format":1', b'"format":3'))
+    with pytest.raises(ValueError, match="has format 3"):
         RunDirectory(tmp_path, "run")
 
 

@@ -185,14 +185,6 @@ def test_all_that_trainwire_said_is_in_the_logs_and_its_warnings_in_the_status(c
     assert [warning["text"] for warning in document(capsys, "status", live.folder)["warnings"]] == [*said.values()][:3]
 
 
-def test_skimming_a_long_log_changes_nothing_that_status_says(capsys, tmp_path):
-    run = MadeUpRun(tmp_path).start().train(range(3000), ranks=[1]).train(range(9000), ranks=[0])
-    folder = run.end()
-    skimmed, read = document(capsys, "status", folder), document(capsys, "show", folder)
-    assert [rank["reports"] for rank in skimmed["ranks"]] == [12000, 3000]
-    assert skimmed == {name: read[name] for name in skimmed}
-
-
 @pytest.mark.parametrize(
     ("save", "damaged"),
     [

@@ -5,7 +5,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from trainwire._run.view.curves import Curve, Curves
-from trainwire._run.view.events import Report
+from trainwire._run.view.events import MetricsReported
 from trainwire._run.view.page.plots import BOTTOM, TOP, Axis, plot
 
 
@@ -25,7 +25,7 @@ def test_a_long_curve_stays_small_and_keeps_its_one_spike_and_its_one_nan():
 def test_any_numbers_are_drawn_inside_the_plot(values):
     curves = Curves()
     for number, value in enumerate(values):
-        curves.apply(Report(0, 0, number, {"x": [value]}))
+        curves.report(MetricsReported(0, 0, number, {"x": [value]}))
     drawn = plot("x", curves.by_name["x"], Axis(1, curves.reports, []))
     heights = [*map(float, re.findall(r",([^ M]+)", drawn.line)), *(y for y, _ in drawn.y_ticks)]
     assert all(TOP - 0.1 <= y <= BOTTOM + 0.1 for y in heights)

@@ -67,7 +67,7 @@ class DetachedRun:
 
     def _follow(self, log: Path) -> None:
         with contextlib.suppress(OSError, ValueError):
-            for event in self._readers.setdefault(log, LogReader(log)).read(skim=["report", "output"]):
+            for event in self._readers.setdefault(log, LogReader(log)).read(["run_started", "phase"]):
                 if event["event"] == "run_started":
                     self._folder = log.parent if event.get("pid") == self._process.pid else None
                     self._is_training = False

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import deque
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -53,10 +52,7 @@ def _follow(log: Path) -> bool:
     from trainwire._run.view.history import History, transcript
 
     history, due = History(log), 0.0
-    lines = transcript(history, (), follow=True, as_json=False)
-    for earlier in deque(iter(lambda: next(lines), None), _LAST_LINES):
-        say(earlier)
-    for line in lines:
+    for line in transcript(history, (), follow=True, tail=_LAST_LINES):
         if line is not None:
             say(line)
         elif history.latest.is_live and time.monotonic() >= due:
@@ -101,7 +97,11 @@ def _bring_here(record: DetachedRecord) -> None:
 
 def _is_untouched_copy(folder: Path, mark: str) -> bool:
     """Whether an earlier `attach` made it, and nothing in it has changed since."""
+    from trainwire._run.storage.run_directory import SUMMARY_FILE  # which reading the run may write
+
     if not (folder / mark).exists():
         return False
     copied_at = (folder / mark).stat().st_mtime
-    return all(path.lstat().st_ctime <= copied_at for path in folder.rglob("*") if path.name != mark)
+    return all(
+        path.lstat().st_ctime <= copied_at for path in folder.rglob("*") if path.name not in (mark, SUMMARY_FILE)
+    )

@@ -60,7 +60,7 @@ def record_of(arguments: argparse.Namespace) -> DetachedRecord | None:
     import socket
 
     from trainwire._run.view.find import storage_folder
-    from trainwire._run.view.history import BULK, History
+    from trainwire._run.view.history import History
     from trainwire._supervisor.detached_record import file_of, load_record
 
     if not arguments.name or not (record := load_record(arguments.name)):
@@ -68,7 +68,7 @@ def record_of(arguments: argparse.Namespace) -> DetachedRecord | None:
     if arguments.storage_path and Path(record.copy_to) != storage_folder(arguments.storage_path) / record.name:
         return None
     with contextlib.suppress(ValueError):
-        start = History(log_of(arguments)).catch_up(skim=BULK).latest.start
+        start = History(log_of(arguments)).catch_up().latest.start
         if start.host == socket.gethostname() and start.time > file_of(record.name).stat().st_mtime:
             return None
     return record
@@ -79,7 +79,10 @@ def forward(record: DetachedRecord, command: str, arguments: argparse.Namespace)
     if getattr(arguments, "html", None):
         raise ValueError(f"--html: the run is on {record.host}. Once it has ended, `trainwire attach` brings it here.")
     options = [f"--{name}" for name in ("json", "stacks", "follow") if getattr(arguments, name, False)]
-    return record.run_trainwire(command, options + [f"--rank={rank}" for rank in getattr(arguments, "rank", ())])
+    options += [f"--rank={rank}" for rank in getattr(arguments, "rank", ())]
+    if (tail := getattr(arguments, "tail", None)) is not None:
+        options.append(f"--tail={tail}")
+    return record.run_trainwire(command, options)
 
 
 def _without(words: Sequence[str], flags: Sequence[str]) -> list[str]:

@@ -11,6 +11,7 @@ from trainwire._cli.runs import add_run_options, log_of, say
 
 NAME = "logs"
 HELP = "print a run's output"
+_MAX_TAIL = 10**9
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +24,9 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         metavar="R",
         help="print only this rank's output; may be repeated",
     )
+    parser.add_argument(
+        "-n", "--tail", type=whole_number(0, _MAX_TAIL), metavar="N", help="begin with the last N lines, not the first"
+    )
     parser.add_argument("-f", "--follow", action="store_true", help="keep printing until the run ends")
     parser.set_defaults(run=run)
 
@@ -34,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     if record := record_of(arguments):
         return forward(record, NAME, arguments)
     history, warned = History(log_of(arguments)), False
-    for line in transcript(history, set(arguments.rank), arguments.follow, arguments.json):
+    for line in transcript(history, set(arguments.rank), arguments.follow, arguments.json, arguments.tail):
         if line is not None:
             say(line, flush=False)
             continue

@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _finder(arguments: argparse.Namespace) -> Callable[[], Mapping[str, Path]]:
     from trainwire._run.view.find import name_of, recent_logs, storage_folder
-    from trainwire._run.view.history import BULK, History
+    from trainwire._run.view.history import History
 
     if arguments.name is None:
         storage = storage_folder(arguments.storage_path)
@@ -69,7 +69,7 @@ def _finder(arguments: argparse.Namespace) -> Callable[[], Mapping[str, Path]]:
             if not os.path.isdir(storage := storage_folder(arguments.name)):
                 raise
         else:
-            name = History(log).catch_up(skim=BULK).latest.start.name
+            name = History(log).catch_up().latest.start.name
             return lambda: {name: log}
     return lambda: {name_of(log, storage): log for log in recent_logs(storage, since=time.time() - _RECENT_S)}
 

@@ -43,9 +43,6 @@ def _complete_run(prefix: str, parsed_args: argparse.Namespace, **_: Any) -> lis
     return [name for name in names if name.startswith(prefix)] or list(DirectoriesCompleter()(prefix))
 
 
-# The file behind `--html`.
-
-
 def check_page_path(path: Path | None) -> None:
     """Before the work, so that a mistake costs nothing, and so that no log or report is overwritten."""
     if path is None:

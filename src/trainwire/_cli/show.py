@@ -22,7 +22,6 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from trainwire._run.view import documents
-    from trainwire._run.view.curves import Curves
     from trainwire._run.view.history import History
     from trainwire._run.view.screen import Palette
     from trainwire._run.view.text import render_summary
@@ -30,13 +29,14 @@ def run(arguments: argparse.Namespace) -> int:
     if record := record_of(arguments):
         return forward(record, NAME, arguments)
     check_page_path(arguments.html)
-    history = History(log_of(arguments), Curves()).catch_up()
+    history = History(log_of(arguments)).catch_up()
     if arguments.html:
         from trainwire._run.view.page import run_page
 
         write_page(arguments.html, run_page(history))
     if arguments.json:
-        say(documents.to_json("run", documents.in_full(history)))
+        ranges = documents.metric_ranges(history.curves)
+        say(documents.to_json("run", documents.in_full(history) | {"metric_ranges": ranges}))
     else:
         say(render_summary(history, Palette.of(sys.stdout)))
     return 0

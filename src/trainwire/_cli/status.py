@@ -47,11 +47,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _describe(log: Path, arguments: argparse.Namespace) -> int:
     from trainwire._run.view import documents, words
-    from trainwire._run.view.history import BULK, History, NoAnswerError, ask_for_stacks
+    from trainwire._run.view.history import History, NoAnswerError, ask_for_stacks
     from trainwire._run.view.screen import Palette
     from trainwire._run.view.text import render_status
 
-    history, stacks = History(log).catch_up(skim=BULK), None
+    history, stacks = History(log).catch_up(), None
     if not arguments.json:
         say(render_status(history, Palette.of(sys.stdout)))
     try:

@@ -23,11 +23,11 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trainwire._run.view.history import BULK, POLL_S, History
+    from trainwire._run.view.history import POLL_S, History
 
     if record := record_of(arguments):
         return record.run_trainwire(NAME)
-    history = History(log_of(arguments)).catch_up(skim=BULK)
+    history = History(log_of(arguments)).catch_up()
     run = history.latest
     if not run.may_be_live:
         notify(f"the run is not going on: it is {run.state}")
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise ValueError(f"cannot signal the run's driver, process {run.start.pid}: {error.strerror}") from None
     mention_at = time.monotonic()
-    while history.catch_up(skim=BULK) and run.is_live:  # the run's own --shutdown-timeout limits this
+    while history.catch_up() and run.is_live:  # the run's own --shutdown-timeout limits this
         if time.monotonic() >= mention_at:
             mention_at += _MENTION_EVERY_S
             notify("waiting for the run to save and end; `trainwire stop` again ends it at once")

@@ -19,8 +19,9 @@ from trainwire._run.storage.files import manifest_totals
 from trainwire._run.storage.index import Entry
 from trainwire._run.storage.metrics import numbers_in
 from trainwire._run.storage.paths import write_atomically
-from trainwire._run.storage.run_directory import STACKS_REQUEST_FILE, RunDirectory
+from trainwire._run.storage.run_directory import LOG_FILE, STACKS_REQUEST_FILE, RunDirectory
 from trainwire._run.view.console import Console
+from trainwire._run.view.summary import SummaryKeeper
 from trainwire._run.view.usage_log import UsageLog
 
 _LAST_LINES = 15
@@ -40,6 +41,7 @@ class Recorder:
         self._log = run.log
         self._folder = run.path
         self._saving = InOrder()
+        self._summary = SummaryKeeper(run.path / LOG_FILE)
         self._console = console
         self._score = score
         self._resumptions = Resumptions()
@@ -99,11 +101,11 @@ class Recorder:
         log = self._log
         match event:
             case events.Output():
-                self._console.show(_speaker(rank, host), event)
+                self._console.show(speaker := _speaker(rank, host), event)
                 if not event.transient:
                     log.append("output", rank=rank, host=host, stream=event.stream, text=event.text)
                     if not event.text.startswith("frame #"):  # PyTorch's C++ stack would push its error out
-                        self._last_lines[_speaker(rank, host)].append(event.text)
+                        self._last_lines[speaker].append(event.text)
             case events.Usage():
                 self._usage.hear(host, event)
             case events.Annotated():
@@ -143,6 +145,7 @@ class Recorder:
     def close(self) -> None:
         self._is_closed = True
         self._due.set()
+        self._summary.close()
         futures.wait(filter(None, [self._saving.last]), _LAST_SAVE_S)
 
     def last_lines(self, rank: int | None, host: str) -> tuple[str, ...]:

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple, Protocol
 
 from trainwire._run.config import check_type
 from trainwire._run.storage.checkpoint import Checkpoint
-from trainwire._run.storage.event_log import LogReader
 from trainwire._run.storage.metrics import numbers_in, to_plain
 from trainwire._run.storage.run_directory import LOG_FILE
 from trainwire._run.view.screen import write
+from trainwire._run.view.summary import Summarizer
 from trainwire._supervisor.callbacks import TrainRunContext, UserCallback
 from trainwire._supervisor.project.record import hide_secret
 
@@ -91,16 +91,9 @@ def shown_run_path(context: TrainRunContext) -> str:
 
 def _earlier_reports(run_context: TrainRunContext) -> int:
     """Rank 0's, in the runs that this one resumes."""
-    total = in_attempt = 0
-    for event in LogReader(Path(run_context.local_path, LOG_FILE)).read(skim=["report", "output"]):
-        if event["event"] in ("run_started", "attempt_started"):
-            total, in_attempt = total + in_attempt, 0
-        elif event["event"] == "report" and event.get("rank") == 0 and isinstance(event.get("report"), int):
-            in_attempt = event["report"] + 1
-    return total + in_attempt
-
-
-# Carries points to a tracker from a thread, so that one which is slow or down never holds up the training.
+    summarizer = Summarizer(Path(run_context.local_path, LOG_FILE))
+    summarizer.catch_up()
+    return summarizer.summary.first_rank_reports
 
 
 class Point(NamedTuple):
@@ -118,6 +111,8 @@ class Sink(Protocol):
 
 
 class Sender:
+    """Carries points to a tracker from a thread, so that one which is slow or down never holds up the training."""
+
     def __init__(self, tracker: str, open_sink: Callable[[], Sink]) -> None:
         """Raises what `open_sink` does, or TimeoutError."""
         self._tracker = tracker

@@ -1,4 +1,4 @@
-"""The public handle on a checkpoint."""
+"""The public handle on a checkpoint, and the base of the frameworks' own checkpoint classes."""
 
 from __future__ import annotations
 
@@ -165,9 +165,6 @@ class ReportedCheckpoint:
     checkpoint: Checkpoint
     metrics: dict[str, Any]
     status: ReportedCheckpointStatus = ReportedCheckpointStatus.COMMITTED
-
-
-# What the checkpoint classes of the frameworks share.
 
 
 class ModelCheckpoint(Checkpoint):

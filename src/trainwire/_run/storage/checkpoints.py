@@ -9,7 +9,7 @@ import os
 import secrets
 import shutil
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,17 @@ from trainwire._run.storage.checkpoint import (
     checkpoint_at,
 )
 from trainwire._run.storage.files import Manifest, find_damage, name_of
-from trainwire._run.storage.index import INDEX_FILE, Entry, Index, decode_index, encode_index, index_from_log, to_keep
+from trainwire._run.storage.index import (
+    INDEX_FILE,
+    LOGGED,
+    Entry,
+    Index,
+    index_from_log,
+    load_index,
+    pages_for,
+    save_index,
+    to_keep,
+)
 from trainwire._run.storage.remote import MODES_FILE, UPLOAD_RETRY_S, sizes_in, with_retries
 from trainwire._run.storage.stores import CheckpointStore
 
@@ -48,16 +58,21 @@ def share_folder(staging: Path, report: int, rank: int) -> Path:
 
 
 def read_index(
-    store: CheckpointStore, events: Callable[[], Iterable[dict[str, Any]]], warn: Callable[[str], None]
+    store: CheckpointStore, events: Callable[[Collection[str]], Iterable[dict[str, Any]]], warn: Callable[[str], None]
 ) -> Index:
-    data = store.read(INDEX_FILE)
-    if data is not None and (index := decode_index(data)):
+    """`events` gives the log's events of the kinds that it is asked for."""
+    index = load_index(store.read)
+    if index and not index.is_damaged:
         return index
-    if data is not None:
+    if index:
         warn(f"{store.place / INDEX_FILE} is damaged, so checkpoints are listed from the log, without their checksums")
-    index = index_from_log(events())
-    index.checkpoints = [entry for entry in index.checkpoints if store.has(entry.name)]
-    return index
+    index, logged = index or Index(), index_from_log(events(LOGGED))
+    entries = {entry.name: entry for entry in logged.checkpoints if store.has(entry.name)}
+    entries |= {entry.name: entry for entry in index.checkpoints}
+    for entry in index.latest:  # the log's copy in remote storage may be behind
+        entries[entry.name] = entries.pop(entry.name)
+    unused = [replace(page, entries=[]) for page in index.pages]  # the next save deletes them
+    return Index(max(index.numbered, logged.numbered), list(entries.values()), unused)
 
 
 class Checkpoints:
@@ -74,6 +89,10 @@ class Checkpoints:
     def of_series(self, series: str = "") -> list[Entry]:
         """By default, those that the script reported."""
         return [entry for entry in self.entries if entry.series == series]
+
+    def latest(self) -> Entry | None:
+        """Of those that the script reported."""
+        return next((entry for entry in reversed(self.entries) if not entry.series), None)
 
     def commit(
         self,
@@ -162,6 +181,11 @@ class Checkpoints:
             on_damage(entry, damage)
         return None
 
+    def join_pages(self) -> None:
+        """At a run's end, so that the whole list is one file. The caller holds `committing`."""
+        if self._index.pages:
+            self._replace_index(Index(self._index.numbered, self.entries))
+
     def _new_entry(self, name: str, files: Manifest, details: CheckpointDetails) -> Entry:
         self._refuse_nesting(name)
         files.pop(METADATA_FILE, None)  # users may change it later
@@ -172,10 +196,12 @@ class Checkpoints:
         return entry
 
     def _add(self, entry: Entry, keep: CheckpointConfig) -> None:
-        self._save(to_keep([*(other for other in self.entries if other.name != entry.name), entry], keep), 1)
+        self._save(to_keep([other for other in self.entries if other.name != entry.name] + [entry], keep), 1)
 
     def _remove_dropped(self, before: list[Entry]) -> list[Entry]:
         """Returns those whose names are gone too."""
+        if self.entries[: len(before)] == before:
+            return []
         kept = {entry.name: entry.folder for entry in self.entries}
         gone = [entry for entry in before if kept.get(entry.name) != entry.folder]
         for entry in gone:
@@ -183,12 +209,16 @@ class Checkpoints:
         return [entry for entry in gone if entry.name not in kept]
 
     def _save(self, entries: list[Entry], added: int = 0) -> None:
-        index = Index(numbered=self._index.numbered + added, checkpoints=entries)
-        self.store.write(INDEX_FILE, encode_index(index))
+        self._replace_index(Index(self._index.numbered + added, entries, pages_for(entries, self._index.pages)))
+
+    def _replace_index(self, index: Index) -> None:
+        unused = save_index(index, self._index, self.store.write)
         self._index = index
+        for name in unused:
+            self.store.delete(name)
 
     def _refuse_nesting(self, name: str) -> None:
-        for other in (entry.name for entry in self.entries):
+        for other in [entry.name for entry in self.entries if "/" in entry.name or "/" in name]:
             if other.startswith(f"{name}/") or name.startswith(f"{other}/"):
                 raise ValueError(f"checkpoint_dir_name={name!r} and the checkpoint {other!r} lie one inside the other")
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
+import io
 import json
+import math
 import os
 import threading
 import time
@@ -18,17 +19,18 @@ import msgspec
 from trainwire._run.storage.metrics import NON_FINITE, from_json_safe, to_json_safe
 
 FORMAT = 1
+BLOCK_BYTES = 1 << 18
+NON_FINITE_KEY = NON_FINITE.encode()
 UNPRINTED = ("stacks", "steps")  # the entries whose `text` is not said on the terminal too
 
 _MAX_HEADER_BYTES = 4096
-_BLOCK_BYTES = 1 << 18
 _LINES_PER_WRITE = 1000
 _MAX_HELD_LINES = 1000
 _LOOK_EVERY_BYTES = 1 << 14
 # Each kind of entry gives way once the disk has less room left than so many times the log's size.
 _ROOM_NEEDED = {"output": 9, "report": 4, "usage": 4, "steps": 4, "stacks": 4}
-_NON_FINITE_KEY = NON_FINITE.encode()
 _decode = msgspec.json.Decoder().decode
+_encode_slowly = json.JSONEncoder(allow_nan=False).encode
 
 
 class EventLog:
@@ -55,7 +57,7 @@ class EventLog:
                 raise
 
     def append(self, event: str, at: float | None = None, **fields: Any) -> None:
-        record = {"event": event, "time": round(at or time.time(), 6), **fields}
+        record = {"event": event, "time": _rounded(at or time.time()), **fields}
         self._unwritten.append(_encode(record) + b"\n")
         if self.flushes_itself and self.backlog > _LINES_PER_WRITE:
             self.flush()
@@ -142,65 +144,82 @@ class EventLog:
 
 
 class LogReader:
-    """Reads a log that may still be growing. Each `read` goes on where the last one stopped."""
+    """Reads a log that may still be growing. Each read goes on where the last one stopped.
 
-    def __init__(self, path: Path) -> None:
-        self.damaged_lines = 0
+    Reading raises ValueError for a file that is not our log, or is newer.
+    """
+
+    def __init__(self, path: Path, offset: int = 0) -> None:
+        """`offset` is where a line begins."""
+        self.offset = offset
         self._path = path
-        self._offset = 0
-        self._header = b""
 
-    def is_replaced(self) -> bool:
-        """Whether the file is gone, or is another log than the one that was read. Each header has its own time."""
-        try:
-            with self._path.open("rb") as file:
-                return file.read(len(self._header)) != self._header
-        except OSError:
-            return True
+    def read(self, kinds: Collection[str] = ()) -> Iterator[dict[str, Any]]:
+        """Only events of these `kinds`, if any are given. It skips a line that a crash tore."""
+        # Searching for a name costs far less than parsing, and names that begin alike need one search.
+        names = {f'"{kind.partition("_")[0]}'.encode() for kind in kinds}
+        for block in self.blocks():
+            if not kinds or any(name in block for name in names):
+                records = filter(None, map(parse_line, lines_of(block)))
+                yield from (record for record in records if not kinds or record["event"] in kinds)
 
-    def read(self, skim: Collection[str] = ()) -> Iterator[dict[str, Any]]:
-        """Raises ValueError for a file that is not our log, or is newer.
-
-        Far from the log's end, an event named in `skim` is left out where its rank soon has another of that name.
-        """
-        prefixes = tuple(map(_prefix, skim))
+    def blocks(self, end: float = math.inf) -> Iterator[bytes]:
+        """Whole lines, many at a time. `end` is where a line begins."""
         with self._path.open("rb") as file:
-            if not self._offset and (header := file.readline(_MAX_HEADER_BYTES)):
-                record = self._check_header(header)
-                self._header, self._offset = header, len(header)
-                yield record
-            tail = file.seek(0, os.SEEK_END) - _BLOCK_BYTES
-            file.seek(self._offset)
-            while lines := file.readlines(_BLOCK_BYTES):
-                if is_unfinished := not lines[-1].endswith(b"\n") and not _parse(lines[-1]):
-                    lines.pop()  # the writer is in mid-line
-                self._offset += sum(map(len, lines))
-                for line in _skimmed(lines, prefixes) if prefixes and self._offset < tail else lines:
-                    if event := _parse(line):
-                        yield event
-                    else:
-                        self.damaged_lines += not line.isspace()
+            if not self.offset and (header := file.readline(_MAX_HEADER_BYTES)):
+                self._check_header(header)
+            file.seek(self.offset)
+            while block := file.read(int(min(BLOCK_BYTES, end - self.offset))):
+                if not block.endswith(b"\n") and file.tell() < end:
+                    block += file.readline()
+                last = block[block.rfind(b"\n") + 1 :]
+                if is_unfinished := bool(last) and not parse_line(last):  # the writer is in mid-line
+                    block = block.removesuffix(last)
+                self.offset += len(block)
+                if block:
+                    yield block
                 if is_unfinished:
                     return
 
-    def _check_header(self, line: bytes) -> dict[str, Any]:
+    def _check_header(self, line: bytes) -> None:
         if not json.detect_encoding(line).startswith("utf-8"):
             raise ValueError(f"{self._path} is not in UTF-8, as a trainwire event log is")
-        record = _parse(line.removeprefix(codecs.BOM_UTF8))
+        record = parse_line(line)
         if not record or record["event"] != "log":
             raise ValueError(f"{self._path} is not a trainwire event log")
         if record.get("format") != FORMAT:
             raise ValueError(f"{self._path} has format {record.get('format')!r}, and this trainwire reads {FORMAT}")
-        return record
 
 
-def read_events(path: Path) -> Iterator[dict[str, Any]]:
+def read_events(path: Path, kinds: Collection[str] = ()) -> Iterator[dict[str, Any]]:
     """Skips a line that a crash tore. Raises ValueError for a file that is not our log, or is newer."""
-    return LogReader(path).read()
+    return LogReader(path).read(kinds)
+
+
+def lines_of(block: bytes) -> list[bytes]:
+    return io.BytesIO(block).readlines()
+
+
+def parse_line(line: bytes) -> dict[str, Any] | None:
+    """None for a damaged one."""
+    try:
+        try:
+            record = _decode(line)
+        except ValueError:  # msgspec is several times faster, but refuses a lone surrogate and a byte order mark
+            record = json.loads(line)
+        if NON_FINITE_KEY in line:
+            record = from_json_safe(record)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) and isinstance(record.get("event"), str) else None
 
 
 def _line(event: str, **fields: Any) -> bytes:
-    return _encode({"event": event, "time": round(time.time(), 6), **fields}) + b"\n"
+    return _encode({"event": event, "time": _rounded(time.time()), **fields}) + b"\n"
+
+
+def _rounded(seconds: float) -> float:
+    return (seconds * 1e6 + 0.5) // 1 / 1e6  # to microseconds; `round` would go through text, which is slow
 
 
 def _prefix(event: str) -> bytes:
@@ -216,31 +235,7 @@ def _encode(record: dict[str, Any]) -> bytes:
             return msgspec.json.format(line, indent=0)
     except (TypeError, ValueError, OverflowError):
         pass
-    return json.dumps(to_json_safe(record), allow_nan=False).encode()
-
-
-def _skimmed(lines: list[bytes], prefixes: tuple[bytes, ...]) -> list[bytes]:
-    seen: set[bytes] = set()
-    kept = []
-    for line in reversed(lines):
-        if not line.startswith(prefixes):
-            seen.clear()
-        elif len(parts := line.split(b",", 3)) == 4:  # the name, the time, the rank and the rest
-            if (key := parts[0] + parts[2]) in seen:
-                continue
-            seen.add(key)
-        kept.append(line)
-    return kept[::-1]
-
-
-def _parse(line: bytes) -> dict[str, Any] | None:
     try:
-        try:
-            record = _decode(line)
-        except ValueError:  # msgspec is several times faster, but refuses text with a lone surrogate
-            record = json.loads(line)
-        if _NON_FINITE_KEY in line:
-            record = from_json_safe(record)
-    except (ValueError, RecursionError):
-        return None
-    return record if isinstance(record, dict) and isinstance(record.get("event"), str) else None
+        return _encode_slowly(record).encode()
+    except ValueError:
+        return _encode_slowly(to_json_safe(record)).encode()

@@ -1,13 +1,19 @@
-"""The list of a run's checkpoints. A checkpoint exists from the moment that it is listed there."""
+"""The list of a run's checkpoints. A checkpoint exists from the moment that it is listed there.
+
+While a run adds to a long list, the older entries lie in pages, so that each checkpoint rewrites only a short file.
+A page never changes: a new one takes its place, and counts once the index names it.
+"""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+from typing import Annotated, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from trainwire._run.config import CheckpointConfig
 from trainwire._run.storage.checkpoint import ReportedCheckpointStatus
@@ -16,6 +22,10 @@ from trainwire._run.storage.metrics import from_json_safe, numbers_in, to_json_s
 
 INDEX_FILE = "checkpoints.json"
 FORMAT = 1
+PAGED_FORMAT = 2
+LOGGED = ("checkpoint", "checkpoint_removed", "checkpoint_validated")  # the events that `index_from_log` needs
+_PAGE_ENTRIES = 50
+_PageName = Annotated[str, msgspec.Meta(pattern=r"^\.checkpoints-[0-9a-f]+\.json$")]
 
 
 class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -46,32 +56,104 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.folder or self.name
 
 
+class IndexPage(msgspec.Struct, frozen=True):
+    name: str
+    entries: list[Entry]
+
+
 class Index(msgspec.Struct):
-    format: int = FORMAT
     numbered: int = 0
-    checkpoints: list[Entry] = []  # oldest first
+    checkpoints: list[Entry] = []  # all of them, oldest first
+    pages: list[IndexPage] = []  # that hold the first of them
+    is_damaged: bool = False  # some may be missing
+
+    @property
+    def latest(self) -> list[Entry]:
+        """Those in no page."""
+        return self.checkpoints[sum(len(page.entries) for page in self.pages) :]
+
+
+class _IndexFile(msgspec.Struct, omit_defaults=True):
+    """The index or a page, as it is stored."""
+
+    format: int
+    numbered: int
+    checkpoints: list[Entry]
+    pages: list[_PageName] = []
 
 
 class NewerFormatError(ValueError):
     pass
 
 
-def encode_index(index: Index) -> bytes:
-    entries = [msgspec.structs.replace(entry, metrics=to_json_safe(entry.metrics)) for entry in index.checkpoints]
-    return msgspec.json.encode(Index(FORMAT, index.numbered, entries)) + b"\n"
+def load_index(read: Callable[[str], bytes | None]) -> Index | None:
+    """None if there is none. `read` gives a file of the run's, which may be live."""
+    while (data := read(INDEX_FILE)) is not None:
+        if not (stored := _decode(data)):
+            return Index(is_damaged=True)
+        files = {name: _decode(read(name) or b"") for name in stored.pages}
+        pages = [IndexPage(name, file.checkpoints) for name, file in files.items() if file]
+        is_damaged = len(pages) < len(files)
+        if not is_damaged or read(INDEX_FILE) == data:  # or else the run has replaced a page meanwhile
+            entries = [entry for page in pages for entry in page.entries]
+            return Index(stored.numbered, entries + stored.checkpoints, pages, is_damaged)
+    return None
 
 
 def decode_index(data: bytes) -> Index | None:
+    return load_index({INDEX_FILE: data}.get)
+
+
+def save_index(index: Index, before: Index, write: Callable[[str, bytes], None]) -> list[str]:
+    """Returns the files that are of no more use."""
+    old, names = {page.name for page in before.pages}, [page.name for page in index.pages]
+    for page in index.pages:
+        if page.name not in old:
+            write(page.name, _encode(_IndexFile(PAGED_FORMAT, index.numbered, page.entries)))
+    write(INDEX_FILE, _encode(_IndexFile(PAGED_FORMAT if names else FORMAT, index.numbered, index.latest, names)))
+    return list(old.difference(names))
+
+
+def pages_for(entries: list[Entry], earlier: Iterable[IndexPage]) -> list[IndexPage]:
+    """Keeps each earlier page whose entries have not changed. It adds one at most, so that no save takes long."""
+    if len(entries) <= _PAGE_ENTRIES:
+        return []
+    pages, paged = [], 0
+    for page in earlier:
+        if (now := entries[paged : paged + len(page.entries)]) != page.entries:
+            names = {entry.name for entry in page.entries}
+            page = _new_page(now[: sum(entry.name in names for entry in now)])
+        if page.entries:
+            pages.append(page)
+            paged += len(page.entries)
+    if len(entries) - paged > _PAGE_ENTRIES:
+        pages.append(_new_page(entries[paged : paged + _PAGE_ENTRIES]))
+    return pages
+
+
+def _new_page(entries: list[Entry]) -> IndexPage:
+    return IndexPage(f".checkpoints-{secrets.token_hex(8)}.json", entries)
+
+
+def _encode(file: _IndexFile) -> bytes:
+    data = msgspec.json.encode(file)
+    if b"null" in data:  # which is how msgspec writes NaN
+        entries = [replace(entry, metrics=to_json_safe(entry.metrics)) for entry in file.checkpoints]
+        data = msgspec.json.encode(replace(file, checkpoints=entries))
+    return data + b"\n"
+
+
+def _decode(data: bytes) -> _IndexFile | None:
     """None if it is damaged."""
     try:
         document = msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
-        if isinstance(version := document["format"], int) and version > FORMAT:
-            raise NewerFormatError(f"{INDEX_FILE} has format {version}, and this trainwire reads {FORMAT}")
-        entries = msgspec.convert(document["checkpoints"], list[Entry])
-        entries = [msgspec.structs.replace(entry, metrics=from_json_safe(entry.metrics)) for entry in entries]
-        return Index(FORMAT, msgspec.convert(document["numbered"], int), entries)
-    except (msgspec.DecodeError, UnicodeError, KeyError):
+        if isinstance(version := document.get("format"), int) and version > PAGED_FORMAT:
+            raise NewerFormatError(f"{INDEX_FILE} has format {version}, and this trainwire reads up to {PAGED_FORMAT}")
+        file = msgspec.convert(document, _IndexFile)
+    except (msgspec.DecodeError, UnicodeError):
         return None
+    file.checkpoints = [replace(entry, metrics=from_json_safe(entry.metrics)) for entry in file.checkpoints]
+    return file
 
 
 def index_from_log(events: Iterable[dict[str, Any]]) -> Index:
@@ -87,7 +169,7 @@ def index_from_log(events: Iterable[dict[str, Any]]) -> Index:
         if event["event"] == "checkpoint_validated" and (entry := entries.get(event["name"])):
             status = ReportedCheckpointStatus(event["status"])
             entries[entry.name] = Entry(entry.name, entry.metrics | event["metrics"], status=status)
-    return Index(FORMAT, numbered, list(entries.values()))
+    return Index(numbered, list(entries.values()))
 
 
 def by_score(entries: Sequence[Entry], config: CheckpointConfig) -> list[Entry]:
@@ -106,9 +188,11 @@ def score_of(metrics: dict[str, Any], metric: str | None, order: str) -> float:
 
 def to_keep(entries: Sequence[Entry], config: CheckpointConfig) -> list[Entry]:
     """In their order. The latest always stays, because a restart needs it, and so do those yet to be validated."""
+    if config.num_to_keep is None:
+        return list(entries)
     score, reported = config.checkpoint_score_attribute, [entry for entry in entries if not entry.series]
     is_unscored = score and not any(score in numbers_in(entry.metrics) for entry in reported)
-    if config.num_to_keep is None or is_unscored:  # a misspelt name must not cost the best one
+    if is_unscored:  # a misspelt name must not cost the best one
         return list(entries)
     names = {entry.name for entry in (*by_score(reported, config)[-config.num_to_keep :], *reported[-1:])}
     failed = (ReportedCheckpointStatus.VALIDATION_FAILED, ReportedCheckpointStatus.VALIDATION_TIMEOUT)

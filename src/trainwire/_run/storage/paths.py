@@ -48,9 +48,13 @@ def local_filesystem() -> Any:
     return pyarrow.fs.LocalFileSystem()
 
 
-def write_atomically(path: Path, data: bytes, is_private: bool = False) -> None:
-    """Whatever happens, the file holds its old content or the new. It keeps its mode, as far as that is private."""
-    mode = 0o600 if is_private else path.stat().st_mode & 0o666 if path.exists() else 0o666
+def write_atomically(path: Path, data: bytes, is_private: bool = False, like: Path | None = None) -> None:
+    """Whatever happens, the file holds its old content or the new.
+
+    It keeps its mode, or takes that of `like`, as far as that is private.
+    """
+    like = like or path
+    mode = 0o600 if is_private else like.stat().st_mode & 0o666 if like.exists() else 0o666
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:

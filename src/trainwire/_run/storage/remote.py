@@ -1,4 +1,4 @@
-"""Files in remote storage: through a pyarrow file system, or in a mounted bucket.
+"""Remote storage, through a pyarrow file system or in a mounted bucket: its files, and the lease on a directory.
 
 A file is only ever written whole and in order, and nothing is renamed.
 """
@@ -198,12 +198,10 @@ def _open_to_write(place: Place, mode: int) -> IO[bytes]:
     return cast(IO[bytes], place.filesystem.open_output_stream(place.path, compression=None))
 
 
-# Finds out by trial what a folder's file system can do. A mounted bucket can do less than a disk.
-
-
 def missing_operation(folder: Path) -> str:
     """The first thing that a run does in its directory and that fails in `folder`, in words; empty if none does.
 
+    A mounted bucket can do less than a disk, and only a trial tells.
     Raises ValueError if whole files cannot even be replaced and deleted there, as they can in remote storage.
     """
     trial = folder / f".trial-{secrets.token_hex(8)}"
@@ -249,11 +247,10 @@ def _replace(path: Path) -> None:
     draft.replace(path)
 
 
-# Keeps two live runs out of one directory that has no locks, as in remote storage.
-
-
 class Lease:
-    """The holder keeps rewriting the lock file. Others watch whether it changes, so no two clocks are compared.
+    """Keeps two live runs out of one directory that has no locks, as in remote storage.
+
+    The holder keeps rewriting the lock file. Others watch whether it changes, so no two clocks are compared.
 
     Who may write is in the owner file, which a run writes once and never removes. So a driver that wakes from a pause
     learns that it was replaced even if the other run has ended, and a late renewal wins nothing back.

@@ -7,7 +7,7 @@ import math
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -58,7 +58,8 @@ class Result:
         """A pandas row for each of rank 0's reports, read from the log when first asked for."""
         import pandas
 
-        reports = (event["metrics"] for event in _events(Place(self.path, self._filesystem)) if _is_first_rank(event))
+        events = _events(Place(self.path, self._filesystem), ["report"])
+        reports = (event["metrics"] for event in events if _is_first_rank(event))
         return pandas.DataFrame(dict(flatten(metrics)) for metrics in reports)
 
     @classmethod
@@ -68,13 +69,13 @@ class Result:
         if not holds_run(store):
             raise RuntimeError(f"{store.place} is not a trainwire run directory: it has no {LOG_FILE}. {_HINT}")
         last_metrics, error = None, None
-        for event in _events(store.place):
+        for event in _events(store.place, ["report", "run_started", "run_ended"]):
             if _is_first_rank(event):
                 last_metrics = event["metrics"]
             elif event["event"] in ("run_started", "run_ended"):
                 has_failed = event.get("status", "finished") != "finished"
                 error = TrainingFailedError(event.get("error") or "The run was interrupted.") if has_failed else None
-        entries = list(read_index(store, lambda: _events(store.place), warnings.warn).checkpoints)
+        entries = list(read_index(store, functools.partial(_events, store.place), warnings.warn).checkpoints)
         while entries and (damage := store.find_damage_quickly(entries[-1])):
             warnings.warn(f"{store.place_of(entries.pop())} is damaged and left out: {damage}.", stacklevel=2)
         return result_of(store, entries, CheckpointConfig(), last_metrics, error=error)
@@ -124,13 +125,13 @@ def holds_run(store: CheckpointStore) -> bool:
     return store.has(LOG_FILE) or store.has(INDEX_FILE)
 
 
-def _events(place: Place) -> Iterator[dict[str, Any]]:
+def _events(place: Place, kinds: Collection[str]) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder if place.filesystem else place.path, LOG_FILE)
         if place.filesystem and remote.exists(place / LOG_FILE):
             remote.download_file(place / LOG_FILE, log)
         if log.exists() and log.stat().st_size:
-            yield from read_events(log)
+            yield from read_events(log, kinds)
 
 
 def _is_first_rank(event: dict[str, Any]) -> bool:

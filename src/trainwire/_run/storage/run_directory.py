@@ -12,7 +12,7 @@ import shutil
 import socket
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ LAUNCH_FILE = "launch.json"
 TRAINER_FILE = "trainer.json"
 FUNCTION_FILE = "trainer.pickle"
 OWN_FILES = (LOG_FILE, NETWORK_FILE, STUCK_FILE, INDEX_FILE, LAUNCH_FILE, TRAINER_FILE, FUNCTION_FILE)
+SUMMARY_FILE = ".summary"
 STACKS_REQUEST_FILE = ".want-stacks"
 _LOCK_PATIENCE_S = 0.5  # `trainwire status` holds the lock for an instant
 _ARGUMENT = "RunConfig(storage_path, name)"
@@ -91,6 +92,8 @@ class RunDirectory:
     def close(self) -> None:
         if self.checkpoints.committing.acquire(blocking=False):  # a second Ctrl-C leaves a commit running
             self._remove_unfinished()
+            with contextlib.suppress(OSError):  # the pages stay valid
+                self.checkpoints.join_pages()
         with contextlib.suppress(OSError):  # storage that fails has been reported already
             self.log.flush(is_last=True)
             self.publish(is_last=True)
@@ -138,9 +141,9 @@ class RunDirectory:
             remote.download_file(self.place / LOG_FILE, log)
         return RemoteStore(self.place, self.path, self._lease)
 
-    def _events(self) -> Iterable[dict[str, Any]]:
+    def _events(self, kinds: Collection[str] = ()) -> Iterable[dict[str, Any]]:
         log = self.path / LOG_FILE
-        return read_events(log) if log.exists() and log.stat().st_size else ()
+        return read_events(log, kinds) if log.exists() and log.stat().st_size else ()
 
     def _remove_unfinished(self, others_too: bool = False) -> None:
         """Removes unfinished checkpoints. Without a lock, another's staging folder may be in use."""

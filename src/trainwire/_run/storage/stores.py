@@ -34,6 +34,9 @@ class CheckpointStore(Protocol):
     def write(self, name: str, data: bytes) -> None:
         """Replaces it in one step."""
 
+    def delete(self, name: str) -> None:
+        """A small file that is of no more use. It stays if that fails."""
+
     def has(self, name: str, retry_s: float = remote.RETRY_S) -> bool: ...
 
     def keeping_on_failure(self, whole: Path) -> contextlib.AbstractContextManager[None]:
@@ -69,6 +72,10 @@ class LocalStore:
 
     def write(self, name: str, data: bytes) -> None:
         write_atomically(self._folder / name, data, _is_private(name))
+
+    def delete(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            (self._folder / name).unlink()
 
     def has(self, name: str, retry_s: float = 0) -> bool:
         return (self._folder / name).exists()
@@ -127,6 +134,10 @@ class RemoteStore:
 
     def write(self, name: str, data: bytes) -> None:
         self._change(lambda: remote.write_bytes(self.place / name, data, 0o600 if _is_private(name) else 0o666))
+
+    def delete(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            self._change(lambda: remote.remove_file(self.place / name), retry_s=0)
 
     def has(self, name: str, retry_s: float = remote.RETRY_S) -> bool:
         return remote.with_retries(lambda: remote.exists(self.place / name), retry_s)
@@ -195,11 +206,11 @@ def _is_private(name: str) -> bool:
     return name.endswith(".pickle")  # a config may hold a token
 
 
-# The driver's own copies of checkpoints that lie in remote storage.
-
-
 class Cache:
-    """A copy stays for as long as some user holds it. Any thread may call, and a commit waits for no download."""
+    """The driver's own copies of checkpoints that lie in remote storage.
+
+    A copy stays for as long as some user holds it. Any thread may call, and a commit waits for no download.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -1,4 +1,4 @@
-"""Shows a run in the terminal."""
+"""Shows a run in its driver's terminal: the workers' output, the notices, and how the run stands."""
 
 from __future__ import annotations
 
@@ -7,10 +7,9 @@ import os
 import sys
 import time
 from collections.abc import Set
-from typing import Any
+from typing import Any, Protocol
 
 from trainwire import _printing
-from trainwire._agent.protocol.events import Output
 from trainwire._net.explain.words import count
 from trainwire._run.config import check_choice
 from trainwire._run.storage.event_log import EventLog
@@ -24,6 +23,19 @@ _REDRAW_EVERY_S = 0.1
 # In a pipe or a notebook nothing can be redrawn, so bars and progress appear as a line now and then.
 _BAR_EVERY_S = 10.0
 _PROGRESS_EVERY_S = 30.0
+
+
+class WorkerLine(Protocol):
+    """As an agent sends it."""
+
+    @property
+    def stream(self) -> str: ...
+    @property
+    def text(self) -> str: ...
+    @property
+    def transient(self) -> bool: ...
+    @property
+    def raw(self) -> bytes: ...
 
 
 class Console:
@@ -53,8 +65,7 @@ class Console:
             _say(text)
             self.refresh()
 
-    def show(self, speaker: str, output: Output) -> None:
-        line = f"[{speaker}] {output.text}"
+    def show(self, speaker: str, output: WorkerLine) -> None:
         stream = sys.stdout if output.stream == "stdout" else sys.stderr
         key = f"{speaker} {output.stream}"
         if not output.transient or not output.text:
@@ -62,10 +73,10 @@ class Console:
         if not output.transient:
             write_line(stream, f"[{speaker}] ", output.text, output.raw)
         elif output.text and self._footer:
-            self._bars[key] = line
+            self._bars[key] = f"[{speaker}] {output.text}"
         elif output.text and time.monotonic() - self._bar_printed.setdefault(key, time.monotonic()) >= _BAR_EVERY_S:
             self._bar_printed[key] = time.monotonic()
-            write(stream, line + "\n", may_be_left_out=True)
+            write(stream, f"[{speaker}] {output.text}\n", may_be_left_out=True)
 
     def refresh(self) -> None:
         waited = time.monotonic() - self._shown_at
@@ -106,16 +117,16 @@ class Console:
         with contextlib.suppress(ValueError):  # a view must not end the training
             event = events.parse(record)
         if isinstance(event, events.RunStarted):
-            self._run = RunState(event)
+            self._run = RunState.begun(event)
         if not event or not self._run:
             return
         self._run.apply(event)
-        self._has_news |= isinstance(event, events.Report)
+        self._has_news |= isinstance(event, events.MetricsReported)
         if self._verbosity == "quiet":
             _say(words.inert(alarm(event)))
         elif self._verbosity == "verbose":
-            _say(words.one_line(detail(self._run, event)), may_be_left_out=isinstance(event, events.Report))
-        if isinstance(event, events.Phase):  # nothing else redraws while the driver waits for hosts
+            _say(words.one_line(detail(self._run, event)), may_be_left_out=isinstance(event, events.MetricsReported))
+        if isinstance(event, events.PhaseEntered):  # nothing else redraws while the driver waits for hosts
             self._shown_at -= _REDRAW_EVERY_S
             self.refresh()
         if isinstance(event, events.RunEnded) and event.status == "finished":
@@ -125,9 +136,6 @@ class Console:
 def _say(text: str, may_be_left_out: bool = False) -> None:
     if text:
         write(sys.stderr, f"trainwire: {text}\n", may_be_left_out)
-
-
-# What the driver's own terminal says of a run, beside its notices and the workers' output.
 
 
 def panel(run: RunState, width: int, palette: Palette) -> list[str]:
@@ -164,14 +172,14 @@ def last_line(run: RunState) -> str:
 def detail(run: RunState, event: events.Event) -> str:
     """What verbose output adds for an event that has been applied, if anything."""
     match event:
-        case events.Phase():
+        case events.PhaseEntered():
             return f"{words.activity(run)}, after {words.duration(run.seconds)}"
         case events.WorkerPlaced():
             place = ", ".join(filter(None, [event.host, *event.addresses, event.device]))
             return f"rank {event.rank} is on {place}"
-        case events.Report() if run.leader and event.rank == run.leader.rank:
+        case events.MetricsReported() if run.leader and event.rank == run.leader.rank:
             return f"rank {event.rank} reported {words.metrics(event.metrics, 50)}"
-        case events.Checkpoint():
+        case events.CheckpointStored():
             return f"saved {words.checkpoint(event)}"
         case events.CheckpointRemoved():
             return f"removed {event.name} ({event.reason})"
@@ -181,10 +189,10 @@ def detail(run: RunState, event: events.Event) -> str:
 def alarm(event: events.Event) -> str:
     """What even quiet output says of an event, if anything."""
     match event:
-        case events.Failure():
+        case events.FailureNoted():
             return event.summary
         case events.Stall() | events.Straggler() | events.Slow() | events.Stuck() | events.Unstuck():
             return event.text
-        case events.Notice() if event.is_warning:
+        case events.NoticeGiven() if event.is_warning:
             return event.text
     return ""

@@ -1,10 +1,13 @@
-"""Metric histories of bounded size, which lose no spike and no NaN."""
+"""Metric histories of bounded size, which lose no spike and no NaN.
+
+These classes are stored in the log's summary, so a change to what they hold needs a new `summary.FORMAT`.
+"""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict, deque
-from dataclasses import dataclass
+
+from msgspec import Struct, field
 
 from trainwire._run.storage.metrics import numbers_in
 from trainwire._run.view import events
@@ -14,15 +17,16 @@ MAX_CURVES = 100
 _MAX_BUCKETS = 400
 _LARGEST = 1e290  # beyond it, sums and ranges would overflow
 
+Number = bool | int | float  # as it was reported
 
-@dataclass(slots=True)
-class CurveBucket:
+
+class CurveBucket(Struct, array_like=True):
     first: int
     last: int
     count: int = 0  # of finite values
     total: float = 0.0
-    low: float = math.inf
-    high: float = -math.inf
+    low: Number = math.inf
+    high: Number = -math.inf
     non_finite: int = 0
 
     def absorb(self, later: CurveBucket) -> None:
@@ -33,11 +37,10 @@ class CurveBucket:
         self.non_finite += later.non_finite
 
 
-class Curve:
-    def __init__(self) -> None:
-        self.buckets: list[CurveBucket] = []
-        self.latest = math.nan
-        self._width = 1
+class Curve(Struct):
+    buckets: list[CurveBucket] = []
+    latest: Number = math.nan
+    _width: int = 1
 
     @property
     def low(self) -> float:
@@ -79,19 +82,18 @@ class Curve:
         self.buckets = merged
 
 
-class Trends:
+class Trends(Struct):
     """The latest run's step time and usage, against its seconds."""
 
-    def __init__(self, began: float = 0.0) -> None:
-        self.by_name: dict[str, Curve] = defaultdict(Curve)
-        self.seconds = 0
-        self._began = began
+    began: float = 0.0
+    by_name: dict[str, Curve] = {}
+    seconds: int = 0
 
     def apply(self, event: events.Event) -> None:
         values: dict[str, float | None] = {}
         if isinstance(event, events.Steps) and event.step_s:
             values = {"Step time, ms": 1000 * event.step_s}
-        elif isinstance(event, events.Usage):
+        elif isinstance(event, events.UsageMeasured):
             total = event.all
             values = {
                 "CPUs busy, %": 100 * total.cpu_share,
@@ -102,41 +104,38 @@ class Trends:
             }
         for name, value in values.items():
             if value is not None:
-                self.seconds = max(self.seconds, round(event.time - self._began))
-                self.by_name[name].add(self.seconds, round(value, 2))
+                self.seconds = max(self.seconds, round(event.time - self.began))
+                self.by_name.setdefault(name, Curve()).add(self.seconds, round(value, 2))
 
 
-class Curves:
+class Curves(Struct):
     """The lowest reporting rank's numbers, against its count of reports through every run in the log."""
 
-    def __init__(self) -> None:
-        self.by_name: dict[str, Curve] = {}
-        self.rank: int | None = None
-        self.reports = 0
-        self.restarts: deque[int] = deque(maxlen=KEPT)  # how many reports came before each
-        self.has_more = False
-        self.trends = Trends()
+    by_name: dict[str, Curve] = {}
+    rank: int | None = None
+    reports: int = 0
+    restarts: list[int] = []  # how many reports came before each
+    has_more: bool = False
+    trends: Trends = field(default_factory=Trends)
 
     def apply(self, event: events.Event) -> None:
+        """Any event but a report."""
         if isinstance(event, events.RunStarted):
             self.trends = Trends(event.time)
-        elif not isinstance(event, events.Report):
-            self.trends.apply(event)
-        if isinstance(event, events.Report):
-            if self.rank is None or event.rank < self.rank:
-                self.by_name, self.rank, self.reports = {}, event.rank, 0
-                self.restarts.clear()
-            if event.rank == self.rank:
-                self._add(event)
-        elif isinstance(event, events.RunStarted | events.AttemptStarted) and self.reports not in (0, *self.restarts):
-            self.restarts.append(self.reports)
+        self.trends.apply(event)
+        if isinstance(event, events.RunStarted | events.AttemptStarted) and self.reports not in (0, *self.restarts):
+            self.restarts = [*self.restarts, self.reports][-KEPT:]
 
-    def _add(self, event: events.Report) -> None:
+    def report(self, event: events.MetricsReported) -> None:
+        if self.rank is None or event.rank < self.rank:
+            self.by_name, self.rank, self.reports, self.restarts = {}, event.rank, 0, []
+        if event.rank != self.rank:
+            return
         self.reports += 1
         for name, value in numbers_in(event.metrics).items():
-            if name not in self.by_name:
-                if len(self.by_name) == MAX_CURVES:
-                    self.has_more = True
-                    continue
-                self.by_name[name] = Curve()
-            self.by_name[name].add(self.reports, value)
+            if curve := self.by_name.get(name):
+                curve.add(self.reports, value)
+            elif len(self.by_name) < MAX_CURVES:
+                self.by_name.setdefault(name, Curve()).add(self.reports, value)
+            else:
+                self.has_more = True

@@ -64,9 +64,8 @@ def in_full(history: History) -> dict[str, Any]:
         "steps": steps_fields(run.steps) if run.steps else None,
         "hosts": [{"time": then, **_fields(usage, *_USAGE)} for then, usage in run.usage_by_host],
         "warnings": [{"time": then, "text": text} for then, text in run.warnings],
-        "earlier_runs": [_in_brief(other, history.folder) for other in list(history.runs)[:-1]],
+        "earlier_runs": [_in_brief(other, history.folder) for other in history.runs[:-1]],
         "damaged_lines": history.damaged_lines,
-        **({"metric_ranges": _ranges(history.curves)} if history.curves else {}),
     }
 
 
@@ -102,7 +101,7 @@ def _attempt(attempt: AttemptState) -> dict[str, Any]:
     return {**_fields(attempt, "number", "workers"), "phases": phases}
 
 
-def _ranges(curves: Curves) -> dict[str, Any]:
+def metric_ranges(curves: Curves) -> dict[str, Any]:
     return {
         name: {
             "last": +curve.latest,  # the sign makes a boolean a number

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Union
 
 import msgspec
+
+from trainwire._run.storage.event_log import NON_FINITE_KEY, parse_line
 
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -28,7 +30,7 @@ class Event(msgspec.Struct, frozen=True, tag_field="event", tag=_name_in_log):
     time: Seconds
 
 
-class Log(Event, frozen=True):
+class LogHeader(Event, frozen=True, tag="log"):
     format: int
 
 
@@ -52,11 +54,11 @@ class AttemptStarted(Event, frozen=True):
     workers: int
 
 
-class Phase(Event, frozen=True):
+class PhaseEntered(Event, frozen=True, tag="phase"):
     name: str
 
 
-class Notice(Event, frozen=True):
+class NoticeGiven(Event, frozen=True, tag="notice"):
     text: str
 
     @property
@@ -91,19 +93,19 @@ class WorkerExited(Event, frozen=True):
     out_of_memory: bool = False
 
 
-class Output(Event, frozen=True):
+class OutputLine(Event, frozen=True, tag="output"):
     rank: int | None
     host: str
     text: str
 
 
-class Report(Event, frozen=True):
+class MetricsReported(Event, frozen=True, tag="report"):
     rank: int
     report: Count
     metrics: dict[str, Any]
 
 
-class Checkpoint(Event, frozen=True):
+class CheckpointStored(Event, frozen=True, tag="checkpoint"):
     name: str
     metrics: dict[str, Any] = {}
     bytes: Count | None = None
@@ -119,7 +121,7 @@ class CheckpointRemoved(Event, frozen=True):
     reason: str = ""
 
 
-class Failure(Event, frozen=True):
+class FailureNoted(Event, frozen=True, tag="failure"):
     kind: str
     summary: str
     rank: int | None = None
@@ -136,7 +138,7 @@ class Recovered(Event, frozen=True):
     seconds: Seconds
 
 
-class Resumed(Event, frozen=True):
+class ProgressResumed(Event, frozen=True, tag="resumed"):
     source: str = ""
     seconds_lost: Seconds | None = None
     text: str = ""
@@ -159,7 +161,7 @@ class Slow(Event, frozen=True):
     text: str
 
 
-class Split(msgspec.Struct, frozen=True, kw_only=True):
+class StepSplit(msgspec.Struct, frozen=True, kw_only=True):
     compute: Amount = 0.0
     data: Amount = 0.0
     peers: Amount = 0.0
@@ -171,13 +173,13 @@ class Split(msgspec.Struct, frozen=True, kw_only=True):
         return {part: getattr(self, part) for part in PARTS}
 
 
-class RankSplit(Split, frozen=True):
+class RankSplit(StepSplit, frozen=True):
     rank: int
     host: str = ""
 
 
 class Steps(Event, frozen=True):
-    split: Split
+    split: StepSplit
     step_s: Seconds | None = None
     ranks: tuple[RankSplit, ...] = ()
     text: str = ""
@@ -227,16 +229,32 @@ class HostUsage(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.gpu_memory / self.gpu_memory_limit if self.gpu_memory_limit else 0.0
 
 
-class Usage(Event, frozen=True):
+class UsageMeasured(Event, frozen=True, tag="usage"):
     count: Count
     all: HostUsage
     hosts: tuple[HostUsage, ...]
 
 
-_KNOWN = {_name_in_log(kind.__name__): kind for kind in Event.__subclasses__()}
+_KNOWN = {kind.__struct_config__.tag: kind for kind in Event.__subclasses__()}
+_decode = msgspec.json.Decoder(Union[tuple(_KNOWN.values())], strict=False).decode  # noqa: UP007
 
 
 def parse(record: dict[str, Any]) -> Event | None:
     """None for an event that this version does not know. Raises ValueError for a damaged one."""
     kind = _KNOWN.get(record["event"])
     return msgspec.convert(record, kind, strict=False) if kind else None
+
+
+def decode(line: bytes) -> Event | None:
+    """Like `parse`, for a line of the log."""
+    try:
+        event: Event = _decode(line)  # several times faster, for all but unusual lines
+        if type(event) is OutputLine or NON_FINITE_KEY not in line:
+            return event
+    except (ValueError, RecursionError):
+        pass
+    if record := parse_line(line):
+        return parse(record)
+    if not line.isspace():
+        raise ValueError("the line is no event")
+    return None

@@ -1,31 +1,30 @@
-"""A stored run, read from outside its driver."""
+"""A stored run, read from outside its driver: how it stands, what it printed, and where its ranks are."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
+import itertools
 import json
 import os
 import socket
 import time
-from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import psutil
 
-from trainwire._run.storage.event_log import LogReader
+from trainwire._run.storage.event_log import LogReader, lines_of, parse_line, read_events
 from trainwire._run.storage.metrics import to_json_safe
 from trainwire._run.storage.run_directory import LOCK_FILE, STACKS_REQUEST_FILE
 from trainwire._run.view import events, words
 from trainwire._run.view.curves import Curves
 from trainwire._run.view.events import RunStarted
 from trainwire._run.view.state import KEPT, RunState
+from trainwire._run.view.summary import Summarizer, rank_bit
 
-BULK = ("report", "output")
 POLL_S = 0.1
-_KEPT_RUNS = 20
 # With these mount options, a lock taken on one host does not show on another.
 _HOST_ONLY_LOCKS = {"nolock", "local_lock=all", "local_lock=flock", "localflock", "nobrl"}
 _CLOCK_SLACK_S = 2.0
@@ -33,17 +32,25 @@ DEADLINE_S = 15.0
 _FIRST_STACK_S = 2.0  # a worker sends its first about a second after it starts
 
 
+class LoggedEvent(NamedTuple):
+    offset: int
+    event: events.Event
+    line: bytes
+
+
 class History:
     """Every run that one log holds. Reading raises ValueError, with the cause, for a log that cannot be read."""
 
-    def __init__(self, log: Path, curves: Curves | None = None) -> None:
+    def __init__(self, log: Path) -> None:
         self.log = log
         self.folder = log.parent
-        self.curves = curves
-        self.runs: deque[RunState] = deque(maxlen=_KEPT_RUNS)
-        self.output: deque[events.Output] = deque(maxlen=KEPT)  # the latest run's last lines
-        self._reader = LogReader(log)
-        self._damaged_events = 0
+        self._summarizer = Summarizer(log)
+        self.summary = self._summarizer.summary
+        self._is_as_logged = True  # until the clock, or the driver's death, has changed the latest run's state
+
+    @property
+    def runs(self) -> list[RunState]:
+        return self.summary.runs
 
     @property
     def latest(self) -> RunState:
@@ -52,68 +59,88 @@ class History:
         return self.runs[-1]
 
     @property
+    def curves(self) -> Curves:
+        return self.summary.curves
+
+    @property
     def damaged_lines(self) -> int:
-        return self._reader.damaged_lines + self._damaged_events
+        return self.summary.damaged_lines
 
     @property
     def is_replaced(self) -> bool:
-        return self._reader.is_replaced()
+        """Whether the file is gone, or is another log than the one that was read."""
+        return self._summarizer.is_log_replaced
 
-    def catch_up(self, skim: Collection[str] = ()) -> History:
-        deque(self.read(skim), maxlen=0)
-        return self
-
-    def read(self, skim: Collection[str] = ()) -> Iterator[tuple[events.Event, dict[str, Any]]]:
-        """Yields what is new, typed and as it was written. Afterwards the latest run's state is up to date."""
-        yield from self._fold(skim)
+    def catch_up(self) -> History:
+        self._fold()
         if not self.runs or not (run := self.latest).is_live:
-            return
+            return self
+        self._is_as_logged = False
         if alive := is_alive(self.folder, run.start):
             run.advance(time.time())
-            return
-        yield from self._fold(skim)  # it may have ended in good order since
+            return self
+        self._fold()  # it may have ended in good order since
         if run.is_live:
             run.end("unknown" if alive is None else "dead")
+        return self
 
-    def _fold(self, skim: Collection[str]) -> Iterator[tuple[events.Event, dict[str, Any]]]:
-        try:
-            for record in self._reader.read(skim):
+    def news(self) -> Iterator[events.Event]:
+        """Catches up, and gives what has come since the last time."""
+        start = self.summary.offset
+        return (logged.event for logged in self._events(start, self.catch_up().summary.offset))
+
+    def printed(self, ranks: Collection[int], start: int = 0, backwards: bool = False) -> Iterator[LoggedEvent]:
+        """The events that may have printed something, of these `ranks` if any are given, as far as it has caught up."""
+        sections, wanted = self.summary.sections, sum({rank_bit(rank) for rank in ranks}) or ~0
+        ends = [*(section.start for section in sections[1:]), self.summary.offset]
+        spans = [
+            (max(section.start, start), end)
+            for section, end in zip(sections, ends, strict=False)
+            if section.printers & wanted and end > start
+        ]
+        order = -1 if backwards else 1
+        for span in spans[::order]:
+            for logged in list(self._events(*span))[::order]:
+                is_wanted = not ranks or getattr(logged.event, "rank", None) in ranks
+                if is_wanted and logged.offset != self.summary.first_run_at:  # which is not "run again"
+                    yield logged
+
+    def last_output(self) -> list[events.OutputLine]:
+        """Of the latest run."""
+        printed = (logged.event for logged in self.printed((), self.summary.latest_run_at, backwards=True))
+        return list(itertools.islice((event for event in printed if isinstance(event, events.OutputLine)), KEPT))[::-1]
+
+    def _fold(self) -> None:
+        with self._reading():
+            self._summarizer.catch_up()
+        if self._is_as_logged:
+            self._summarizer.save_if_due()
+
+    def _events(self, offset: int, end: int) -> Iterator[LoggedEvent]:
+        with self._reading():
+            for line in itertools.chain.from_iterable(map(lines_of, LogReader(self.log, offset).blocks(end))):
                 try:
-                    event = events.parse(record)
-                except ValueError:
-                    self._damaged_events += 1
-                    continue
+                    event = events.decode(line)
+                except ValueError:  # the summary has counted it
+                    event = None
                 if event:
-                    self._apply(event)
-                    yield event, record
+                    yield LoggedEvent(offset, event, line)
+                offset += len(line)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise ValueError(f"cannot read {self.log}: {error.strerror}") from None
-
-    def _apply(self, event: events.Event) -> None:
-        if isinstance(event, events.RunStarted):
-            if self.runs and self.latest.is_live:
-                self.latest.end("dead")
-            inherited = dict(self.latest.checkpoints) if self.runs else {}
-            self.runs.append(RunState(event))
-            self.latest.checkpoints = inherited
-            self.output.clear()
-        elif self.runs:
-            self.runs[-1].apply(event)
-            if isinstance(event, events.Output):
-                self.output.append(event)
-        if self.curves:
-            self.curves.apply(event)
 
 
 def glance(log: Path) -> RunState | str:
     """The latest run, or why it cannot be read."""
     try:
-        return History(log).catch_up(skim=BULK).latest
+        return History(log).catch_up().latest
     except ValueError as error:
         return str(error)
-
-
-# Tells from outside whether a run's driver is alive.
 
 
 def holds_lock(folder: Path) -> bool | None:
@@ -131,7 +158,7 @@ def holds_lock(folder: Path) -> bool | None:
 
 
 def is_alive(folder: Path, start: RunStarted) -> bool | None:
-    """None where this host cannot tell."""
+    """Whether a run's driver is. None where this host cannot tell."""
     held = holds_lock(folder)
     if held:
         return True
@@ -155,50 +182,33 @@ def _locks_stay_on_host(folder: Path) -> bool:
     return bool(mount and (mount.fstype.startswith("fuse.") or _HOST_ONLY_LOCKS & set(mount.opts.split(","))))
 
 
-# What a run printed, replayed from its log.
-
-
-def transcript(history: History, ranks: Collection[int], follow: bool, as_json: bool) -> Iterator[str | None]:
-    """Yields None whenever it has caught up. Raises ValueError for a rank that the run never had."""
-    most_workers = 0
-    while True:
-        for event, record in history.read(skim=["report"]):
-            if isinstance(event, events.RunStarted | events.AttemptStarted):
-                most_workers = max(most_workers, event.workers)
-            if as_json and isinstance(event, events.Log):
-                yield _as_json(record)
-            elif (not ranks or getattr(event, "rank", None) in ranks) and (line := _line(history, event)):
-                yield _as_json(record) if as_json else words.inert(line)
-        yield None
-        if history.runs and ranks and max(ranks) >= most_workers:
-            raise ValueError(f"--rank {max(ranks)}: this run's ranks go from 0 to {most_workers - 1}")
-        if not follow or not history.latest.may_be_live:
-            return
+def transcript(
+    history: History, ranks: Collection[int], follow: bool, as_json: bool = False, tail: int | None = None
+) -> Iterator[str | None]:
+    """What a run printed. Yields None whenever it has caught up. Raises ValueError for a rank that it never had."""
+    summary = history.catch_up().summary
+    if history.runs and ranks and max(ranks) >= summary.most_workers:
+        raise ValueError(f"--rank {max(ranks)}: this run's ranks go from 0 to {summary.most_workers - 1}")
+    if as_json and summary.offset:
+        yield json.dumps(to_json_safe(next(read_events(history.log))))
+    if tail is None:
+        yield from _texts(history.printed(ranks), as_json)
+    else:
+        texts = _texts(history.printed(ranks, backwards=True), as_json)
+        lines = (line for text in texts for line in reversed(text.split("\n")))
+        yield from reversed(list(itertools.islice(lines, tail)))
+    yield None
+    while follow and history.latest.may_be_live:
         time.sleep(POLL_S)
+        start = summary.offset
+        yield from _texts(history.catch_up().printed(ranks, start), as_json)
+        yield None
 
 
-def _line(history: History, event: events.Event) -> str:
-    match event:
-        case events.Output():
-            return f"[{words.speaker(event)}] {event.text}"
-        case events.WorkerRaised():
-            return "\n".join(f"[rank {event.rank}] {line}" for line in event.traceback.splitlines())
-        case events.Notice() | events.Stall() | events.Straggler() | events.Resized() if event.text:
-            return f"trainwire: {event.text}"
-        case events.Slow() | events.Stuck() | events.Unstuck() | events.Resumed() if event.text:
-            return f"trainwire: {event.text}"
-        case events.RunStarted() if len(history.runs) > 1:
-            return f"trainwire: run again at {words.moment(event.time)}"
-        case events.RunEnded():
-            return f"trainwire: {event.status}" + (f": {event.error}".partition("\n")[0] if event.error else "")
-    return ""
-
-
-def _as_json(record: dict[str, Any]) -> str:
-    return json.dumps(to_json_safe(record))
-
-
-# Asks a live run where its ranks are: by a file in its directory, which the driver answers in the log.
+def _texts(logged: Iterable[LoggedEvent], as_json: bool) -> Iterator[str]:
+    for _, event, line in logged:
+        if text := words.printed(event):
+            yield json.dumps(to_json_safe(parse_line(line))) if as_json else words.inert(text)
 
 
 class NoAnswerError(Exception):
@@ -206,6 +216,7 @@ class NoAnswerError(Exception):
 
 
 def ask_for_stacks(history: History) -> events.Stacks:
+    """By a file in the run's directory, which the driver answers in the log."""
     if not history.latest.may_be_live:
         raise NoAnswerError(f"the run is {history.latest.state}, so it has no stacks")
     stacks, deadline = _ask(history), time.monotonic() + _FIRST_STACK_S
@@ -227,7 +238,7 @@ def _ask(history: History) -> events.Stacks:
         raise NoAnswerError(f"cannot ask for stacks, which needs to write {request}: {error.strerror}") from None
     while history.latest.may_be_live and time.monotonic() < deadline:
         time.sleep(POLL_S)
-        if answers := [event for event, _ in history.read() if isinstance(event, events.Stacks)]:
+        if answers := [event for event in history.news() if isinstance(event, events.Stacks)]:
             return answers[-1]  # the driver has removed the file, and one that is there now is another shell's
     with contextlib.suppress(OSError):
         request.unlink()

@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 from trainwire._run.storage.metrics import numbers_in
 from trainwire._run.view import events, words
 from trainwire._run.view.curves import MAX_CURVES
-from trainwire._run.view.history import BULK, History
+from trainwire._run.view.history import History
 from trainwire._run.view.state import RunState
 
 METRICS = {
@@ -76,7 +76,7 @@ class RunCollector(Collector):
             if not history or history.is_replaced:
                 history = History(log)
             with contextlib.suppress(ValueError):  # one log that cannot be read must not hide the other runs
-                yield name, history.catch_up(skim=BULK).latest
+                yield name, history.catch_up().latest
                 self._histories[log] = history
 
 

@@ -1,4 +1,4 @@
-"""Keeps a few lines at the foot of a terminal, below all that is printed."""
+"""Writes to a terminal: in colour where that is wanted, and with a few lines kept below all that is printed."""
 
 from __future__ import annotations
 
@@ -109,7 +109,8 @@ class _Watched:
 
 def write(stream: TextIO | None, lines: str, may_be_left_out: bool = False) -> None:
     """On a terminal, the lines may colour themselves and do nothing else. A pipe gets them as they are."""
-    _put(stream, _only_coloured(lines) if is_terminal(stream) else lines, may_be_left_out)
+    is_plain = lines.endswith("\n") and lines[:-1].isprintable()  # most are, and asking costs a system call
+    _put(stream, _only_coloured(lines) if not is_plain and is_terminal(stream) else lines, may_be_left_out)
 
 
 def write_line(stream: TextIO | None, prefix: str, text: str, raw: bytes) -> None:
@@ -131,9 +132,6 @@ def _put(stream: TextIO | _Watched | None, text: str | bytes, may_be_left_out: b
         stream.put(text, may_be_left_out)
     else:
         _printing.put(stream, text, may_be_left_out)
-
-
-# Colour in the terminal, where it is wanted.
 
 
 def is_terminal(stream: TextIO | None) -> bool:

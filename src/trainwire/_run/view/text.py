@@ -1,4 +1,4 @@
-"""What `status` and `show` print."""
+"""What `status` and `show` print. The page shares its tables of step times and of the hosts' usage."""
 
 from __future__ import annotations
 
@@ -32,15 +32,14 @@ def render_summary(history: History, palette: Palette) -> str:
     ]
     earlier = [
         f"{words.moment(other.start.time)}  {other.state} after {words.duration(other.seconds)}"
-        for other in list(history.runs)[:-1]
+        for other in history.runs[:-1]
     ]
     lines = [
         _overview(history, palette),
         *_section("Start-up", [] if run.is_only_watched else start_ups),
         *_section("Earlier", earlier),
     ]
-    metrics = _metrics(history.curves) if history.curves else ""
-    return _join("\n".join(lines), _stuck(run), metrics, *_usage(run), words.inert(run.error))
+    return _join("\n".join(lines), _stuck(run), _metrics(history.curves), *_usage(run), words.inert(run.error))
 
 
 def render_list(runs: Sequence[tuple[str, RunState | str]]) -> str:
@@ -146,9 +145,6 @@ def _table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _join(*blocks: str) -> str:
     return "\n\n".join(filter(None, blocks))
-
-
-# Step times and the hosts' usage, as `status`, `show` and the page spell them.
 
 
 def split_table(run: RunState) -> list[list[str]]:

@@ -6,10 +6,9 @@ import time
 from collections.abc import Callable, Collection
 from statistics import fmean
 
-from msgspec import to_builtins
+from msgspec import Struct, to_builtins
 from msgspec.structs import asdict, replace
 
-from trainwire._agent.protocol.events import Usage
 from trainwire._run.view.events import HostUsage
 
 _HOSTS_PER_ENTRY = 16
@@ -31,7 +30,8 @@ class UsageLog:
         self._expected = hosts
         self._hosts: dict[str, _Mean] = {}  # the one that was logged longest ago comes first
 
-    def hear(self, host: str, sample: Usage) -> None:
+    def hear(self, host: str, sample: Struct) -> None:
+        """`sample` is an agent's `Usage`."""
         now, usage = self._clock(), _row(host, sample)
         if host not in self._hosts:
             self._hosts[host] = _Mean(usage)
@@ -117,7 +117,7 @@ def _total(hosts: Collection[HostUsage]) -> HostUsage:
     )
 
 
-def _row(host: str, sample: Usage) -> HostUsage:
+def _row(host: str, sample: Struct) -> HostUsage:
     """With the busiest interface alone, since a bond, a bridge or a VLAN counts the same bytes again."""
     fields = asdict(sample)
     traffic = fields.pop("traffic")

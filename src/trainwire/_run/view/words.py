@@ -108,13 +108,14 @@ def progress(run: RunState) -> str:
         return "no report yet" if run.is_live else "no report"
     pace = run.reports_per_second if run.is_live else None
     speed = "" if not pace else f" ({pace:,.1f}/s)" if pace >= 1 else f" (one in {duration(1 / pace)})"
-    reports = f"{run.leader.reports:,} report{'s' * (run.leader.reports != 1)}"
-    if run.workers.get(run.leader.rank) is not run.leader:
+    made = run.leader.report + 1
+    reports = f"{made:,} report{'s' * (made != 1)}"
+    if not ((worker := run.workers.get(run.leader.rank)) and worker.reports):
         return f"{reports} before the restart"
     return reports + " since the restart" * bool(run.attempt.number) + speed
 
 
-def checkpoint(saved: events.Checkpoint) -> str:
+def checkpoint(saved: events.CheckpointStored) -> str:
     return saved.name + ("" if saved.bytes is None else f" ({size(saved.bytes)})")
 
 
@@ -154,5 +155,23 @@ def driver(run: RunState) -> str:
     return f"{who}, only watching, for `trainwire exec`" if run.is_only_watched else f"{who}, {start.engine} engine"
 
 
-def speaker(output: events.Output) -> str:
+def speaker(output: events.OutputLine) -> str:
     return output.host if output.rank is None else f"rank {output.rank}"
+
+
+def printed(event: events.Event) -> str:
+    """What `trainwire logs` prints for it, if anything."""
+    match event:
+        case events.OutputLine():
+            return f"[{speaker(event)}] {event.text}"
+        case events.WorkerRaised():
+            return "\n".join(f"[rank {event.rank}] {line}" for line in event.traceback.splitlines())
+        case events.NoticeGiven() | events.Stall() | events.Straggler() | events.Resized() if event.text:
+            return f"trainwire: {event.text}"
+        case events.Slow() | events.Stuck() | events.Unstuck() | events.ProgressResumed() if event.text:
+            return f"trainwire: {event.text}"
+        case events.RunStarted():
+            return f"trainwire: run again at {moment(event.time)}"
+        case events.RunEnded():
+            return f"trainwire: {event.status}" + (f": {event.error}".partition("\n")[0] if event.error else "")
+    return ""

@@ -22,9 +22,6 @@ _SHADES = 5
 _LEAST_CONTRAST = 8.0
 
 
-# Lays out who reaches whom, shaded by one measure. On a large cluster a cell is the worst link between two groups.
-
-
 @dataclass(frozen=True)
 class Measure:
     title: str
@@ -50,6 +47,8 @@ class HeatMap:
 
 
 def heat_map(links: Sequence[Link], hosts: int, measure: Measure) -> HeatMap:
+    """Who reaches whom, shaded by one measure. On a large cluster a cell is the worst link between two groups."""
+
     def badness(link: Link) -> float:
         if not link.ok:
             return math.inf

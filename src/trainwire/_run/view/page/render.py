@@ -29,7 +29,6 @@ _START_UPS = 12
 
 def run_page(history: History) -> str:
     run, curves = history.latest, history.curves
-    assert curves
     network, no_network = None, "The run has not measured the network."
     if (history.folder / NETWORK_FILE).exists():
         try:
@@ -45,6 +44,7 @@ def run_page(history: History) -> str:
         history=history,
         run=run,
         curves=curves,
+        output=history.last_output(),
         plots=[plot(name, curve, by_report) for name, curve in curves.by_name.items()],
         usage_plots=[plot(name, curve, by_time) for name, curve in curves.trends.by_name.items()],
         usage_text=text,
@@ -93,9 +93,6 @@ def _tidy(value: Any) -> Any:
     return words.inert(value if len(value) <= _MAX_TEXT else f"{value[:half]}\n[...]\n{value[-half:]}")
 
 
-# Lays out a run's phases: once to scale, and once with each start-up enlarged.
-
-
 @dataclass(frozen=True)
 class Bar:
     span: Span
@@ -116,11 +113,13 @@ class Timeline:
 
 
 def timeline(run: RunState) -> Timeline:
+    """A run's phases: once to scale, and once with each start-up enlarged."""
+
     def bars(spans: list[Span], origin: float, seconds: float) -> list[Bar]:
         return [Bar(span, _share(span.start - origin, seconds), _share(span.seconds, seconds)) for span in spans]
 
     whole = bars([span for attempt in run.attempts for span in attempt.phases], run.start.time, run.seconds)
-    attempts = list(run.attempts)[-_START_UPS:]
+    attempts = run.attempts[-_START_UPS:]
     lengths = [sum(span.seconds for span in attempt.start_up) for attempt in attempts]
     return Timeline(
         whole,

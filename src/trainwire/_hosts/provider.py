@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Container, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -96,6 +96,7 @@ class HostProvider(abc.ABC):
 
     left_out: frozenset[str] = frozenset()  # the entries of `exclude_hosts` whose hosts `look` does not even show
     notify: Notify = print  # the terminal's at first, and the run's once that has a log
+    words_in_code: Callable[[], Container[str]] = frozenset  # the project's, which name the variables that it reads
 
     def check(self, choice: EngineChoice, scaling: ScalingConfig, config: RunConfig) -> None:
         """Raises ValueError where a run on these hosts cannot be what was asked for."""

@@ -9,13 +9,10 @@ import os
 import pickle
 import secrets
 import socket
-import sys
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from dataclasses import replace
 from typing import Any
-
-import msgspec
 
 from trainwire._agent.worker.jobs import Job
 from trainwire._background import T, in_background
@@ -29,16 +26,14 @@ from trainwire._net.explain.words import count
 from trainwire._net.settings import forwarded_variables
 from trainwire._run.config import RunConfig, ScalingConfig
 from trainwire._run.config.checks import spell
-from trainwire._run.config.variables import training_variables
-from trainwire._run.storage.event_log import read_events
 from trainwire._run.storage.result import Result, result_of
-from trainwire._run.storage.run_directory import LAUNCH_FILE, LOG_FILE, RunDirectory
+from trainwire._run.storage.run_directory import RunDirectory
 from trainwire._run.view.console import Console
 from trainwire._supervisor.callbacks import TrainRunContext, around_run
 from trainwire._supervisor.checkpoints.validator import Validator
 from trainwire._supervisor.context import Inputs, RunContext
 from trainwire._supervisor.loop import Supervisor
-from trainwire._supervisor.project.record import LaunchRecord
+from trainwire._supervisor.project.record import earlier_launch, recording_launch
 from trainwire._supervisor.project.snapshot import Project
 from trainwire._supervisor.recorder import Recorder
 from trainwire._supervisor.signals import SignalCatcher
@@ -100,7 +95,7 @@ def open_run(
         config = replace(config, name=run.name, storage_path=config.storage_path or run.storage.path)
         public = TrainRunContext(secrets.token_hex(16), config, scaling, inputs.train_loop_config, str(run.path))
         recorder = Recorder(run, console, config.checkpoint_config.checkpoint_score_attribute)
-        is_resumed, earlier = _earlier_launch(run)
+        is_resumed, earlier = earlier_launch(run)
         project = Project(
             job.script_folder, str(run.place), recorder.notify, provider.is_shared, is_resumed and not earlier
         )
@@ -119,33 +114,11 @@ def open_run(
         with context.using_run_directory():
             for name, data in inputs.saved_files.items():
                 run.checkpoints.store.write(name, data)
-        recording = in_background(_record_launch, context, earlier)
-        held.callback(futures.wait, [recording], _STUCK_AFTER_SIGNAL_S)
-        provider.notify = recorder.notify
+        held.enter_context(recording_launch(context, earlier))
+        provider.notify, provider.words_in_code = recorder.notify, project.words
         supervisor = held.enter_context(contextlib.closing(Supervisor(context, signals.inbox)))
         supervisor.job_end = job_end
         yield context, supervisor
-
-
-def _earlier_launch(run: RunDirectory) -> tuple[bool, bytes | None]:
-    """Whether the run has been started before, and the record of that, which its first releases did not keep."""
-    with contextlib.suppress(OSError, ValueError):
-        if any(itertools.islice(read_events(run.path / LOG_FILE), 1, 2)):
-            return True, run.checkpoints.store.read(LAUNCH_FILE)
-    return False, None
-
-
-def _record_launch(context: RunContext, earlier: bytes | None) -> None:
-    variables = {*training_variables(os.environ), *(context.config.worker_runtime_env.get("env_vars") or ())}
-    command = [os.path.basename(sys.argv[0]), *sys.argv[1:]] if sys.argv and "ipykernel" not in sys.modules else []
-    record = LaunchRecord.of(command, context.inputs.train_loop_config, variables, context.project.snapshots)
-    context.recorder.note(
-        "launch", command=record.command, variables=record.variables, code=record.code, commit=record.commit
-    )
-    if earlier and (changes := record.changes_since(earlier)):
-        context.recorder.notify(f"changed since this run was last started: {changes}")
-    with contextlib.suppress(OSError):  # storage that fails is reported where it matters
-        context.run.checkpoints.store.write(LAUNCH_FILE, msgspec.json.encode(record))
 
 
 def needs_of(job: Job, scaling: ScalingConfig, config: RunConfig) -> Needs:

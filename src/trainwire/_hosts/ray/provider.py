@@ -24,7 +24,7 @@ from trainwire._hosts.ray import cluster
 from trainwire._hosts.ray.actor import ActorStream, AgentActor, explain
 from trainwire._link.channel import Stream
 from trainwire._run.config import ScalingConfig
-from trainwire._run.config.variables import describe_unsent, training_variables
+from trainwire._run.config.variables import describe_unsent, job_variables
 
 _STOP_S = 6.0
 _GPU_QUERY_S = 60.0  # it may wait for the job's runtime_env
@@ -96,7 +96,7 @@ class RayProvider(HostProvider):
             actor = actor.options(
                 scheduling_strategy=where, runtime_env=self._runtime_env or None, max_concurrency=_CALLS_AT_ONCE
             )
-            self._actors[node] = actor.remote(self._secret, training_variables(os.environ))
+            self._actors[node] = actor.remote(self._secret, job_variables(os.environ, self.words_in_code()))
         except (TypeError, ValueError) as error:
             raise ValueError(f"RunConfig(worker_runtime_env): {error}") from None
         if not self._comparison:
@@ -140,7 +140,7 @@ class RayProvider(HostProvider):
             answers = {node: actor.describe.remote().future() for node, actor in waiting.items()}
             by_node |= {node: answer.result() for node, answer in answers.items()}
         given = self._runtime_env.get("env_vars") or {}
-        for line in describe_unsent(os.environ, given, dict(by_node.values())):
+        for line in describe_unsent(os.environ, given, dict(by_node.values()), self.words_in_code()):
             self.notify(line)
 
     def _gpus_of(self, bundles: Mapping[str, Sequence[Resources]]) -> dict[str, list[Gpus]] | None:

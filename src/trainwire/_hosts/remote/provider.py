@@ -53,7 +53,7 @@ class RemoteProvider(HostProvider):
         self._began_at: dict[str, float] = {}
         self._in_use: set[str] = set()
         self._reasons: dict[str, str] = {}
-        self._unsent: list[str] = []  # lines on variables, which matter only once an agent starts
+        self._uncompared: dict[str, HostFacts] = {}  # their variables matter only once an agent starts
 
     @abc.abstractmethod
     def command(self, host: str) -> Sequence[str]:
@@ -86,9 +86,7 @@ class RemoteProvider(HostProvider):
             raise ControllerError(_cannot_use(failed))
         for host, reason in failed.items():
             self._warn(host, reason)
-        if not self.inherits_variables:
-            by_host = {host: one.variables for host, one in facts.items()}
-            self._unsent = list(describe_unsent(os.environ, self._needs.variables, by_host))
+        self._uncompared = facts
         return scaling
 
     def look(self) -> Cluster:
@@ -107,10 +105,8 @@ class RemoteProvider(HostProvider):
 
     def start_agent(self, node: str) -> Stream:
         needs = self._needs
-        while self._unsent:
-            self.notify(self._unsent.pop(0))
         self._in_use.add(node)
-        offered = {} if self.inherits_variables else offered_variables(os.environ)
+        offered = {} if self.inherits_variables else self._offered_variables()
         settings = AgentSettings(needs.secret, dict(needs.variables), needs.silence_limit_s, offered)
         self._sessions[node].start_agent(settings)
         return self._sessions[node]
@@ -138,6 +134,13 @@ class RemoteProvider(HostProvider):
     def is_fresh(self, host: str) -> bool:
         """Whether a login has only just shown that the host is up."""
         return host not in self._in_use and bool(self._session(host)) and time.monotonic() - self._began_at[host] < 10
+
+    def _offered_variables(self) -> dict[str, str]:
+        words, facts, self._uncompared = self.words_in_code(), self._uncompared, {}
+        by_host = {host: one.variables for host, one in facts.items()}
+        for line in describe_unsent(os.environ, self._needs.variables, by_host, words):
+            self.notify(line)
+        return offered_variables(os.environ, words)
 
     def _leave_out(self, scaling: ScalingConfig, aliases: Mapping[str, Sequence[str]]) -> None:
         excluded = Request.of(scaling).excluded

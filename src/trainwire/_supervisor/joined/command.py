@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import os
 import re
 import secrets
+import zlib
 
 from trainwire._agent.protocol.requests import HostFacts
 from trainwire._agent.resources import count_xpus
@@ -20,6 +22,7 @@ from trainwire._run.config import RunConfig, ScalingConfig
 from trainwire._run.config.hosts import HostGroup
 from trainwire._supervisor.context import Inputs
 from trainwire._supervisor.placer import DEFAULT_TIMEOUT_S
+from trainwire._supervisor.project.snapshot import code_checksums
 
 TO_RUN_ALONE = "For a run on each host alone, set TRAINWIRE_ENGINE=local."
 
@@ -40,6 +43,14 @@ class HostCommand:
     @property
     def _digest(self) -> str:
         return hashlib.sha256(os.fsencode(self.identity)).hexdigest()
+
+    @functools.cached_property
+    def _code(self) -> dict[str, int]:
+        return code_checksums(self.job.script_folder) if self.job and self.group.size > 1 else {}
+
+    def code_unlike(self, hello: Hello) -> list[str]:
+        """The files that both hosts have, in different versions."""
+        return [name for name, own in self._code.items() if hello.code.get(_checksum(name), own) != own]
 
     def name_of(self, run: RunId) -> str:
         """A platform's job may run several commands, and none must resume from another's checkpoint."""
@@ -63,7 +74,12 @@ class HostCommand:
         is_open = "workers" in self.inputs.unspecified and not self.scaling.workers_per_host
         slots = _slots(group.workers, facts) if is_open else 0
         process = secrets.token_hex(8)
-        return Hello(group.size, group.rank, group.job, command, process, facts, slots, bool(self.job))
+        code = {_checksum(name): checksum for name, checksum in self._code.items()}
+        return Hello(group.size, group.rank, group.job, command, process, facts, slots, bool(self.job), code=code)
+
+
+def _checksum(name: str) -> int:
+    return zlib.crc32(os.fsencode(name))
 
 
 def _slots(workers: str, facts: HostFacts) -> int:

@@ -42,6 +42,7 @@ def lead(command: HostCommand, listener: socket.socket | None, console: Console)
             signals.start(command.config.failure_config.signals_to_handle)
             _gather(command, leader, provider, signals)
             _compare_versions(command, leader, command.job)
+            _compare_code(command, leader)
             run = leader.earlier_run or RunId.new()
             leader.begin(run)
             config, choice = command.config, EngineChoice("local", "", (leader.own.facts.name,))
@@ -110,6 +111,14 @@ def _compare_versions(command: HostCommand, leader: Leader, job: Job) -> None:
     software = Software(job.framework.needed_module(), advice="Start all hosts with the same.")
     python = job.python_version if command.group.secret else ""
     compare_versions(facts, software, python, lambda text: leader.notify(printable(text)))
+
+
+def _compare_code(command: HostCommand, leader: Leader) -> None:
+    unlike = {f"host {rank}": command.code_unlike(seat.hello) for rank, seat in leader.present.items()}
+    if names := sorted(set[str]().union(*unlike.values())):
+        hosts = listing([host for host in unlike if unlike[host]])
+        text = f"warning: each host runs its own copy, and {listing(names)} on {hosts} is not as on host 0"
+        leader.notify(printable(text))
 
 
 @contextlib.contextmanager

@@ -110,14 +110,12 @@ class WorkerMonitor:
         if rank is None:
             return
         self.hangs.hear(rank, event)
+        self.saver.hear(rank, event)
         match event:
             case events.Output():
                 self.launch.nccl_log.hear(host, event.text)
             case events.Heartbeat():
                 self.speed.hear_heartbeat(rank, event, self.hangs.now)
-                self.saver.aligner.hear_heartbeat(rank, event)
-            case events.Raised() | events.Exited():
-                self.saver.aligner.fail(rank)
             case events.Asked(number, events.Share() as share):
                 self.saver.receive(rank, number, share)
             case events.Asked(number, events.AgreeOnPreemption() as question):
@@ -146,7 +144,6 @@ class WorkerMonitor:
             case events.Connected():
                 yield m.Reached("connected", rank)
             case events.Returned():
-                self.saver.aligner.finish(rank)
                 self.requests.finish(rank)
                 yield m.Reached("returned", rank)
 

@@ -35,9 +35,6 @@ class JaxTrainer(Trainer):
         return Jax()
 
 
-# JAX's part in a run, as the driver holds it.
-
-
 def preload() -> bool:
     return import_for_workers(["jax"])
 

@@ -65,9 +65,6 @@ class TensorflowTrainer(Trainer):
         return Tensorflow(keras_use=use)
 
 
-# TensorFlow's part in a run, as the driver holds it.
-
-
 def preload() -> bool:
     prefer_legacy_keras()
     return import_for_workers(["tensorflow"])
@@ -75,6 +72,8 @@ def preload() -> bool:
 
 @dataclass(frozen=True)
 class Tensorflow(Framework):
+    """TensorFlow's part in a run, as the driver holds it."""
+
     keras_use: KerasUse | None = None
     preload = __name__
     writes_tf_config = True

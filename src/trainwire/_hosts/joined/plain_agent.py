@@ -32,7 +32,7 @@ from trainwire._net import messages as probe
 from trainwire._net.explain.words import printable
 from trainwire._net.pin import tf_config
 from trainwire._net.settings import forwarded_variables
-from trainwire._run.storage.index import INDEX_FILE, decode_index
+from trainwire._run.storage.index import load_index
 from trainwire._run.storage.paths import Place, locate
 from trainwire._run.storage.run_directory import DEFAULT_STORAGE
 from trainwire._run.storage.stores import LocalStore
@@ -113,7 +113,7 @@ class PlainAgent(JoinedAgent):
     def _checkpoints(self) -> dict[str, Path]:
         """By name, as this host's own storage lists them."""
         store = LocalStore(self._run_path)
-        index = decode_index(store.read(INDEX_FILE) or b"") if self._staging else None
+        index = load_index(store.read) if self._staging else None
         return {entry.name: store.local_copy(entry) for entry in index.checkpoints} if index else {}
 
     def _value(self, question: events.Question, data: bytes) -> object:

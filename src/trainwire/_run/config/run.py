@@ -178,9 +178,6 @@ class RunConfig:
             parse_hosts(self.hosts, spell("hosts", owner="RunConfig"))
 
 
-# What users configure about the network.
-
-
 @dataclass(kw_only=True)
 class NetworkConfig:
     """Limits on how the hosts reach each other. Without any, trainwire takes the fastest network that works.
@@ -224,9 +221,6 @@ class NetworkConfig:
         self._check_tunnel(is_over_ssh)
         ports = parse_ports(self.ports, "NetworkConfig(ports)")
         return NetworkSettings(tuple(self.use), tuple(self.avoid), ports=ports, outside=tuple(self.outside_address))
-
-
-# How checkpoints are validated beside the training.
 
 
 class ValidationFn(Protocol):

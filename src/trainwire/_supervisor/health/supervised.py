@@ -13,7 +13,7 @@ from trainwire._net.explain.verdict import NetworkVerdict
 from trainwire._net.explain.words import count, ranks
 from trainwire._net.timing import broken_links, describe_broken
 from trainwire._supervisor.agents import Agents
-from trainwire._supervisor.checkpoints.saver import CheckpointDraft, ReportAligner, Row
+from trainwire._supervisor.checkpoints.aligner import CheckpointDraft, ReportAligner, Row
 from trainwire._supervisor.context import RunContext
 from trainwire._supervisor.health.hangs import Controls, Findings, HangDetector
 from trainwire._supervisor.lifecycle import messages

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import secrets
 import shutil
@@ -100,7 +99,7 @@ class FileTransfer:
                 return
 
     def _write_through_agent(self, host: int, pieces: Iterator[Piece], target: str) -> str:
-        while batch := list(self._counted(itertools.islice(pieces, requests.PIECES_PER_CALL))):
+        for batch in _batches(self._counted(pieces)):
             self._agents.call(host, requests.WritePieces(os.fsencode(target), batch))
         return target
 
@@ -109,3 +108,17 @@ class FileTransfer:
             self._agents.check_cancelled()
             self.pieces_moved += 1
             yield piece
+
+
+def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    """Many small files go in one call, since each call waits for a round trip."""
+    batch: list[Piece] = []
+    size = 0
+    for piece in pieces:
+        batch.append(piece)
+        size += max(len(piece.data or b""), files.CHUNK_BYTES // 64)
+        if size >= requests.PIECES_PER_CALL * files.CHUNK_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -50,7 +50,7 @@ class Validator:
         self._config = config
         self._signals = signals
         self._checkpoints = context.run.checkpoints
-        self._is_on_ray = context.engine == "ray"
+        self._is_on_ray = context.provider.has_ray
         self._deadline = math.inf
         self._is_last_round = threading.Event()
         self._is_cancelled = False

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from benchmarks.harness import Figures, compare, figures_in, output_of, paired_ratio, print_row
 from tests.lab import Lab
-from tests.support import write
+from tests.support import eventually, write
 from tests.view.runs import MadeUpRun
 from trainwire._run.storage.run_directory import LOG_FILE, SUMMARY_FILE
-from trainwire._run.view.summary import SummaryKeeper
+from trainwire._run.view.summary import Summarizer, SummaryKeeper
 
 MANY_CHECKPOINTS = """
     import pathlib, tempfile, time, trainwire
@@ -30,8 +30,8 @@ MANY_CHECKPOINTS = """
 
 def printing_run(folder: Path, lines: int) -> Path:
     """Of 8 ranks. Rank 0 prints and reports at each step, and rank 1 prints once. The driver's code sums it up."""
-    run = MadeUpRun(folder, each=4).start()
-    with contextlib.closing(SummaryKeeper(folder / LOG_FILE)):
+    run, log = MadeUpRun(folder, each=4).start(), folder / LOG_FILE
+    with contextlib.closing(SummaryKeeper(log)):
         run.add("output", rank=1, host="node0", stream="stdout", text="loading the data")
         for step in range(lines // 10):
             run.train([step], lambda step: {"loss": 1 / (1 + step), "step": step}, ranks=[0])
@@ -40,7 +40,8 @@ def printing_run(folder: Path, lines: int) -> Path:
             if step % 100 == 0:
                 run.measure().add("checkpoint", name=f"checkpoint_{step:06d}", metrics={"step": step}, bytes=1 << 30)
         run.end()
-        time.sleep(1)  # the workers' exit
+        # A driver logs far more slowly than this, and so stays close.
+        eventually(lambda: log.stat().st_size - Summarizer(log).summary.offset < 2**21)
     return folder
 
 

@@ -129,3 +129,15 @@ def test_the_checkpoints_of_a_lost_page_are_listed_from_the_log(tmp_path):
 def test_an_index_names_no_other_file_as_its_page():
     stored = json.dumps({"format": 2, "numbered": 0, "checkpoints": [], "pages": ["../checkpoints.json"]})
     assert load_index(lambda name: stored.encode()) == Index(is_damaged=True)
+
+
+def test_a_driver_that_has_lost_its_lease_leaves_the_list_alone_as_it_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr(RunDirectory, "_lock", lambda self: False)
+    monkeypatch.setattr(remote, "_RACE_S", 0)
+    with contextlib.closing(RunDirectory(tmp_path, "run")) as run:
+        for number in range(4):
+            commit(run, str(number))
+        (run.path / ".owner").write_text("another run")
+        before = (run.path / "checkpoints.json").read_bytes()
+    assert (run.path / "checkpoints.json").read_bytes() == before
+    assert listed(run.path) == list("0123")

@@ -71,6 +71,7 @@ class RunDirectory:
         self._log_sent = 0
         try:
             self.path = self._choose_path(notify)
+            self._is_local = self.place == Place(str(self.path))
             # The name is unguessable, so a host that sees this folder shares the storage.
             self.staging = self.path / f".staging-{secrets.token_hex(8)}"
             self._open(notify)
@@ -82,7 +83,7 @@ class RunDirectory:
     def publish(self, is_last: bool = False) -> None:
         """Copies the log to remote storage: at the end, or when it has grown by a quarter, to bound the traffic."""
         size = (self.path / LOG_FILE).stat().st_size
-        if self._lease and (is_last or size > 1.25 * self._log_sent):
+        if self._lease and not self._is_local and (is_last or size > 1.25 * self._log_sent):
             self._log_sent = size
             for name in (LOG_FILE, NETWORK_FILE, STUCK_FILE):
                 if (self.path / name).exists():
@@ -90,13 +91,15 @@ class RunDirectory:
                     remote.upload_file(self.path / name, self.place / name)
 
     def close(self) -> None:
-        if self.checkpoints.committing.acquire(blocking=False):  # a second Ctrl-C leaves a commit running
+        if is_idle := self.checkpoints.committing.acquire(blocking=False):  # a second Ctrl-C leaves a commit running
             self._remove_unfinished()
-            with contextlib.suppress(OSError):  # the pages stay valid
-                self.checkpoints.join_pages()
         with contextlib.suppress(OSError):  # storage that fails has been reported already
             self.log.flush(is_last=True)
             self.publish(is_last=True)
+            if self._lease:
+                self._lease.check()
+            if is_idle:
+                self.checkpoints.join_pages()
         with contextlib.suppress(OSError):
             self._held.close()
 
@@ -120,10 +123,9 @@ class RunDirectory:
             with contextlib.suppress(OSError):  # a log may hold secrets; elsewhere, the user's umask decides
                 self.path.chmod(0o700)
         is_locked = self._lock()
-        is_local = self.place == Place(str(self.path))
-        if is_local and not is_locked:
-            self._held.enter_context(contextlib.closing(Lease(self.place, secrets.token_hex(8), notify)))
-        store: CheckpointStore = LocalStore(self.path) if is_local else self._open_remote(notify)
+        if self._is_local and not is_locked:
+            self._lease = self._held.enter_context(contextlib.closing(Lease(self.place, secrets.token_hex(8), notify)))
+        store: CheckpointStore = LocalStore(self.path) if self._is_local else self._open_remote(notify)
         next(iter(self._events()), None)  # refuses a newer format before anything is written
         self.checkpoints = Checkpoints(store, read_index(store, self._events, notify))
         self.log = self._held.enter_context(contextlib.closing(EventLog(self.path / LOG_FILE)))

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import threading
+import time
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -28,7 +29,7 @@ _RANK_BITS = 63
 _MARK_BYTES = 4096
 _SAVE_EVERY_BYTES = 1 << 20
 _SAVE_EVERY_SIZES = 4  # of the file itself, so that a large one is written rarely
-_KEEP_EVERY_S = 0.5
+_KEEP_EVERY_S = 0.5  # and for so long at most, since the driver has more urgent work
 _LAST_SAVE_S = 1.0
 
 
@@ -131,10 +132,11 @@ class Summarizer:
         except OSError:
             return True
 
-    def catch_up(self, is_cancelled: Callable[[], bool] = lambda: False) -> None:
+    def catch_up(self, most_seconds: float = math.inf) -> None:
+        deadline = time.monotonic() + most_seconds
         for block in LogReader(self._log, self.summary.offset).blocks():
             self.summary.add(block)
-            if is_cancelled():
+            if time.monotonic() > deadline:
                 break
         self._mark = _mark_of(self._log, self.summary.offset)
 
@@ -191,5 +193,5 @@ class SummaryKeeper:
                 if log.stat().st_size >= _SAVE_EVERY_BYTES:
                     if not summarizer or summarizer.is_log_replaced:
                         summarizer = Summarizer(log)
-                    summarizer.catch_up(self._closed.is_set)
+                    summarizer.catch_up(_KEEP_EVERY_S)
                     summarizer.save_if_due()

@@ -100,10 +100,6 @@ def load_index(read: Callable[[str], bytes | None]) -> Index | None:
     return None
 
 
-def decode_index(data: bytes) -> Index | None:
-    return load_index({INDEX_FILE: data}.get)
-
-
 def save_index(index: Index, before: Index, write: Callable[[str, bytes], None]) -> list[str]:
     """Returns the files that are of no more use."""
     old, names = {page.name for page in before.pages}, [page.name for page in index.pages]

@@ -1,4 +1,4 @@
-"""Run this file as a script to print the diagram for docs/architecture.md."""
+"""Run this file as a script to print the diagram for docs/contributing.md."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -19,7 +19,7 @@ def diagram():
 
 
 def test_the_manuals_diagram_is_the_table():
-    assert f"```mermaid\n{diagram()}\n```" in (Path(__file__).parents[3] / "docs" / "architecture.md").read_text()
+    assert f"```mermaid\n{diagram()}\n```" in (Path(__file__).parents[3] / "docs" / "contributing.md").read_text()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The life cycle of a run: in each phase, what each event does, and to which phases it can lead.
 
-An event that has no row in the present phase is ignored. The diagram in docs/architecture.md is made from this table.
+An event that has no row in the present phase is ignored. The diagram in docs/contributing.md is made from this table.
 """
 
 from __future__ import annotations

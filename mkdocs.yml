@@ -73,3 +73,4 @@ nav:
       - performance.md
       - tested.md
       - architecture.md
+      - contributing.md

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from trainwire._agent.check import start_check
 from trainwire._agent.detached import DetachedRun
 from trainwire._agent.pool import WorkerPool
 from trainwire._agent.protocol import requests
@@ -39,7 +40,7 @@ class HostAgent:
         self, secret: bytes, environ: dict[str, str], has_working_dir: bool, send_events: Callable[[Heard], None]
     ) -> None:
         """`has_working_dir`: a Ray runtime_env has put the user's files here already."""
-        self._prober = Prober(secret, environ, may_check=True)
+        self._prober = Prober(secret, environ, start_check)
         self._environ = environ
         self._has_working_dir = has_working_dir
         self._send_events = send_events

@@ -115,7 +115,7 @@ def _run_check_if_asked(control: socket.socket) -> None:
 
 
 def _run_check(fd: int) -> NoReturn:
-    from trainwire._net.check.process import serve
+    from trainwire._agent.check.host import serve
 
     serve(fd, in_background=False)
 

@@ -273,6 +273,22 @@ def nccl_backends() -> list[Any]:
     return [getattr(backend, "wrapped_pg", backend) for backend in backends]  # TORCH_DISTRIBUTED_DEBUG wraps them
 
 
+def connect_store(ip: str, port: int, store_fd: int | None, timeout_s: float) -> Any:
+    """With a listening socket, this process serves it too."""
+    torch = sys.modules["torch"]
+    # Before 2.8, the libuv server cannot take over a socket.
+    serving: dict[str, Any] = {"master_listen_fd": store_fd, "use_libuv": torch.__version__ >= "2.8.0"}
+    return torch.distributed.TCPStore(
+        ip,
+        port,
+        is_master=store_fd is not None,
+        timeout=timedelta(seconds=timeout_s),
+        wait_for_workers=False,
+        multi_tenant=True,  # so that env:// on rank 0 shares this server instead of binding its port
+        **(serving if store_fd is not None else {}),
+    )
+
+
 def default_store() -> Any:
     """The default group's."""
     return sys.modules["torch.distributed.distributed_c10d"]._get_default_store()

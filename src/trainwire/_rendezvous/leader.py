@@ -9,6 +9,7 @@ import socket
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from trainwire._agent.check import start_check
 from trainwire._hosts.launchers.job import ANY_RANK, JobSpec, Notify, RendezvousError, failure
 from trainwire._net import messages
 from trainwire._net.explain import codes
@@ -26,7 +27,7 @@ from trainwire._rendezvous.kept import KeptOpen
 def lead_rendezvous(terms: JobSpec, notify: Notify, listener: socket.socket | None = None) -> Iterator[Leader]:
     """Yields once all members are in. A RendezvousError, from here or from the block, reaches them all."""
     seed, admission = os.urandom(32), Admission(terms, notify)
-    prober = Prober(probe_secret(terms.secret, seed), may_check=terms.may_check)
+    prober = Prober(probe_secret(terms.secret, seed), start_check=start_check if terms.may_check else None)
     with contextlib.closing(BackgroundLoop()) as loop, contextlib.closing(prober):
         try:
             if terms.size > 1:

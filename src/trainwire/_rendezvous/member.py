@@ -9,6 +9,7 @@ import socket
 import time
 from collections.abc import Callable
 
+from trainwire._agent.check import start_check
 from trainwire._hosts.launchers.job import (
     AlreadyRunningError,
     JobSpec,
@@ -143,7 +144,8 @@ def _take_part(terms: JobSpec, loop: BackgroundLoop, channel: Channel, notify: N
                 notify(printable(frame.text))
             elif isinstance(frame, Welcome):
                 secret = probe_secret(terms.secret, frame.seed)
-                prober = cleanup.enter_context(contextlib.closing(Prober(secret, may_check=terms.may_check)))
+                prober = Prober(secret, start_check=start_check if terms.may_check else None)
+                cleanup.callback(prober.close)
                 if kept:
                     kept.sockets, kept.prober = [channel.sock.dup()], prober
             elif isinstance(frame, messages.Request) and prober:

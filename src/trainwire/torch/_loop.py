@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 
 def get_devices() -> list[torch.device]:
     """This worker's GPUs, or the CPU."""
-    import torch
+    from trainwire.torch._process_group import devices_of
 
-    return [torch.device("cuda", index) for index in current_spec("get_devices").gpus] or [torch.device("cpu")]
+    return devices_of(current_spec("get_devices"))
 
 
 def get_device() -> torch.device:

@@ -8,7 +8,6 @@ import os
 import sys
 import time
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,7 +15,7 @@ import torch.distributed as dist
 from trainwire._agent.worker.specs import WorkerSpec
 from trainwire._agent.worker.threads import Latch, start_thread
 from trainwire._boot._trainwire_hooks import pin_frameworks
-from trainwire.torch._loop import get_device
+from trainwire._boot._trainwire_torch import connect_store
 
 _LEAVE_S = 5.0
 
@@ -37,23 +36,12 @@ def open_store(spec: WorkerSpec, store_fd: int | None, timeout_s: float, is_scri
     return _store
 
 
-def connect_store(ip: str, port: int, store_fd: int | None, timeout_s: float) -> dist.Store:
-    """With a listening socket, this process serves it too."""
-    # Before 2.8, the libuv server cannot take over a socket.
-    serving: dict[str, Any] = {"master_listen_fd": store_fd, "use_libuv": torch.__version__ >= "2.8.0"}
-    return dist.TCPStore(
-        ip,
-        port,
-        is_master=store_fd is not None,
-        timeout=timedelta(seconds=timeout_s),
-        wait_for_workers=False,
-        multi_tenant=True,  # so that env:// on rank 0 shares this server instead of binding its port
-        **(serving if store_fd is not None else {}),
-    )
+def devices_of(spec: WorkerSpec) -> list[torch.device]:
+    return [torch.device("cuda", index) for index in spec.gpus] or [torch.device("cpu")]
 
 
 def join(spec: WorkerSpec, store_fd: int | None, backend: str, timeout_s: float) -> None:
-    device = get_device()
+    device = devices_of(spec)[0]
     os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
     if device.type == "cuda":
         if not torch.cuda.is_available():

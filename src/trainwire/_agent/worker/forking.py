@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
+_NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def import_for_workers(modules: Sequence[str], reseed: Callable[[], object] = lambda: None) -> bool:
@@ -30,6 +31,15 @@ def import_for_workers(modules: Sequence[str], reseed: Callable[[], object] = la
 
     os.register_at_fork(after_in_child=reseed_worker)
     return not gpus_have_started()
+
+
+def import_torch_for_workers(*more: str) -> bool:
+    is_ours = _NVML_CHECK not in os.environ
+    os.environ.setdefault(_NVML_CHECK, "1")  # so that an import which asks for GPUs does not start CUDA
+    may_fork = import_for_workers(("torch", *more), lambda: sys.modules["torch"].default_generator.seed())
+    if is_ours:
+        del os.environ[_NVML_CHECK]
+    return may_fork
 
 
 def gpus_have_started() -> bool:

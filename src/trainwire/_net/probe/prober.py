@@ -29,10 +29,15 @@ _NEARBY_PORTS = 64
 class Prober:
     """Answers a survey's requests. It listens only between `Listen` and `StopListening` or `close`."""
 
-    def __init__(self, secret: bytes, environ: Mapping[str, str] = os.environ, may_check: bool = False) -> None:
-        """`may_check`: whether its leader may have it run the check, which takes the host's devices."""
+    def __init__(
+        self,
+        secret: bytes,
+        environ: Mapping[str, str] = os.environ,
+        start_check: Callable[[Mapping[str, str], int], None] | None = None,
+    ) -> None:
+        """Only with `start_check` may its leader have it run the check, which takes the host's devices."""
         self.fork_check: Callable[[int], None] | None = None  # a quicker start than a new Python's
-        self._may_check = may_check
+        self._start_check = start_check
         self._check: CheckProcess | None = None
         self._secret = secret
         self._environ = environ
@@ -69,11 +74,11 @@ class Prober:
                 from trainwire._net.checkup import check_up
 
                 return messages.CheckedUp(check_up(request, self._host, self._environ))
-            case messages.StartCheck() if self._may_check:
-                from trainwire._net.check.process import CheckProcess, start_python
+            case messages.StartCheck() if self._start_check:
+                from trainwire._net.check.process import CheckProcess
 
                 self.close()
-                self._check = CheckProcess(self.fork_check or functools.partial(start_python, self._environ))
+                self._check = CheckProcess(self.fork_check or functools.partial(self._start_check, self._environ))
                 return self._check.handle(request)
             case messages.JoinGroup() | messages.PollCheck() | messages.LeaveGroup() if self._check:
                 return self._check.handle(request)

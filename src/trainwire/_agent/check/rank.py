@@ -16,12 +16,11 @@ from msgspec.structs import replace
 
 from trainwire._boot._trainwire_hooks import pin_frameworks
 from trainwire._boot._trainwire_nccl import open_log
-from trainwire._boot._trainwire_torch import PEER_ERRORS
+from trainwire._boot._trainwire_torch import PEER_ERRORS, connect_store
 from trainwire._net.check.rounds import GROUP_LIMITS_S
 from trainwire._net.messages import JoinGroup, RankProgress
 from trainwire._net.ports import obey_rules
 from trainwire._net.report import DeviceResult
-from trainwire.torch._process_group import connect_store
 
 _SMALLEST_BYTES = 1 << 16
 _LARGEST_BYTES = {"cpu": 1 << 24, "cuda": 1 << 28}

@@ -7,20 +7,31 @@ import multiprocessing
 import os
 import signal
 import socket
+import traceback
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
 from trainwire._agent.resources import visible_gpus
+from trainwire._agent.worker.forking import import_torch_for_workers
 from trainwire._agent.worker.specs import inherited_variables
 from trainwire._boot._trainwire_nccl import users_settings
 from trainwire._net.messages import CheckProgress, JoinGroup, RankProgress, StartCheck
 from trainwire._net.probe import sockets
-from trainwire.torch._preload import preload_for_check
 
 
-def serve(connection: Connection) -> None:
+def serve(fd: int, in_background: bool = True) -> NoReturn:
+    if in_background and os.fork():  # so that nobody needs to wait for a process that a device may keep from ending
+        os._exit(0)
+    try:
+        _answer(Connection(fd))
+    except BaseException:
+        traceback.print_exc()
+    os._exit(0)
+
+
+def _answer(connection: Connection) -> None:
     """Until the connection closes."""
     with contextlib.suppress(EOFError, ConnectionError):
         start = connection.recv()
@@ -49,7 +60,7 @@ class _CheckedHost:
             with open(os.devnull, "wb") as null:
                 os.dup2(null.fileno(), 1)
                 os.dup2(null.fileno(), 2)
-        self._processes: Any = multiprocessing.get_context("fork" if preload_for_check() else "spawn")
+        self._processes: Any = multiprocessing.get_context("fork" if import_torch_for_workers() else "spawn")
         os.environ.update(inherited_variables(replace(start.pin, expects_fabric=False), ""))  # it reads the log itself
         self._start = start
         self._gpus: list[int | None] = [*start.gpus]
@@ -102,7 +113,7 @@ class _CheckedHost:
 
 
 def _run_rank(pipe: Connection, *arguments: Any) -> None:
-    from trainwire.torch._check_rank import check_rank
+    from trainwire._agent.check.rank import check_rank
 
     for progress in check_rank(*arguments):
         pipe.send(progress)

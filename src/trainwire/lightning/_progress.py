@@ -12,12 +12,11 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from trainwire.lightning._library import pl
+from trainwire.torch._progress.data import STEP, LoaderPass
 from trainwire.torch._progress.loops import SAVE_EVERY, SNAPSHOT_EVERY
-from trainwire.torch._progress.objects import Objects
-from trainwire.torch._progress.passes import Pass
-from trainwire.torch._progress.position import Position
+from trainwire.torch._progress.objects import StatefulObjects
 from trainwire.torch._progress.recovery import Recovery, check_options
-from trainwire.torch._progress.seeds import STEP
+from trainwire.torch._progress.state import LoopPosition
 
 
 class ProgressCallback(pl.Callback):
@@ -40,9 +39,9 @@ class ProgressCallback(pl.Callback):
     ) -> None:
         self._options = check_options(save_every, snapshot_every, directory)
         self._recovery: Recovery | None = None
-        self._target: Position | None = None  # until its batch begins
+        self._target: LoopPosition | None = None  # until its batch begins
         self._step = 0
-        self._pass: Pass | None = None
+        self._pass: LoaderPass | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_recovery": None, "_pass": None}
@@ -57,7 +56,7 @@ class ProgressCallback(pl.Callback):
         given |= {f"optimizer{number or ''}": one for number, one in enumerate(trainer.optimizers)}
         given |= {f"scheduler{number or ''}": one.scheduler for number, one in enumerate(trainer.lr_scheduler_configs)}
         self._recovery = Recovery(self._options, {}, can_go_back=False)
-        self._recovery.attach(Objects(given | {"trainer": _Counters(trainer)}, alike=["trainer"]))
+        self._recovery.attach(StatefulObjects(given | {"trainer": _FitLoopState(trainer)}, alike=["trainer"]))
         self._target = self._recovery.mark.position if self._recovery.mark else None
         self._step = self._target.step if self._target else 0
 
@@ -80,7 +79,7 @@ class ProgressCallback(pl.Callback):
             self._target = None
             recovery.load_small_state()
         recovery.seeds.reseed(STEP, self._step, 1)
-        position = Position(self._step, epoch=trainer.current_epoch, item=index)
+        position = LoopPosition(self._step, epoch=trainer.current_epoch, item=index)
         recovery.begin_step(self._pass.with_sizes(position) if self._pass else position)
         is_read_ahead = trainer.num_training_batches == float("inf")
         if self._pass and not is_read_ahead and (state := self._pass.state()):
@@ -112,8 +111,8 @@ class ProgressCallback(pl.Callback):
         recovery = self._recovery
 
         def one_pass() -> Iterator[Any]:
-            start = self._target or Position(self._step, epoch=trainer.current_epoch)
-            self._pass = Pass(loader, start._replace(is_resized=False), recovery, is_counted=True)
+            start = self._target or LoopPosition(self._step, epoch=trainer.current_epoch)
+            self._pass = LoaderPass(loader, start._replace(is_resized=False), recovery, is_counted=True)
             for _, batch in self._pass:
                 yield batch
 
@@ -139,7 +138,7 @@ class _Loader:
         return self._one_pass()
 
 
-class _Counters:
+class _FitLoopState:
     """The fit loop's, as they were before the current batch was fetched, and the callbacks' states."""
 
     def __init__(self, trainer: pl.Trainer) -> None:

@@ -4,24 +4,23 @@ from types import SimpleNamespace
 import pytest
 from torch.utils.data import DataLoader, DistributedSampler
 
-from trainwire.torch._progress.passes import Pass
-from trainwire.torch._progress.position import Position
-from trainwire.torch._progress.seeds import Seeds
+from trainwire.torch._progress.data import LoaderPass, StepSeeds
+from trainwire.torch._progress.state import LoopPosition
 
 
 def passes(size, batch_size, start, replayed=None):
     """By rank."""
     recovery = SimpleNamespace(
-        seeds=Seeds([]), mark=None, replayed=replayed, is_resized=start.is_resized, refuse=pytest.fail
+        seeds=StepSeeds([]), mark=None, replayed=replayed, is_resized=start.is_resized, refuse=pytest.fail
     )
     loaders = [DataLoader(range(101), batch_size, sampler=DistributedSampler(range(101), size, r)) for r in range(size)]
-    return [list(Pass(loader, start, recovery)) for loader in loaders]
+    return [list(LoaderPass(loader, start, recovery)) for loader in loaders]
 
 
 @pytest.mark.parametrize(("size", "batch_size"), [(2, 4), (2, 6), (5, 3)])
 @pytest.mark.parametrize("updated", [3, 8], ids=["in mid-epoch", "in the last batch"])
 def test_a_step_that_is_finished_at_another_size_takes_no_sample_from_the_rest(size, batch_size, updated):
-    before = passes(3, 4, Position(epoch=1))
+    before = passes(3, 4, LoopPosition(epoch=1))
     last = before[0][updated][0]
     after = passes(size, batch_size, last._replace(is_resized=True), replayed=last)
     counted = [steps[: updated + 1] for steps in before] + [steps[1:] for steps in after]

@@ -24,6 +24,11 @@ _MOVED = {
     "tensorflow._framework": "tensorflow._trainer",
     "tensorflow._loop": "tensorflow._trainer",
     "torch._framework": "torch._trainer",
+    "torch._progress.packing": "torch._progress.serialization",
+    "torch._progress.position.Position": "torch._progress.state.LoopPosition",
+    "torch._progress.state.Mark": "torch._progress.state.Bookmark",
+    "torch._progress.state.State": "torch._progress.state.TrainingState",
+    "torch._progress.state.Updated": "torch._progress.state.LastUpdate",
     "xgboost._framework": "xgboost._trainer",
 }
 

@@ -1,4 +1,4 @@
-"""`Progress` for Transformers' Trainer. Only `_Books` and `_train_from` lean on the Trainer's private names."""
+"""`Progress` for Transformers' Trainer. Only `_TrainerLogState` and `_train_from` lean on its private names."""
 
 from __future__ import annotations
 
@@ -12,12 +12,11 @@ from typing import Any
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 
+from trainwire.torch._progress.data import STEP
 from trainwire.torch._progress.loops import SAVE_EVERY, SNAPSHOT_EVERY
-from trainwire.torch._progress.objects import Objects
-from trainwire.torch._progress.position import Position
+from trainwire.torch._progress.objects import StatefulObjects
 from trainwire.torch._progress.recovery import Recovery, check_options
-from trainwire.torch._progress.seeds import STEP
-from trainwire.torch._progress.state import Mark
+from trainwire.torch._progress.state import Bookmark, LoopPosition
 
 
 class ProgressCallback(TrainerCallback):
@@ -43,7 +42,7 @@ class ProgressCallback(TrainerCallback):
             raise TypeError(f"ProgressCallback takes a transformers.Trainer, not {type(trainer).__name__}.")
         self._options = check_options(save_every, snapshot_every, directory)
         self._trainer = trainer
-        self._books = _Books(trainer)
+        self._books = _TrainerLogState(trainer)
         self._recovery: Recovery | None = None
         if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
             warnings.warn(
@@ -60,7 +59,7 @@ class ProgressCallback(TrainerCallback):
         trainer = self._trainer
         given = {"model": trainer.model, "optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
         given |= {"scaler": getattr(trainer.accelerator, "scaler", None), "trainer": self._books}
-        recovery.attach(Objects(given, alike=["trainer"]), _sizes(trainer))
+        recovery.attach(StatefulObjects(given, alike=["trainer"]), _sizes(trainer))
         if recovery.mark:
             if hasattr(trainer.state, "compute_steps"):  # or the old intervals of logging, evaluation and saving stay
                 trainer.state.compute_steps(trainer.args, trainer.state.max_steps)
@@ -111,7 +110,7 @@ class ProgressCallback(TrainerCallback):
             recovery.end_training("failed")
             raise
 
-    def _train_from(self, mark: Mark | None, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def _train_from(self, mark: Bookmark | None, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """The Trainer finds its place in the data by a checkpoint's state file, so it gets one with nothing else."""
         if not mark:
             return self._real_train(resume_from_checkpoint, *args, **kwargs)
@@ -127,7 +126,7 @@ class ProgressCallback(TrainerCallback):
                 del self._trainer._load_from_checkpoint
 
 
-class _Books:
+class _TrainerLogState:
     """The Trainer's state, and what it has yet to log."""
 
     def __init__(self, trainer: Trainer) -> None:
@@ -177,5 +176,5 @@ def _sizes(trainer: Trainer) -> dict[str, object]:
     return sizes | ({"the length of train_dataset": len(data)} if isinstance(data, Sized) else {})
 
 
-def _position(state: TrainerState) -> Position:
-    return Position(state.global_step, epoch=int(state.epoch or 0))
+def _position(state: TrainerState) -> LoopPosition:
+    return LoopPosition(state.global_step, epoch=int(state.epoch or 0))

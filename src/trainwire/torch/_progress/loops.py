@@ -9,13 +9,10 @@ import sys
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from types import FrameType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from trainwire._run.config import check_count
-from trainwire.torch._progress.position import Position
-
-if TYPE_CHECKING:
-    from trainwire.torch._progress.ending import How
+from trainwire.torch._progress.state import LoopExit, LoopPosition
 
 Batch = TypeVar("Batch")
 
@@ -58,14 +55,14 @@ class Progress:
         directory: str | os.PathLike[str] | None = None,
         **objects: Any,
     ) -> None:
-        from trainwire.torch._progress.objects import Objects
+        from trainwire.torch._progress.objects import StatefulObjects
         from trainwire.torch._progress.recovery import Recovery, check_options
 
-        options, kept = check_options(save_every, snapshot_every, directory), Objects(objects)
+        options, kept = check_options(save_every, snapshot_every, directory), StatefulObjects(objects)
         self._recovery = Recovery(options, kept.meshes)
         self._recovery.attach(kept)
         self._target = self._recovery.mark.position if self._recovery.mark else None  # until the loops are there
-        self._position = self._target or Position()
+        self._position = self._target or LoopPosition()
         self._step = self._position.step
         self._is_in_step = False
         self._loops = 0
@@ -93,7 +90,7 @@ class Progress:
         count, loop = check_count("Progress.epochs({!r})", count, 0), self._next_loop()
         if self._target and loop < self._target.loop:
             return
-        how: How = "failed"
+        how: LoopExit = "failed"
         caller, next_epoch = _callers_code(), count
         try:
             for epoch in range(self._target.epoch if self._target and loop == self._target.loop else 0, count):
@@ -110,7 +107,7 @@ class Progress:
             self._in_epoch = None
             is_whole = how == "finished" or (how == "left" and self._is_inner_finished and not self._is_in_step)
             if self._loops == loop + 1 and not sys.is_finalizing():  # or its generator is collected only now
-                end = Position(self._step, loop, next_epoch, part=-1)  # before the top of the next epoch
+                end = LoopPosition(self._step, loop, next_epoch, part=-1)  # before the top of the next epoch
                 self._recovery.end_training(how, end if is_whole else None, loop)
         self._seed_between_loops(loop, count, 0)
 
@@ -120,12 +117,12 @@ class Progress:
         A `DataLoader` skips without loading, and a `StatefulDataLoader` goes on from its own state. Any other iterable
         is read up to the place. It calls the sampler's `set_epoch`, unless your script does.
         """
-        from trainwire.torch._progress.passes import Pass
+        from trainwire.torch._progress.data import LoaderPass
 
         start, is_done = self._enter_loop()
         if not (is_done or start.is_over):
-            how: How = "failed"
-            one_pass, caller = Pass(loader, start, self._recovery), _callers_code()
+            how: LoopExit = "failed"
+            one_pass, caller = LoaderPass(loader, start, self._recovery), _callers_code()
             try:
                 for position, batch in one_pass:
                     self._begin_step(position)
@@ -138,23 +135,23 @@ class Progress:
                 how = _how_left(caller)
                 raise
             finally:
-                self._leave_loop(start, how, Position(self._step, start.loop, is_over=True))
+                self._leave_loop(start, how, LoopPosition(self._step, start.loop, is_over=True))
         elif not is_done:
             self._recovery.end_training("finished", start, start.loop)
         self._seed_between_loops(start.loop, start.epoch, start.part + 1)
 
     def steps(self, count: int) -> Iterator[int]:
         """Yields the numbers from 0 to `count - 1`, but for the steps that are done. It is for loops with no loader."""
-        from trainwire.torch._progress.seeds import STEP
+        from trainwire.torch._progress.data import STEP
 
         count = check_count("Progress.steps({!r})", count, 0)
         start, is_done = self._enter_loop()
         if not is_done:
-            how: How = "failed"
+            how: LoopExit = "failed"
             caller = _callers_code()
             try:
                 for item in range(start.item, count):
-                    position = Position(self._step, start.loop, start.epoch, start.part, item)
+                    position = LoopPosition(self._step, start.loop, start.epoch, start.part, item)
                     self._recovery.seeds.reseed(STEP, position.step)
                     self._begin_step(position)
                     yield item
@@ -164,7 +161,7 @@ class Progress:
                 how = _how_left(caller)
                 raise
             finally:
-                self._leave_loop(start, how, Position(self._step, start.loop, item=max(count, start.item)))
+                self._leave_loop(start, how, LoopPosition(self._step, start.loop, item=max(count, start.item)))
         self._seed_between_loops(start.loop, start.epoch, start.part + 1)
 
     def _next_loop(self) -> int:
@@ -173,13 +170,13 @@ class Progress:
         self._loops += 1
         return self._loops - 1
 
-    def _enter_loop(self) -> tuple[Position, bool]:
+    def _enter_loop(self) -> tuple[LoopPosition, bool]:
         """Where it starts, and whether an earlier attempt finished it."""
         self._end_step()  # the script may have left a loop whose generator it still holds
         if self._in_epoch:
-            start, self._parts = Position(self._step, *self._in_epoch, self._parts), self._parts + 1
+            start, self._parts = LoopPosition(self._step, *self._in_epoch, self._parts), self._parts + 1
         else:
-            start = Position(self._step, self._next_loop())
+            start = LoopPosition(self._step, self._next_loop())
         if not (target := self._target):
             return start, False
         if start.inner_loop < target.inner_loop:
@@ -190,7 +187,7 @@ class Progress:
         self._recovery.load_small_state()
         return target, False
 
-    def _begin_step(self, position: Position) -> None:
+    def _begin_step(self, position: LoopPosition) -> None:
         self._position, self._is_in_step = position, True
         self._recovery.begin_step(position)
 
@@ -199,7 +196,7 @@ class Progress:
             self._step, self._is_in_step = self._position.step + 1, False
             self._recovery.end_step(self._position.step)
 
-    def _leave_loop(self, start: Position, how: How, end: Position) -> None:
+    def _leave_loop(self, start: LoopPosition, how: LoopExit, end: LoopPosition) -> None:
         """`end` counts if this is an outermost loop that has finished."""
         if self._position.inner_loop > start.inner_loop or sys.is_finalizing():  # its generator is collected only now
             return
@@ -210,7 +207,7 @@ class Progress:
             self._recovery.end_training(how, end if is_finished else None, start.loop, may_follow=is_finished)
 
     def _seed_between_loops(self, loop: int, epoch: int, part: int) -> None:
-        from trainwire.torch._progress.seeds import BETWEEN_LOOPS
+        from trainwire.torch._progress.data import BETWEEN_LOOPS
 
         self._recovery.seeds.reseed(BETWEEN_LOOPS, epoch, (loop << 8) + part)
 
@@ -227,7 +224,7 @@ def _callers_code() -> object:
     return frame.f_code if (frame := _caller()) else None
 
 
-def _how_left(callers_code: object) -> How:
+def _how_left(callers_code: object) -> LoopExit:
     """Python closes a generator alike for a `break` and for an exception. But only a `break` or a `return` gets to
     the instruction that drops it. To take one of these for an exception is safe: the last step is then run again.
     """

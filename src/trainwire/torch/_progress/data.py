@@ -1,28 +1,24 @@
-"""One pass over a loader, from any of its batches on, with the same random numbers as if none had been skipped."""
+"""Gives each step the same batch and the same random numbers, wherever a process begins."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import hashlib
 import itertools
+import pickle
+import random
 import weakref
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from typing import Any
+from typing import Any, Protocol
 
+import numpy
+import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from trainwire.torch._loader import DeviceLoader
-from trainwire.torch._progress.position import Position
-from trainwire.torch._progress.recovery import Recovery
-from trainwire.torch._progress.seeds import (
-    DATA,
-    SAMPLER,
-    STEP,
-    fingerprint,
-    generators_among,
-    seed_all,
-    seed_loader_process,
-)
+from trainwire.torch._progress.state import Bookmark, LoopPosition
+from trainwire.torch._randomness import Generator, as_generator
 from trainwire.torch._samplers import parts_of
 from trainwire.torch._sharding import can_be_copied
 
@@ -31,9 +27,28 @@ _DRAWN_AT_ONCE = 64
 _copies: weakref.WeakKeyDictionary[DataLoader[Any], DataLoader[Any]] = weakref.WeakKeyDictionary()
 _epochs_set: dict[int, int] = {}  # by the id of a sampler
 
+STEP, DATA, SAMPLER, BETWEEN_LOOPS = range(4)  # what the numbers are drawn for
+_MASK = (1 << 32) - 1  # PyTorch's and NumPy's seeds have no more bits
 
-class Pass:
-    def __init__(self, loader: Any, start: Position, recovery: Recovery, is_counted: bool = False) -> None:
+
+class Resumable(Protocol):
+    """What a pass needs of a `Recovery`."""
+
+    seeds: StepSeeds
+    mark: Bookmark | None
+    is_resized: bool
+
+    @property
+    def replayed(self) -> LoopPosition | None: ...
+    def thaw(self, frozen: bytes) -> Any: ...
+    def refuse(self, reason: str) -> None: ...
+    def warn(self, text: str) -> None: ...
+
+
+class LoaderPass:
+    """One pass over a loader, from any batch on, with the same random numbers as if none had been skipped."""
+
+    def __init__(self, loader: Any, start: LoopPosition, recovery: Resumable, is_counted: bool = False) -> None:
         """`is_counted`: a library counts the batches, so the rest of the pass must have as many as it had."""
         self._wrapper = loader if isinstance(loader, DeviceLoader) else None
         self._loader: Any = loader.wrapped if isinstance(loader, DeviceLoader) else loader
@@ -65,7 +80,7 @@ class Pass:
         self._start = self._fitted(start, is_counted) if start.item or is_replayed else start
         self._replayed = replayed if is_replayed and self._start.is_resized else None
 
-    def __iter__(self) -> Iterator[tuple[Position, Any]]:
+    def __iter__(self) -> Iterator[tuple[LoopPosition, Any]]:
         _set_epoch([self._loader, *self._samplers], self._start.loop + self._start.epoch)
         if self._start.is_resized and self._share is None and self._recovery.is_resized:
             self._recovery.warn(
@@ -85,13 +100,13 @@ class Pass:
             return self._first_seeds, self._loader.state_dict()
         return (self._first_seeds, None) if self._generators else None
 
-    def with_sizes(self, position: Position) -> Position:
+    def with_sizes(self, position: LoopPosition) -> LoopPosition:
         """For a library that counts the batches itself."""
         samples, (batch_size, dataset_size) = position.item * self._samples_a_step, self._sizes
         after = samples + self._samples_a_step
         return position._replace(samples=samples, samples_after=after, batch_size=batch_size, dataset_size=dataset_size)
 
-    def _fitted(self, start: Position, is_counted: bool) -> Position:
+    def _fitted(self, start: LoopPosition, is_counted: bool) -> LoopPosition:
         """The place in a loader that may have changed since."""
         (batch_size, dataset_size), refuse = self._sizes, self._recovery.refuse
         may_be_a_share = self._recovery.is_resized and self._share is None
@@ -112,7 +127,7 @@ class Pass:
             )
         return start
 
-    def _with_positions(self, batches: Iterator[Any]) -> Iterator[tuple[Position, Any]]:
+    def _with_positions(self, batches: Iterator[Any]) -> Iterator[tuple[LoopPosition, Any]]:
         step, loop, epoch, part, item, samples, _, is_resized, *_ = self._start
         while True:
             if not self._is_indexed:
@@ -128,7 +143,7 @@ class Pass:
             after = samples + self._samples_a_step
             if self._replayed and step <= self._replayed.step:
                 after = self._replayed.samples_after
-            yield Position(step, loop, epoch, part, item, samples, after, is_resized, *self._sizes), batch
+            yield LoopPosition(step, loop, epoch, part, item, samples, after, is_resized, *self._sizes), batch
             step, item, samples = step + 1, item + 1, after
 
     def _open(self) -> Iterator[Any]:
@@ -295,3 +310,50 @@ def _set_epoch(candidates: Sequence[Any], epoch: int) -> None:
         if getattr(sampler, "epoch", getattr(sampler, "iteration", None)) in (0, _epochs_set.get(id(sampler), 0)):
             sampler.set_epoch(epoch)
             _epochs_set[id(sampler)] = epoch
+
+
+class StepSeeds:
+    """Seeds the random generators at each step, so that any rank's numbers follow from its first seeds and the step.
+
+    Nothing then has to be saved for them, not even by a rank that dies. Ranks that the script seeded alike still draw
+    alike, and other ranks still differ.
+    """
+
+    def __init__(self, more: Sequence[object]) -> None:
+        on_gpu = [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
+        self._generators = generators_among([*_everywhere(), *more, *on_gpu])
+        self.first = tuple(map(fingerprint, self._generators))
+
+    def adopt(self, first: Sequence[int]) -> None:
+        """Those of an earlier attempt, in case the script sets no seed."""
+        self.first = (*first, *self.first[len(first) :])
+
+    def reseed(self, purpose: int, number: int, part: int = 0) -> None:
+        seed_all(self._generators, self.first, purpose, number, part)
+
+
+def seed_loader_process(first: Sequence[int], step: int) -> None:
+    seed_all(generators_among(_everywhere()), first, DATA, step)
+
+
+def seed_all(generators: Sequence[Generator], first: Sequence[int], purpose: int, number: int, part: int = 0) -> None:
+    # Odd factors, so that no two steps of a run get one seed.
+    offset = (4 * number + purpose) * 0x9E3779B1 + part * 0x85EBCA6B
+    for generator, seed in zip(generators, first, strict=False):
+        generator.seed((seed + offset) & _MASK)
+
+
+def generators_among(values: Sequence[object]) -> list[Generator]:
+    unique = {id(value): value for value in values}
+    return [generator for value in unique.values() if (generator := as_generator(value))]
+
+
+def fingerprint(generator: Generator) -> int:
+    """Of the seed where there is one: PyTorch's state also holds padding, and what the script has drawn."""
+    owner = getattr(generator.get_state, "__self__", None)
+    state: Any = owner.initial_seed() if isinstance(owner, torch.Generator) else generator.get_state()
+    return int.from_bytes(hashlib.sha256(pickle.dumps(state, 4)).digest()[:4], "big")
+
+
+def _everywhere() -> list[object]:
+    return [torch.default_generator, random, numpy.random]

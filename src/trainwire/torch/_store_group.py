@@ -19,9 +19,11 @@ from trainwire._boot._trainwire_torch import default_store
 T = TypeVar("T")
 
 
-class Team:
+class StoreGroup:
+    """The ranks of one `Progress`."""
+
     def __init__(self, serial: int, is_needed: bool) -> None:
-        """Where nothing is kept, each rank is a team of one."""
+        """Where nothing is kept, each rank is a group of one."""
         self.rank, self.size = 0, 1
         self._store: Any = dist.HashStore()
         self._rounds = itertools.count()

@@ -23,7 +23,7 @@ _leaving, _left = Latch(), Latch()
 _store: dist.Store | None = None  # outlives the group, for code that destroys that and makes its own
 
 
-def open_store(spec: WorkerSpec, store_fd: int | None, timeout_s: float, is_script: bool = False) -> dist.Store:
+def open_store(spec: WorkerSpec, store_fd: int | None, timeout_s: float) -> dist.Store:
     """Leaves the worker as torchrun would: ready for `init_process_group`."""
     global _store
     if "TORCH_NCCL_BLOCKING_WAIT" not in os.environ:

@@ -50,6 +50,6 @@ def _serve(spec: WorkerSpec, listening_fd: int, timeout_s: float, on_demand: boo
         poller.poll()
     from trainwire.torch._process_group import open_store
 
-    open_store(spec, listening_fd, timeout_s, is_script=True)
+    open_store(spec, listening_fd, timeout_s)
     while True:
         signal.pause()

@@ -448,3 +448,9 @@ def test_a_workspace_of_format_1_opens(site):
     for name in ("last.ckpt", "todo.csv"):
         (site.project / name).chmod(0o644)
     assert site.run() == {"train.py": "print(1)", "last.ckpt": "200"}
+
+
+def test_many_small_files_take_few_round_trips(site):
+    site.edit({f"labels/{number}": str(number) for number in range(300)})
+    assert len(site.run()) == 301
+    assert site.writes == 1

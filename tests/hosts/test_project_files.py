@@ -69,7 +69,7 @@ def test_a_run_keeps_to_its_own_files_through_an_edit_a_second_run_and_a_kill(si
 
     again = start("trainwire run --hosts node2 --name first train.py /").wait().output
     assert "sees new 0.5 made-up 2" in again
-    assert "the code differs in helper.py and train.py" in again
+    assert "the code differs in config.yaml, helper.py and train.py\n" in again
 
 
 def test_private_files_go_when_the_agent_is_killed_and_stay_while_a_detached_run_lasts(site):
@@ -105,6 +105,7 @@ COUNTING = """
     saved = pathlib.Path("last.ckpt")
     seen = [pathlib.Path(name).read_text() for name in ("rate.json", "local.cfg", "data/part", saved)]
     print("sees", *seen, os.path.exists(".netrc"))
+    print("rate", os.environ.get("LR", 0.1))
     if os.environ["RANK"] == "1":
         saved.write_text(str(int(seen[-1]) + 100))
 """
@@ -118,7 +119,7 @@ def test_every_kind_of_host_sees_this_project_beside_its_own_data_and_finds_what
     project(here, "project", ours | {"local.cfg": "made-up", ".netrc": "made-up", "data/part": "here"})
     here.sh("truncate -s 501M /mnt/project/data/large")
     project(there, "project", {"rate.json": "0.9", "data/part": "there"})("touch -d tomorrow rate.json").wait()
-    run = "cd /mnt/project; trainwire run --name run --workers 2 --strategy STRICT_SPREAD train.py"
+    run = "cd /mnt/project; LR=0.5 trainwire run --name run --workers 2 --strategy STRICT_SPREAD train.py"
     if engine == "ray":
         lab.start_ray()
     elif engine == "slurm":
@@ -127,10 +128,42 @@ def test_every_kind_of_host_sees_this_project_beside_its_own_data_and_finds_what
     for step in (100, 200):
         if engine == "joined":
             joining = f"trainwire run {FLAGS} --name run train.py"
-            result, _ = lab.run_each(f"cd /mnt/project; {joining}", TRAINWIRE_SECRET=SECRET)
+            result, _ = lab.run_each(f"cd /mnt/project; LR=0.5 {joining}", TRAINWIRE_SECRET=SECRET)
         else:
             result = (BatchJob(lab, run) if engine == "slurm" else here.start(run)).wait()
         assert result.code == 0, result.output
         assert "[rank 0] sees 0.1 made-up here 100 True" in result.output
         assert f"[rank 1] sees 0.1 made-up there {step} False" in result.output
+        assert "[rank 1] rate 0.5" in result.output
+        assert "changed since" not in result.output
         assert not there.run(f"grep -rls made-up {here.folder}/.cache {there.folder}/.cache /mnt/project").output
+
+
+OWN_VARIABLES = "import os; print('rate', os.environ.get('LR', 0.1), os.environ.get('DATA'), open('conf.yaml').read())"
+
+
+def test_over_ssh_a_scripts_own_variables_travel_and_a_detached_run_names_what_has_changed(site):
+    here, there = site.hosts
+    start = project(here, "own", {"train.py": OWN_VARIABLES, "conf.yaml": "1"})
+    output = start("LR=0.5 DATA=/mnt/data trainwire run --hosts node2 train.py").wait().output
+    assert "rate 0.5 None 1" in output
+    assert re.search(r"DATA\b.* set here but not on node2", output)
+
+    commit = start("git init -q; git add .; git -c user.name=a -c user.email=a@b commit -qm a; git rev-parse HEAD")
+    commit, folder = commit.wait().output.strip(), there.path(f"{HOME}/trainwire_results/own")
+    for number, (rate, text) in enumerate([(0.5, 1), (0.5, 1), (0.7, 2)], 1):
+        start(f"echo {text} >conf.yaml; LR={rate} trainwire run --detach --name own --hosts node2 train.py").wait()
+        eventually(lambda number=number: len(events_of(folder, "run_ended")) == number)
+    assert [event["commit"] for event in events_of(folder, "launch")] == [commit] * 3
+    assert [event["text"] for event in events_of(folder, "notice") if "changed since" in event["text"]] == [
+        "changed since this run was last started: set to another value: LR; the code differs in conf.yaml"
+    ]
+    assert "rate 0.7 None 2" in [event["text"] for event in events_of(folder, "output")]
+
+
+def test_joined_hosts_whose_own_copies_differ_are_told(site):
+    for host, rate in zip(site.hosts, "12", strict=True):
+        project(host, "joined", {"train.py": "", "model/__init__.py": rate, "conf.yaml": rate, f"only{rate}.py": ""})
+    result, _ = site.run_each(f"cd /mnt/joined; trainwire run {FLAGS} train.py")
+    assert "conf.yaml and model/__init__.py on host 1 is not as on host 0" in result.output
+    assert result.code == 0

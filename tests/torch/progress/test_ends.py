@@ -74,7 +74,7 @@ def train(how="", where="", wrap=lambda model: model, **options):
 ENDS = [
     ("break", "top", 6),
     ("break", "updated", 6),  # which runs again for the scheduler's sake, with its update skipped
-    ("break", "validation", 8),
+    ("break", "validation", 7),  # the same script, so it gets the chance to stop there again
     ("raise", "backward", 6),
     ("raise", "updated", 6),
     ("raise", "validation", 7),

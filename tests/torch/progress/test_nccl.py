@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch._C._distributed_c10d import ErrorType
 from tests.support import events_of, write
 from trainwire import FailureConfig
 from trainwire.torch import Progress
+from trainwire.torch._progress import steps
 
 
 class Nccl:
@@ -126,3 +128,26 @@ def test_so_does_a_function(fit, tmp_path):
 
     assert fit(with_a_graph, 1).return_value == "trained"
     assert "still ran" not in (tmp_path / "run" / "events.jsonl").read_text()
+
+
+@pytest.mark.parametrize("save_every", [1, "10min"])
+def test_no_checkpoint_follows_an_abort_that_pytorch_does_not_show(save_every, tmp_path, monkeypatch):
+    """Before 2.7, only the next collective tells."""
+    is_aborted = False
+
+    def collective():
+        if is_aborted:
+            raise RuntimeError("NCCL communicator was aborted")
+
+    monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    monkeypatch.setattr(steps, "nccl_backends", lambda: [SimpleNamespace(_get_sequence_number_for_group=int)])
+    monkeypatch.setattr(dist, "barrier", collective)
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    with pytest.raises(RuntimeError, match="aborted"):
+        for step in Progress(model=model, optimizer=optimizer, save_every=save_every, directory=tmp_path).steps(9):
+            collective()
+            is_aborted = step == 2
+            optimizer.step()
+    Progress()  # which waits for the last write
+    assert sorted(os.listdir(tmp_path)) == (["step-1", "step-2"] if save_every == 1 else [])

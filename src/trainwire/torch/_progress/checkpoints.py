@@ -57,6 +57,8 @@ _FORMAT = b"trainwire progress, format 2\n"
 _READABLE = (_FORMAT, b"trainwire progress, format 1\n")  # which lacks only fields that have defaults
 _KEPT = 2
 
+_directories: list[Path] = []  # those of this process, once for each `Progress`
+
 
 class Checkpointer:
     """Writes one at the times that the script asks for, at a pre-emption, and at the end. Every rank makes one."""
@@ -128,6 +130,7 @@ class Checkpointer:
         return ""
 
     def _save(self, state: TrainingState, is_last: bool = False) -> None:
+        self._steps.updates.collectives.confirm_together()
         history = self._steps.history
         history.saves, history.saved_at = history.saves + 1, time.time()
         state = state._replace(saves=history.saves, saved_at=history.saved_at)
@@ -209,6 +212,7 @@ class FinalCheckpoint:
         self._thread = (os.getpid(), threading.get_ident())
         self._is_needed = self._is_deferred = self._has_failed = self._is_step_broken = False
         self._end: tuple[Bookmark, list[torch.Tensor]] | None = None  # with a sample of the weights there
+        self._how: LoopExit = "left"
         self._epochs = 0
         self._step_began, self._longest_step_s = time.monotonic(), 0.0
         self._not_before = 0.0
@@ -244,7 +248,7 @@ class FinalCheckpoint:
         self._interruption.is_saving = True
         try:
             self._end = end and (end, sample(self._objects.trained.values()))
-            self._has_failed = how == "failed"
+            self._how, self._has_failed = how, how == "failed"
             self._save_after_loop(f"end/{loop}", how, may_follow)
         except KeyboardInterrupt:
             self._is_needed, self._interruption.is_pending = False, True
@@ -311,7 +315,7 @@ class FinalCheckpoint:
         if problem := max(self._group.gather(problem, str)):
             self._give_up(problem)
         elif state:
-            self._save(state)
+            self._save(state._replace(ending=self._how))
 
     def _whole_state(self) -> TrainingState:
         self._updates.collectives.confirm()
@@ -411,7 +415,7 @@ class CheckpointSeries:
         self._session = session
         self._series = f"progress{serial or ''}"
         self._is_first = serial == 0
-        self.directory = directory
+        self.directory = directory and _own_part_of(directory)
         self.meshes = meshes
         self._group = group
         self._writers: Any = None
@@ -553,6 +557,13 @@ class CheckpointSeries:
     def _size_of(self, folder: Path) -> int:
         with _rank_file(folder, 0).open("rb") as file:
             return int(file.readline(20))
+
+
+def _own_part_of(directory: Path) -> Path:
+    """A script may give one directory to several, as for each fold. None may resume from another's checkpoint."""
+    earlier = _directories.count(real := directory.resolve())
+    _directories.append(real)
+    return directory / f"progress{earlier}" if earlier else directory
 
 
 def _rank_file(folder: Path, rank: int) -> Path:

@@ -41,8 +41,8 @@ class Progress:
             training writes one too.
         snapshot_every: The steps between two snapshots in memory, where no other rank has a copy of the state, as with
             FSDP2 or one worker.
-        directory: Where checkpoints go instead of the run directory. Every host must see it, and it serves one
-            `Progress`. Under torchrun or plain `python`, none are written without it.
+        directory: Where checkpoints go instead of the run directory. Every host must see it. A later `Progress`
+            of the process gets a folder inside it. Under torchrun or plain `python`, none are written without it.
         **objects: What to keep, under any names: anything with `state_dict()` and `load_state_dict()`, and random
             generators of your own. None is left out.
     """
@@ -137,7 +137,7 @@ class Progress:
             finally:
                 self._leave_loop(start, how, LoopPosition(self._step, start.loop, is_over=True))
         elif not is_done:
-            self._recovery.end_training("finished", start, start.loop)
+            self._recovery.end_training("finished", start, start.loop, may_follow=True)
         self._seed_between_loops(start.loop, start.epoch, start.part + 1)
 
     def steps(self, count: int) -> Iterator[int]:

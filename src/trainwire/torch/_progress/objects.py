@@ -248,6 +248,7 @@ class ValueChanges:
         self._fixed |= {f"the class of {name}": kind for name, kind in objects.classes.items()}
         self.given = _texts(self._values) | self._fixed
         self.edits: dict[str, tuple[str, str]] = {}  # made between `Progress()` and the first loop: from what, to what
+        self.changed_settings = ""  # in words, those that `in_arguments` has found
         self._given_before: dict[str, str] = {}
         self._loaded: dict[str, str] = {}
 
@@ -274,6 +275,7 @@ class ValueChanges:
             return {}
         if changed:
             self._tell(f"Progress goes on with what the script has changed: {_listed(changed, before, given)}")
+        self.changed_settings = _listed([name for name in changed if name in self._settings], before, given)
         return {name: self._values[name] for name in changed}
 
     def note_loaded(self) -> None:

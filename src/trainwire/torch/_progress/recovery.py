@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import linecache
 import os
 import secrets
 import sys
 import time
+import traceback
+import zlib
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
@@ -20,7 +23,7 @@ from trainwire.torch._progress.data import StepSeeds
 from trainwire.torch._progress.memory import InMemoryState
 from trainwire.torch._progress.objects import StatefulObjects, ValueChanges, Values, with_values
 from trainwire.torch._progress.serialization import Meshes
-from trainwire.torch._progress.state import LoopExit, LoopPosition, RunHistory, TrainingState
+from trainwire.torch._progress.state import LoopExit, LoopPosition, Origin, RunHistory, TrainingState
 from trainwire.torch._progress.steps import StepReplay, StepTracker, replicating_models
 from trainwire.torch._progress.transfer import RecordCodec, RestoredState, from_memory
 from trainwire.torch._store_group import StoreGroup
@@ -55,6 +58,7 @@ class Recovery:
         self._options = options
         self._session = session = own_session()
         self._run_id = session.spec.run_id if session else ""
+        self._origin = _origin()
         self._codec = RecordCodec(session.spec.state_key if session else secrets.token_bytes(), meshes)
         self._found = found = self._find(meshes, can_go_back)
         self._source: events.Source = found.source if found else "start"
@@ -84,10 +88,11 @@ class Recovery:
         state = found.state if found else None
         self._objects = objects
         self._is_announced = self._has_advanced = False
+        self._done_before: int | None = None  # the steps that an earlier run made, until this one makes another
         self.seeds = StepSeeds(objects.generators)
         self._changes = changes = ValueChanges(objects, fixed or {}, self.refuse, self._tell)
         saves, saved_at = (state.saves, state.saved_at) if state else (0, time.time())
-        history = RunHistory(group.size, self._run_id, saves, saved_at, changes.given, changes.edits)
+        history = RunHistory(group.size, self._run_id, self._origin, saves, saved_at, changes.given, changes.edits)
         models = replicating_models(objects, group.size)
         self._steps = steps = StepTracker(objects, models, history, self._codec.freeze, self.mark)
         if found:
@@ -130,6 +135,8 @@ class Recovery:
     def begin_step(self, position: LoopPosition) -> None:
         """It may be called again for the same step, to keep later small state."""
         self._announce()
+        if self._done_before is not None and position.step >= self._done_before:
+            self._done_before = None
         if self._memory:
             self._memory.held.note_reached(position.step)
         if self._checkpointer.final:
@@ -175,13 +182,15 @@ class Recovery:
             self._announce()
             self._steps.finish_replay()
         self._checkpointer.after_loop(loop, how, after, may_follow)
+        if how != "failed" and not (may_follow and loop):
+            self._say_if_nothing_was_trained(may_refuse=how == "finished")
 
     def refuse(self, reason: str) -> None:
         """A restart goes on, since nobody is there to put it right. It differs only if the script itself does."""
         if not self._is_restart:
             raise ValueError(
                 f"Progress cannot go on from step {self._first_step}: {reason}. Put it back to go on, or give the run "
-                "another name to start afresh."
+                "another name or directory to start afresh."
             )
         self._tell(f"{reason}. Progress goes on from its state as that is.")
 
@@ -209,24 +218,36 @@ class Recovery:
         if memory and (found := from_memory(memory.transfer, group.rank, group.size, can_go_back)):
             return found
         state = self._series.load()
-        return self._from_checkpoint(state._replace(saved_at=time.time())) if state else None
+        is_anothers, goes_back = map(all, zip(*group.gather(self._judge(state), tuple[bool, bool]), strict=True))
+        if is_anothers:
+            if memory:
+                memory.transfer.close()
+            return self._find(meshes, can_go_back)
+        if not state:
+            return None
+        state = state._replace(saved_at=time.time())
+        return _at_last_step(state) if goes_back else RestoredState(state, "checkpoint")
 
-    def _from_checkpoint(self, state: TrainingState) -> RestoredState:
-        """A restart goes back to the last step of a loop that has ended, so that a `break` ends it there again."""
-        if not (state.earlier_mark and state.run_id == self._run_id != ""):
-            return RestoredState(state, "checkpoint")
-        last_step = state.earlier_mark.position
-        more = state.mark.position.step - 1 - last_step.step  # where gradients are accumulated
-        samples = last_step.samples_after + more * (last_step.samples_after - last_step.samples)
-        last_step = last_step._replace(step=last_step.step + more, item=last_step.item + more, samples_after=samples)
-        back = state._replace(mark=state.earlier_mark, updated=state.updated._replace(position=last_step))
-        return RestoredState(back, "checkpoint", goes_back=True)
+    def _judge(self, checkpoint: TrainingState | None) -> tuple[bool, bool]:
+        """Whether it is another `Progress`'s, and whether to go back to the last step of its loop.
+
+        After a restart, a script may leave out a stage that it has finished. And going back lets a `break` end the
+        loop there again, as it must if the same script is run again.
+        """
+        if not (checkpoint and checkpoint.ending and checkpoint.origin):
+            return False, False
+        is_restart = checkpoint.run_id == self._run_id != ""
+        is_rerun = checkpoint.ending == "left" and checkpoint.origin.script == self._origin.script
+        is_anothers = is_restart and checkpoint.origin.call_site != self._origin.call_site
+        return is_anothers, checkpoint.earlier_mark is not None and (is_restart or is_rerun)
 
     def _load(self, found: RestoredState) -> None:
         state = self._with_changes(found.state)
         self._objects.load_large(state.large)
         if found.goes_back:
             state = state._replace(updated=state.updated._replace(changed=tuple(self._objects.sample_untrained())))
+        if not self._is_restart:
+            self._done_before = state.steps_done
         if state.is_past_mark:
             self._steps.replay = StepReplay(state, found.buffers_after, self._steps)
         self._steps.updates.count = state.mark.updates
@@ -270,6 +291,17 @@ class Recovery:
         if self._group.rank == 0:
             self.warn(text)
 
+    def _say_if_nothing_was_trained(self, may_refuse: bool) -> None:
+        """Or the old model would pass for one that was trained with the new values."""
+        step, self._done_before = self._done_before, None
+        if step and may_refuse and (changed := self._changes.changed_settings):
+            self.refuse(f"the script has changed {changed}, and the loop has no step left to make with that")
+        elif step:
+            self._tell(
+                f"Progress's loop had ended at step {step}, so this run has trained nothing in it. To start afresh, "
+                "give the run another name or directory."
+            )
+
     def _note_advance(self) -> None:
         self._has_advanced = True
         if self._session and self._group.rank == 0:
@@ -294,3 +326,27 @@ class Recovery:
             self._session.link.send(events.Resumed(step, self._source, steps_lost, seconds, every))
         elif self.mark:
             print(f"trainwire: resumed at step {step} from {self._series.directory}", file=sys.stderr)
+
+
+def _at_last_step(state: TrainingState) -> RestoredState:
+    """Of a loop that has ended. That step runs again with its update skipped."""
+    assert state.earlier_mark
+    last_step = state.earlier_mark.position
+    more = state.mark.position.step - 1 - last_step.step  # where gradients are accumulated
+    samples = last_step.samples_after + more * (last_step.samples_after - last_step.samples)
+    last_step = last_step._replace(step=last_step.step + more, item=last_step.item + more, samples_after=samples)
+    back = state._replace(mark=state.earlier_mark, updated=state.updated._replace(position=last_step))
+    return RestoredState(back, "checkpoint", goes_back=True)
+
+
+def _origin() -> Origin:
+    files, lines = {}, []
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith("trainwire._agent."):  # what lies above depends on how the worker was started
+            break
+        if not module.startswith("trainwire."):
+            files[frame.f_code.co_filename] = linecache.getlines(frame.f_code.co_filename)
+            lines.append((frame.f_code.co_name, line))
+    script = (sys.argv[1:], list(files.values()))
+    return Origin(zlib.crc32(ascii(script).encode()), zlib.crc32(ascii(lines).encode()))

@@ -18,7 +18,7 @@ import msgspec
 import torch
 
 from trainwire._run.storage.pickles import present_place
-from trainwire.torch._progress.state import Bookmark, LastUpdate, LoopPosition, TrainingState
+from trainwire.torch._progress.state import Bookmark, LastUpdate, LoopPosition, Origin, TrainingState
 
 Meshes = Mapping[Any, Any]  # the DeviceMeshes of this process, by the names of their dimensions
 
@@ -275,7 +275,7 @@ def _named_tuple(kind: Any) -> _Kind:
 
 _KINDS: dict[type, _Kind] = {
     **{kind: _Kind(list, kind) for kind in (list, tuple, set, frozenset, torch.Size)},
-    **{kind: _named_tuple(kind) for kind in (LoopPosition, Bookmark, LastUpdate, TrainingState)},
+    **{kind: _named_tuple(kind) for kind in (LoopPosition, Bookmark, LastUpdate, Origin, TrainingState)},
     dict: _Kind(_flat, _paired),
     collections.OrderedDict: _Kind(lambda value: [getattr(value, "_metadata", None), *_flat(value)], _ordered),
     collections.Counter: _Kind(_flat, lambda parts: collections.Counter(_paired(parts))),

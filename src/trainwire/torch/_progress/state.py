@@ -49,6 +49,13 @@ class LastUpdate(NamedTuple):
     changed: tuple[str, ...]  # the other large objects that have changed since the mark
 
 
+class Origin(NamedTuple):
+    """Where a `Progress` was made, as checksums."""
+
+    script: int  # of the command's arguments, and the source of the callers
+    call_site: int  # of the callers' lines
+
+
 class TrainingState(NamedTuple):
     world_size: int
     large: dict[str, Any]  # by object
@@ -62,6 +69,8 @@ class TrainingState(NamedTuple):
     run_id: str = ""  # of the command or the call of fit() that made it
     given: dict[str, str] | None = None  # see `ValueChanges`; format 1 lacks it
     edits: dict[str, tuple[str, str]] | None = None
+    origin: Origin | None = None
+    ending: LoopExit | None = None  # only in the final checkpoint
 
     @property
     def is_past_mark(self) -> bool:
@@ -78,6 +87,7 @@ class RunHistory:
 
     world_size: int
     run_id: str
+    origin: Origin
     saves: int
     saved_at: float
     given: dict[str, str]

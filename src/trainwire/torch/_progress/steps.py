@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -282,16 +283,28 @@ class NcclErrorCheck:
         return mode not in ("1", "2") or all(hasattr(backend, "get_error") for backend in nccl_backends())
 
     def count(self) -> int:
-        return sum(backend._get_sequence_number_for_group() for backend in nccl_backends())
+        return _count_begun(nccl_backends())
 
     def confirm(self) -> None:
         """Raises unless all those have succeeded whose results this rank may have used."""
-        if (count := self.count()) != self._awaited:
+        if not (backends := nccl_backends()):
+            return
+        if (count := _count_begun(backends)) != self._awaited:
             _await_gpu()
             self._awaited = count
-        for backend in nccl_backends():
+        for backend in backends:
             if hasattr(backend, "get_error") and (error := backend.get_error().name) != "SUCCESS":
                 raise RuntimeError(f"Progress: the NCCL communicator was aborted ({error}), so this step is not kept.")
+
+    def confirm_together(self) -> None:
+        """Every rank calls it. Where PyTorch shows no error, an aborted communicator still refuses a collective."""
+        if not self.can_be_confirmed:
+            _await_gpu()
+            dist.barrier()
+
+
+def _count_begun(backends: list[Any]) -> int:
+    return sum(backend._get_sequence_number_for_group() for backend in backends)
 
 
 def _await_gpu() -> None:

@@ -17,7 +17,10 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 # "INTERFACES=IPS": the addresses hold while GLOO_SOCKET_IFNAME is still what trainwire set.
 GLOO_VARIABLE = "TRAINWIRE_GLOO_PIN"
@@ -273,12 +276,12 @@ def nccl_backends() -> list[Any]:
     return [getattr(backend, "wrapped_pg", backend) for backend in backends]  # TORCH_DISTRIBUTED_DEBUG wraps them
 
 
-def connect_store(ip: str, port: int, store_fd: int | None, timeout_s: float) -> Any:
+def connect_store(ip: str, port: int, store_fd: int | None, timeout_s: float) -> Store:
     """With a listening socket, this process serves it too."""
     torch = sys.modules["torch"]
     # Before 2.8, the libuv server cannot take over a socket.
     serving: dict[str, Any] = {"master_listen_fd": store_fd, "use_libuv": torch.__version__ >= "2.8.0"}
-    return torch.distributed.TCPStore(
+    store: Store = torch.distributed.TCPStore(
         ip,
         port,
         is_master=store_fd is not None,
@@ -287,6 +290,7 @@ def connect_store(ip: str, port: int, store_fd: int | None, timeout_s: float) ->
         multi_tenant=True,  # so that env:// on rank 0 shares this server instead of binding its port
         **(serving if store_fd is not None else {}),
     )
+    return store
 
 
 def default_store() -> Any:

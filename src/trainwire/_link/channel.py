@@ -138,10 +138,8 @@ class Channel:
             self._connection, self._receiver, self._next_to_send = connection, Receiver(_Packet), self._first_kept
 
 
-# Carries orders through a pipe that has one writer, each behind its length.
-
-
 def frame(message: msgspec.Struct) -> bytes:
+    """Behind its length, for a `Receiver`."""
     body = msgspec.msgpack.encode(message)
     return _LENGTH.pack(len(body)) + body
 

@@ -224,14 +224,14 @@ class Connection:
         return count
 
 
-# The TLS settings of a connection: a key exchange and a cipher, which say nothing of who the peer is. `Connection`
-# settles that afterwards, with the secret. Anonymous suites would do, but with ECDH they offer only CBC and SHA-1, at a
-# third of AES-GCM's speed, and some builds of OpenSSL have no other DH. So the listener shows a certificate that nobody
-# checks. Its key is the number 1, and protects nothing: the keys that encrypt are new for each connection.
-
-
 @functools.cache
 def context(is_listener: bool) -> ssl.SSLContext:
+    """A key exchange and a cipher, which say nothing of who the peer is. The secret settles that afterwards.
+
+    Anonymous suites would do, but with ECDH they offer only CBC and SHA-1, at a third of AES-GCM's speed, and some
+    builds of OpenSSL have no other DH. So the listener shows a certificate that nobody checks. Its key is the number 1,
+    and protects nothing: the keys that encrypt are new for each connection.
+    """
     made = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_listener else ssl.PROTOCOL_TLS_CLIENT)
     made.check_hostname, made.verify_mode = False, ssl.CERT_NONE
     made.minimum_version = made.maximum_version = ssl.TLSVersion.TLSv1_2  # Python has no channel binding for 1.3

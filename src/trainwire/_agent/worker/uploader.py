@@ -1,4 +1,4 @@
-"""Stores a worker's share of each checkpoint, in the order of its reports."""
+"""Stores a worker's share of each checkpoint, in the order of its reports, or checks where the user has stored it."""
 
 from __future__ import annotations
 
@@ -106,9 +106,6 @@ class Uploader:
             return error
         cause = f"Cannot store {checkpoint.path} in {self._spec.run_path}: {error}. Earlier checkpoints are intact."
         return OSError(error.errno, cause) if error.errno else OSError(cause)
-
-
-# Checkpoints that the user's code puts into the run directory itself.
 
 
 def default_name(spec: WorkerSpec, report: int) -> str:

@@ -1,7 +1,7 @@
 """Prints without waiting for the reader, who may be slow, stalled as `less` is, or gone.
 
 A slow reader loses nothing: `is_behind` has the workers wait for it. One that has stalled loses the workers' lines
-past a limit, and the job goes on.
+past a limit, and the job goes on. So does a file that would take the room that checkpoints need.
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple, TextIO
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
 
 _BEHIND_BYTES = 2 << 20
 _STALLED_BYTES = 16 << 20
@@ -30,10 +31,12 @@ _IDLE_S = 0.2
 _GATHER_S = 0.01  # a write for each line would cost a chatty job's driver twice the time
 _BATCH_BYTES = 1 << 18
 _PAGE_BYTES = 4096
+_NO_ROOM = b"trainwire: the workers' lines are left out from here on, while checkpoints need the room on this disk\n"
 
 
 class _Batch(NamedTuple):
     stream: TextIO
+    may_be_left_out: bool
     data: bytearray
 
 
@@ -49,6 +52,7 @@ class _Outlet:
         self._writing_since: float | None = None
         self._left_out = 0
         self._left_out_of: TextIO | None = None
+        self._is_giving_way = False
 
     @property
     def backlog(self) -> int:
@@ -66,18 +70,19 @@ class _Outlet:
                 return
             if may_be_left_out:
                 self.mention_gap()
-            self._append(stream, data)
+            self._append(stream, data, may_be_left_out)
 
     def mention_gap(self) -> None:
         with self._changed:
             if self._left_out and self._left_out_of:
                 text = f"trainwire: nobody read the output, so {self._left_out:,} lines are left out here. "
-                self._append(self._left_out_of, f"{text}`trainwire logs` prints them.\n".encode())
+                self._append(self._left_out_of, f"{text}`trainwire logs` prints them.\n".encode(), False)
                 self._left_out = 0
 
-    def _append(self, stream: TextIO, data: bytes) -> None:
-        if not self._batches or self._batches[-1].stream is not stream or len(self._batches[-1].data) > _BATCH_BYTES:
-            self._batches.append(_Batch(stream, bytearray()))
+    def _append(self, stream: TextIO, data: bytes, may_be_left_out: bool) -> None:
+        last = self._batches[-1] if self._batches else None
+        if not last or last[:2] != (stream, may_be_left_out) or len(last.data) > _BATCH_BYTES:
+            self._batches.append(_Batch(stream, may_be_left_out, bytearray()))
             self._changed.notify()
         self._batches[-1].data.extend(data)
         self.queued += len(data)
@@ -91,8 +96,12 @@ class _Outlet:
                 if not self._changed.wait_for(lambda: self._batches, _IDLE_S):
                     self._is_serving = False
                     return
-                stream, data = self._batches.popleft()
+                stream, may_be_left_out, data = self._batches.popleft()
             end = self.written + len(data)
+            if may_be_left_out:
+                was_giving_way, self._is_giving_way = self._is_giving_way, _is_in_the_way(stream, len(data))
+                if self._is_giving_way:
+                    data[:] = b"" if was_giving_way else _NO_ROOM
             with contextlib.suppress(Exception):  # a full disk, a reader that has gone, or the user's own stream
                 self._write(stream, data)
             self.written, self._writing_since = end, None
@@ -114,7 +123,24 @@ class _Outlet:
             self.written, self._writing_since, self.is_abandoned = self.written + size, time.monotonic(), False
 
 
+class _QueuedStream:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        put(self._stream, text)
+        return len(text)
+
+    def flush(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 _outlets: dict[object, _Outlet] = {}
+_known: dict[int, tuple[TextIO, _Outlet | None]] = {}  # by id; holding the stream keeps its id its own
+_checkpoint_bytes: dict[int, int] = {}  # by device
 _is_in_background = False
 
 
@@ -122,18 +148,32 @@ def start() -> None:
     """From now on, `put` does not wait in this process."""
     global _is_in_background
     _is_in_background = True
+    _known.clear()
 
 
 def put(stream: TextIO | None, text: str | bytes, may_be_left_out: bool = False) -> None:
     """It raises nothing: a closed stream or an ASCII terminal must not end the training."""
     if not stream:
         return
-    with contextlib.suppress(OSError, ValueError):
+    try:
         data = text.encode(_encoding_of(stream), "replace") if isinstance(text, str) else text
+        stream = stream._stream if isinstance(stream, _QueuedStream) else stream
         if _is_in_background and (outlet := _outlet_of(stream)):
             outlet.put(stream, data, may_be_left_out)
         else:
             _write_object(stream, data)
+    except (OSError, ValueError):
+        pass
+
+
+def queued(stream: TextIO) -> Any:
+    """A stand-in for the user's code to print to. A stream that is no plain file may be such a one already."""
+    return _QueuedStream(stream) if type(stream) is io.TextIOWrapper else stream
+
+
+def leave_room(folder: Path, checkpoint_bytes: int) -> None:
+    with contextlib.suppress(OSError):
+        _checkpoint_bytes[folder.stat().st_dev] = checkpoint_bytes
 
 
 def is_behind() -> bool:
@@ -170,6 +210,12 @@ def flush(has_signal: Callable[[], object] = lambda: False) -> None:
 
 def _outlet_of(stream: TextIO) -> _Outlet | None:
     """None for a stream in memory, which cannot block."""
+    if (known := _known.get(id(stream))) is None:
+        known = _known[id(stream)] = stream, _find_outlet(stream)
+    return known[1]
+
+
+def _find_outlet(stream: TextIO) -> _Outlet | None:
     try:
         status = os.fstat(stream.fileno())
         key: object = (status.st_dev, status.st_ino)
@@ -178,6 +224,17 @@ def _outlet_of(stream: TextIO) -> _Outlet | None:
     except (AttributeError, TypeError):  # a bare stand-in, such as a logging tee
         key = None
     return _outlets.get(key) or _outlets.setdefault(key, _Outlet())
+
+
+def _is_in_the_way(stream: TextIO, more: int) -> bool:
+    """Only while the next checkpoint just fits. Beside a large one, a small file makes no difference."""
+    with contextlib.suppress(OSError, ValueError, AttributeError, TypeError):
+        file = os.fstat(stream.fileno())
+        if stat.S_ISREG(file.st_mode) and (needed := _checkpoint_bytes.get(file.st_dev)):
+            disk = os.fstatvfs(stream.fileno())
+            is_large = 100 * (file.st_size + more) > needed
+            return is_large and needed <= disk.f_bavail * disk.f_frsize < 1.1 * needed + _BATCH_BYTES + more
+    return False
 
 
 def _room_in(fd: int) -> int:
@@ -217,6 +274,7 @@ def _forget() -> None:
     global _is_in_background
     _is_in_background = False
     _outlets.clear()
+    _known.clear()
 
 
 atexit.register(flush)

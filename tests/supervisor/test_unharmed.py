@@ -252,3 +252,45 @@ def test_a_write_that_fails_midway_tears_no_line_and_holds_little(tmp_path):
     (gap,) = [event for event in events if event["event"] == "gap"]
     assert len(events) - 1 + gap["entries"] == 6000
     assert (len(events) < 1020, events[-1]["number"]) == (True, 2999)
+
+
+def test_a_callback_that_prints_to_a_stalled_reader_holds_up_nothing(tmp_path):
+    script = """
+        import pathlib, trainwire
+        from trainwire._supervisor.trainer import Trainer
+
+        class Chatty(trainwire.UserCallback):
+            def after_report(self, context, metrics, checkpoint):
+                print(metrics[0]["step"], "x" * 100_000, flush=True)
+
+            def after_run(self, context, error):
+                pathlib.Path("ended").touch()
+
+        run = trainwire.RunConfig("run", "runs", callbacks=[Chatty()])
+        Trainer(lambda: [trainwire.report({"step": step}) for step in range(5)], run_config=run).fit()
+    """
+    command = [sys.executable, write(tmp_path / "driver.py", script)]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) as driver:
+        eventually((tmp_path / "ended").exists, 20)
+        assert [int(line.split()[0]) for line in driver.stdout] == list(range(5))
+
+
+def test_output_that_is_redirected_to_the_checkpoints_disk_gives_way(lab):
+    script = """
+        import tempfile, time, trainwire
+        from pathlib import Path
+
+        for step in range(2):
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "state").write_bytes(bytes(4 << 20))
+                trainwire.report({"step": step}, trainwire.Checkpoint(folder), "latest")
+            for _ in range(0 if step else 80):
+                print(*["x" * 10_000] * 10, sep="\\n")
+                time.sleep(0.01)
+    """
+    host = lab.host("node1")
+    host.sh("mkdir /mnt/disk; mount -t tmpfs -o size=10m tmpfs /mnt/disk")
+    words = f"--workers 1 --name run --storage-path /mnt/disk {write(host.folder / 'train.py', script)}"
+    result = host.run(f"trainwire run {words} >/mnt/disk/out")
+    assert result.code == 0, result.output
+    assert "checkpoints need the room on this disk" in host.path("/mnt/disk/out").read_text()

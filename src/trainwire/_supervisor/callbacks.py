@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
+from trainwire import _printing
 from trainwire._errors import ControllerError
 from trainwire._run.config import RunConfig, ScalingConfig
 from trainwire._run.storage.checkpoint import Checkpoint
@@ -49,8 +51,13 @@ class UserCallback:
 
 
 def call_hook(context: TrainRunContext, hook: str, **arguments: Any) -> None:
-    for callback in context.run_config.callbacks:
-        _call(callback, hook, context, *arguments.values())
+    """From the loop, which a `print` to a stalled reader must not hold up."""
+    with (
+        contextlib.redirect_stdout(_printing.queued(sys.stdout)),
+        contextlib.redirect_stderr(_printing.queued(sys.stderr)),
+    ):
+        for callback in context.run_config.callbacks:
+            _call(callback, hook, context, *arguments.values())
 
 
 @contextlib.contextmanager

@@ -57,3 +57,34 @@ def test_a_detached_run_on_other_hosts_has_the_users_limit_and_signals(lab):
     assert eventually(lambda: events_of(run, "run_ended"), 20)[0]["status"] == "preempted"
     assert (laptop.folder / "saves").read_text() == "began\n"
     assert "have had 2 s (--shutdown-timeout)" in (run / "events.jsonl").read_text()
+
+
+JOINED = """
+    import os, signal, sys, time
+
+    def save(*_):
+        time.sleep(1 + int(os.environ["RANK"]))
+        print("saved")
+        sys.exit()
+
+    signal.signal(signal.SIGTERM, save if sys.argv[1] != "TERM" else print)
+    try:
+        print("ready")
+        time.sleep(600)
+    except KeyboardInterrupt:
+        save()
+"""
+
+
+def test_a_later_host_lets_its_workers_save_after_any_signal_for_as_long_as_the_user_says(lab, tmp_path):
+    networks.lan(lab)
+    pods, script = Pods(lab), write(tmp_path / "saver.py", JOINED)
+    for name, hosts, flags in [("HUP", [1], []), ("INT", [1, 0], []), ("TERM", [1], ["--shutdown-timeout=1"])]:
+        leader = pods.start([f"--storage-path={tmp_path}", "--backend=grpc", *flags, script, name])
+        eventually(lambda: leader.output.count("ready") == 2)  # noqa: B023
+        for host in hosts:
+            pods.signal(host, name)
+        first, second = (command.wait(20) for command in pods.commands.values())
+        assert first.code == (130 if name == "INT" else 75), first.output
+        assert first.output.count("] saved") == (0 if flags else 2), first.output
+        assert not flags or "have had 1 s (--shutdown-timeout)" in first.output + second.output

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -227,3 +228,48 @@ def test_a_host_without_the_drivers_disk_gets_its_own_file_back(lab):
     result = first.run(f"cd ~/project; trainwire run --hosts {hosts} --workers 2 --max-restarts 1 train.py")
     assert result.code == 0, result.output
     assert all(f"rank {one} has state{one} with mode 600" in result.output for one in (0, 1)), result.output
+
+
+def test_rank_0s_own_checkpoints_before_and_after_the_shards_are_kept_apart(plain_fit):
+    def train():
+        if rank() == 0:
+            save("best", file="best.pt")
+        for step in range(2):
+            save(step, file=f"shard{rank()}")
+        if rank() == 0:
+            save("final", file="model.pt")
+
+    kept = [
+        {name: text for name, (text, _) in files_in(one.path).items()} for one, _ in plain_fit(train).best_checkpoints
+    ]
+    shards = [{"shard0": str(step), "shard1": str(step)} for step in range(2)]
+    assert kept == [{"best.pt": "best"}, *shards, {"model.pt": "final"}]
+
+
+def test_rank_0s_first_checkpoint_in_its_handler_counts_though_the_other_rank_exits_at_once(plain_fit):
+    def train():
+        def handle(*_):
+            if rank() == 0:
+                save("at the notice")
+            sys.exit(143)
+
+        if checkpoint := trainwire.get_checkpoint():
+            return read(checkpoint)
+        signal.signal(signal.SIGTERM, handle)
+        trainwire.collective.barrier()
+        os.kill(os.getpid(), signal.SIGTERM)
+        return time.sleep(600)
+
+    assert plain_fit(train).return_value == "at the notice"
+
+
+def test_a_background_upload_outlasts_an_exception_that_follows_it(plain_fit, tmp_path):
+    def train():
+        os.mkfifo(state := Path(tempfile.mkdtemp(dir=tmp_path), "state"))
+        trainwire.report({}, Checkpoint(state.parent), checkpoint_upload_mode=trainwire.CheckpointUploadMode.ASYNC)
+        threading.Timer(1, state.write_text, ["slow"]).start()
+        raise RuntimeError("a bug")
+
+    with pytest.raises(WorkerGroupError, match="a bug"):
+        plain_fit(train, 1)
+    assert read(Result.from_path(tmp_path / "run").checkpoint) == "slow"

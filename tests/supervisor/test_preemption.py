@@ -1,5 +1,6 @@
 """A save is not cut short, and a job that left early has not finished. The life cycle's tests cover long waits."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -44,10 +45,10 @@ SAVER = """
 
 
 class Run:
-    def __init__(self, folder, *flags, way="handler", **variables):
+    def __init__(self, folder, *flags, way="handler", script=SAVER, **variables):
         self.folder, self.path, self._log = folder, folder / "run", folder / "log"
         words = ["--name=run", f"--storage-path={folder}", "--workers=2", "--backend=grpc", *flags]
-        command = [sys.executable, "-m", "trainwire", "run", *words, write(folder / "saver.py", SAVER), way]
+        command = [sys.executable, "-m", "trainwire", "run", *words, write(folder / "saver.py", script), way]
         with self._log.open("w") as log:
             self.driver = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log, env=os.environ | variables)
 
@@ -190,3 +191,90 @@ def test_ctrl_c_lets_a_function_checkpoint_on_its_way_out(tmp_path):
     command = [sys.executable, write(tmp_path / "driver.py", script), tmp_path]
     assert subprocess.run(command, env=os.environ | {"PYTHONPATH": os.getcwd()}).returncode == -signal.SIGINT
     assert read(trainwire.Result.from_path(tmp_path / "run").checkpoint) == "on the way out"
+
+
+def test_a_loops_own_save_after_its_checkpoint_is_not_cut_short(plain_fit, tmp_path):
+    def train():
+        if attempt():
+            return (tmp_path / "exported").exists()
+        trainwire.get_preemption_info()
+        os.kill(os.getpid(), signal.SIGTERM)
+        for step in itertools.count():
+            if trainwire.get_preemption_info():
+                save(step)
+                if rank() == 0:
+                    break
+            time.sleep(0.2)
+        assert trainwire.get_preemption_info()  # from another place, so no step has passed
+        time.sleep(5)
+        return (tmp_path / "exported").touch()
+
+    assert plain_fit(train).return_value
+
+
+def test_a_loop_that_asks_jax_is_told_at_one_step_on_all_ranks(plain_fit, tmp_path):
+    def train():
+        from jax.experimental import multihost_utils
+
+        for step in range(0 if attempt() else 6000):
+            answers = [multihost_utils.reached_preemption_sync_point(step) for _ in range(1 + rank())]
+            if all(answers):
+                return (tmp_path / f"saved-{step}-{rank()}").touch()
+            if step == 0:
+                trainwire.collective.barrier()
+            elif (step, rank()) == (5, 1):
+                os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.01)
+        return None
+
+    assert [event["kind"] for event in events_of(plain_fit(train).path, "failure")] == ["preempted"]
+    (first, _), (second, _) = (path.name.rsplit("-", 1) for path in tmp_path.glob("saved-*"))
+    assert first == second
+
+
+# Each reports a checkpoint first, from when on trainwire has a handler of its own.
+HANDING_ON = """
+    import os, signal, sys, time
+    from tests.loops import save
+    way = sys.argv[1]
+    save("first")
+
+    def hand_on(number, _):
+        print("cleaned up")
+        signal.signal(number, before)
+        os.kill(os.getpid(), number)
+
+    if way == "older handler":
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved")))
+    if way == "unless handled":
+        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved")))
+    else:
+        before = signal.signal(signal.SIGTERM, {"shield": signal.SIG_IGN, "deaf": print}.get(way, hand_on))
+    print("ready")
+    if way == "shield":
+        time.sleep(2)
+        print("saved")
+        signal.signal(signal.SIGTERM, before)
+    time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(
+    ("way", "said"),
+    [("default", "cleaned up"), ("older handler", "saved"), ("unless handled", "saved"), ("shield", "saved")],
+)
+def test_handlers_find_and_restore_what_they_would_under_torchrun(start, way, said):
+    run = start(way=way, script=HANDING_ON, PYTHONPATH=os.getcwd())
+    run.await_start()
+    run.driver.terminate()
+    assert (run.driver.wait(20), run.output.count(f"] {said}")) == (-signal.SIGTERM, 2), run.output
+
+
+def test_the_user_soon_learns_how_to_end_the_wait_for_a_handler_that_does_nothing(start):
+    run = start(way="deaf", script=HANDING_ON, PYTHONPATH=os.getcwd())
+    run.await_start()
+    run.driver.terminate()
+    eventually(lambda: "a second signal ends them now" in run.output, 20)
+    run.driver.terminate()
+    assert run.driver.wait(20) == -signal.SIGTERM

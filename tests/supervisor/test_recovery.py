@@ -168,10 +168,11 @@ def test_a_full_disk_is_named_and_spoils_nothing(lab):
 def checkpoint_when_warned():
     if checkpoint := trainwire.get_checkpoint():
         return read(checkpoint, "0"), read(checkpoint, "1")
+    has_saved = False
     for step in range(6000):
-        if info := trainwire.get_preemption_info():
+        if (info := trainwire.get_preemption_info()) and not has_saved:
             save(step, {"ranks": info.preempted_ranks}, file=str(rank()))
-            time.sleep(600)
+            has_saved = True
         if (step, rank()) == (20, 1):
             print("under way")
             os.kill(int(os.environ.get("VICTIM") or os.getpid()), signal.SIGTERM)

@@ -32,6 +32,7 @@ from trainwire._agent.protocol.events import (
     Heartbeat,
     Holding,
     HoldState,
+    HostSignalled,
     Interrupt,
     Loaded,
     Order,
@@ -165,7 +166,7 @@ class WorkerPool:
                 worker.is_told_to_pause = order.is_paused
             else:
                 worker.unsent += frame(order)
-                worker.is_ending |= isinstance(order, Preempting | Interrupt | Terminate | HoldState)
+                worker.is_ending |= isinstance(order, Preempting | HostSignalled | Interrupt | Terminate | HoldState)
         self._pause_outputs()
         self._send_orders()
 

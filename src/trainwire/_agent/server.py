@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 from msgspec.msgpack import encode
 
 from trainwire._agent.agent import HostAgent
 from trainwire._agent.protocol import requests
-from trainwire._agent.protocol.events import Heard
+from trainwire._agent.protocol.events import Heard, Order
 from trainwire._link.channel import Channel
 from trainwire._run.storage.metrics import valid_text
 
@@ -35,6 +35,10 @@ class AgentServer:
         self._answerer = threading.Thread(target=self._answer, name="trainwire-agent", daemon=True)
         self._answerer.start()
         threading.Thread(target=self._forward_events, name="trainwire-events", daemon=True).start()
+
+    def tell(self, orders: Sequence[tuple[int, Order]]) -> None:
+        """For orders from this host itself, by rank."""
+        self._agent.tell(orders)
 
     def stop(self) -> None:
         self.channel.close()

@@ -42,7 +42,7 @@ class Reported(_WorkerMessage, frozen=True, gc=False):
     checkpoint_name: str | None = None
     collectives: int | None = None
     site: tuple[str, int] = ("", 0)
-    after_notice: bool = False  # the loop had seen a pre-emption
+    after_notice: bool = False  # the user's code had learnt of a pre-emption, or of Ctrl-C
     validation: str = ""  # the checkpoint's task, as JSON
     is_automatic: bool = False  # it only carries a checkpoint of `Progress`
 
@@ -79,6 +79,7 @@ class Heartbeat(_WorkerMessage, frozen=True):
     blocked_s: float = 0.0  # how long nothing but one of the job's own workers could have woken it
     bytes_stored: int = 0
     time_use: TimeUse | None = None
+    times_warned: int | None = None  # by get_preemption_info(), at the place that first was; None if it never asks
 
 
 def heartbeat_from(fields: dict[str, Any]) -> Heartbeat:
@@ -241,6 +242,12 @@ class Preempting(_WorkerMessage, frozen=True):
     signals: tuple[int, ...] = ()  # the worker is passed the first for which it has a handler of its own
 
 
+class HostSignalled(_WorkerMessage, frozen=True):
+    """From a joined host's own command, which has got SIGTERM or a signal that is handled like it."""
+
+    number: int
+
+
 class Interrupt(_WorkerMessage, frozen=True):
     """The user has pressed Ctrl-C."""
 
@@ -282,5 +289,5 @@ Message = (
     | Raised
 )
 Event = Message | Output | Exited | Usage
-Order = Answer | Preempting | Interrupt | Terminate | HoldState | Release | PauseOutput
+Order = Answer | Preempting | HostSignalled | Interrupt | Terminate | HoldState | Release | PauseOutput
 Heard = list[tuple[int | None, Event]]  # by rank; None is the fork server, or the host

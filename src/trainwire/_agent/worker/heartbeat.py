@@ -1,4 +1,4 @@
-"""Sends the driver what the sampler and the recorder see of a worker."""
+"""Shows the driver where a worker is: by heartbeats or, once it can no longer run Python, by a dump of its stack."""
 
 from __future__ import annotations
 
@@ -29,11 +29,11 @@ class HeartbeatSender:
         if spec.world_size > 1:
             when_imported("torch.distributed", self._start_recording)
 
-    def tick(self, bytes_stored: int) -> float:
+    def tick(self, bytes_stored: int, times_warned: int | None) -> float:
         """Returns the seconds until the next is due."""
         now, link = time.monotonic(), self._link
         if now >= self._sampler.due and (fields := self._sampler.sample(now, link.waits_in, link.bytes_sent)):
-            link.send(heartbeat_from({**fields, "bytes_stored": bytes_stored}))
+            link.send(heartbeat_from({**fields, "bytes_stored": bytes_stored, "times_warned": times_warned}))
         if self._recorder:
             self._recorder.poll(now)
         return max(0.01, self._sampler.due - time.monotonic())
@@ -45,9 +45,6 @@ class HeartbeatSender:
 
     def _start_recording(self, _module: object) -> None:
         self._recorder = CollectiveSender(lambda fields: self._link.send(recorded_from(fields)))
-
-
-# Gets the stack of a worker that can no longer run Python.
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import os
 import pickle
@@ -22,17 +21,8 @@ from trainwire._agent.protocol.events import Message, Reported
 from trainwire._agent.worker.threads import Latch, start_thread
 from trainwire._link.channel import Receiver
 
-_NOT_THE_USERS = ("trainwire._agent.worker.preemption", "ray._private.worker")
 _HEADER = struct.Struct("!IQH?")  # the sender's process id, its number for the message, the size, whether more follow
 _ROOM = select.PIPE_BUF - _HEADER.size
-
-
-def has_own_handler(number: int) -> bool:
-    """Ours only takes note, and the one that `ray.init()` puts in only exits."""
-    handler = signal.getsignal(number)
-    if handler is signal.default_int_handler:
-        return False
-    return callable(handler) and getattr(handler, "__module__", "") not in _NOT_THE_USERS
 
 
 def signal_main_thread(number: int) -> None:
@@ -83,7 +73,7 @@ class AgentPipe:
             raise value
         return value
 
-    def listen(self, on_preempting: Callable[[tuple[int, ...]], None], tick: Callable[[], float]) -> int:
+    def listen(self, on_signal: Callable[[events.Order], None], tick: Callable[[], float]) -> int:
         """Starts the thread that takes orders, and returns its id. `tick` says in how long to call it again."""
         thread_id: queue.SimpleQueue[int] = queue.SimpleQueue()
 
@@ -98,25 +88,16 @@ class AgentPipe:
                     if not (data := os.read(self._orders_fd, 1 << 18)):
                         break
                     for order in receiver.feed(data):
-                        self._obey(order, on_preempting)
+                        self._obey(order, on_signal)
             self.released.set()
 
         start_thread(run)
         return thread_id.get()
 
-    def _obey(self, order: events.Order, on_preempting: Callable[[tuple[int, ...]], None]) -> None:
+    def _obey(self, order: events.Order, on_signal: Callable[[events.Order], None]) -> None:
         match order:
             case events.Answer():
                 self._open.pop(order.number).put(order.value)
-            case events.Preempting():
-                on_preempting(order.signals)
-            case events.Interrupt():
-                self._pass_on(signal.SIGINT)
-            case events.Terminate():
-                if not has_own_handler(signal.SIGTERM):
-                    # Neither we nor a framework's C code may put it off. Python sets handlers only in the main thread.
-                    ctypes.CDLL(None).signal(signal.SIGTERM, None)
-                self._pass_on(signal.SIGTERM)
             case events.HoldState():  # in this thread, so that the orders which end the worker wait for it
                 self.send(events.Holding(False))
                 if hold_state := self.hold_state:
@@ -124,19 +105,17 @@ class AgentPipe:
                 self.send(events.Holding(order.is_last))
             case events.Release():
                 self.released.set()
-
-    def _pass_on(self, number: int) -> None:
-        if has_own_handler(number) or signal.getsignal(number) is signal.default_int_handler:
-            self.send(events.TookNotice(by_handler=True))
-        signal_main_thread(number)
-
-
-# Carries a worker's messages to its agent, with no lock that a signal handler could find taken. A pipe takes up to
-# PIPE_BUF bytes whole or not at all. So a message travels in packets of that size, each of which names its message, and
-# those of a handler, another thread or a forked child may come in between.
+            case _:
+                on_signal(order)
 
 
 class PacketWriter:
+    """Carries a worker's messages to its agent, with no lock that a signal handler could find taken.
+
+    A pipe takes up to PIPE_BUF bytes whole or not at all. So a message travels in packets of that size, each of which
+    names its message, and those of a handler, another thread or a forked child may come in between.
+    """
+
     def __init__(self, fd: int) -> None:
         self.bytes_written = 0
         self._fd = fd

@@ -33,11 +33,11 @@ class Session:
         """Returns the id of the listening thread."""
         global _active
         _active = self
-        return self.link.listen(self.preemption.agree, self._tick)
+        return self.link.listen(self.preemption.obey, self._tick)
 
     def _tick(self) -> float:
-        self.preemption.pass_on_sigterm()
-        return self.heartbeat.tick(self.reporter.uploader.bytes_stored)
+        self.preemption.handlers.tell_of_sigterm()
+        return self.heartbeat.tick(self.reporter.uploader.bytes_stored, self.preemption.times_warned)
 
 
 def own_session() -> Session | None:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from trainwire._agent.protocol.events import HostSignalled, Interrupt
 from trainwire._agent.server import AgentServer
 from trainwire._background import Notify, in_background
 from trainwire._errors import ControllerError
@@ -61,20 +62,23 @@ class Member:
                     self._send(Leaving())
                     return goodbye
 
-    def hand_over(self, limit_s: float = 3600.0, number: int = signal.SIGTERM) -> None:
+    def hand_over(self, limit_s: float, number: int) -> None:
         """After a signal. The workers get it too, and host 0 ends them once they have saved."""
         in_background(self._send, Leaving())
-        began, notice_at = time.monotonic(), _NOTICE_EVERY_S
-        if pids := list(self._own.pids.values()):
-            for pid in pids:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, number)
-            while self._own.pids and (waited := time.monotonic() - began) < limit_s:
-                if waited >= notice_at:
-                    notice_at += _NOTICE_EVERY_S
-                    self._notify("waiting for the workers here to save; a second signal ends them now")
-                time.sleep(0.05)
-            time.sleep(_LAST_WORDS_S)
+        if not ((server := self._server) and (ranks := list(self._own.pids))):
+            return
+        server.tell([(rank, Interrupt() if number == signal.SIGINT else HostSignalled(number)) for rank in ranks])
+        began, notice_at = time.monotonic(), _FIRST_NOTICE_S
+        while self._own.pids and self._server is server:
+            if (waited := time.monotonic() - began) >= limit_s:
+                self._notify(f"warning: ending the workers here, which have had {limit_s:g} s (--shutdown-timeout)")
+                return
+            if waited >= notice_at:
+                notice_at += _NOTICE_EVERY_S
+                limit = f"for up to {limit_s - waited:.0f} s (--shutdown-timeout)"
+                self._notify(f"waiting for the workers here to save, {limit}; a second signal ends them now")
+            time.sleep(0.05)
+        time.sleep(_LAST_WORDS_S)
 
     def close(self) -> None:
         self._is_closed = True

@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
 
+from trainwire import _printing
 from trainwire._agent.protocol.events import Event, Exited, Heartbeat, Raised, Reported, Returned, Share
 from trainwire._background import in_background
 from trainwire._errors import ControllerError
@@ -40,13 +41,27 @@ class _IncomingShare(NamedTuple):
     report: int
 
 
+class _WarnedLoops:
+    """After its checkpoint for a pre-emption, a loop may save in its own way. So it must be seen to train again."""
+
+    def __init__(self) -> None:
+        self.training: set[int] = set()
+        self._first: dict[int, Heartbeat] = {}  # by rank; it also covers time before that checkpoint
+
+    def hear(self, rank: int, heartbeat: Heartbeat) -> None:
+        first, use = self._first.setdefault(rank, heartbeat), heartbeat.time_use
+        has_stepped = heartbeat is not first and use and use.steps
+        if has_stepped or heartbeat.times_warned is None or heartbeat.times_warned > max(first.times_warned or 0, 1):
+            self.training.add(rank)
+
+
 class CheckpointSaver:
     def __init__(
         self, context: RunContext, agents: Agents, transfer: FileTransfer, staging: Path, wake: Callable[..., None]
     ) -> None:
         self._size = len(agents.host_of_rank)
-        self._resumed = next(reversed(context.run.checkpoints.of_series()), None)
-        self.aligner = ReportAligner(self._size, self._resumed.ranks if self._resumed else ())
+        resumed = next(reversed(context.run.checkpoints.of_series()), None)
+        self.aligner = ReportAligner(self._size, resumed)
         self.is_behind = False  # reports come faster than the callbacks take them
         self.on_row: Callable[[Row], None] = lambda row: None
         self._context = context
@@ -57,17 +72,16 @@ class CheckpointSaver:
         self._is_local = isinstance(context.run.checkpoints.store, LocalStore)
         self._has_given_up = False
         self._stored = 0
-        self._last_stored = Row(-1)
-        self._last_shares: dict[int, Manifest | None] = {}  # of the script's own last checkpoint
+        self._warned_loops: _WarnedLoops | None = None  # once a checkpoint has been stored for a pre-emption
         self._answer_at: float | None = None  # see `_answer_uploads`
         self._pulls: dict[_IncomingShare, Future[Manifest]] = {}
         self._arrived: list[_IncomingShare] = []
         self._queue: deque[Row] = deque()
         self._commit: Future[Checkpoint | None] | None = None
         self._commit_began = self._mention_at = 0.0
-        if self._resumed and self._resumed.workers != self._size and (own := _own_files(self._resumed)):
+        if resumed and resumed.workers != self._size and (own := _own_files(resumed)):
             context.recorder.notify(
-                f"warning: {count(self._resumed.workers, 'worker')} saved {self._resumed.name}, each with its own "
+                f"warning: {count(resumed.workers, 'worker')} saved {resumed.name}, each with its own "
                 f"{own[0]}, and now there are {self._size}. A rank that had none gets the lowest rank's."
             )
 
@@ -93,7 +107,7 @@ class CheckpointSaver:
         is_busy = bool(self._pulls or self._queue)
         return CheckpointStatus(
             stored=self._stored,
-            was_warned=any(report.after_notice for report in self._last_stored.reports.values()),
+            was_warned=self._warned_loops is not None and self._warned_loops.training >= aligner.made.keys() - failed,
             reports=max(aligner.made.values(), default=0),
             first_unstored=min(unstored, default=math.inf),
             is_uploading=is_busy or is_due,
@@ -116,8 +130,10 @@ class CheckpointSaver:
         match event:
             case Heartbeat():
                 self.aligner.hear_heartbeat(rank, event)
+                if self._warned_loops:
+                    self._warned_loops.hear(rank, event)
             case Raised() | Exited():
-                self.aligner.fail(rank)
+                self.aligner.fail(rank, event)
             case Returned():
                 self.aligner.finish(rank)
 
@@ -195,7 +211,9 @@ class CheckpointSaver:
         if commit and (error := commit.exception()):
             raise self._cannot_store(self._context.run.place, error)
         if checkpoint := commit and commit.result():
-            self._stored, self._last_stored = self._stored + 1, row
+            self._stored += 1
+            if any(report.after_notice for report in row.reports.values()):
+                self._warned_loops = self._warned_loops or _WarnedLoops()
         if row.reports:
             self.on_row(row)
         if self._context.config.callbacks and not self._has_given_up and (checkpoint or not is_hurried):
@@ -214,21 +232,21 @@ class CheckpointSaver:
             for folder, _ in shares.values():
                 shutil.rmtree(folder, ignore_errors=True)
             return None
-        if lacks := row.lacks or self._absent_shards(draft):
-            self._set_aside(draft, shares, lacks)
+        if row.lacks:
+            self._set_aside(draft, shares, row.lacks)
             return None
         keep, givers = context.config.checkpoint_config, tuple(sorted(draft.shares))
         details = CheckpointDetails(row.metrics, context.inputs.metadata, draft.validation, givers, self._size)
-        before = run.checkpoints.of_series()[-1:]
+        before = next(([entry] for entry in reversed(run.checkpoints.entries) if not entry.series), [])
         if draft.in_place:
             entry, removed = run.checkpoints.adopt(_name_in_place(draft), details, keep)
         else:
             name = draft.name or (draft.earlier.entry.name if draft.earlier and draft.earlier.entry else None)
             entry, removed = run.checkpoints.commit(shares, name, details, keep)
-            context.recorder.leave_room(sum(manifest_totals(manifest)[1] for _, manifest in shares.values()))
+            size = sum(manifest_totals(manifest)[1] for _, manifest in shares.values())
+            context.recorder.leave_room(size)
+            _printing.leave_room(run.path, size)
         draft.entry, draft.earlier = entry, None
-        if not draft.first.is_automatic:
-            self._last_shares = draft.shares
         context.recorder.checkpoint_stored(entry, row.index, manifest_totals(entry.files)[1], removed)
         if (own := _own_files(entry)) and not any(map(_own_files, before)):
             context.recorder.notify(
@@ -256,17 +274,6 @@ class CheckpointSaver:
             self._context.recorder.note("checkpoint_removed", name=draft.entry.name, reason="incomplete")
         else:
             draft.is_spoiled = True
-
-    def _absent_shards(self, draft: CheckpointDraft) -> list[int]:
-        """Ranks that have left this checkpoint out, and whose files of last time no other rank has given."""
-        absent = [rank for rank in range(self._size) if rank not in draft.reports and rank not in draft.declined]
-        if draft.first.is_automatic:
-            return absent
-        if not self._last_shares:
-            returned = self.aligner.earlier_savers - self.aligner.made.keys()
-            return [rank for rank in absent if rank in returned and draft.may_be_shard]
-        given = {name for manifest in draft.shares.values() for name in manifest or ()}
-        return [rank for rank in absent if not given.issuperset(self._last_shares.get(rank) or ())]
 
     def _set_aside(
         self, draft: CheckpointDraft, shares: Mapping[int, tuple[Path, Manifest]], lacks: Collection[int]

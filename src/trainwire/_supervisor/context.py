@@ -59,10 +59,6 @@ class RunContext:
     def config(self) -> RunConfig:
         return self.public.run_config
 
-    @property
-    def engine(self) -> str:
-        return "ray" if self.provider.has_ray else ""
-
     def note_damage(self, entry: Entry, damage: str) -> None:
         place = self.run.checkpoints.store.place_of(entry)
         self.recorder.note("checkpoint_removed", name=entry.name, reason="damaged")

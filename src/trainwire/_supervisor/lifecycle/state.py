@@ -65,7 +65,7 @@ class CheckpointStatus(Struct, frozen=True):
     """How this attempt's checkpoints stand."""
 
     stored: int = 0
-    was_warned: bool = False  # the latest was reported by a loop that had seen a pre-emption
+    was_warned: bool = False  # a loop that had seen a pre-emption has stored one, and is seen training again
     reports: int = 0  # of the rank that is furthest ahead
     first_unstored: float = math.inf  # the number of the oldest report whose checkpoint is neither stored nor dropped
     is_uploading: bool = False

@@ -8,12 +8,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
-from benchmarks.harness import Figures, compare, figures_in, output_of, paired_ratio, print_row
-from tests.lab import Lab
+from benchmarks.harness import Figures, compare, figures_in, print_row
+from tests.storage.test_run_directory import commit
 from tests.support import eventually, write
 from tests.view.runs import MadeUpRun
-from trainwire._run.storage.run_directory import LOG_FILE, SUMMARY_FILE
+from trainwire._run.storage.run_directory import LOG_FILE, SUMMARY_FILE, RunDirectory
 from trainwire._run.view.summary import Summarizer, SummaryKeeper
 
 MANY_CHECKPOINTS = """
@@ -21,7 +22,7 @@ MANY_CHECKPOINTS = """
 
     with tempfile.TemporaryDirectory() as folder:
         pathlib.Path(folder, "weights").write_bytes(bytes(1000))
-        for step in range(2050):
+        for step in range(100):
             started = time.perf_counter()
             trainwire.report({"step": step, "loss": 0.5}, checkpoint=trainwire.Checkpoint(folder))
             print("SAVED", 1000 * (time.perf_counter() - started))
@@ -68,14 +69,17 @@ def long_log(repeats: int) -> None:
 
 
 def many_checkpoints(repeats: int) -> None:
-    first, last = [], []
-    with Lab() as lab:
-        host = lab.host("node1")
-        script = write(host.folder / "many.py", MANY_CHECKPOINTS)
-        for _ in range(repeats):
-            times = figures_in(output_of(host.start(["trainwire", "run", "--workers", "1", script])), "SAVED")
-            first.append(statistics.median(times[:100]))
-            last.append(statistics.median(times[-100:]))
-    print("report() with a checkpoint of 1 kB, all kept, ms")
-    print_row("numbers 1,951 to 2,050", last, "")
-    print_row("numbers 1 to 100", first, f"the late ones take {paired_ratio(last, first)} of it")
+    with tempfile.TemporaryDirectory() as storage:
+        script = write(Path(storage, "project", "many.py"), MANY_CHECKPOINTS)
+        with contextlib.closing(RunDirectory(storage, "long")) as run, mock.patch("os.fsync"):  # to fill it quickly
+            for number in range(2000):
+                commit(run, str(number))
+
+        def save(name: str | None) -> Figures:
+            words = [sys.executable, "-m", "trainwire", "run", "--workers=1", f"--storage-path={storage}"]
+            words += [f"--name={name}"] if name else []
+            ran = subprocess.run([*words, script], cwd=script.parent, check=True, capture_output=True, text=True)
+            return {"report(), ms": statistics.median(figures_in(ran.stdout, "SAVED"))}
+
+        ways = {"from number 2,000": functools.partial(save, "long"), "from number 1": functools.partial(save, None)}
+        compare("100 checkpoints of 1 kB, all kept", ways, repeats)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from trainwire._net.probe import protocol, sockets
-from trainwire._net.probe.dialer import Dialer
+from trainwire._net.probe.prober import Dialer
 from trainwire._net.report import Host, Link, Outcome
 
 BYTES_PER_MS = 62_500

@@ -12,8 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from trainwire._net.candidates import Need, need_as_configured, needs_of
-from trainwire._net.reach import CEILING_MBIT, Option, Reach
+from trainwire._net.reach import CEILING_MBIT, Need, Option, Reach, need_as_configured, needs_of
 from trainwire._net.report import Address, Backend, IPNetwork, Report, Tunnels, parse_ip
 
 FAMILIES = (4, 6)

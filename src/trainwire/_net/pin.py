@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from trainwire._net.candidates import is_exposed, needs_of
 from trainwire._net.choose import Choice, Mesh
 from trainwire._net.messages import Confinement as Confinement
 from trainwire._net.messages import Pin as Pin
 from trainwire._net.nat import lookalikes, outside_address, port_shares
+from trainwire._net.reach import is_exposed, needs_of
 from trainwire._net.report import TAKES_ADDRESSES, Address, Backend, Host, Report
 from trainwire._net.settings import NCCL_FAMILIES
 

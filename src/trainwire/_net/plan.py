@@ -6,10 +6,9 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
-from trainwire._net.candidates import needs_of, shares_stack
 from trainwire._net.choose import LIKE_SPEED, NEAR_TIE, finalists_by_family, with_public_contenders
 from trainwire._net.messages import Dial, Listen, Listening
-from trainwire._net.reach import CEILING_MBIT, Path, Reach
+from trainwire._net.reach import CEILING_MBIT, Path, Reach, needs_of, shares_stack
 from trainwire._net.report import Backend, Host, Link, Outcome, Report
 
 ALL_PAIRS_UP_TO = 128

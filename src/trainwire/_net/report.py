@@ -119,14 +119,17 @@ class Host(Record, frozen=True):
     locked_bytes: int | None = None  # the limit on locked memory, where there is one and the host has RDMA
 
     @property
+    def active_rdma(self) -> list[RdmaPort]:
+        return [port for port in self.rdma if port.state == "ACTIVE" and not port.is_ruled_out]
+
+    @property
     def usable_rdma(self) -> list[RdmaPort]:
-        return [p for p in self.rdma if p.state == "ACTIVE" and not (p.is_ruled_out or p.lacks_device_file)]
+        return [port for port in self.active_rdma if not port.lacks_device_file]
 
     @property
     def has_fabric(self) -> bool:
         """Whether NCCL should find something faster than TCP sockets here."""
-        has_rdma = any(port.state == "ACTIVE" and not port.is_ruled_out for port in self.rdma)
-        return has_rdma or bool(self.settings.fabric_interfaces)
+        return bool(self.active_rdma or self.settings.fabric_interfaces)
 
     def address(self, ip: str) -> Address | None:
         return next((address for address in self.addresses if address.ip == ip), None)

@@ -97,7 +97,7 @@ def _survey_for(cluster: ProbedHosts, backend: Backend, hosts: tuple[Host, ...],
         return replace(report, aborted=library_missing(hosts))
     if len(hosts) > 1:
         report = _measure(cluster, report, beside_job)
-        cluster.exchange(dict.fromkeys(range(len(hosts)), messages.StopListening()))
+        stop_listening(cluster, report)
     return report
 
 
@@ -118,7 +118,7 @@ def _measure(cluster: ProbedHosts, report: Report, beside_job: bool) -> Report:
     if busy := next(_busy_ports(hosts, listening), None):
         return replace(report, aborted=busy)
     dials, hopeless = plan.plan_dials(hosts, listening)
-    report = replace(report, links=(*hopeless, *_dial(cluster, dict(enumerate(dials)), patient=False)))
+    report = replace(report, links=(*hopeless, *dial_all(cluster, dict(enumerate(dials)), patient=False)))
     if not _is_sound(report):
         report = _try_detours(cluster, report, listening)
         if not _is_sound(report):
@@ -143,15 +143,19 @@ def _is_sound(report: Report) -> bool:
     return choice is not None and not choice.one_way
 
 
-def _dial(cluster: ProbedHosts, dials: Mapping[int, Sequence[messages.Dial]], patient: bool) -> list[Link]:
+def dial_all(cluster: ProbedHosts, dials: Mapping[int, Sequence[messages.Dial]], patient: bool) -> list[Link]:
     requests = {source: messages.DialAll(tuple(planned), patient) for source, planned in dials.items()}
     return [link for reply in ask(cluster, requests, messages.MeasuredSpeeds) for link in reply.links]
+
+
+def stop_listening(cluster: ProbedHosts, report: Report) -> None:
+    cluster.exchange(dict.fromkeys(range(len(report.hosts)), messages.StopListening()))
 
 
 def _try_detours(cluster: ProbedHosts, report: Report, listening: Sequence[messages.Listening]) -> Report:
     for _ in range(_DETOUR_ROUNDS):
         dials = nat.plan_detours(report, listening)
-        working = [link for link in _dial(cluster, dials, patient=False) if link.ok] if dials else []
+        working = [link for link in dial_all(cluster, dials, patient=False) if link.ok] if dials else []
         if not working:
             break
         report = _with_links(report, nat.telling_detours(report, working))
@@ -167,7 +171,7 @@ def _redial(cluster: ProbedHosts, report: Report, listening: Sequence[messages.L
         if link.outcome not in (Outcome.OK, Outcome.OWN_ADDRESS):
             ports, known_ports = listening[link.target].ports, report.hosts[link.target].known_ports
             dials[link.source].append(messages.Dial(link.target, link.ip, ports, known_ports))
-    links = _dial(cluster, dials, patient=True)
+    links = dial_all(cluster, dials, patient=True)
     report = _with_links(report, [link for link in links if not link.via])
     return _with_links(report, nat.telling_detours(report, [link for link in links if link.via]))
 

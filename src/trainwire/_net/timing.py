@@ -13,7 +13,7 @@ from trainwire._net.choose import Choice
 from trainwire._net.explain.words import Names, listing
 from trainwire._net.reach import Reach
 from trainwire._net.report import Host, Link, Outcome, Report
-from trainwire._net.survey import ProbedHosts, ask, time_links
+from trainwire._net.survey import ProbedHosts, ask, dial_all, stop_listening, time_links
 
 Speeds = dict[frozenset[str], float]  # Mbit/s, by the addresses at a link's ends
 
@@ -53,10 +53,10 @@ def _ends(link: Link) -> frozenset[str]:
 
 def _time(cluster: ProbedHosts, report: Report, due: list[Link]) -> list[Link]:
     hosts, ips = range(len(report.hosts)), {link.target: (link.ip,) for link in due}
-    listening = listen_on(cluster, report, [ips.get(host, ()) for host in hosts], beside_job=False)
+    listening = _listen_on(cluster, report, [ips.get(host, ()) for host in hosts], beside_job=False)
     due = [replace(link, port=listening[link.target].ports[0]) for link in due if listening[link.target].ports]
     timed = time_links(cluster, due)
-    cluster.exchange(dict.fromkeys(hosts, messages.StopListening()))
+    stop_listening(cluster, report)
     return timed
 
 
@@ -70,7 +70,7 @@ def broken_links(cluster: ProbedHosts, report: Report, choice: Choice) -> list[L
     used = [link for link in report.links if link.ok and link.ip in chosen[link.target]]
     if not used:
         return []
-    listening = listen_on(cluster, report, chosen, beside_job=True)
+    listening = _listen_on(cluster, report, chosen, beside_job=True)
     # A host whose range of ports is full cannot be tried, which is no fault of its links.
     used = [link for link in used if listening[link.target].ports or not listening[link.target].ips]
     dials: dict[int, list[messages.Dial]] = {host: [] for host in hosts}
@@ -78,11 +78,8 @@ def broken_links(cluster: ProbedHosts, report: Report, choice: Choice) -> list[L
         if link.ip in listening[link.target].ips:
             ports, job_ports = listening[link.target].ports, report.hosts[link.target].job_ports
             dials[link.source].append(messages.Dial(link.target, link.ip, ports, job_ports[:1], link.via))
-    replies = ask(
-        cluster, {host: messages.DialAll(tuple(dials[host]), True) for host in hosts}, messages.MeasuredSpeeds
-    )
-    cluster.exchange(dict.fromkeys(hosts, messages.StopListening()))
-    tried = [link for reply in replies for link in reply.links]
+    tried = dial_all(cluster, dials, patient=True)
+    stop_listening(cluster, report)
     working = {(link.source, link.target, link.ip) for link in tried if _may_work(link, report.hosts[link.target])}
     return [link for link in used if (link.source, link.target, link.ip) not in working]
 
@@ -92,7 +89,7 @@ def _may_work(link: Link, target: Host) -> bool:
     return link.ok or (bool(target.job_ports) and (link.open_port is not None or link.outcome is Outcome.REFUSED))
 
 
-def listen_on(
+def _listen_on(
     cluster: ProbedHosts, report: Report, ips: Sequence[tuple[str, ...]], beside_job: bool
 ) -> list[messages.Listening]:
     """Has each host listen on its `ips`, at one port, until `StopListening`."""

@@ -15,7 +15,7 @@ from trainwire._net.choose import Choice
 from trainwire._net.explain.words import Names, count
 from trainwire._net.pin import pin_for
 from trainwire._net.report import TAKES_ADDRESSES, BadHost, Collectives, DeviceResult, GroupResult, Report
-from trainwire._net.survey import ProbedHosts, ask
+from trainwire._net.survey import ProbedHosts, ask, stop_listening
 
 NO_TORCH = "the check needs PyTorch"
 GROUP_LIMITS_S = {"gloo": 30.0, "nccl": 120.0}  # NCCL takes a minute to connect a large cluster
@@ -38,7 +38,7 @@ def add_collectives(
         why = "some hosts connect in one direction only, so a pair of sound ones could fail"
         return replace(report, collectives=Collectives(skipped=why))
     collectives = _Check(cluster, report, choice, notify).run(gpus or [()] * len(report.hosts))
-    cluster.exchange(dict.fromkeys(range(len(report.hosts)), messages.StopListening()))
+    stop_listening(cluster, report)
     return replace(report, collectives=collectives)
 
 

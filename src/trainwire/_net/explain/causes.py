@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import ipaddress
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from trainwire._net.candidates import count_holders
 from trainwire._net.choose import choose
 from trainwire._net.explain import codes
-from trainwire._net.explain.firewall import firewall_fixes, span_of
-from trainwire._net.explain.words import Names, listing
+from trainwire._net.explain.words import Names, listing, span_of
 from trainwire._net.nat import lookalikes, port_shares, sighted_addresses
-from trainwire._net.reach import Option
-from trainwire._net.report import Finding, Fix, Host, Link, Outcome, Report, endpoint
+from trainwire._net.plan import ALL_PAIRS_UP_TO
+from trainwire._net.reach import Option, count_holders
+from trainwire._net.report import Finding, Firewall, Fix, Host, Link, Outcome, Report, endpoint, family_of, parse_ip
 from trainwire._net.settings import OUTSIDE_VARIABLE, PORTS_VARIABLE
 
 OUTCOME_WORDS = {
@@ -35,6 +36,7 @@ _WAYS_AROUND_NAT = (
     Fix("Or, in a cloud: put the hosts in one private network, and let them reach each other in it."),
     Fix("Or, across sites: join the hosts in a VPN such as WireGuard. trainwire will find its addresses."),
 )
+_TAILORED_UP_TO = 4
 
 
 def observation(link: Link, names: Names) -> str:
@@ -151,7 +153,7 @@ def suggest_range(condition: str) -> Fix:
     return Fix(f"{condition}, name it on every host, as in {PORTS_VARIABLE}=20000-20999. The job then stays inside it.")
 
 
-def explain_nat(report: Report, picks: Sequence[Option], failed: Sequence[Link]) -> tuple[str, list[Fix]]:
+def explain_nat(report: Report, picks: Sequence[Option], failed: Sequence[Link]) -> Explanation:
     names, sighted = Names(report.hosts), sighted_addresses(report)
     outside = {
         link.target: link.via or sighted[link.target][0] for link in failed if link.via or link.target in sighted
@@ -216,3 +218,69 @@ def too_few_to_share(report: Report) -> Finding | None:
         fixes=(Fix(f"Widen {PORTS_VARIABLE}, or give each host a private address of its own."),),
         hosts=tuple(sorted(alike)),
     )
+
+
+# The commands that let the job's hosts, and nobody else, reach the ports that the job needs.
+
+
+def firewall_fixes(report: Report, picks: Sequence[Option], failed: Sequence[Link]) -> list[Fix]:
+    peers: dict[tuple[int, str], set[str]] = defaultdict(set)
+    for link in failed:
+        peers[link.target, "input"].add(link.seen_as or link.source_ip or picks[link.source].address.ip)
+        peers[link.source, "output"].add(link.via or link.ip)
+    everyone = []
+    if len({link.target for link in failed}) > _TAILORED_UP_TO or len(picks) > ALL_PAIRS_UP_TO:
+        # One command for all hosts, which also covers the pairs that a sample left out.
+        everyone = _collapse({pick.address.ip for pick in picks}.union(*peers.values()))
+
+    targets = [report.hosts[link.target] for link in failed]
+    needed = {port for host in targets for port in host.job_ports or host.port_range}
+    ports = (min(needed), max(needed))
+    where: dict[str, list[int]] = defaultdict(list)
+    for (host, hook), ips in sorted(peers.items()):
+        for command in _commands(report.firewalls.get(host, Firewall()), hook, everyone or _collapse(ips), ports):
+            where[command].append(host)
+
+    elsewhere = "If the filter is elsewhere" if where else "No host has a firewall of its own, so look between them"
+    advice = f"{elsewhere} (a security group, router or network policy): allow TCP {span_of(ports)} among the hosts."
+    return [*(Fix(command, tuple(hosts)) for command, hosts in where.items()), Fix(advice)]
+
+
+def _collapse(ips: Iterable[str]) -> list[str]:
+    addresses: list[Any] = [parse_ip(ip) for ip in ips]
+    same_family = [address for address in addresses if address.version == addresses[0].version]
+    blocks = ipaddress.collapse_addresses(same_family)
+    return [str(block.network_address if block.num_addresses == 1 else block) for block in blocks]
+
+
+def _commands(firewall: Firewall, hook: str, peers: list[str], ports: tuple[int, int]) -> list[str]:
+    span = span_of(ports)
+    colon_span = span.replace("-", ":")
+    six = family_of(peers[0]) == 6
+    inbound = hook == "input"
+    iptables = (
+        f"sudo {'ip6tables' if six else 'iptables'} -I {hook.upper()} -p tcp "
+        f"{'-s' if inbound else '-d'} {','.join(peers)} --dport {colon_span} -j ACCEPT"
+    )
+    if firewall.chains is None and not inbound:
+        return []
+    if firewall.manager == "ufw":
+        return [f"sudo ufw prepend allow proto tcp from {peer} to any port {colon_span}" for peer in peers]
+    if firewall.manager == "firewalld":
+        rule = "rule family={} source address={} port port={} protocol=tcp accept"
+        family = "ipv6" if six else "ipv4"
+        return [f"sudo firewall-cmd --add-rich-rule='{rule.format(family, peer, span)}'" for peer in peers]
+    if firewall.chains is None:
+        return [iptables]
+
+    # In nftables a packet must pass every chain on its hook, so each one needs the rule.
+    protocol = "ip6" if six else "ip"
+    addresses = peers[0] if len(peers) == 1 else shlex.quote("{ " + ", ".join(peers) + " }")
+    match = f"{protocol} {'saddr' if inbound else 'daddr'} {addresses} tcp dport {span} accept"
+    return [
+        iptables
+        if (chain.table, chain.name) == ("filter", hook.upper()) and chain.family == protocol
+        else f"sudo nft insert rule {shlex.join([chain.family, chain.table, chain.name])} {match}"
+        for chain in firewall.chains
+        if chain.hook == hook and chain.family in ("inet", protocol)
+    ]

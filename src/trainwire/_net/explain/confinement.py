@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 
-from trainwire._net.candidates import MAX_CANDIDATES, Need, count_holders, plausible_addresses
 from trainwire._net.explain import codes
 from trainwire._net.explain.words import Names, listing
+from trainwire._net.reach import MAX_CANDIDATES, Need, count_holders, plausible_addresses
 from trainwire._net.report import Address, Finding, Fix, Host, Report
 
 _MAX_SHOWN = 4

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from trainwire._net.candidates import Need, needs_of
 from trainwire._net.choose import FAMILIES, Mesh, choose_mesh
 from trainwire._net.explain import codes, confinement
 from trainwire._net.explain.causes import FaultCauses, observation
 from trainwire._net.explain.confinement import offer_tunnels
 from trainwire._net.explain.words import Names, count
 from trainwire._net.nat import sighted_addresses
-from trainwire._net.reach import Option, Reach
+from trainwire._net.reach import Need, Option, Reach, needs_of
 from trainwire._net.report import Finding, Link, Outcome, Report
 
 _MAX_OBSERVATIONS = 4

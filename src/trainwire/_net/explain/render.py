@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from trainwire._net.choose import Choice, Mesh
 from trainwire._net.explain.causes import OUTCOME_WORDS
 from trainwire._net.explain.diagnose import Diagnosis
-from trainwire._net.explain.firewall import span_of
-from trainwire._net.explain.words import Names, listing, printable, speed
+from trainwire._net.explain.words import Names, listing, printable, span_of, speed
 from trainwire._net.reach import Option, Reach
 from trainwire._net.report import Finding, Report
 

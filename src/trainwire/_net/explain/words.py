@@ -54,3 +54,7 @@ def speed(mbit: float) -> str:
 def printable(text: str) -> str:
     """Hosts and saved reports supply names: none may steer the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else "?" for char in text)
+
+
+def span_of(ports: Sequence[int]) -> str:
+    return str(ports[0]) if min(ports) == max(ports) else f"{min(ports)}-{max(ports)}"

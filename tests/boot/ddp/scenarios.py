@@ -326,7 +326,7 @@ def outer_steps(hosts):
 
     model = wrap(module, every=2)
     optimizer = torch.optim.SGD(model.parameters(), 1.0)
-    outer = sys.modules["_trainwire_ddp.local_steps"]
+    outer = sys.modules["_trainwire_ddp.hook"]
     first, second = 2 * mean_pace, 2 * mean_pace * (1 + outer.OUTER_RATE * (1 + outer.OUTER_MOMENTUM))
     assert [step(model, optimizer) for _ in range(4)] == pytest.approx([pace, first, first + pace, second])
     step(model, optimizer)

@@ -1,7 +1,7 @@
 """Makes DistributedDataParallel faster: sums through shared memory within a host, and fewer bytes between hosts.
 
-`_trainwire_hooks` loads this package by its path, as `_trainwire_ddp`, so its imports are relative. `settings` and
-`advice` import no framework.
+`_trainwire_hooks` loads this package by its path, as `_trainwire_ddp`, so its imports are relative. `settings`
+imports no framework.
 
 PyTorch's flight recorder does not see a sum in shared memory. A watcher reads `begun` and `recent` instead.
 """

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from . import pytorch
-from .plan import step_aside
+from .plan import announce, make_plan, step_aside
 from .reduction import background
 from .settings import DdpSettings, from_environment
 
@@ -57,8 +57,6 @@ def _announce(model: Any, group: Any, parameters: Sequence[torch.Tensor]) -> tup
     if not settings.flag and (obstacle := pytorch.why_not_gloo(group, parameters)):
         step_aside(obstacle)
         return None
-    from .plan import announce
-
     return announce(group, parameters, settings, pytorch.why_no_hook(model, settings.compress)), settings
 
 
@@ -68,8 +66,7 @@ def _attach(
     parameters: Sequence[torch.Tensor],
     build_reducer: Callable[[int], None],
 ) -> None:
-    from .hook import Hook
-    from .plan import make_plan
+    from .hook import Hook  # it imports torch.optim, and PyTorch may still be loading when this module is
 
     key, settings = announced
     plan = make_plan(model, key, parameters, settings)

@@ -18,8 +18,7 @@ import torch
 import torch.distributed as dist
 
 from . import pytorch
-from .hops import HOPS
-from .reduction import OneLevel, TwoLevels, background
+from .reduction import HOPS, OneLevel, TwoLevels, background
 from .settings import DdpSettings
 from .shared_memory import ALIGNMENT, HostSum, identify_host
 

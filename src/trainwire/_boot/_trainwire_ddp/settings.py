@@ -92,7 +92,7 @@ class Suggestion(NamedTuple):
 def suggest(compute_s: float, network_s: float, in_use: str = "") -> Suggestion | None:
     """From the seconds of one step. `compute_s` is all of it but the wait for the network.
 
-    `in_use` is the job's `Settings.flag`.
+    `in_use` is the job's `DdpSettings.flag`.
     """
     if network_s <= 0 or in_use not in ("", _FP16.flag):
         return None

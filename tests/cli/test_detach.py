@@ -8,8 +8,8 @@ import pytest
 from tests.lab import networks
 from tests.lab.ssh import HOME, start_sshd
 from tests.support import JOBS, events_of, eventually, json_in, write
-from trainwire._cli.detach import forward
 from trainwire._cli.main import build_parser
+from trainwire._cli.runs import forward
 
 
 def trainwire(tmp_path, *words):

@@ -1,24 +1,34 @@
-"""`run --detach`, and the way from other commands to a run that was left on another host."""
+"""Runs that go on without a terminal: `run --detach` leaves one, `attach` follows it, and `stop` ends it."""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import shlex
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trainwire._cli.options import command_words, notify, torchrun_flags, unspecified
-from trainwire._cli.runs import log_of
+from trainwire._cli.runs import add_run_options, log_of, record_of, say
 from trainwire._run.config import RunConfig, ScalingConfig
 
 if TYPE_CHECKING:
     from trainwire._supervisor.detached_record import DetachedRecord
 
 _FOR_THE_CLIENT = ("--hosts", "--hostfile", "--python", "--requirements", "--env", "--engine", "--exclude")
+_HAS_FAILED = 3
+_LAST_LINES = 20
+_PROGRESS_EVERY_S = 30.0
+_MARK = b"trainwire-archive\n"
+_MENTION_EVERY_S = 30.0
 
 
 def detach(arguments: argparse.Namespace, scaling: ScalingConfig, config: RunConfig) -> int:
@@ -55,36 +65,6 @@ def detach(arguments: argparse.Namespace, scaling: ScalingConfig, config: RunCon
     return news.exit_code or 0
 
 
-def record_of(arguments: argparse.Namespace) -> DetachedRecord | None:
-    """Unless a run of that name has since been started on this machine."""
-    import socket
-
-    from trainwire._run.view.find import storage_folder
-    from trainwire._run.view.history import History
-    from trainwire._supervisor.detached_record import file_of, load_record
-
-    if not arguments.name or not (record := load_record(arguments.name)):
-        return None
-    if arguments.storage_path and Path(record.copy_to) != storage_folder(arguments.storage_path) / record.name:
-        return None
-    with contextlib.suppress(ValueError):
-        start = History(log_of(arguments)).catch_up().latest.start
-        if start.host == socket.gethostname() and start.time > file_of(record.name).stat().st_mtime:
-            return None
-    return record
-
-
-def forward(record: DetachedRecord, command: str, arguments: argparse.Namespace) -> int:
-    """Runs a command that reads a run where that run is."""
-    if getattr(arguments, "html", None):
-        raise ValueError(f"--html: the run is on {record.host}. Once it has ended, `trainwire attach` brings it here.")
-    options = [f"--{name}" for name in ("json", "stacks", "follow") if getattr(arguments, name, False)]
-    options += [f"--rank={rank}" for rank in getattr(arguments, "rank", ())]
-    if (tail := getattr(arguments, "tail", None)) is not None:
-        options.append(f"--tail={tail}")
-    return record.run_trainwire(command, options)
-
-
 def _without(words: Sequence[str], flags: Sequence[str]) -> list[str]:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for flag in flags:
@@ -98,3 +78,118 @@ def _for_a_copy_of_this_folder(script: Sequence[str], is_module: bool) -> list[s
     if not is_module:
         target = os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
     return ["--", target, *rest]
+
+
+def add_attach(parser: argparse.ArgumentParser) -> None:
+    add_run_options(parser)
+    parser.add_argument("--failure-code", type=int, default=1, help=argparse.SUPPRESS)
+    parser.set_defaults(run=_attach)
+
+
+def _attach(arguments: argparse.Namespace) -> int:
+    """Follows a run that is going on elsewhere, such as one started with --detach, and exits as it ends. Ctrl-C leaves
+    it running. A run that has ended on another host is then copied to this one."""
+    try:
+        if not (record := record_of(arguments)):
+            return 0 if _follow(log_of(arguments)) else int(arguments.failure_code)
+        # A traceback there exits with 1 too, so the end of a run that has failed is told by a code of its own.
+        if (code := record.run_trainwire("attach", [f"--failure-code={_HAS_FAILED}"])) in (0, _HAS_FAILED):
+            _bring_here(record)
+        return 1 if code == _HAS_FAILED else code
+    except KeyboardInterrupt:
+        notify("detached; the run goes on")
+        raise
+
+
+def _follow(log: Path) -> bool:
+    """Returns whether the run has finished."""
+    from trainwire._run.view import console, words
+    from trainwire._run.view.history import History, transcript
+
+    history, due = History(log), 0.0
+    for line in transcript(history, (), follow=True, tail=_LAST_LINES):
+        if line is not None:
+            say(line)
+        elif history.latest.is_live and time.monotonic() >= due:
+            due = time.monotonic() + _PROGRESS_EVERY_S
+            notify(console.progress_line(history.latest))
+    if history.latest.state == "dead":
+        notify(words.inert(f"the driver: {words.driver(history.latest)}"))
+    elif history.latest.error:
+        print(words.inert(history.latest.error), file=sys.stderr)
+    return history.latest.state == "finished"
+
+
+def _bring_here(record: DetachedRecord) -> None:
+    from trainwire._supervisor.detached_record import COPY_MARK, file_of
+
+    target, there = Path(record.copy_to), f"{record.host}:{record.folder}"
+    if not record.copy_to:
+        return
+    if target.exists() and not _is_untouched_copy(target, COPY_MARK):
+        notify(f"the run directory is {there}. {target} is left as it is, and is another unless the two share a disk.")
+        return
+    notify(f"copying {there} to {target}")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".copy-", dir=target.parent) as draft:
+        archive, folder = Path(draft, "archive"), Path(draft, "run")
+        folder.mkdir()
+        with archive.open("wb") as output:
+            script = 'printf "%s" "$0"; exec tar -C "$1" -cf - .'
+            code = record.run(["sh", "-c", script, _MARK.decode(), record.folder], output)
+        with archive.open("rb", buffering=0) as data:
+            data.seek(data.read(1 << 20).find(_MARK) + len(_MARK))  # past what the login's start-up files print
+            code = code or subprocess.run(["tar", "-C", folder, "-xf", "-"], stdin=data).returncode
+        if code:
+            notify(f"warning: the copy failed, and the run stays at {there}")
+            return
+        (folder / COPY_MARK).touch()
+        if target.exists():
+            os.rename(target, Path(draft, "earlier"))
+        os.rename(folder, target)
+    file_of(record.name).unlink()
+
+
+def _is_untouched_copy(folder: Path, mark: str) -> bool:
+    """Whether an earlier `attach` made it, and nothing in it has changed since."""
+    from trainwire._run.storage.run_directory import SUMMARY_FILE  # which reading the run may write
+
+    if not (folder / mark).exists():
+        return False
+    copied_at = (folder / mark).stat().st_mtime
+    return all(
+        path.lstat().st_ctime <= copied_at for path in folder.rglob("*") if path.name not in (mark, SUMMARY_FILE)
+    )
+
+
+def add_stop(parser: argparse.ArgumentParser) -> None:
+    add_run_options(parser)
+    parser.set_defaults(run=_stop)
+
+
+def _stop(arguments: argparse.Namespace) -> int:
+    """Ends a run gently. Its workers get the time to save a checkpoint, and a run of the same name resumes from
+    there."""
+    from trainwire._run.view.history import POLL_S, History
+
+    if record := record_of(arguments):
+        return record.run_trainwire("stop")
+    history = History(log_of(arguments)).catch_up()
+    run = history.latest
+    if not run.may_be_live:
+        notify(f"the run is not going on: it is {run.state}")
+        return 0
+    if run.start.host != socket.gethostname():
+        raise ValueError(f"the run's driver is process {run.start.pid} on {run.start.host}, so stop it there")
+    try:
+        os.kill(run.start.pid, signal.SIGTERM)
+    except OSError as error:
+        raise ValueError(f"cannot signal the run's driver, process {run.start.pid}: {error.strerror}") from None
+    mention_at = time.monotonic()
+    while history.catch_up() and run.is_live:  # the run's own --shutdown-timeout limits this
+        if time.monotonic() >= mention_at:
+            mention_at += _MENTION_EVERY_S
+            notify("waiting for the run to save and end; `trainwire stop` again ends it at once")
+        time.sleep(POLL_S)
+    notify(f"stopped; its latest checkpoint is {run.last_checkpoint.name}" if run.last_checkpoint else "stopped")
+    return 0

@@ -1,4 +1,4 @@
-"""Parses the command line, and turns errors into exit codes."""
+"""Parses the command line, completes it for a shell, and turns errors into exit codes."""
 
 from __future__ import annotations
 
@@ -9,24 +9,10 @@ import opcode
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from trainwire import TrainingFailedError, __version__
-from trainwire._cli import (
-    attach,
-    completion,
-    doctor,
-    execute,
-    explain,
-    logs,
-    plan,
-    prometheus,
-    run,
-    show,
-    status,
-    stop,
-    why,
-)
+from trainwire._cli import detach, doctor, execute, explain, plan, prometheus, run, status
 from trainwire._cli.options import notify
 from trainwire._debug import DEBUG_VARIABLE, start_debug_log_if_asked
 from trainwire._run.config.checks import advice_in_flags
@@ -46,11 +32,26 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"trainwire {__version__}")
     _add_debug_option(parser)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (run, execute, plan, doctor, status, why, logs, show, prometheus, attach, stop, explain, completion):
-        own = commands.add_parser(command.NAME, help=command.HELP, description=command.__doc__, allow_abbrev=False)
+
+    def add(name: str, brief: str, add_to: Callable[[argparse.ArgumentParser], None], text: str | None = None) -> None:
+        """Without `text`, the command is described by the docstring of the function that runs it."""
+        own = commands.add_parser(name, help=brief, allow_abbrev=False)
         own.set_defaults(parser=own)
         _add_debug_option(own)
-        command.add_to(own)
+        add_to(own)
+        own.description = text or own.get_default("run").__doc__
+
+    for module in (run, execute, plan, doctor):
+        add(module.NAME, module.HELP, module.add_to, module.__doc__)
+    add("status", "list recent runs, or say what each rank of one is doing", status.add_status)
+    add("why", "say why a run is stuck or slow", status.add_why)
+    add("logs", "print a run's output", status.add_logs)
+    add("show", "sum up a run, as text or as a web page", status.add_show)
+    add(prometheus.NAME, prometheus.HELP, prometheus.add_to, prometheus.__doc__)
+    add("attach", "follow a detached run until it ends", detach.add_attach)
+    add("stop", "end a run, such as a detached one", detach.add_stop)
+    add(explain.NAME, explain.HELP, explain.add_to, explain.__doc__)
+    add("completion", "set up tab completion for your shell", _add_completion)
     return parser
 
 
@@ -82,7 +83,7 @@ def _guess(command: argparse.ArgumentParser, word: str) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
-    completion.answer_shell(parser)
+    _answer_shell(parser)
     words = list(sys.argv[1:] if argv is None else argv)
     if not words:
         parser.print_help(sys.stderr)
@@ -114,3 +115,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def _add_completion(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("shell", choices=("bash", "zsh", "fish"), help="the shell that you use")
+    parser.set_defaults(run=_completion)
+
+
+def _completion(arguments: argparse.Namespace) -> int:
+    """Prints the code that makes a shell complete commands, options and run names. For bash, put `eval "$(trainwire
+    completion bash)"` in its start-up file, and likewise for zsh. For fish, pipe it to `source`."""
+    from argcomplete.shell_integration import shellcode
+
+    print(shellcode(["trainwire"], shell=arguments.shell))
+    return 0
+
+
+def _answer_shell(parser: argparse.ArgumentParser) -> None:
+    """Exits, if the shell started this process only to complete a word."""
+    if "_ARGCOMPLETE" in os.environ:
+        import argcomplete
+
+        argcomplete.autocomplete(parser, always_complete_options=False)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from trainwire._cli.options import notify
-from trainwire._cli.runs import add_run_options, log_of
+from trainwire._cli.runs import add_run_options, log_of, storage_of
 
 NAME = "prometheus"
 HELP = "export runs' figures for Prometheus"
@@ -59,9 +59,7 @@ def _finder(arguments: argparse.Namespace) -> Callable[[], Mapping[str, Path]]:
     from trainwire._run.view.history import History
 
     if arguments.name is None:
-        storage = storage_folder(arguments.storage_path)
-        if arguments.storage_path and not os.path.isdir(storage):
-            raise ValueError(f"--storage-path: there is no folder {storage}")
+        storage = storage_of(arguments)
     else:
         try:
             log = log_of(arguments)

@@ -1,14 +1,18 @@
-"""What the commands that read a run share."""
+"""What the commands that read a run share: finding it, here or on another host, and writing out what it says."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainwire._cli.options import notify
+
+if TYPE_CHECKING:
+    from trainwire._supervisor.detached_record import DetachedRecord
 
 
 def add_run_options(parser: argparse.ArgumentParser, json_help: str = "", optional: bool = False) -> None:
@@ -25,6 +29,46 @@ def log_of(arguments: argparse.Namespace) -> Path:
     from trainwire._run.view.find import find_log, storage_folder
 
     return find_log(arguments.name, storage_folder(arguments.storage_path))
+
+
+def storage_of(arguments: argparse.Namespace) -> Path:
+    """For a command that covers all the runs there."""
+    from trainwire._run.view.find import storage_folder
+
+    storage = storage_folder(arguments.storage_path)
+    if arguments.storage_path and not os.path.isdir(storage):
+        raise ValueError(f"--storage-path: there is no folder {storage}")
+    return storage
+
+
+def record_of(arguments: argparse.Namespace) -> DetachedRecord | None:
+    """Unless a run of that name has since been started on this machine."""
+    import socket
+
+    from trainwire._run.view.find import storage_folder
+    from trainwire._run.view.history import History
+    from trainwire._supervisor.detached_record import file_of, load_record
+
+    if not arguments.name or not (record := load_record(arguments.name)):
+        return None
+    if arguments.storage_path and Path(record.copy_to) != storage_folder(arguments.storage_path) / record.name:
+        return None
+    with contextlib.suppress(ValueError):
+        start = History(log_of(arguments)).catch_up().latest.start
+        if start.host == socket.gethostname() and start.time > file_of(record.name).stat().st_mtime:
+            return None
+    return record
+
+
+def forward(record: DetachedRecord, command: str, arguments: argparse.Namespace) -> int:
+    """Runs a command that reads a run where that run is."""
+    if getattr(arguments, "html", None):
+        raise ValueError(f"--html: the run is on {record.host}. Once it has ended, `trainwire attach` brings it here.")
+    options = [f"--{name}" for name in ("json", "stacks", "follow") if getattr(arguments, name, False)]
+    options += [f"--rank={rank}" for rank in getattr(arguments, "rank", ())]
+    if (tail := getattr(arguments, "tail", None)) is not None:
+        options.append(f"--tail={tail}")
+    return record.run_trainwire(command, options)
 
 
 def say(text: str, flush: bool = True) -> None:

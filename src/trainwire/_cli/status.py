@@ -1,41 +1,51 @@
-"""Says how a run stands, with each rank's host, address, device and last report. Without RUN, or given a folder of
-runs, it lists the recent ones."""
+"""The commands that say how a run stands or stood: `status`, `why`, `logs` and `show`."""
 
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from trainwire._cli.detach import forward, record_of
-from trainwire._cli.options import notify
-from trainwire._cli.runs import add_run_options, log_of, say
+from trainwire._cli.options import MAX_HOSTS, notify, whole_number
+from trainwire._cli.runs import (
+    add_run_options,
+    check_page_path,
+    forward,
+    log_of,
+    record_of,
+    say,
+    storage_of,
+    write_page,
+)
 
-NAME = "status"
-HELP = "list recent runs, or say what each rank of one is doing"
+if TYPE_CHECKING:
+    from trainwire._run.view.state import RunState
+
 _LISTED = 20
+_NOT_YET = "There is no verdict yet. One on speed needs about 10 seconds of steps."
+_NEVER = "There is no verdict: the run was not stuck when it ended, and too few steps were seen to judge its speed."
+_MAX_TAIL = 10**9
 
 
-def add_to(parser: argparse.ArgumentParser) -> None:
+def add_status(parser: argparse.ArgumentParser) -> None:
     add_run_options(parser, "print the status as JSON", optional=True)
     parser.add_argument("--stacks", action="store_true", help="also show the line that each rank is running right now")
     parser.add_argument("--all", action="store_true", help=f"list every run, not only the last {_LISTED}")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=_status)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def _status(arguments: argparse.Namespace) -> int:
+    """Says how a run stands, with each rank's host, address, device and last report. Without RUN, or given a folder of
+    runs, it lists the recent ones."""
     from trainwire._run.view.find import recent_logs, storage_folder
 
     if record := record_of(arguments):
-        return forward(record, NAME, arguments)
+        return forward(record, "status", arguments)
     if arguments.name is None:
         if arguments.stacks:
             raise ValueError("--stacks needs a run; `trainwire status` lists them")
-        storage = storage_folder(arguments.storage_path)
-        if arguments.storage_path and not os.path.isdir(storage):
-            raise ValueError(f"--storage-path: there is no folder {storage}")
-        return _list(storage, arguments)
+        return _list(storage_of(arguments), arguments)
     try:
         log = log_of(arguments)
     except ValueError:
@@ -85,4 +95,119 @@ def _list(storage: Path, arguments: argparse.Namespace) -> int:
         notify(f"--all lists {len(logs) - len(runs)} more")
     if elsewhere := detached_names():
         notify(f"detached on other hosts: {listing(elsewhere)}")
+    return 0
+
+
+def add_why(parser: argparse.ArgumentParser) -> None:
+    add_run_options(parser, "print the verdict as JSON")
+    parser.set_defaults(run=_why)
+
+
+def _why(arguments: argparse.Namespace) -> int:
+    """Says why a run is stuck or slow: the present verdict for a live run, and the last one for a run that has ended.
+    Given a copy of a run's `stuck.json`, it works the verdict out again from the records in it."""
+    from trainwire._run.view import documents, words
+    from trainwire._run.view.history import History
+
+    if record := record_of(arguments):
+        return forward(record, "why", arguments)
+    given = Path(arguments.name).expanduser()
+    if given.is_file() and given.suffix != ".jsonl":
+        answer = _replayed(given)
+    else:
+        answer = _of_run(History(log_of(arguments)).catch_up().latest)
+    say(documents.to_json("why", answer) if arguments.json else words.inert(answer["text"]))
+    return 0
+
+
+def _of_run(run: RunState) -> dict[str, Any]:
+    from trainwire._run.view.documents import steps_fields, stuck_fields
+
+    answer: dict[str, Any] = {"name": run.start.name, "state": run.state}
+    if run.stuck:
+        return answer | {"verdict": "stuck"} | stuck_fields(run.stuck)
+    if run.steps:
+        answer |= {"verdict": "fine" if run.steps.cause == "fine" else "slow"} | steps_fields(run.steps)
+    else:
+        answer |= {"verdict": None, "text": _NOT_YET if run.may_be_live else _NEVER}
+    if failure := run.error.partition("\n")[0]:
+        answer["text"] += f"\nThe run failed: {failure}"
+    return answer
+
+
+def _replayed(file: Path) -> dict[str, Any]:
+    from trainwire._diagnosis import stuck
+
+    try:
+        verdict = stuck.analyse(stuck.load(file))
+    except OSError as error:
+        raise ValueError(f"cannot read {file}: {error.strerror}") from None
+    fields = {"cause": verdict.cause, "ranks": verdict.ranks, "place": verdict.place, "certain": verdict.is_certain}
+    return {"verdict": "stuck", **fields, "text": stuck.render(verdict)}
+
+
+def add_logs(parser: argparse.ArgumentParser) -> None:
+    add_run_options(parser, "print the log's events, one JSON object on each line")
+    parser.add_argument(
+        "--rank",
+        type=whole_number(0, MAX_HOSTS),
+        action="append",
+        default=[],
+        metavar="R",
+        help="print only this rank's output; may be repeated",
+    )
+    parser.add_argument(
+        "-n", "--tail", type=whole_number(0, _MAX_TAIL), metavar="N", help="begin with the last N lines, not the first"
+    )
+    parser.add_argument("-f", "--follow", action="store_true", help="keep printing until the run ends")
+    parser.set_defaults(run=_logs)
+
+
+def _logs(arguments: argparse.Namespace) -> int:
+    """Prints what a run's workers printed, and what trainwire said."""
+    from trainwire._run.view import words
+    from trainwire._run.view.history import History, transcript
+
+    if record := record_of(arguments):
+        return forward(record, "logs", arguments)
+    history, warned = History(log_of(arguments)), False
+    for line in transcript(history, set(arguments.rank), arguments.follow, arguments.json, arguments.tail):
+        if line is not None:
+            say(line, flush=False)
+            continue
+        sys.stdout.flush()
+        if not warned and (warned := history.latest.state in ("dead", "unknown")):
+            notify(words.inert(f"the driver: {words.driver(history.latest)}"))
+    if history.damaged_lines:
+        notify(f"damaged lines skipped: {history.damaged_lines}")
+    return 0
+
+
+def add_show(parser: argparse.ArgumentParser) -> None:
+    add_run_options(parser, "print the summary as JSON")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a web page with plots")
+    parser.set_defaults(run=_show)
+
+
+def _show(arguments: argparse.Namespace) -> int:
+    """Sums up a run. With --html it also writes one self-contained page: metric plots, the timeline, failures, the
+    placement and the network."""
+    from trainwire._run.view import documents
+    from trainwire._run.view.history import History
+    from trainwire._run.view.screen import Palette
+    from trainwire._run.view.text import render_summary
+
+    if record := record_of(arguments):
+        return forward(record, "show", arguments)
+    check_page_path(arguments.html)
+    history = History(log_of(arguments)).catch_up()
+    if arguments.html:
+        from trainwire._run.view.page import run_page
+
+        write_page(arguments.html, run_page(history))
+    if arguments.json:
+        ranges = documents.metric_ranges(history.curves)
+        say(documents.to_json("run", documents.in_full(history) | {"metric_ranges": ranges}))
+    else:
+        say(render_summary(history, Palette.of(sys.stdout)))
     return 0

@@ -11,7 +11,7 @@ from trainwire._run.storage.metrics import to_json_safe
 from trainwire._run.view import events
 from trainwire._run.view.curves import Curves
 from trainwire._run.view.history import History
-from trainwire._run.view.state import AttemptState, RankStatus, RunState
+from trainwire._run.view.state import AttemptState, RunState, WorkerStatus
 
 _FORMAT = 1
 _UNKNOWN = dict.fromkeys(("phase", "started", "seconds", "workers", "restarts"))
@@ -74,7 +74,7 @@ def _fields(source: object, *names: str) -> dict[str, Any]:
     return {name: getattr(source, name) for name in names}
 
 
-def _rank(worker: RankStatus) -> dict[str, Any]:
+def _rank(worker: WorkerStatus) -> dict[str, Any]:
     return {
         **_fields(worker, "rank", "host", "addresses", "device", "pid"),
         "state": "failed" if worker.has_failed else worker.state,

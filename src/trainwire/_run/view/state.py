@@ -26,7 +26,7 @@ _KEPT_SPANS = 200
 _PACE_REPORTS = 50
 
 
-class RankStatus(Struct):
+class WorkerStatus(Struct):
     rank: int
     host: str = ""
     addresses: tuple[str, ...] = ()
@@ -136,7 +136,7 @@ class RunState(Struct):
     error: str = ""
     last_event: float = 0.0
     attempts: list[AttemptState] = []
-    workers: dict[int, RankStatus] = {}  # of the latest attempt
+    workers: dict[int, WorkerStatus] = {}  # of the latest attempt
     incidents: list[Incident] = []
     checkpoints: dict[str, events.CheckpointStored] = {}  # not removed, oldest first; the best is never dropped
     checkpoints_saved: int = 0
@@ -229,7 +229,7 @@ class RunState(Struct):
                 self.stuck = self.steps = self.usage = None
                 self._pace.clear()
             case events.WorkerPlaced():
-                self.workers[event.rank] = RankStatus(event.rank, event.host, event.addresses, event.device)
+                self.workers[event.rank] = WorkerStatus(event.rank, event.host, event.addresses, event.device)
             case events.WorkerStarted():
                 self._worker(event.rank).pid = event.pid
                 self._mark(event.rank, "running")
@@ -341,8 +341,8 @@ class RunState(Struct):
     def _score(self, saved: events.CheckpointStored) -> float:
         return score_of(saved.metrics, self.start.score, self.start.score_order)
 
-    def _worker(self, rank: int) -> RankStatus:
-        return self.workers.get(rank) or self.workers.setdefault(rank, RankStatus(rank))
+    def _worker(self, rank: int) -> WorkerStatus:
+        return self.workers.get(rank) or self.workers.setdefault(rank, WorkerStatus(rank))
 
     def _mark(self, rank: int, state: str) -> None:
         """How a worker's work ended matters more than how its process then did."""

@@ -14,6 +14,7 @@ from trainwire._net.pin import pin_for, unmeasured_pin
 from trainwire._net.probe.prober import Prober
 from trainwire._net.saved import load, to_json
 from trainwire._net.survey import Contact, survey
+from trainwire._run.view.page import network_page
 
 # A lab host gets a /dev of its own, with the file by which a GPU is noticed.
 WITH_GPU = """
@@ -75,6 +76,7 @@ def test_on_gpus_a_guess_of_nccl_warns_and_leaves_the_setting_alone(how, tmp_pat
     assert "NCCL cannot: with NCCL_SOCKET_IFNAME==gone0" in verdict.warnings()[0]
     (saved := tmp_path / "report.json").write_text(to_json(verdict))
     assert render_examination(judge(load(saved)), False).startswith("Can train with Gloo only")
+    assert "Can train with Gloo only" in network_page(verdict)
 
 
 def test_a_job_that_names_nccl_is_refused():

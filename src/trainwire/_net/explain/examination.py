@@ -8,9 +8,9 @@ from collections.abc import Callable
 from trainwire._net.choose import NEAR_TIE, Choice
 from trainwire._net.explain.causes import observation
 from trainwire._net.explain.collectives import render_collectives
-from trainwire._net.explain.render import describe_choice, render_matrix, section, table
+from trainwire._net.explain.render import render_matrix, section, table
 from trainwire._net.explain.verdict import NetworkVerdict
-from trainwire._net.explain.words import Names, count, printable, speed
+from trainwire._net.explain.words import Names, printable, speed
 from trainwire._net.pin import exports_for
 from trainwire._net.report import Link, RdmaPort, Report, endpoint, family_of, parse_ip
 from trainwire._net.settings import gloo_interfaces
@@ -24,12 +24,7 @@ def render_examination(verdict: NetworkVerdict, verbose: bool) -> str:
     if choice is None:
         blocks = [str(verdict.error())]
     else:
-        lead = "May train" if choice.one_way else "Can train"
-        if report.nccl_failure:
-            lead += " with Gloo only"
-        if not verdict.can_train:
-            lead = "Cannot train, since the check failed"
-        blocks = [f"{lead}: {count(len(report.hosts), 'host')}, {describe_choice(report, choice)}."]
+        blocks = [verdict.headline]
         if len(report.hosts) > 1 and not choice.one_way:
             blocks.append(render_matrix(report, choice.meshes[-1].picks))
         blocks.append(_chosen(report, choice, shown))

@@ -9,7 +9,8 @@ from trainwire._net.choose import Choice, choose
 from trainwire._net.explain.advice import advise
 from trainwire._net.explain.collectives import has_failed
 from trainwire._net.explain.diagnose import Diagnosis, diagnose
-from trainwire._net.explain.render import render_diagnosis, render_warning
+from trainwire._net.explain.render import describe_choice, render_diagnosis, render_warning
+from trainwire._net.explain.words import count
 from trainwire._net.report import Finding, Report
 
 
@@ -23,6 +24,17 @@ class NetworkVerdict:
     @property
     def can_train(self) -> bool:
         return self.choice is not None and not has_failed(self.report.collectives)
+
+    @property
+    def headline(self) -> str:
+        if self.choice is None:
+            return f"Cannot train: {self.diagnosis.findings[0].headline}."
+        lead = "May train" if self.choice.one_way else "Can train"
+        if self.report.nccl_failure:
+            lead += " with Gloo only"
+        if not self.can_train:
+            lead = "Cannot train, since the check failed"
+        return f"{lead}: {count(len(self.report.hosts), 'host')}, {describe_choice(self.report, self.choice)}."
 
     def error(self) -> NetworkError:
         return NetworkError(

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 
 from trainwire._net.explain.causes import OUTCOME_WORDS, observation
 from trainwire._net.explain.examination import predict
-from trainwire._net.explain.render import describe_choice
 from trainwire._net.explain.verdict import NetworkVerdict
-from trainwire._net.explain.words import Names, count, speed
+from trainwire._net.explain.words import Names, speed
 from trainwire._net.report import Link, Report
 
 _LISTED = 6
@@ -104,7 +103,6 @@ class Network:
     verdict: NetworkVerdict
     names: Names
     state: str
-    headline: str
     maps: list[HeatMap]
     chosen: set[tuple[int, str]]  # hosts and their addresses
     interfaces: list[Interface]
@@ -115,13 +113,9 @@ class Network:
 
 def describe_network(verdict: NetworkVerdict) -> Network:
     report, choice, names = verdict.report, verdict.choice, Names(verdict.report.hosts)
-    if choice:
-        state, lead = ("interrupted", "May train") if choice.one_way else ("finished", "Can train")
-        if not verdict.can_train:
-            state, lead = "failed", "Cannot train, since the check failed"
-        headline = f"{lead}: {count(len(report.hosts), 'host')}, {describe_choice(report, choice)}."
-    else:
-        state, headline = "failed", f"Cannot train: {verdict.diagnosis.findings[0].headline}."
+    state = "interrupted" if choice and choice.one_way else "finished"
+    if not verdict.can_train:
+        state = "failed"
     picks = verdict.diagnosis.picks or (choice.meshes[-1].picks if choice else ())
     links = [link for pick in picks for link in pick.links]
     measures = [_ROUND_TRIP, _SPEED] if any(link.mbit for link in links) else [_ROUND_TRIP]
@@ -131,7 +125,6 @@ def describe_network(verdict: NetworkVerdict) -> Network:
         verdict,
         names,
         state,
-        headline,
         maps=[heat_map(links, len(report.hosts), measure) for measure in measures if links],
         chosen={(pick.host, pick.address.ip) for pick in (choice.picks if choice else ())},
         interfaces=_interfaces(report),

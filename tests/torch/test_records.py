@@ -14,13 +14,13 @@ from trainwire._boot._trainwire_stacks import blocks_around
 
 RECORDS = """
     import json, os, sys, torch, torch.distributed as dist
-    from trainwire._boot._trainwire_records import Recorder
+    from trainwire._boot._trainwire_records import CollectiveSender
 
     def record(prepare=lambda: None):
         if os.fork():  # forks share the import
             return os.wait()
         prepare()
-        recorder = Recorder(lambda fields: print(json.dumps(fields), flush=True))
+        recorder = CollectiveSender(lambda fields: print(json.dumps(fields), flush=True))
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         dist.all_reduce(torch.ones(2, 3, dtype=torch.bfloat16), group=dist.new_group(group_desc="tp"))
         for now in range(1, 9):

@@ -1,12 +1,12 @@
 """PyTorch Lightning inside a TorchTrainer. The names are those of `ray.train.lightning`."""
 
-from trainwire.lightning._callback import RayTrainReportCallback
 from trainwire.lightning._progress import ProgressCallback
-from trainwire.lightning._strategies import (
+from trainwire.lightning._trainer import (
     RayDDPStrategy,
     RayDeepSpeedStrategy,
     RayFSDPStrategy,
     RayLightningEnvironment,
+    RayTrainReportCallback,
     prepare_trainer,
 )
 

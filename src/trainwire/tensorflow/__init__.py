@@ -3,7 +3,11 @@
 The Keras callback is in `trainwire.tensorflow.keras`.
 """
 
-from trainwire.tensorflow._checkpoint import TensorflowCheckpoint
-from trainwire.tensorflow._trainer import TensorflowConfig, TensorflowTrainer, prepare_dataset_shard
+from trainwire.tensorflow._trainer import (
+    TensorflowCheckpoint,
+    TensorflowConfig,
+    TensorflowTrainer,
+    prepare_dataset_shard,
+)
 
 __all__ = ["TensorflowCheckpoint", "TensorflowConfig", "TensorflowTrainer", "prepare_dataset_shard"]

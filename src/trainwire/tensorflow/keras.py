@@ -12,7 +12,7 @@ import tensorflow as tf
 from trainwire._agent.worker.context import get_context, report
 from trainwire._run.config import check_choice
 from trainwire._run.storage.checkpoint import Checkpoint
-from trainwire.tensorflow._checkpoint import KERAS_FILE
+from trainwire.tensorflow._trainer import KERAS_FILE
 
 __all__ = ["ReportCheckpointCallback"]
 

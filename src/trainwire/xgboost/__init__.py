@@ -1,6 +1,5 @@
 """XGBoost training. Importing this imports XGBoost."""
 
-from trainwire.xgboost._callback import RayTrainReportCallback, XGBoostCheckpoint
-from trainwire.xgboost._trainer import XGBoostConfig, XGBoostTrainer
+from trainwire.xgboost._trainer import RayTrainReportCallback, XGBoostCheckpoint, XGBoostConfig, XGBoostTrainer
 
 __all__ = ["RayTrainReportCallback", "XGBoostCheckpoint", "XGBoostConfig", "XGBoostTrainer"]

@@ -1,7 +1,13 @@
 """PyTorch training. Importing this does not import torch: only workers need it."""
 
-from trainwire.torch._checkpoint import TorchCheckpoint
-from trainwire.torch._loop import enable_reproducibility, get_device, get_devices, prepare_data_loader, prepare_model
+from trainwire.torch._loop import (
+    TorchCheckpoint,
+    enable_reproducibility,
+    get_device,
+    get_devices,
+    prepare_data_loader,
+    prepare_model,
+)
 from trainwire.torch._progress.loops import Progress
 from trainwire.torch._trainer import TorchConfig, TorchTrainer
 

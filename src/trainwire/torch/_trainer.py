@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import select
+import signal
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from trainwire._agent.worker.forking import import_torch_for_workers
 from trainwire._agent.worker.specs import START_TIMEOUT_S, Framework, WorkerSpec
+from trainwire._agent.worker.threads import start_thread
 from trainwire._boot._trainwire_ddp.settings import FAST_VARIABLE
 from trainwire._boot._trainwire_hooks import pin_frameworks
 from trainwire._boot._trainwire_torch import PEER_ERRORS, count_collectives
@@ -17,10 +23,10 @@ from trainwire._run.config.run import ValidationConfig
 from trainwire._run.storage.checkpoint import Checkpoint
 from trainwire._supervisor.datasets import DataConfig
 from trainwire._supervisor.trainer import Trainer
-from trainwire.torch._store_process import start_store
 
-PRELOAD = "trainwire.torch._preload"
+PRELOAD = __name__
 PRELOAD_WITHOUT_DYNAMO = f"{PRELOAD}:preload_without_dynamo"
+_PROCESS_GROUP = "trainwire.torch._process_group"
 
 
 @dataclass
@@ -155,10 +161,68 @@ class TorchScript(Torch):
         os.environ.setdefault(FAST_VARIABLE, "1")
         pin_frameworks()
         if store_fd is not None:
-            start_store(spec, store_fd, self.timeout_s, on_demand=not self.uses_torch)
+            _start_store(spec, store_fd, self.timeout_s, on_demand=not self.uses_torch)
 
     def connect(self, spec: WorkerSpec, store_fd: int | None) -> None:
         """The script does."""
 
     def disconnect(self) -> None:
         """Its groups are its own, as under torchrun. On NCCL, destroying one waits for ever for a CUDA graph."""
+
+
+# What the fork server imports once for all of a host's workers.
+
+
+def preload() -> bool:
+    # The first optimizer or DDP model imports torch._dynamo, which takes as long as torch itself.
+    return import_torch_for_workers(_PROCESS_GROUP, "torch._dynamo")
+
+
+def preload_without_dynamo() -> bool:
+    return import_torch_for_workers(_PROCESS_GROUP)
+
+
+preload_for_check = preload_without_dynamo
+
+
+def _start_store(spec: WorkerSpec, listening_fd: int, timeout_s: float, on_demand: bool) -> None:
+    """Serves a script's store from a process of its own, as torchrun's agent does. That ends with the worker.
+
+    So the worker need not import PyTorch before the script does, and the script may replace itself with `os.exec`.
+    """
+    worker = os.getpid()
+    if child := os.fork():
+        os.close(listening_fd)
+        os.waitpid(child, 0)
+        return
+    try:
+        if os.fork() == 0:  # a grandchild, which a script that waits for all its children does not see
+            start_thread(lambda: _exit_after(worker))
+            _serve_store(spec, listening_fd, timeout_s, on_demand)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def _exit_after(worker: int) -> None:
+    """The group of a worker that ends well is not killed."""
+    import psutil
+
+    with contextlib.suppress(psutil.NoSuchProcess):
+        psutil.Process(worker).wait()
+    os._exit(0)
+
+
+def _serve_store(spec: WorkerSpec, listening_fd: int, timeout_s: float, on_demand: bool) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)  # a script that saves on one of these may still need the store
+    if on_demand:
+        poller = select.poll()
+        poller.register(listening_fd, select.POLLIN)
+        poller.poll()
+    from trainwire.torch._process_group import open_store
+
+    open_store(spec, listening_fd, timeout_s)
+    while True:
+        signal.pause()

@@ -188,7 +188,7 @@ class TrainingOperator:
     def _share_of(self, loader: Any) -> Any:
         from torch.utils.data import DataLoader
 
-        from trainwire.torch._samplers import ReshufflingSampler
+        from trainwire.torch._sharding import ReshufflingSampler
 
         if not (self._shards_loaders and isinstance(loader, DataLoader)):
             return loader

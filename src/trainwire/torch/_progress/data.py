@@ -19,8 +19,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from trainwire.torch._loader import DeviceLoader
 from trainwire.torch._progress.state import Bookmark, LoopPosition
 from trainwire.torch._randomness import Generator, as_generator
-from trainwire.torch._samplers import parts_of
-from trainwire.torch._sharding import can_be_copied
+from trainwire.torch._sharding import can_be_copied, parts_of
 
 _DRAWN_AT_ONCE = 64
 

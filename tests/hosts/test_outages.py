@@ -125,7 +125,7 @@ def test_a_host_that_ray_gives_up_on_is_explained_with_rays_setting(lab, tmp_pat
 
 GROUP = """
     import subprocess, torch, torch.distributed as dist
-    from trainwire.sgd.torch._group import TorchGroup
+    from trainwire.sgd.torch._trainer import TorchGroup
     from trainwire.torch import TorchConfig
 
     def reduce_over_a_link_that_resets():

@@ -5,7 +5,7 @@ from tests.support import eventually, write
 
 HANGS_UP_AND_WAITS = """
     import os, socket, time, psutil, ray, torch, torch.distributed as dist, trainwire
-    from trainwire.sgd.torch._group import TorchGroup
+    from trainwire.sgd.torch._trainer import TorchGroup
     from trainwire.torch import TorchConfig
 
     def step():

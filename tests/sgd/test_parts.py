@@ -8,9 +8,8 @@ import pytest
 from trainwire._agent.protocol.events import Exited, Raised
 from trainwire._supervisor.lifecycle.failures import Failure, to_fault
 from trainwire.sgd import TorchTrainer, TrainingOperator
-from trainwire.sgd.torch._group import lost_a_worker
 from trainwire.sgd.torch._runner import Passes
-from trainwire.sgd.torch._trainer import _check_batch_size, _reduced
+from trainwire.sgd.torch._trainer import _check_batch_size, _reduced, lost_a_worker
 from trainwire.sgd.utils import BATCH_SIZE, AverageMeterCollection
 
 

@@ -27,6 +27,7 @@ _MOVED = {
     "lightgbm._pandas": "lightgbm._trainer",
     "lightning._callback": "lightning._trainer",
     "lightning._strategies": "lightning._trainer",
+    "sgd.torch._creators": "sgd.torch._operator",
     "tensorflow._checkpoint": "tensorflow._trainer",
     "tensorflow._framework": "tensorflow._trainer",
     "tensorflow._loop": "tensorflow._trainer",

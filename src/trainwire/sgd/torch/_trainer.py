@@ -5,22 +5,27 @@ from __future__ import annotations
 import math
 import numbers
 import os
+import pickle
 import sys
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainwire import TrainingFailedError
+from trainwire import TrainingFailedError, WorkerGroup
+from trainwire._agent.worker.specs import Framework, WorkerSpec
 from trainwire._run.config import check_choice, check_count, check_type, refuse_if
 from trainwire._run.storage.paths import write_atomically
+from trainwire._supervisor import pickling
+from trainwire._supervisor.lifecycle.failures import Fault
 from trainwire.sgd.torch import _runner
-from trainwire.sgd.torch._group import TorchGroup
 from trainwire.sgd.torch._operator import TrainingOperator
 from trainwire.sgd.torch._runner import Runner, pack, unpack
 from trainwire.sgd.torch.constants import SCHEDULER_STEP_BATCH, SCHEDULER_STEP_EPOCH, SCHEDULER_STEP_MANUAL
 from trainwire.sgd.utils import BATCH_SIZE, NUM_SAMPLES
 from trainwire.torch import TorchConfig
+from trainwire.torch._trainer import Torch
 
 _Stats = dict[str, Any]
 _STATE_KEYS = ("epoch", "operator", "models", "optimizers")
@@ -206,3 +211,38 @@ def _reduced(by_rank: list[_Stats]) -> _Stats:
             known = [value for stats in by_rank if not math.isnan(value := stats.get(key, math.nan))]
             reduced[key] = sum(map(float, known)) / len(known) if known else math.nan
     return {**reduced, NUM_SAMPLES: sum(stats.get(NUM_SAMPLES, math.nan) for stats in by_rank)}
+
+
+@dataclass(frozen=True)
+class _TorchAfterHook(Torch):
+    """Hooks set variables that NCCL reads once, so they run before the group is made."""
+
+    hook: bytes = b""
+
+    def connect(self, spec: WorkerSpec, store_fd: int | None) -> None:
+        if hook := pickle.loads(self.hook):
+            hook()
+        super().connect(spec, store_fd)
+
+
+def lost_a_worker(fault: Fault) -> bool:
+    """Ray notices a lost host long after its peers do, so their broken connections may be all that there is."""
+    if fault.kind == "raised":
+        return all(map(Torch().blames_peer, getattr(fault.error, "worker_failures", {}).values()))
+    return fault.kind not in ("hang", "fatal")
+
+
+class TorchGroup(WorkerGroup):
+    """Workers that live between calls, joined in a process group."""
+
+    def __init__(self, config: TorchConfig, hook: Callable[[], Any] | None, **scaling: Any) -> None:
+        self._torch = _TorchAfterHook(config.backend, config.timeout_s, hook=pickling.pack(hook))
+        super().__init__(**scaling)
+
+    def _framework(self) -> Framework:
+        return self._torch
+
+    @property
+    def lost_a_worker(self) -> bool:
+        """As opposed to an error in the user's code, which would only come again."""
+        return self._fault is not None and lost_a_worker(self._fault)

@@ -4,12 +4,12 @@ import importlib as _importlib
 import sys as _sys
 import typing as _typing
 
-from trainwire._ray_names import aliases as _aliases
+from trainwire import _ray_names
 
 # As `ray` has them. They are not in __all__, where `import *` could hide a script's own names.
-from trainwire._ray_names.startup import init as init
-from trainwire._ray_names.startup import is_initialized as is_initialized
-from trainwire._ray_names.startup import shutdown as shutdown
+from trainwire._ray_names import init as init
+from trainwire._ray_names import is_initialized as is_initialized
+from trainwire._ray_names import shutdown as shutdown
 
 if _typing.TYPE_CHECKING:
     from trainwire._agent.worker.context import (
@@ -108,7 +108,7 @@ def _load(name: str) -> object:
         if value := getattr(_importlib.import_module(f"trainwire.{home}"), name, None):
             globals()[name] = value
             return value
-    return _aliases.look_up(__name__, name)
+    return _ray_names.look_up(__name__, name)
 
 
 def __dir__() -> list[str]:
@@ -118,4 +118,4 @@ def __dir__() -> list[str]:
 
 if not _typing.TYPE_CHECKING:  # or a checker would accept any name
     __getattr__ = _load
-    _sys.meta_path.append(_aliases.AliasFinder())
+    _sys.meta_path.append(_ray_names.AliasFinder())

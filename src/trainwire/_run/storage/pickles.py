@@ -12,6 +12,7 @@ _MOVED = {
     "_config.network": "_run.config.run",
     "_config.validation": "_run.config.run",
     "_control": "_supervisor",
+    "_ray_names.startup": "_ray_names",
     "_storage": "_run.storage",
     "_storage.model_checkpoint": "_run.storage.checkpoint",
     "_trainers": "_supervisor",

@@ -1,5 +1,5 @@
 """`ray.air.integrations`, which holds `keras`."""
 
-from trainwire._ray_names.aliases import answer_for_missing_names as _answer_for_missing_names
+from trainwire._ray_names import answer_for_missing_names as _answer_for_missing_names
 
 _answer_for_missing_names(__name__)

@@ -1,4 +1,8 @@
-"""Leads each of Ray's import paths to our module, to Ray's own, or to advice."""
+"""What makes a Ray script work once `ray` is replaced by `trainwire`.
+
+It has `ray.init` and its companions, which a script calls even where it needs no cluster. And it leads each of Ray's
+import paths to our module, to Ray's own, or to advice.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import functools
 import importlib
 import importlib.machinery
 import importlib.util
+import os
 import sys
 from types import ModuleType
 from typing import Any
@@ -84,6 +89,34 @@ _INSTEAD = {
 }
 _BY_NAME = {name: advice for names, advice in _INSTEAD.items() for name in names.split()}
 _RAYS_PACKAGES = ("trainwire.train.", "trainwire.air.", "trainwire.util.")
+
+
+def init(address: str | None = None, **options: Any) -> Any:
+    """Calls `ray.init`. Without Ray, it says that the workers will be local processes, unless more was asked for."""
+    if importlib.util.find_spec("ray") is not None:
+        import ray
+
+        return ray.init(address, **options)
+    if (address or os.environ.get("RAY_ADDRESS") or "local") != "local" or options.get("runtime_env"):
+        raise ModuleNotFoundError(
+            "trainwire.init() was given a cluster or a runtime_env, but Ray is not installed. "
+            "Install trainwire's `ray` extra.",
+            name="ray",
+        )
+    print("trainwire: Ray is not installed, so init() does nothing, and workers are local processes", file=sys.stderr)
+    return None
+
+
+def is_initialized() -> bool:
+    """Whether this process is connected to Ray."""
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized())
+
+
+def shutdown(**options: Any) -> None:
+    """Calls `ray.shutdown`, if Ray is in use."""
+    if ray := sys.modules.get("ray"):
+        ray.shutdown(**options)
 
 
 def answer_for_missing_names(package: str) -> None:

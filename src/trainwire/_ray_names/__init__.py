@@ -1,1 +1,0 @@
-"""What makes a Ray script work once `ray` is replaced by `trainwire`."""

@@ -128,7 +128,7 @@ def test_sigterm_to_a_driver_on_ray_reaches_workers_that_use_ray(cluster):
 def test_rays_private_names_are_where_we_look_and_a_run_goes_on_without_them(cluster):
     body = """
         import types, ray.data
-        from trainwire._hosts.ray import view
+        from trainwire._hosts.ray import cluster as view
 
         assert view.is_jobs_own_driver() and view.free_resources()
         assert ray._private.state.state.get_draining_nodes() == {}

@@ -28,9 +28,7 @@ class CommonRandomness:
     """States for the global generators, and for those among `candidates`, that depend only on `epoch`."""
 
     def __init__(self, candidates: Iterable[object], epoch: int) -> None:
-        everywhere = (torch.default_generator, random, sys.modules.get("numpy.random"))
-        unique = {id(candidate): candidate for candidate in (*everywhere, *candidates)}
-        self._generators = [generator for value in unique.values() if (generator := as_generator(value))]
+        self._generators = generators_among([*global_generators(), *candidates])
         self._states = self._read()
         with self.in_force():
             for number, generator in enumerate(self._generators):
@@ -53,6 +51,15 @@ class CommonRandomness:
     def _write(self, states: list[Any]) -> None:
         for generator, state in zip(self._generators, states, strict=True):
             generator.set_state(state)
+
+
+def global_generators() -> list[object]:
+    return [torch.default_generator, random, sys.modules.get("numpy.random")]
+
+
+def generators_among(values: Iterable[object]) -> list[Generator]:
+    unique = {id(value): value for value in values}
+    return [generator for value in unique.values() if (generator := as_generator(value))]
 
 
 def is_generator(value: object) -> bool:

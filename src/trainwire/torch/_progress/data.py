@@ -7,18 +7,16 @@ import copy
 import hashlib
 import itertools
 import pickle
-import random
 import weakref
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, Protocol
 
-import numpy
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from trainwire.torch._loader import DeviceLoader
 from trainwire.torch._progress.state import Bookmark, LoopPosition
-from trainwire.torch._randomness import Generator, as_generator
+from trainwire.torch._randomness import Generator, generators_among, global_generators
 from trainwire.torch._sharding import can_be_copied, parts_of
 
 _DRAWN_AT_ONCE = 64
@@ -259,7 +257,7 @@ class _Seeded:
 
 
 def _seed_for(index: Any, first_seeds: Sequence[int], step: int) -> Any:
-    seed_loader_process(first_seeds, step)
+    seed_all(generators_among(global_generators()), first_seeds, DATA, step)
     return index
 
 
@@ -320,7 +318,7 @@ class StepSeeds:
 
     def __init__(self, more: Sequence[object]) -> None:
         on_gpu = [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
-        self._generators = generators_among([*_everywhere(), *more, *on_gpu])
+        self._generators = generators_among([*global_generators(), *more, *on_gpu])
         self.first = tuple(map(fingerprint, self._generators))
 
     def adopt(self, first: Sequence[int]) -> None:
@@ -331,10 +329,6 @@ class StepSeeds:
         seed_all(self._generators, self.first, purpose, number, part)
 
 
-def seed_loader_process(first: Sequence[int], step: int) -> None:
-    seed_all(generators_among(_everywhere()), first, DATA, step)
-
-
 def seed_all(generators: Sequence[Generator], first: Sequence[int], purpose: int, number: int, part: int = 0) -> None:
     # Odd factors, so that no two steps of a run get one seed.
     offset = (4 * number + purpose) * 0x9E3779B1 + part * 0x85EBCA6B
@@ -342,17 +336,8 @@ def seed_all(generators: Sequence[Generator], first: Sequence[int], purpose: int
         generator.seed((seed + offset) & _MASK)
 
 
-def generators_among(values: Sequence[object]) -> list[Generator]:
-    unique = {id(value): value for value in values}
-    return [generator for value in unique.values() if (generator := as_generator(value))]
-
-
 def fingerprint(generator: Generator) -> int:
     """Of the seed where there is one: PyTorch's state also holds padding, and what the script has drawn."""
     owner = getattr(generator.get_state, "__self__", None)
     state: Any = owner.initial_seed() if isinstance(owner, torch.Generator) else generator.get_state()
     return int.from_bytes(hashlib.sha256(pickle.dumps(state, 4)).digest()[:4], "big")
-
-
-def _everywhere() -> list[object]:
-    return [torch.default_generator, random, numpy.random]

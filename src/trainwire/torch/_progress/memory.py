@@ -300,9 +300,8 @@ class PeriodicSnapshots:
             return
         finally:
             copied.set()
-        with contextlib.suppress(
-            OSError, EOFError, RuntimeError
-        ):  # a peer has died, which the script is about to learn
+        # A peer may have died, which the script is about to learn.
+        with contextlib.suppress(OSError, EOFError, RuntimeError):
             if self._mirror:
                 self._mirror.send_snapshot(fd, len(front) + sum(tensor.nbytes for tensor in packed.tensors))
             self._group.count("snapshots", 1)

@@ -269,13 +269,9 @@ def _factory_name(value: Any) -> str | None:
     return value.default_factory.__name__ if value.default_factory else None
 
 
-def _named_tuple(kind: Any) -> _Kind:
-    return _Kind(list, kind._make)
-
-
 _KINDS: dict[type, _Kind] = {
     **{kind: _Kind(list, kind) for kind in (list, tuple, set, frozenset, torch.Size)},
-    **{kind: _named_tuple(kind) for kind in (LoopPosition, Bookmark, LastUpdate, Origin, TrainingState)},
+    **{kind: _Kind(list, kind._make) for kind in (LoopPosition, Bookmark, LastUpdate, Origin, TrainingState)},
     dict: _Kind(_flat, _paired),
     collections.OrderedDict: _Kind(lambda value: [getattr(value, "_metadata", None), *_flat(value)], _ordered),
     collections.Counter: _Kind(_flat, lambda parts: collections.Counter(_paired(parts))),

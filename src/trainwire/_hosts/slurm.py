@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent import futures
 from dataclasses import replace
 from typing import Literal
@@ -110,10 +110,8 @@ class SlurmProvider(RemoteProvider):
     def command_environment(self) -> Mapping[str, str]:
         return slurm.srun_environment()
 
-    @contextlib.contextmanager
-    def turn_to_log_in(self, host: str) -> Iterator[None]:
-        with self._turns:
-            yield
+    def turn_to_log_in(self, host: str) -> threading.Semaphore:
+        return self._turns
 
     def open(self, scaling: ScalingConfig, unspecified: Collection[str] = ()) -> ScalingConfig:
         self._leave_out(scaling, {node: [node] for node in self._slots})

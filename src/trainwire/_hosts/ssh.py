@@ -8,7 +8,7 @@ import os
 import socket
 import subprocess
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from trainwire._background import Notify
@@ -57,10 +57,8 @@ class SshProvider(RemoteProvider):
     def command_environment(self) -> Mapping[str, str]:
         return ssh_environment()
 
-    @contextlib.contextmanager
-    def turn_to_log_in(self, host: str) -> Iterator[None]:
-        with self._turns.setdefault(self._jump(host), threading.Semaphore(_LOGINS_THROUGH_ONE_JUMP)):
-            yield
+    def turn_to_log_in(self, host: str) -> threading.Semaphore:
+        return self._turns.setdefault(self._jump(host), threading.Semaphore(_LOGINS_THROUGH_ONE_JUMP))
 
     def merge_hosts(self) -> None:
         """The first name stays, and takes the slots that the list gives to the others."""

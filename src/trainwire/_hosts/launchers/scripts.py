@@ -35,7 +35,6 @@ _CALLS = frozenset(
     {"putenv", "unsetenv", "sched_setaffinity", "cpu_affinity", "setdlopenflags", "addsitedir", "CDLL", "cdll"}
     | {"__import__", "import_module", "exec_module", "load_module", "run_path", "run_module"}
 )
-_LIMIT = 1 << 20
 _IMPORTS = re.compile(r"(?:^|;)[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w \t.,]+))", re.MULTILINE)
 _FRAMEWORKS = {"torch": "torch", "tensorflow": "tensorflow", "tf_keras": "tensorflow"}
 
@@ -54,14 +53,14 @@ class _ObstacleError(Exception):
 def scan_script(path: Path) -> Scan:
     """The script's folder must be first on sys.path."""
     scanner = _Scanner()
-    with scanner.noting_doubt():
+    with scanner.noting_obstacle():
         scanner.read(path, package="", is_certain=True)
     return scanner.scan
 
 
 def scan_module(name: str) -> Scan:
     scanner = _Scanner()
-    with scanner.noting_doubt():
+    with scanner.noting_obstacle():
         scanner.follow(f"{name}.__main__", is_certain=True, is_target=True)
     return scanner.scan
 
@@ -73,7 +72,7 @@ class _Scanner:
         self._bytes_left = MAX_BYTES
 
     @contextlib.contextmanager
-    def noting_doubt(self) -> Iterator[None]:
+    def noting_obstacle(self) -> Iterator[None]:
         try:
             yield
         except _ObstacleError as obstacle:
@@ -215,7 +214,7 @@ def read_script(path: Path) -> str:
         return ""
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
-            return file.read(_LIMIT)
+            return file.read(MAX_BYTES)
     except OSError:
         return ""
 

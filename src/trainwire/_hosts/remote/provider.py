@@ -62,9 +62,8 @@ class RemoteProvider(HostProvider):
     def command_environment(self) -> Mapping[str, str]:
         return os.environ
 
-    @contextlib.contextmanager
-    def turn_to_log_in(self, host: str) -> Iterator[None]:
-        yield
+    def turn_to_log_in(self, host: str) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
 
     def merge_hosts(self) -> None:
         """Once all have been logged in to, where the list may name one twice."""

@@ -24,8 +24,8 @@ def connect(
     Without arguments it learns the job as `trainwire exec` does. Raises NetworkError if the job cannot start.
     """
     from trainwire._hosts.launchers.schedulers import Flags
-    from trainwire._rendezvous.hold import RendezvousOptions
-    from trainwire._rendezvous.pinning import connect_process
+    from trainwire._supervisor.joined.execute import connect_process
+    from trainwire._supervisor.joined.meeting import MeetingOptions
 
     if backend is not None:
         check_choice("connect(backend={!r})", backend, ("gloo", "nccl", "grpc"))
@@ -33,7 +33,7 @@ def connect(
     check_type("connect(master_addr)", master_addr, str)
     check_seconds("connect(timeout_s={!r})", timeout_s)
     flags = Flags(nnodes, node_rank, master_addr, master_port)
-    connect_process(flags, RendezvousOptions(backend, network or NetworkConfig(), timeout_s), _notify)
+    connect_process(flags, MeetingOptions(backend, network or NetworkConfig(), timeout_s), _notify)
 
 
 def _notify(text: str) -> None:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 from typing import TypeVar
 
-from trainwire._agent.protocol.events import Meet
+import msgspec
+
+from trainwire._agent.protocol.events import NEEDS_SECRET, Meet, Value
 from trainwire._agent.worker.session import current_session
 from trainwire._supervisor.pickling import pack
 
@@ -17,15 +20,29 @@ _MAX_BYTES = 64 << 20
 
 def barrier() -> None:
     """Returns once every worker has called it."""
-    current_session("barrier").link.ask(Meet("barrier", b""), "barrier")
+    current_session("barrier").link.ask(Meet("barrier"), "barrier")
 
 
 def broadcast_from_rank_zero(data: _T) -> _T:
     """Every worker must call it, and gets rank 0's `data`, which may be up to 64 MiB when pickled."""
     name = "broadcast_from_rank_zero"
     session = current_session(name)
-    packed = pack(data) if session.spec.rank == 0 else b""
-    if len(packed) > _MAX_BYTES:
-        raise ValueError(f"{name}: {len(packed) >> 20} MiB is past the limit of 64. Use the framework's own broadcast.")
-    received: _T = pickle.loads(session.link.ask(Meet(name, packed), name))
+    sent = Value()
+    if session.spec.rank == 0:
+        has_secret = bool(session.spec.state_key)
+        sent = Value(payload=pack(data)) if has_secret else _plain_if_possible(data)
+    if (size := len(sent.plain or sent.payload)) > _MAX_BYTES:
+        raise ValueError(f"{name}: {size >> 20} MiB is past the limit of 64. Use the framework's own broadcast.")
+    value = session.link.ask(Meet(name, sent), name)
+    if not (value.plain or value.payload):
+        raise RuntimeError(f"{name}: anything but lists, dicts, text, bytes and numbers {NEEDS_SECRET}.")
+    received: _T = pickle.loads(value.payload) if value.payload else msgspec.msgpack.decode(value.plain)
     return received
+
+
+def _plain_if_possible(data: object) -> Value:
+    with contextlib.suppress(Exception):
+        plain = msgspec.msgpack.encode(data)
+        if repr(msgspec.msgpack.decode(plain)) == repr(data):  # a tuple, for one, would come back as a list
+            return Value(plain)
+    return Value(payload=pack(data))

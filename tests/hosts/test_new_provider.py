@@ -5,7 +5,7 @@ import os
 import trainwire
 from tests.support import events_of
 from trainwire import FailureConfig
-from trainwire._agent.server import AgentServer
+from trainwire._agent.agent import HostAgent
 from trainwire._hosts.placement import Cluster, Node
 from trainwire._hosts.provider import HostProvider
 from trainwire._net.survey import Contact
@@ -27,7 +27,7 @@ class Racks(HostProvider):
         return {node: [()] * len(wanted) for node, wanted in bundles.items()}
 
     def start_agent(self, node):
-        self.agents[node] = AgentServer(self.secret, {**os.environ, "RACK": node})
+        self.agents[node] = HostAgent.start(self.secret, {**os.environ, "RACK": node})
         return self.agents[node].channel
 
     def release(self, node):

@@ -31,8 +31,8 @@ def read(path, *options):
     ids=["comments", "next line", "folded", "anchor", "settings in a comment", "nested", "json"],
 )
 def test_the_config_file_means_what_it_means_to_accelerate(tmp_path, name, text):
-    terms, theirs = read(write(tmp_path / name, text)).terms, load_config_from_file(str(tmp_path / name))
-    assert (terms.size, terms.rank, terms.place) == (2, 1, "gpu07:1234")
+    rendezvous, theirs = read(write(tmp_path / name, text)).rendezvous, load_config_from_file(str(tmp_path / name))
+    assert (rendezvous.size, rendezvous.rank, rendezvous.place) == (2, 1, "gpu07:1234")
     assert (theirs.num_machines, theirs.machine_rank, theirs.main_process_ip) == (2, 1, "gpu07")
 
 
@@ -57,4 +57,4 @@ def test_no_host_is_awaited_where_accelerate_starts_the_others_itself(tmp_path):
     with pytest.raises(ValueError, match="starts the other hosts itself, through pdsh"):
         read(write(tmp_path / "a.yaml", text))
     job = read(tmp_path / "a.yaml", "--deepspeed_multinode_launcher", "standard")
-    assert job.terms.size == 2
+    assert job.rendezvous.size == 2

@@ -19,8 +19,8 @@ def pbs(tmp_path):
 
 
 def place(environ, command="python a.py"):
-    terms = discover(Flags(), command.split(), environ).terms
-    return terms.size, terms.rank, terms.leader_hosts[0]
+    rendezvous = discover(Flags(), command.split(), environ).rendezvous
+    return rendezvous.size, rendezvous.rank, rendezvous.leader_hosts[0]
 
 
 def test_torque_numbers_its_tasks(pbs):

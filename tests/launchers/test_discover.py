@@ -15,8 +15,8 @@ SLURM = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST"
 
 
 def place(command, environ):
-    terms = discover(Flags(), command.split(), environ).terms
-    return terms.size, terms.rank, terms.place
+    rendezvous = discover(Flags(), command.split(), environ).rendezvous
+    return rendezvous.size, rendezvous.rank, rendezvous.place
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_torchrun_under_mpirun_in_a_one_node_batch_script_is_still_mpiruns_task(
 
 def test_open_mpi_5_names_mpiruns_host_even_to_a_task_in_a_container():
     task = {"OMPI_COMM_WORLD_RANK": "1", "OMPI_COMM_WORLD_SIZE": "2", "PMIX_NAMESPACE": "prterun-gpu-07-130@1"}
-    assert discover(Flags(), ["a"], task).terms.leader_hosts == ("gpu-07",)
+    assert discover(Flags(), ["a"], task).rendezvous.leader_hosts == ("gpu-07",)
 
 
 def test_a_world_size_that_counts_workers_does_not_hide_the_hosts_from_torchrun():
@@ -119,5 +119,5 @@ def test_no_host_is_awaited_where_the_command_starts_the_others(command):
 def test_rank_variables_of_another_size_than_the_launchers_stand_with_a_notice():
     environ = SLURM | {"RANK": "3", "WORLD_SIZE": "4", "MASTER_ADDR": "gpu01"}
     job = discover(Flags(), ["a"], environ, ancestors=[Ancestor("python", environ), Ancestor("slurmstepd", None)])
-    assert (job.terms.size, job.terms.rank) == (4, 3)
+    assert (job.rendezvous.size, job.rendezvous.rank) == (4, 3)
     assert "this is rank 1 of 2 by Slurm" in job.notice

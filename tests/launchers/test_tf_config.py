@@ -34,14 +34,17 @@ def config(workers, index=0):
     ids=["json", "python", "spaces", "env file", "curly quotes"],
 )
 def test_what_is_unambiguous_works(text):
-    terms = read(text).terms
-    assert (terms.rank, [(seat.host, seat.port) for seat in terms.seats]) == (1, [("gpu-a", 2222), ("fd00::2", 2223)])
+    rendezvous = read(text).rendezvous
+    assert (rendezvous.rank, [(seat.host, seat.port) for seat in rendezvous.tasks]) == (
+        1,
+        [("gpu-a", 2222), ("fd00::2", 2223)],
+    )
 
 
 def test_chief_and_ps_meet_the_evaluator_does_not_and_other_keys_stay():
     cluster = {"evaluator": ["e:4"], "ps": ["p:3"], "worker": ["w:2"], "chief": ["c:1"]}
     job = read(json.dumps({"cluster": cluster, "task": {"type": "ps", "index": 0}, "rpc_layer": "grpc"}))
-    assert [seat.label for seat in job.terms.seats] == ["chief 0", "worker 0", "ps 0"]
+    assert [seat.label for seat in job.rendezvous.tasks] == ["chief 0", "worker 0", "ps 0"]
     placing = Placing(2, 3, 0, 1, 2, Pin((), {}), "", ("fd00::1", "fd00::2", "fd00::3"), (1, 2, 3))
     assert json.loads(job.variables(placing)["TF_CONFIG"]) == {
         "cluster": {"chief": ["[fd00::1]:1"], "worker": ["[fd00::2]:2"], "ps": ["[fd00::3]:3"], "evaluator": ["e:4"]},
@@ -75,15 +78,15 @@ def test_a_platforms_keys_with_no_cluster_stay_when_a_launcher_describes_the_job
 @pytest.mark.parametrize("task", [{}, {"task": {"trial": 3}}, {"task": {"type": "worker"}}])
 def test_the_hosts_own_name_tells_the_task(task):
     cluster = {"chief": ["203.0.113.1:1"], "worker": ["203.0.113.2:1", f"{socket.gethostname()}:1"]}
-    terms = read(json.dumps({"cluster": cluster, **task})).terms
-    assert terms.label(terms.rank) == "worker 1"
+    rendezvous = read(json.dumps({"cluster": cluster, **task})).rendezvous
+    assert rendezvous.label(rendezvous.rank) == "worker 1"
 
 
 def test_a_launchers_rank_tells_the_task_where_no_address_does():
     cluster = {"worker": ["203.0.113.2:1", "203.0.113.3:1"], "chief": ["203.0.113.1:1"]}
     environ = {"TF_CONFIG": json.dumps({"cluster": cluster}), "SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "3"}
-    terms = discover(Flags(), ["a"], environ).terms
-    assert terms.label(terms.rank) == "worker 0"
+    rendezvous = discover(Flags(), ["a"], environ).rendezvous
+    assert rendezvous.label(rendezvous.rank) == "worker 0"
     with pytest.raises(ValueError, match="start exactly the 3 tasks"):
         discover(Flags(), ["a"], environ | {"SLURM_STEP_NUM_TASKS": "4"})
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import pickle
@@ -21,10 +22,11 @@ from trainwire._agent.protocol import requests
 from trainwire._agent.protocol.events import Heard, Order
 from trainwire._agent.protocol.project import Needed, ProjectManifest
 from trainwire._agent.resources import UsageSampler
+from trainwire._agent.server import AgentServer
 from trainwire._agent.transfer import offer_transfer
 from trainwire._agent.tunnels import HostTunnels
 from trainwire._agent.worker.process import job_file
-from trainwire._agent.worker.specs import HostSpec, gpu_variables
+from trainwire._agent.worker.specs import WorkerSpec, gpu_variables
 from trainwire._agent.workspace import Workspace
 from trainwire._net.ports import LIBRARY, preload_variables
 from trainwire._net.probe import sockets
@@ -57,6 +59,10 @@ class HostAgent:
         self._detached: DetachedRun | None = None
         self._readers: dict[str, Iterator[Piece]] = {}
 
+    @classmethod
+    def start(cls, secret: bytes, environ: dict[str, str], has_working_dir: bool = False) -> AgentServer:
+        return AgentServer(functools.partial(cls, secret, environ, has_working_dir))
+
     def handle(self, request: requests.Request) -> object:
         match request:
             case requests.Probe():
@@ -68,7 +74,7 @@ class HostAgent:
             case requests.FillWorkspace():
                 return self._workspaces[Path(os.fsdecode(request.root))].fill()
             case requests.Prepare():
-                return self._prepare(pickle.loads(request.spec))
+                return self._prepare(request)
             case requests.OpenStore():
                 self._store = sockets.listen_within(request.ip, request.within)
                 return self._store.getsockname()[1]
@@ -93,7 +99,7 @@ class HostAgent:
             case requests.RemoveFolder():
                 shutil.rmtree(request.folder, ignore_errors=True)
             case requests.StartWorkers():
-                self._start_workers(request.job, request.specs)
+                self._start_workers(request)
             case requests.Examine():
                 with self._using_pool:
                     return self._pool.examine(request.ranks) if self._pool else {}
@@ -164,10 +170,10 @@ class HostAgent:
         root = next((folder for folder in (Path(path), *Path(path).parents) if folder in self._workspaces), None)
         return str(self._workspaces[root].folder / Path(path).relative_to(root)) if root else path
 
-    def _prepare(self, spec: HostSpec) -> tuple[bool, bytes]:
-        """Has the framework imported, unless it is. Says if this host sees the run, and where it takes checkpoints."""
+    def _prepare(self, spec: requests.Prepare) -> tuple[bool, bytes]:
         # A spare may get other workers than it was made ready for, and a host's own folder may no longer do.
-        settings = (spec.variables, spec.threads, [workspace.folder for workspace in self._workspaces.values()])
+        folders = [workspace.folder for workspace in self._workspaces.values()]
+        settings = (spec.gpus, spec.variables, spec.threads, folders)
         if not (self._pool and self._pool.is_alive and settings == self._pool_settings):
             self._stop_pool()
             self._start_pool(spec)
@@ -175,16 +181,17 @@ class HostAgent:
         sees_run = os.access(os.path.dirname(spec.staging), os.W_OK)  # on a full disk, the attempt has no folder yet
         return sees_run, os.fsencode(f"{self._scratch}/{_INBOX}")
 
-    def _start_pool(self, spec: HostSpec) -> None:
+    def _start_pool(self, spec: requests.Prepare) -> None:
         self._scratch = Path(tempfile.mkdtemp(prefix="trainwire-"))
         path, cwd = [os.path.abspath(entry) for entry in sys.path], os.getcwd()
         if spec.sources and not self._has_working_dir:
             # The snapshot comes before this host's own installation, which may lead into another version of it.
-            sent = [here for entry in spec.sources.search_path if (here := self._here(entry)) != entry]
-            path = list(dict.fromkeys([self._here(spec.sources.root), *sent, *path, *spec.sources.search_path]))
-            cwd = next(filter(os.path.isdir, [self._here(spec.cwd), spec.cwd]), cwd)
+            drivers_path, drivers_cwd = list(map(os.fsdecode, spec.sources.search_path)), os.fsdecode(spec.cwd)
+            sent = [here for entry in drivers_path if (here := self._here(entry)) != entry]
+            path = list(dict.fromkeys([self._here(os.fsdecode(spec.sources.root)), *sent, *path, *drivers_path]))
+            cwd = next(filter(os.path.isdir, [self._here(drivers_cwd), drivers_cwd]), cwd)
         env = {"OMP_NUM_THREADS": str(spec.threads), **self._environ, **spec.variables}
-        listed = spec.variables.get("CUDA_VISIBLE_DEVICES", env.get("HIP_VISIBLE_DEVICES"))
+        listed = env.get("HIP_VISIBLE_DEVICES") if spec.gpus is None else ",".join(spec.gpus)
         env |= {} if listed is None else gpu_variables(listed, env)
         env |= preload_variables(env) if spec.has_port_range else {}
         shares_stdin = spec.reads_stdin and spec.sources is None  # on the driver's own host, as under torchrun
@@ -206,13 +213,14 @@ class HostAgent:
             del self._readers[reader]
         return batch
 
-    def _start_workers(self, job: bytes, specs: Sequence[bytes]) -> None:
+    def _start_workers(self, request: requests.StartWorkers) -> None:
         assert self._scratch and self._pool
-        job_file(self._scratch).write_bytes(job)
+        job_file(self._scratch).write_bytes(request.job)
+        inputs = pickle.loads(request.inputs)
         with self._using_pool:
             self._usage = UsageSampler(self._gpus)
-            for spec in specs:
-                self._pool.fork(pickle.loads(spec), self._store)
+            for place in request.places:
+                self._pool.fork(WorkerSpec.of(place, request, inputs), self._store)
                 self._close_store()
 
     def _end_workers(self) -> None:

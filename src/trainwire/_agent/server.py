@@ -5,11 +5,11 @@ from __future__ import annotations
 import queue
 import threading
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import msgspec
 from msgspec.msgpack import encode
 
-from trainwire._agent.agent import HostAgent
 from trainwire._agent.protocol import requests
 from trainwire._agent.protocol.events import Heard, Order
 from trainwire._link.channel import Channel
@@ -19,19 +19,24 @@ _POLL_S = 0.25
 _STOP_S = 10.0
 
 
+class Agent(Protocol):
+    def handle(self, request: requests.Request) -> object: ...
+
+    def tell(self, orders: Sequence[tuple[int, Order]]) -> None: ...
+
+    def forward_events(self, seconds: float) -> None: ...
+
+    def stop(self) -> None: ...
+
+
 class AgentServer:
     """One thread carries out calls in their order. Another forwards events for as long as they are acknowledged."""
 
-    def __init__(
-        self,
-        secret: bytes,
-        environ: dict[str, str],
-        has_working_dir: bool = False,
-        make_agent: Callable[..., HostAgent] = HostAgent,
-    ) -> None:
+    def __init__(self, make_agent: Callable[[Callable[[Heard], None]], Agent]) -> None:
+        """`make_agent` is given the function that sends events."""
         self._inbox: queue.SimpleQueue[msgspec.Raw | None] = queue.SimpleQueue()
         self.channel = Channel(self._inbox.put)
-        self._agent = make_agent(secret, environ, has_working_dir, self._send_events)
+        self._agent = make_agent(self._send_events)
         self._answerer = threading.Thread(target=self._answer, name="trainwire-agent", daemon=True)
         self._answerer.start()
         threading.Thread(target=self._forward_events, name="trainwire-events", daemon=True).start()

@@ -20,9 +20,9 @@ import msgspec
 import psutil
 from msgspec.structs import replace
 
+from trainwire._agent.agent import HostAgent
 from trainwire._agent.protocol.requests import AgentSettings, HostFacts
 from trainwire._agent.resources import usable_cpus, visible_gpus
-from trainwire._agent.server import AgentServer
 from trainwire._agent.worker.slurm import stop_handing_down_ignored_signals
 from trainwire._background import in_background
 from trainwire._link.channel import AgentLostError
@@ -48,7 +48,7 @@ def main(shipped: Sequence[str]) -> None:
     if not (line := _read_line()):
         return
     settings = msgspec.json.decode(line, type=AgentSettings)
-    server = AgentServer(settings.secret, _environment(shipped, settings))
+    server = HostAgent.start(settings.secret, _environment(shipped, settings))
 
     saving: list[futures.Future[None]] = []
 

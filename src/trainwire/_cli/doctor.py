@@ -26,7 +26,7 @@ from trainwire._cli.runs import check_page_path, write_page
 from trainwire._run.config import ENGINES, NetworkConfig, RunConfig
 
 if TYPE_CHECKING:
-    from trainwire._rendezvous.doctor import Answer, Doctor
+    from trainwire._supervisor.doctor import Doctor, Examination
 
 NAME = "doctor"
 HELP = "check whether hosts can train together, and say why not"
@@ -63,8 +63,8 @@ def run(arguments: argparse.Namespace) -> int:
     from trainwire._hosts.slurm_allocation import allocating_job
     from trainwire._net.saved import load
     from trainwire._net.settings import forwarded_variables
-    from trainwire._rendezvous.doctor import WITH_PAGE, Doctor
-    from trainwire._rendezvous.hold import launch_environ
+    from trainwire._supervisor.doctor import WITH_PAGE, Doctor
+    from trainwire._supervisor.joined.meeting import launch_environ
 
     flags, command = flags_of(arguments), command_words(arguments.command)
     network = network_config(arguments)
@@ -111,7 +111,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if answer.can_train else 1
 
 
-def _examine_engine(doctor: Doctor, arguments: argparse.Namespace) -> Answer:
+def _examine_engine(doctor: Doctor, arguments: argparse.Namespace) -> Examination:
     """The hosts that a run started here would get."""
     from trainwire._hosts.select import check_tunnel, select_engine
 

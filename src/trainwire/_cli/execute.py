@@ -6,7 +6,6 @@ accelerate or deepspeed command, or from the variables of Slurm, MPI, PBS, LSF, 
 from __future__ import annotations
 
 import argparse
-import functools
 import sys
 
 from trainwire._cli.options import (
@@ -48,9 +47,8 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from trainwire._rendezvous.hold import RendezvousOptions
-    from trainwire._rendezvous.pinning import exec_command
-    from trainwire._watch.start import start_watcher
+    from trainwire._supervisor.joined.execute import exec_command
+    from trainwire._supervisor.joined.meeting import MeetingOptions
 
     if not (command := command_words(arguments.command)):
         raise ValueError("give a command, as in: trainwire exec -- torchrun ... train.py")
@@ -64,9 +62,9 @@ def run(arguments: argparse.Namespace) -> int:
         exec_command(
             command,
             flags_of(arguments),
-            RendezvousOptions(arguments.backend, network_config(arguments), arguments.timeout),
+            MeetingOptions(arguments.backend, network_config(arguments), arguments.timeout),
             notify,
-            functools.partial(start_watcher, config, notify) if is_watched else None,
+            config if is_watched else None,
             _watch_options(arguments),
         )
     except OSError as error:

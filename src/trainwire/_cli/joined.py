@@ -11,12 +11,17 @@ from collections.abc import Collection, Mapping
 from trainwire._cli.options import notify, torchrun_flags
 from trainwire._cli.script_job import script_job
 from trainwire._hosts.launchers.job import whole_number
-from trainwire._hosts.launchers.joined import group_from_flags, host_counts, refuse_separate_tasks, runs_on_each_host
+from trainwire._hosts.launchers.joined import (
+    HostGroup,
+    group_from_flags,
+    host_counts,
+    refuse_separate_tasks,
+    runs_on_each_host,
+)
 from trainwire._hosts.placement import Node, Request, room_for
 from trainwire._hosts.provider import workers_on_host
 from trainwire._hosts.select import ENGINE_VARIABLE, choose_engine, forecast
 from trainwire._run.config import RunConfig, ScalingConfig
-from trainwire._run.config.hosts import HostGroup
 from trainwire._supervisor.context import Inputs
 from trainwire._supervisor.platform import platform_group
 from trainwire._supervisor.run import run_job
@@ -44,7 +49,7 @@ def run_script(
     if not comes_from_host_0 or os.path.exists(words[0]):
         job = script_job(words[0], arguments.is_module, words[1:], arguments.backend)
     if group:
-        from trainwire._supervisor.joined.command import HostCommand
+        from trainwire._supervisor.joined.host import HostCommand
         from trainwire._supervisor.joined.run import run_joined
 
         variables = [f"{name}={value}" for name, value in config.worker_runtime_env.get("env_vars", {}).items()]

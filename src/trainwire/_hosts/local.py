@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import psutil
 
+from trainwire._agent.agent import HostAgent
 from trainwire._agent.resources import usable_cpus, visible_gpus
 from trainwire._agent.server import AgentServer
 from trainwire._background import Notify
@@ -58,7 +59,7 @@ class LocalProvider(HostProvider):
         return {node: gpus_for(on_node, gpus) for node, on_node in bundles.items()}
 
     def start_agent(self, node: str) -> Stream:
-        self._agent = AgentServer(self._secret, self._environ)
+        self._agent = HostAgent.start(self._secret, self._environ)
         return self._agent.channel
 
     def release(self, node: str) -> None:

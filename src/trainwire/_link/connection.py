@@ -17,18 +17,22 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
+from trainwire._net.probe.sockets import socket_family
+
 ADMISSION_S = 5.0
-ADMISSION_BYTES = 1 << 16
+ADMISSION_BYTES = 1 << 18
 MESSAGE_BYTES = 1 << 20  # anything larger goes in pieces, or as bulk data
 _PLAIN, _SECURE = b"trainwire link   2 plain\n", b"trainwire link   2 tls  \n"
 _LENGTH = struct.Struct("!Q")
 _CHUNK_BYTES = 1 << 18  # so that a system call carries many of TLS's 16 KiB records
 _LEAST_READ_BYTES = 1 << 14
 _PROOF_BYTES = 32
+_SMALL_SEGMENT_BYTES = 1200
 _TCP_INFO_LAST_ACK = struct.Struct("56xI")
 _SUITE = "ECDHE-ECDSA-AES128-GCM-SHA256"
 # Tags of ASN.1, and object identifiers from RFC 5480 and RFC 5758.
@@ -47,6 +51,17 @@ class HandshakeError(ConnectionError):
     """The other host has another secret or release. The text ends a sentence that begins with its name."""
 
 
+class GreetingError(ConnectionError):
+    """Something listens there, and has not answered as trainwire does."""
+
+
+def use_small_packets(sock: socket.socket) -> socket.socket:
+    """So that a connection gets through a network that loses large packets. A listener passes this on."""
+    with contextlib.suppress(OSError):  # macOS allows it only once connected
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, _SMALL_SEGMENT_BYTES)
+    return sock
+
+
 class Connection:
     """One thread may receive while others send. Until `admit`, all that it reads counts against one size and time.
 
@@ -62,18 +77,35 @@ class Connection:
         self._sending = threading.Lock()
         self._deadline: float | None = time.monotonic() + admission_s
         self._allowance = ADMISSION_BYTES
+        self._has_small_packets = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG) <= _SMALL_SEGMENT_BYTES
         sock.settimeout(admission_s)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     @classmethod
-    def dial(cls, ip: str, port: int, secret: bytes, connect_s: float, admission_s: float = ADMISSION_S) -> Connection:
+    def dial(
+        cls,
+        ip: str,
+        port: int,
+        secret: bytes,
+        connect_s: float,
+        admission_s: float = ADMISSION_S,
+        prepare: Callable[[socket.socket], object] = lambda sock: None,
+    ) -> Connection:
         """Returns once both ends have proved the secret."""
         with contextlib.ExitStack() as opened:
-            sock = opened.enter_context(socket.create_connection((ip, port), connect_s))
+            sock = opened.enter_context(socket.socket(socket_family(ip)))
+            prepare(sock)
+            sock.settimeout(connect_s)
+            sock.connect((ip, port))
             if sock.getsockname() == sock.getpeername():  # TCP's self-connection, on a free ephemeral port
                 raise ConnectionRefusedError
             connection = cls(sock, admission_s)
-            connection.greet(secret, is_listener=False)
+            try:
+                connection.greet(secret, is_listener=False)
+            except HandshakeError:
+                raise
+            except OSError as error:
+                raise GreetingError(error.strerror or str(error) or "no answer") from None
             opened.pop_all()
         return connection
 
@@ -92,7 +124,7 @@ class Connection:
             self._sock.sendall(own)
         theirs = self.read(len(own))
         if not theirs.startswith(b"trainwire "):
-            raise ConnectionError("something other than `trainwire run` listens there")
+            raise ConnectionError("something other than trainwire listens there")
         if is_listener:
             self._sock.sendall(own)
         if theirs not in (_PLAIN, _SECURE):
@@ -132,7 +164,7 @@ class Connection:
                     with self._using_tls:
                         self._tls.write(chunk)
                         chunk = self._outgoing.read()
-                self._sock.sendall(chunk)
+                self._send(chunk)
 
     def read_into(self, view: memoryview) -> None:
         """Fills all of it."""
@@ -163,6 +195,12 @@ class Connection:
         self.cut()
         with self._sending:
             self._sock.close()
+
+    def _send(self, data: bytes | memoryview) -> None:
+        """Offloading merges the small packets of one write, so all but bulk data then goes in short writes."""
+        step = _SMALL_SEGMENT_BYTES // 2 if self._has_small_packets and len(data) < _CHUNK_BYTES else len(data)
+        for start in range(0, len(data), step):
+            self._sock.sendall(data[start : start + step])
 
     def _shake_hands(self, is_listener: bool) -> bytes:
         session = context(is_listener).wrap_bio(self._incoming, self._outgoing, server_side=is_listener)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,7 +13,7 @@ import msgspec
 
 from trainwire._agent.protocol import requests
 from trainwire._agent.protocol.client import AgentClient
-from trainwire._agent.protocol.events import Answer, Order
+from trainwire._agent.protocol.events import Answer, Answered, Order
 from trainwire._background import Notify
 from trainwire._errors import WorkerGroupError
 from trainwire._hosts.placement import Node
@@ -49,6 +48,7 @@ class Agents:
         self.names = Names([host.node for host in hosts])
         self.contacts = [host.node.contact for host in hosts]
         self.host_of_rank = [index for index, host in enumerate(hosts) for _ in host.gpus_by_worker]
+        self.name_of_rank = [self.names[host] for host in self.host_of_rank]
         self.is_cancelled = False
         self._calling = threading.Lock()
         self._say_if_late = say_if_late
@@ -84,23 +84,36 @@ class Agents:
                 raise CallError(f"{self.names[host]} failed: {error}")
         return {host: msgspec.msgpack.decode(call.result().value, type=returns) for host, call in calls.items()}
 
-    def is_quiet(self, host: int) -> bool:
-        return host in self._quiet
+    def call_those_heard(self, asked: Mapping[int, requests.Request], returns: Any) -> list[Any]:
+        """The replies of the hosts that are not quiet or lost, and do not become so."""
 
-    def name_of_rank(self, rank: int) -> str:
-        return self.names[self.host_of_rank[rank]]
+        def is_heard(host: int) -> bool:
+            return not (host in self._quiet or self.hosts[host].agent.loss or self.is_cancelled)
+
+        calls = {host: self.hosts[host].agent.call(request) for host, request in asked.items() if is_heard(host)}
+        while any(is_heard(host) and not call.done() for host, call in calls.items()):
+            futures.wait(calls.values(), 0.25)
+        replies = [call.result() for call in calls.values() if call.done() and not call.result().error]
+        return [msgspec.msgpack.decode(reply.value, type=returns) for reply in replies]
+
+    def expect_ranks(self, count: int) -> None:
+        """For ranks that another launcher places. Each counts as the first host's until it is located."""
+        self.host_of_rank, self.name_of_rank = [0] * count, [self.names[0]] * count
+
+    def locate(self, rank: int, host: int) -> None:
+        self.host_of_rank[rank], self.name_of_rank[rank] = host, self.names[host]
 
     def tell(self, ranks: Iterable[int], order: Order) -> None:
         for rank in ranks:
             self._orders[self.host_of_rank[rank]].append((rank, order))
 
-    def answer(self, rank: int, number: int, value: Any) -> None:
-        self.tell([rank], Answer(number, pickle.dumps(value)))
+    def answer(self, rank: int, number: int, value: Answered) -> None:
+        self.tell([rank], Answer(number, value))
 
     def send_orders(self) -> None:
         while self._orders:
             host, orders = self._orders.popitem()
-            self.hosts[host].agent.send(requests.Orders(orders))
+            self.hosts[host].agent.tell(orders)
 
     def check_heartbeats(self, now: float) -> Iterator[messages.HostQuiet | messages.HostBack]:
         for index, host in enumerate(self.hosts):

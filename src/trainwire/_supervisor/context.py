@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import secrets
+import socket
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +13,8 @@ from typing import Any
 from trainwire._agent.worker.jobs import Job
 from trainwire._errors import ControllerError
 from trainwire._hosts.provider import EngineChoice, HostProvider
-from trainwire._net.timing import Speeds
+from trainwire._net.explain.verdict import NetworkVerdict
+from trainwire._net.timing import Speeds, TimedLink
 from trainwire._run.config import RunConfig
 from trainwire._run.config.run import ValidationConfig
 from trainwire._run.storage.checkpoint import Checkpoint
@@ -38,6 +41,7 @@ class Inputs:
     has_no_size: bool = False  # a trainer without a ScalingConfig: see `HostProvider.decides_size`
     may_restart: bool = True  # not a WorkerGroup, whose workers hold state
     validation: ValidationConfig | None = None
+    measured: tuple[NetworkVerdict, TimedLink | None] | None = None  # where the hosts have met before the run
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class RunContext:
     recorder: Recorder
     provider: HostProvider
     project: Project
+    engine: str
     state_key: bytes = field(default_factory=secrets.token_bytes, repr=False)  # see `WorkerSpec`
     link_speeds: Speeds = field(default_factory=dict)
     slow_causes_told: set[str] = field(default_factory=set)
@@ -58,6 +63,19 @@ class RunContext:
     @property
     def config(self) -> RunConfig:
         return self.public.run_config
+
+    @property
+    def identity(self) -> dict[str, object]:
+        """The fields of `run_started`, but for the job's size."""
+        keep = self.config.checkpoint_config
+        ranking = {"score": keep.checkpoint_score_attribute, "score_order": keep.checkpoint_score_order}
+        return {
+            "name": self.run.name,
+            "engine": self.engine,
+            "pid": os.getpid(),
+            "host": socket.gethostname(),
+            **ranking,
+        }
 
     def note_damage(self, entry: Entry, damage: str) -> None:
         place = self.run.checkpoints.store.place_of(entry)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import os
 import pickle
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trainwire._agent.protocol import requests
 from trainwire._agent.worker.edits import ProjectFiles
-from trainwire._agent.worker.specs import HostSpec, WorkerSpec
+from trainwire._agent.worker.specs import JobInputs, tf_config_of
 from trainwire._background import Notify
 from trainwire._boot._trainwire_ddp.settings import variables_for_workers
 from trainwire._boot._trainwire_nccl import network_in, sockets_warning
@@ -24,7 +25,7 @@ from trainwire._net.explain import collectives
 from trainwire._net.explain.render import describe_choice, render_warning
 from trainwire._net.explain.verdict import NetworkVerdict, judge
 from trainwire._net.explain.words import count
-from trainwire._net.pin import Pin, pin_for, tf_config
+from trainwire._net.pin import Pin, pin_for
 from trainwire._net.report import endpoint
 from trainwire._net.saved import to_json
 from trainwire._net.settings import PORTS_VARIABLE
@@ -51,6 +52,8 @@ class Launch:
         self.staging = context.run.staging / f"attempt{attempt}"
         self.verdict: NetworkVerdict | None = None
         self.slowest_link: TimedLink | None = None
+        if context.inputs.measured:
+            self.verdict, self.slowest_link = context.inputs.measured
         self.nccl_log = PrintedNcclLog(context.recorder.notify)
         self.cannot_resume: ControllerError | None = None  # raised if `Progress` finds no state of its own either
         self.shards: Shards | None = None
@@ -117,20 +120,20 @@ class Launch:
         self.nccl_log.hosts_with_fabric = {self._agents.names[host] for host in hosts if pins[host].expects_fabric}
         if len(pins) > 1 and self._provider.sends_files_directly:
             self._transfer.addresses = {host: (pin.ips[0], pin.ports) for host, pin in enumerate(pins) if pin.ips}
-        on_host: dict[int, list[bytes]] = {host: [] for host in hosts}
-        for spec in self._worker_specs(verdict, pins, self._share_out_datasets()):
-            on_host[spec.node_rank].append(pickle.dumps(spec))
+        shards, resume_from = self._share_out_datasets(), self._hand_out_checkpoint()
+        places = self._worker_places(verdict, pins)
+        for place in places:
             self._context.recorder.note(
                 "worker_placed",
-                rank=spec.rank,
-                host=self._agents.names[spec.node_rank],
-                addresses=list(spec.pin.ips),
-                device=f"cuda:{spec.gpus[0]}" if spec.gpus else "cpu",
-                **({"TF_CONFIG": spec.tf_config} if spec.tf_config else {}),
+                rank=place.rank,
+                host=self._agents.names[place.node_rank],
+                addresses=list(place.pin.ips),
+                device=f"cuda:{place.gpus[0]}" if place.gpus else "cpu",
+                **({"TF_CONFIG": tf_config_of(place)} if place.servers else {}),
             )
-        job = pickle.dumps(self._job)
+        asked = self._start_requests(places, shards, resume_from)
         self._context.recorder.note("phase", name="import")
-        self._agents.call_all({host: requests.StartWorkers(job, specs) for host, specs in on_host.items()})
+        self._agents.call_all(asked)
         return Reached("started")
 
     def close(self) -> None:
@@ -162,20 +165,18 @@ class Launch:
         for index, (host, (visible, _)) in enumerate(zip(self._agents.hosts, self._devices, strict=True)):
             # A shared host's GPUs belong to those who reserved them.
             is_confined = self._provider.is_shared or (visible and not sees_all)
-            variables = {"CUDA_VISIBLE_DEVICES": ",".join(visible)} if is_confined else {}
-            variables |= variables_for_workers(os.environ)
             usual_threads = self._job.framework.default_threads(len(host.gpus_by_worker))
-            spec = HostSpec(
-                self._job.framework.preload,
-                variables,
-                host.threads if has_cpus else usual_threads or host.threads,
-                os.getcwd(),
-                str(self.staging),
-                sources,
-                self._job.reads_stdin,
+            asked[index] = requests.Prepare(
+                gpus=visible if is_confined else None,
+                threads=host.threads if has_cpus else usual_threads or host.threads,
                 has_port_range=bool(self._network.ports or self._network.tunnel or os.environ.get(PORTS_VARIABLE)),
+                staging=os.fsencode(self.staging),
+                preload=self._job.framework.preload,
+                variables=variables_for_workers(os.environ),
+                cwd=os.getcwdb(),
+                sources=sources,
+                reads_stdin=self._job.reads_stdin,
             )
-            asked[index] = requests.Prepare(pickle.dumps(spec))
         prepared = self._agents.call_all(asked, tuple[bool, bytes])
         self._transfer.inboxes = {host: os.fsdecode(inbox) for host, (_, inbox) in prepared.items()}
         self._distant = [host for host, (sees_run, _) in prepared.items() if not sees_run]
@@ -218,19 +219,17 @@ class Launch:
         if not self._context.ranks_with_progress:
             raise self.cannot_resume
 
-    def _tf_configs(self, pins: Sequence[Pin]) -> list[str]:
+    def _tensorflow_servers(self, pins: Sequence[Pin]) -> tuple[str, ...]:
         """By rank."""
         if not self._job.framework.writes_tf_config:
-            return [""] * self._world_size
+            return ()
         sizes = [len(host.gpus_by_worker) for host in self._agents.hosts]
         asked = {host: requests.ReservePorts(sizes[host], pin.ports) for host, pin in enumerate(pins)}
         ports = self._agents.call_all(asked, list[int])
-        workers = [endpoint(pin.ips[0], port) for host, pin in enumerate(pins) for port in ports[host]]
         self._notify(f"each worker's TF_CONFIG is in {self._context.run.path / LOG_FILE}")
-        return [tf_config({"worker": workers}, "worker", rank) for rank in range(self._world_size)]
+        return tuple(endpoint(pin.ips[0], port) for host, pin in enumerate(pins) for port in ports[host])
 
-    def _worker_specs(self, verdict: NetworkVerdict | None, pins: Sequence[Pin], shards: Shards) -> list[WorkerSpec]:
-        run, resume_from = self._context.run, self._hand_out_checkpoint()
+    def _worker_places(self, verdict: NetworkVerdict | None, pins: Sequence[Pin]) -> list[requests.WorkerPlace]:
         store = verdict.choice.store if verdict and verdict.choice else None
         store_port = 0
         if store and self._job.framework.has_store:
@@ -239,20 +238,10 @@ class Launch:
             )
         # Where we connect the workers, the life cycle keeps the deadline.
         connect_error = verdict.connect_error() if verdict and self._job.connects_itself else ""
-        tf_configs = self._tf_configs(pins)
-        # All ranks must read alike, and hosts that carry no files cannot be given the originals.
-        files = ProjectFiles()
-        if self._provider.carries_files:
-            files = self._context.project.files_for_workers(self._context.written_by_job, self._attempt > 0)
-        storage = b""
-        with contextlib.suppress(Exception):  # a custom file system need not pickle
-            storage = pickle.dumps(run.storage)
-        seats = [(host, *seat) for host, (_, by_worker) in enumerate(self._devices) for seat in enumerate(by_worker)]
+        servers = self._tensorflow_servers(pins)
+        slots = [(host, *slot) for host, (_, by_worker) in enumerate(self._devices) for slot in enumerate(by_worker)]
         return [
-            WorkerSpec(
-                run_name=run.name,
-                run_path=str(run.path),
-                storage=storage,
+            requests.WorkerPlace(
                 attempt=self._attempt,
                 max_restarts=self._context.config.failure_config.max_failures,
                 rank=rank,
@@ -267,18 +256,39 @@ class Launch:
                 store_ip=store.address.ip if store else "",
                 store_port=store_port,
                 store_is_first=bool(store and store.host == 0),
+                servers=servers,
                 connect_error=connect_error,
-                tf_config=tf_configs[rank],
-                staging="" if host in self._distant else str(self.staging),
-                resume_from=resume_from.get(host, ""),
-                shards=shards.packed_for(rank),
-                metadata=self._context.inputs.metadata,
-                run_id=self._context.public.run_id,
-                project_files=files,
-                state_key=self._context.state_key if self._provider.carries_files else b"",
             )
-            for rank, (host, local_rank, gpus) in enumerate(seats)
+            for rank, (host, local_rank, gpus) in enumerate(slots)
         ]
+
+    def _start_requests(
+        self, places: Sequence[requests.WorkerPlace], shards: Shards, resume_from: Mapping[int, str]
+    ) -> dict[int, requests.StartWorkers]:
+        context, job = self._context, pickle.dumps(self._job)
+        # All ranks must read alike, and hosts that carry no files cannot be given the originals.
+        files = ProjectFiles()
+        if self._provider.carries_files:
+            files = context.project.files_for_workers(context.written_by_job, self._attempt > 0)
+        storage = b""
+        with contextlib.suppress(Exception):  # a custom file system need not pickle
+            storage = pickle.dumps(context.run.storage)
+        asked = {}
+        for host, group in itertools.groupby(places, lambda place: place.node_rank):
+            on_host = list(group)
+            packed = {place.rank: shards.packed_for(place.rank) for place in on_host}
+            asked[host] = requests.StartWorkers(
+                on_host,
+                resume_from=os.fsencode(resume_from.get(host, "")),
+                staging=b"" if host in self._distant else os.fsencode(self.staging),
+                run_name=os.fsencode(context.run.name),
+                run_path=os.fsencode(context.run.path),
+                run_id=context.public.run_id,
+                state_key=context.state_key if self._provider.carries_files else b"",
+                job=job,
+                inputs=pickle.dumps(JobInputs(storage, context.inputs.metadata, packed, files)),
+            )
+        return asked
 
 
 def check_hosts(

@@ -27,7 +27,7 @@ from trainwire._supervisor.launch import Launch
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.failures import Fault
 from trainwire._supervisor.lifecycle.state import AttemptLayout, CheckpointStatus, Limits, Phase, State
-from trainwire._supervisor.lifecycle.table import WITH_HOSTS, step
+from trainwire._supervisor.lifecycle.table import WITH_AGENTS, step
 from trainwire._supervisor.placer import Placer
 from trainwire._supervisor.slurm import JobEndWatch
 from trainwire._supervisor.workers import WorkerMonitor
@@ -93,7 +93,7 @@ class Supervisor:
         if isinstance(error, KeyboardInterrupt):
             self.feed(m.Signalled(signal.SIGINT, time.time()))
             return
-        if self.state.phase in WITH_HOSTS:
+        if self.state.phase in WITH_AGENTS:
             self.workers.saver.give_up()
         self.feed(m.Failed(Fault("fatal", error)))
 
@@ -110,7 +110,7 @@ class Supervisor:
         # Before the workers are heard, since some clusters warn them too, and they may end at once.
         if self.state.phase is Phase.TRAINING and self.job_end and (ending := self.job_end.ending()):
             self.feed(m.Looked({}, False, time.time(), ending))
-        if self.state.phase in WITH_HOSTS:
+        if self.state.phase in WITH_AGENTS:
             for change in self.workers.agents.check_heartbeats(self._clock.now()):
                 self.feed(change)
             for index, host in enumerate(self.workers.agents.hosts):
@@ -128,7 +128,7 @@ class Supervisor:
                 self.feed(event)
 
     def _tick(self) -> None:
-        if self.state.phase in WITH_HOSTS:
+        if self.state.phase in WITH_AGENTS:
             stuck = self.workers.hangs.stuck_ranks if self.state.phase is not Phase.TRAINING else frozenset()
             self.feed(m.Tick(self.workers.saver.status(self.state.lost), stuck))
             self.workers.agents.send_orders()
@@ -157,6 +157,12 @@ class Supervisor:
                 self._placing.submit(functools.partial(self._placer.set_aside, action.suspects, action.workers))
             case m.TakeBack():
                 self._placing.submit(functools.partial(self._placer.take_back, action.node))
+            case m.ExpectRanks():
+                self.workers.expect_ranks(action.size, self.state.now)
+            case m.Locate():
+                self.workers.locate(action.rank, action.host)
+            case m.BlameLinks():
+                self.workers.hangs.hear_links(action.text)
             case m.CallBack():
                 call_hook(self._context.public, "after_exception", worker_exceptions=action.worker_exceptions)
             case m.Run("stand_by"):
@@ -184,6 +190,10 @@ class Supervisor:
                 self._await(self._launching.submit(check), self._hear_links)
             case m.Run("clear_hosts"):
                 self._clear_hosts()
+            case m.Run("explain_crash"):
+                self.workers.hangs.explain_crash()
+            case m.Run("judge_speed"):
+                self.workers.speed.finish(self.state.now)
 
     def _begin_attempt(self, hosts: list[PlacedHost]) -> None:
         if self.state.phase is Phase.PLACING:
@@ -304,6 +314,8 @@ def _limits_of(context: RunContext) -> Limits:
         exit_timeout_s=job.exit_timeout_s,
         terminates_after_failure=job.terminates_after_failure,
         is_judged_by_exit_code=job.is_judged_by_exit_code,
+        is_only_watched=job.is_only_watched,
+        identity=context.identity,
         may_restart=inputs.may_restart,
         checks_hosts=context.config.check_hosts,
         takes_all_hosts=("workers" in inputs.unspecified or inputs.has_no_size) and not inputs.provided,

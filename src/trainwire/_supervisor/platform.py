@@ -6,11 +6,10 @@ import os
 import sys
 
 from trainwire._agent.resources import visible_gpus
-from trainwire._hosts.launchers.joined import group_from_variables
+from trainwire._hosts.launchers.joined import HostGroup, group_from_variables
 from trainwire._hosts.ray.connection import ray_is_private
 from trainwire._hosts.select import ENGINE_VARIABLE, choose_engine
 from trainwire._run.config import RunConfig, ScalingConfig
-from trainwire._run.config.hosts import HostGroup
 
 
 def platform_group(config: RunConfig, size: ScalingConfig | None) -> HostGroup | None:

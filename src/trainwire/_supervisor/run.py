@@ -7,27 +7,32 @@ import functools
 import itertools
 import os
 import pickle
+import queue
 import secrets
-import socket
+import tempfile
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from dataclasses import replace
 from typing import Any
 
-from trainwire._agent.worker.jobs import Job
+from trainwire._agent.worker.jobs import CommandJob, Job
+from trainwire._agent.worker.specs import MeasuredFramework
 from trainwire._background import T, in_background
 from trainwire._boot._trainwire_ddp.settings import variables_for_workers
 from trainwire._debug import start_debug_log_if_asked
 from trainwire._errors import ControllerError, PreemptionError, TrainingFailedError
 from trainwire._hosts import slurm_allocation as slurm
-from trainwire._hosts.provider import Needs, Software
+from trainwire._hosts.provider import HostProvider, Needs, Software
 from trainwire._hosts.select import make_provider, select_engine
+from trainwire._net.explain.verdict import NetworkVerdict
 from trainwire._net.explain.words import count
+from trainwire._net.saved import to_json
 from trainwire._net.settings import forwarded_variables
+from trainwire._net.timing import TimedLink
 from trainwire._run.config import RunConfig, ScalingConfig
 from trainwire._run.config.checks import spell
 from trainwire._run.storage.result import Result, result_of
-from trainwire._run.storage.run_directory import RunDirectory
+from trainwire._run.storage.run_directory import NETWORK_FILE, RunDirectory
 from trainwire._run.view.console import Console
 from trainwire._supervisor.callbacks import TrainRunContext, around_run
 from trainwire._supervisor.checkpoints.validator import Validator
@@ -99,14 +104,12 @@ def open_run(
         project = Project(
             job.script_folder, str(run.place), recorder.notify, provider.is_shared, is_resumed and not earlier
         )
-        context = RunContext(job, inputs, public, run, recorder, provider, project)
+        project.take_snapshot()
+        context = RunContext(job, inputs, public, run, recorder, provider, project, choice.name)
         held.enter_context(_noting_end(context, signals))
         size = count(scaling.max_workers, "worker")
         size = f"{scaling.min_workers} to {size}" if scaling.elasticity_enabled else size
-        who = {"pid": os.getpid(), "host": socket.gethostname()}
-        keep = config.checkpoint_config
-        ranking = {"score": keep.checkpoint_score_attribute, "score_order": keep.checkpoint_score_order}
-        recorder.note("run_started", name=run.name, engine=choice.name, workers=scaling.max_workers, **who, **ranking)
+        recorder.note("run_started", **context.identity, workers=scaling.max_workers)
         recorder.notify(f"{choice}, {size}, run directory {run.place}" if is_kept else f"{choice}, {size}")
         if inputs.datasets and not (provider.has_ray or provider.is_local):
             recorder.notify("the datasets are read on this machine, which sends each worker its batches")
@@ -119,6 +122,27 @@ def open_run(
         supervisor = held.enter_context(contextlib.closing(Supervisor(context, signals.inbox)))
         supervisor.job_end = job_end
         yield context, supervisor
+
+
+def watch_command(provider: HostProvider, measured: tuple[NetworkVerdict, TimedLink | None], config: RunConfig) -> None:
+    """The run of a job that the user's own launcher has started. Its terminal gets nothing but the verdicts."""
+    with contextlib.ExitStack() as held:
+        console = held.enter_context(contextlib.closing(Console()))
+        try:
+            run = RunDirectory(config.storage_path, config.name, notify=console.notify)
+            console.notify(f"watching the job, run directory {run.place}")
+        except ValueError as error:
+            console.notify(f"the job goes on without a run directory. {error}")
+            run = RunDirectory(held.enter_context(tempfile.TemporaryDirectory(prefix="trainwire-")), None)
+        held.callback(run.close)
+        recorder = held.enter_context(contextlib.closing(Recorder(run, console, None)))
+        recorder.save(NETWORK_FILE, to_json(measured[0]).encode())
+        one_on_each_host = ScalingConfig(num_workers=len(provider.look().nodes))
+        public = TrainRunContext(secrets.token_hex(16), config, one_on_each_host, None, str(run.path))
+        job, inputs = CommandJob(MeasuredFramework(measured[0].report.backend)), Inputs(measured=measured)
+        project = Project(None, str(run.place), recorder.notify, False, False)
+        context = RunContext(job, inputs, public, run, recorder, provider, project, "exec")
+        held.enter_context(contextlib.closing(Supervisor(context, queue.SimpleQueue()))).run_until()
 
 
 def needs_of(job: Job, scaling: ScalingConfig, config: RunConfig) -> Needs:

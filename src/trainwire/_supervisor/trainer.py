@@ -111,7 +111,7 @@ class Trainer:
             inputs, has_no_size=self._has_no_size and scaling == ScalingConfig(), validation=self.validation_config
         )
         if (group := platform_group(config, scaling)) and group.size > 1:
-            from trainwire._supervisor.joined.command import HostCommand
+            from trainwire._supervisor.joined.host import HostCommand
             from trainwire._supervisor.joined.run import run_joined
 
             loop_config = json.dumps(self.train_loop_config, skipkeys=True, default=lambda value: type(value).__name__)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from trainwire._agent.protocol.events import Raised, Returned
+from trainwire._agent.protocol.events import Raised, Returned, Value
 from trainwire._agent.worker.jobs import FunctionJob
 from trainwire._agent.worker.process import serve
 from trainwire._agent.worker.specs import Framework
@@ -132,12 +132,12 @@ class WorkerGroup:
 
         def failures() -> list[Failure]:
             raised = {rank: last for rank, last in outcomes().items() if isinstance(last, Raised)}
-            return [started.failure(rank, started.agents.name_of_rank(rank), last) for rank, last in raised.items()]
+            return [started.failure(rank, started.agents.name_of_rank[rank], last) for rank, last in raised.items()]
 
         with self._ending_on_error():
             self._signals.start()
             for rank in ranks:
-                started.agents.answer(rank, idle.pop(rank)[0], packed)
+                started.agents.answer(rank, idle.pop(rank)[0], Value(payload=packed))
             self._run_until(lambda: len(outcomes()) == len(ranks) or bool(failures()))
             deadline = time.monotonic() + _AFTER_ERROR_S
             self._run_until(lambda: len(outcomes()) == len(ranks) or time.monotonic() >= deadline)

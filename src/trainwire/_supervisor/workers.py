@@ -3,16 +3,29 @@
 from __future__ import annotations
 
 import os
-import pickle
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
+import msgspec
+from msgspec.structs import replace
+
 from trainwire import _printing
 from trainwire._agent.protocol import events
-from trainwire._agent.protocol.events import GATHER, Fetch, ListCheckpoints, Meet, NextBatches, NextCall
+from trainwire._agent.protocol.events import (
+    GATHER,
+    Fetch,
+    Fetched,
+    ListCheckpoints,
+    Listed,
+    Meet,
+    NextBatches,
+    NextCall,
+    Refusal,
+    Value,
+)
 from trainwire._agent.protocol.requests import RemoveFolder
 from trainwire._background import Spawn, in_background
 from trainwire._errors import ControllerError
@@ -35,28 +48,45 @@ class WorkerMonitor:
     def __init__(
         self, context: RunContext, agents: Agents, attempt: int, spawn: Spawn, post: Callable[[object], None]
     ) -> None:
-        def wake(_: object) -> None:
-            post(None)
-
         self.agents = agents
         self.pids: dict[int, int] = {}
+        self._context = context
+        self._spawn = spawn
+        self._post = post
         self._transfer = FileTransfer(agents)
         self.launch = Launch(context, agents, self._transfer, attempt)
-        self.saver = CheckpointSaver(context, agents, self._transfer, self.launch.staging, wake)
-        self.requests = WorkerRequests(agents, self._transfer, context, wake)
-        self.hangs = supervised_detector(context, agents, spawn, post)
-        hosts = [agents.names[host] for host in agents.host_of_rank]
-        self.speed = SpeedWatch(hosts, context.recorder.note, context.slow_causes_told)
-        patience_s = context.config.failure_config.hang_warning_s
-        self.report_check = ReportCheck(self.hangs, agents, context.recorder.note, patience_s)
-        self.saver.on_row = self.report_check.hear_row
+        self.requests = WorkerRequests(agents, self._transfer, context, self._wake)
         self._recorder = context.recorder
         self._recorder.expect_hosts(len(agents.hosts))
         self._job = context.job
-        self._written_by_job = context.written_by_job
-        self._ranks_with_progress = context.ranks_with_progress
         self._pieces_moved = 0
         self._is_output_paused = False
+        self._follow_ranks()
+
+    def expect_ranks(self, count: int, now: float) -> None:
+        """Another launcher has begun an attempt. What a rank says counts once it has been located."""
+        self.agents.expect_ranks(count)
+        self._follow_ranks()
+        self._heard_from.clear()
+        self.hangs.tick(now, is_excused=True)
+        self.speed.link = self.launch.slowest_link
+
+    def locate(self, rank: int, host: int) -> None:
+        self.agents.locate(rank, host)
+        self._heard_from[rank] = host
+
+    def _follow_ranks(self) -> None:
+        context, agents = self._context, self.agents
+        self._heard_from = dict(enumerate(agents.host_of_rank))
+        self.saver = CheckpointSaver(context, agents, self._transfer, self.launch.staging, self._wake)
+        self.hangs = supervised_detector(context, agents, self._spawn, self._post)
+        self.speed = SpeedWatch(agents.name_of_rank, context.recorder.note, context.slow_causes_told)
+        patience_s = context.config.failure_config.hang_warning_s
+        self.report_check = ReportCheck(self.hangs, agents, context.recorder.note, patience_s)
+        self.saver.on_row = self.report_check.hear_row
+
+    def _wake(self, _: object) -> None:
+        self._post(None)
 
     def hear(self, host: int, is_stopping: bool) -> Iterator[object]:
         """Yields events for the life cycle. Once workers are being killed, their deaths and errors are no news."""
@@ -67,6 +97,12 @@ class WorkerMonitor:
                     self.hangs.hear_report(rank)
                     self.speed.hear_report(rank)
                     self.saver.add(rank, event)
+                elif isinstance(event, events.Found) and rank is not None:
+                    yield m.WorkerFound(host, rank, event)
+                elif isinstance(event, events.CommandEnded):
+                    yield m.CommandExited(host, event.code)
+                elif rank is not None and self._heard_from.get(rank) != host:
+                    continue  # a process of an earlier attempt, or one that only started the real workers
                 elif not (is_stopping and isinstance(event, events.Raised | events.Exited)):
                     yield from self._hear(rank, self.agents.names[host], event)
             except ControllerError as error:
@@ -81,12 +117,12 @@ class WorkerMonitor:
         if self.pids and _printing.is_behind() != self._is_output_paused:
             self._is_output_paused = not self._is_output_paused
             self.agents.tell(range(state.size), events.PauseOutput(self._is_output_paused))
-        if state.phase in (Phase.STARTING, Phase.TRAINING, Phase.PREEMPTING):
+        if state.phase in (Phase.STARTING, Phase.TRAINING, Phase.PREEMPTING, Phase.WATCHING):
             moved, self._pieces_moved = self._pieces_moved, self._transfer.pieces_moved
             is_moving = self.saver.is_sending or self.saver.is_behind or moved != self._pieces_moved
             # These explain a lack of progress, and have deadlines of their own.
             is_excused = is_moving or len(state.ranks.connected) < state.size or state.has_taken_notice
-            is_excused |= self._is_output_paused
+            is_excused |= self._is_output_paused or len(state.ranks.done) == state.size
             if self._recorder.wants_stacks:
                 self._recorder.wants_stacks, self.hangs.wants_stacks = False, True
             is_in_outage = state.is_in_outage or state.now < state.links.retry_until
@@ -124,18 +160,20 @@ class WorkerMonitor:
                 self.requests.read_shard(rank, number, question, self.launch.shards)
             case events.Asked(number, question):
                 self.requests.ask(rank, number, question)
+            case events.Unwatched():
+                yield m.WorkerUnwatched(rank)
             case events.Terminated():
                 yield m.WorkerTerminated(rank, time.time())
             case events.TookNotice():
                 yield m.Reached("handling" if event.by_handler else "warned", rank)
             case events.Wrote():
-                self._written_by_job.add(event.path)
+                self._context.written_by_job.add(event.path)
             case events.Loaded():
                 self.pids[rank] = event.pid
                 self.speed.link = self.launch.slowest_link
                 yield m.Reached("loaded", rank)
             case events.KeepsState():
-                self._ranks_with_progress.add(rank)
+                self._context.ranks_with_progress.add(rank)
                 yield m.Reached("keeps_state", rank)
             case events.Resumed(source="start") if self.launch.cannot_resume:
                 raise self.launch.cannot_resume
@@ -162,7 +200,7 @@ class WorkerRequests:
         self._returned: set[int] = set()
         self._at_barrier: dict[int, tuple[int, Meet]] = {}
         self._listings: list[tuple[int, int, ListCheckpoints]] = []
-        self._copies: dict[tuple[int, str, int], Future[str]] = {}
+        self._copies: dict[tuple[int, str, int], Future[Fetched]] = {}
         self._answers: list[tuple[int, int, Future[Any]]] = []
 
     def ask(self, rank: int, number: int, question: object) -> None:
@@ -181,7 +219,8 @@ class WorkerRequests:
                 self.idle[rank] = (number, question)
 
     def read_shard(self, rank: int, number: int, question: NextBatches, shards: Shards) -> None:
-        self._answer_later(rank, number, in_background(shards.streams[rank, question.dataset].read, question))
+        stream = shards.streams[rank, question.dataset]
+        self._answer_later(rank, number, in_background(lambda: events.Batches(stream.read(question))))
 
     def finish(self, rank: int) -> None:
         self._returned.add(rank)
@@ -197,43 +236,47 @@ class WorkerRequests:
             self._answer_later(*listing[:2], in_background(self._list, self._checkpoints.of_series()))
         for answer in [answer for answer in self._answers if answer[2].done()]:
             self._answers.remove(answer)
-            self._agents.answer(*answer[:2], answer[2].exception() or answer[2].result())
+            error = answer[2].exception()
+            self._agents.answer(*answer[:2], Refusal.of(error) if error else answer[2].result())
 
     def _answer_later(self, rank: int, number: int, answer: Future[Any]) -> None:
         self._answers.append((rank, number, answer))
         answer.add_done_callback(self._wake)
 
-    def _list(self, entries: list[Entry]) -> tuple[bool, list[Any]]:
+    def _list(self, entries: list[Entry]) -> Listed:
         store = self._checkpoints.store
-        listed = [(one.name, store.place_of(one).path, one.metrics, one.status) for one in entries]
-        return store.place.filesystem is None, listed
+        listed = [
+            events.ListedCheckpoint(one.name, os.fsencode(store.place_of(one).path), one.metrics, one.status.name)
+            for one in entries
+        ]
+        return Listed(store.place.filesystem is None, listed)
 
-    def _list_latest_intact(self, series: str) -> tuple[bool, list[Any]]:
+    def _list_latest_intact(self, series: str) -> Listed:
         self._checkpoints.latest_intact(self._note_damage, series)
-        return self._list(self._checkpoints.of_series(series)[-1:])
+        return replace(self._list(self._checkpoints.of_series(series)[-1:]), is_for_resuming=True)
 
-    def _outcome_of_barrier(self) -> bytes | RuntimeError:
+    def _outcome_of_barrier(self) -> Value | Refusal:
         callers = defaultdict(list)
         for rank, (_, meet) in self._at_barrier.items():
             callers[meet.call].append(rank)
         if self._returned:
-            return RuntimeError(f"{next(iter(callers))}() cannot finish: {ranks(self._returned)} returned without it.")
+            return Refusal(f"{next(iter(callers))}() cannot finish: {ranks(self._returned)} returned without it.")
         if len(callers) > 1:
             calls = " while ".join(f"{ranks(group)} called {call}()" for call, group in callers.items())
-            return RuntimeError(f"The workers are out of step: {calls}.")
+            return Refusal(f"The workers are out of step: {calls}.")
         if GATHER in callers:
-            return pickle.dumps([pickle.loads(self._at_barrier[rank][1].data) for rank in sorted(self._at_barrier)])
+            return Value(msgspec.msgpack.encode([meet.data.plain for _, (_, meet) in sorted(self._at_barrier.items())]))
         return self._at_barrier[0][1].data
 
-    def _copy(self, host: int, name: str) -> Future[str]:
+    def _copy(self, host: int, name: str) -> Future[Fetched]:
         """One for all of a host's workers."""
         entry = next((entry for entry in self._checkpoints.entries if entry.name == name), None)
 
-        def send() -> str:
+        def send() -> Fetched:
             if entry is None:
                 raise FileNotFoundError(f"The checkpoint {name} is no longer kept.")
             with self._checkpoints.reading(entry) as folder:
-                return self._transfer.push(host, folder)
+                return Fetched(os.fsencode(self._transfer.push(host, folder)))
 
         self._remove_stale_copies()
         key = (host, name, _fingerprint(entry) if entry else 0)
@@ -246,7 +289,7 @@ class WorkerRequests:
         kept = {(entry.name, _fingerprint(entry)) for entry in self._checkpoints.entries}
         for key in [key for key, copy in self._copies.items() if key[1:] not in kept and copy.done()]:
             if not (copy := self._copies.pop(key)).exception():
-                self._agents.hosts[key[0]].agent.call(RemoveFolder(os.fsencode(copy.result())))
+                self._agents.hosts[key[0]].agent.call(RemoveFolder(copy.result().folder))
 
 
 def _fingerprint(entry: Entry) -> int:

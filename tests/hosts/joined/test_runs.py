@@ -205,7 +205,7 @@ def test_a_missing_host_is_named_and_another_secret_is_turned_away(lab, script):
     member = second.start(command, NODE_RANK="1", TRAINWIRE_SECRET=SECRET)
     stranger = third.run(command, NODE_RANK="2", TRAINWIRE_SECRET="another")
     assert (stranger.code, "has another TRAINWIRE_SECRET" in stranger.output) == (1, True)
-    eventually(lambda: "host 2 to join on port 29500" in leader.output)
+    eventually(lambda: "s more for host 2 to start" in leader.output)
     assert "10.77.0.3 has another TRAINWIRE_SECRET" in leader.output
     late = third.run(command, NODE_RANK="2", TRAINWIRE_SECRET=SECRET)
     assert_all_print([leader.wait(), member.wait(), late], " of 3")
@@ -265,3 +265,13 @@ def test_there_is_a_worker_for_each_gpu_and_torchruns_workers_see_them_all(lab, 
     networks.lan(lab)
     command = f"CUDA_VISIBLE_DEVICES=$NODE_RANK,5 trainwire run {FLAGS} {flags} {script}"
     assert_all_print(lab.run_each(command, TRAINWIRE_SECRET=secret), f"RANK {seen} 1,5")
+
+
+@pytest.mark.parametrize("start", ["run {flags} {script}", "exec {flags} -- python {script}"])
+def test_hosts_meet_through_a_network_that_loses_large_packets_and_say_so(lab, script, start):
+    for number in (1, 2):
+        lab.plug(host := lab.host(f"node{number}"), "eth0", "lan", f"10.77.0.{number}/24", mtu=9000, switch_mtu=1500)
+        host.address = f"10.77.0.{number}"
+    command = "trainwire " + start.format(flags=FLAGS, script=script)
+    for result in lab.run_each(command, TRAINWIRE_SECRET=SECRET):
+        assert (result.code, "MTU" in result.output) == (1, True), result.output

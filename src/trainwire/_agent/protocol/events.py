@@ -1,14 +1,22 @@
-"""What the driver hears from workers, and what it tells them."""
+"""What the driver hears from workers, and what it tells them.
+
+The user's own objects travel as opaque payloads, which a link without a secret does not carry.
+"""
 
 from __future__ import annotations
 
+import pickle
+import typing
 from typing import Any, Literal
 
 import msgspec
 
 from trainwire._agent.protocol.records import Frame as Frame
 from trainwire._agent.protocol.records import Records
+from trainwire._errors import PreemptionInfo
 
+MAX_RANKS = 100_000
+NEEDS_SECRET = "needs TRAINWIRE_SECRET on every host"
 Stream = Literal["stdout", "stderr"]
 Source = Literal["start", "memory", "snapshot", "checkpoint"]
 
@@ -176,6 +184,24 @@ class Usage(_WorkerMessage, frozen=True):
     gpu_memory_limit: int = 0
 
 
+class Found(_WorkerMessage, frozen=True):
+    """A process below the user's own launcher says that it is this rank."""
+
+    pid: int
+    size: typing.Annotated[int, msgspec.Meta(ge=1, le=MAX_RANKS)]
+    has_group: bool  # if not, it may only start the real workers
+
+
+class Unwatched(_WorkerMessage, frozen=True):
+    """Such a worker lives, and no longer tells of itself."""
+
+
+class CommandEnded(_WorkerMessage, frozen=True):
+    """From a host: the user's own launcher has ended there, and all its workers."""
+
+    code: int | None  # None where Linux does not say
+
+
 class Share(_WorkerMessage, frozen=True):
     """A rank's files for a checkpoint: in the run directory already, or else in `folder`, to be fetched."""
 
@@ -190,11 +216,18 @@ class Share(_WorkerMessage, frozen=True):
 GATHER = "connect"
 
 
+class Value(_WorkerMessage, frozen=True):
+    """Plain data as MessagePack, or else any object as a payload."""
+
+    plain: bytes = b""
+    payload: bytes = b""
+
+
 class Meet(_WorkerMessage, frozen=True):
     """Answered once all ranks have asked: with rank 0's data or, if the call is GATHER, with a list of everyone's."""
 
     call: str
-    data: bytes
+    data: Value = Value()
 
 
 class ListCheckpoints(_WorkerMessage, frozen=True):
@@ -233,9 +266,57 @@ class Asked(_WorkerMessage, frozen=True):
     question: Question
 
 
+class ListedCheckpoint(msgspec.Struct, frozen=True, array_like=True):
+    name: str
+    path: bytes
+    metrics: dict[str, Any]
+    status: str  # the name of a `ReportedCheckpointStatus`
+
+
+class Listed(_WorkerMessage, frozen=True):
+    is_local: bool  # or else in remote storage
+    checkpoints: list[ListedCheckpoint]
+    is_for_resuming: bool = False
+
+
+class Fetched(_WorkerMessage, frozen=True):
+    folder: bytes
+
+
+class Batches(_WorkerMessage, frozen=True):
+    payloads: list[bytes]
+
+
+class Agreed(_WorkerMessage, frozen=True):
+    threshold: int  # the call of get_preemption_info() after which all ranks see the notice
+    info: PreemptionInfo
+
+
+class Refusal(_WorkerMessage, frozen=True):
+    """An error for the worker to raise."""
+
+    text: str
+    is_os_error: bool = False
+    payload: bytes = b""
+
+    @classmethod
+    def of(cls, error: BaseException) -> Refusal:
+        text = (str(error) or repr(error)).encode(errors="replace").decode()
+        return cls(text, isinstance(error, OSError), pickle.dumps(error))
+
+    def error(self) -> BaseException:
+        if self.payload:
+            loaded: BaseException = pickle.loads(self.payload)
+            return loaded
+        return OSError(self.text) if self.is_os_error else RuntimeError(self.text)
+
+
+Answered = Value | Listed | Fetched | Batches | Agreed | Refusal | None
+
+
 class Answer(_WorkerMessage, frozen=True):
     number: int
-    value: bytes  # pickled; an exception is raised
+    value: Answered
 
 
 class Preempting(_WorkerMessage, frozen=True):
@@ -254,6 +335,10 @@ class Interrupt(_WorkerMessage, frozen=True):
 
 class Terminate(_WorkerMessage, frozen=True):
     """Another rank of a script has failed. This one gets SIGTERM, as under torchrun."""
+
+
+class Kill(_WorkerMessage, frozen=True):
+    """For the agent of a job that is only watched, once that has passed the user's limit on hangs."""
 
 
 class HoldState(_WorkerMessage, frozen=True):
@@ -288,6 +373,6 @@ Message = (
     | Returned
     | Raised
 )
-Event = Message | Output | Exited | Usage
-Order = Answer | Preempting | HostSignalled | Interrupt | Terminate | HoldState | Release | PauseOutput
+Event = Message | Output | Exited | Usage | Found | Unwatched | CommandEnded
+Order = Answer | Preempting | HostSignalled | Interrupt | Terminate | Kill | HoldState | Release | PauseOutput
 Heard = list[tuple[int | None, Event]]  # by rank; None is the fork server, or the host

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import msgspec
 from msgspec import Raw, Struct
 
@@ -41,8 +43,26 @@ class FillWorkspace(_AgentMessage):
     root: bytes
 
 
+class Sources(Struct, frozen=True):
+    """Where the driver imports the user's own modules from."""
+
+    root: bytes
+    search_path: list[bytes]  # the driver's other entries in sys.path that are not its installation's
+
+
 class Prepare(_AgentMessage):
-    spec: bytes  # a pickled HostSpec
+    """Has the framework imported. Answered with whether the host sees the run, and where it takes checkpoints."""
+
+    gpus: list[str] | None  # None: workers see all of the host's
+    threads: int
+    has_port_range: bool
+    staging: bytes
+    # MODULE or MODULE:FUNCTION. That function, by default `preload`, says whether the process may still fork.
+    preload: str = ""
+    variables: dict[str, str] = {}
+    cwd: bytes = b""
+    sources: Sources | None = None
+    reads_stdin: bool = False
 
 
 class OpenStore(_AgentMessage):
@@ -93,9 +113,44 @@ class RemoveFolder(_AgentMessage):
     folder: bytes
 
 
+@dataclass(frozen=True)
+class WorkerPlace:
+    """A worker's numbers, devices and addresses."""
+
+    attempt: int
+    max_restarts: int
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    node_rank: int
+    node_count: int
+    gpus: tuple[int, ...]  # indices into the host's CUDA_VISIBLE_DEVICES
+    shares_gpu: bool  # true for all ranks if any two share one
+    pin: messages.Pin
+    store_ip: str
+    store_port: int
+    store_is_first: bool  # whether rank 0 holds the store
+    servers: tuple[str, ...]  # TensorFlow's, by rank
+    connect_error: str  # see `inherited_variables`
+
+
 class StartWorkers(_AgentMessage):
-    job: bytes  # pickled, as are the WorkerSpecs
-    specs: list[bytes]
+    places: list[WorkerPlace]
+    resume_from: bytes = b""
+    staging: bytes = b""  # empty where this host does not see the run directory
+    run_name: bytes = b""
+    run_path: bytes = b""
+    run_id: str = ""
+    state_key: bytes = b""
+    job: bytes = b""  # an opaque payload, as are its `JobInputs`
+    inputs: bytes = b""
+
+
+class Conclude(_AgentMessage):
+    """What a command's process takes from its meeting with the others."""
+
+    outcome: bytes
 
 
 class Examine(_AgentMessage):
@@ -150,6 +205,7 @@ Request = (
     | ReadPieces
     | RemoveFolder
     | StartWorkers
+    | Conclude
     | Examine
     | EndWorkers
     | StartDetached

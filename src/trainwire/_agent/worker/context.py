@@ -16,7 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainwire._agent.protocol.events import GATHER, Annotated, Fetch, ListCheckpoints, Meet
+import msgspec
+
+from trainwire._agent.protocol.events import GATHER, Annotated, Fetch, ListCheckpoints, Meet, Value
 from trainwire._agent.worker.ray_link import default_to_device
 from trainwire._agent.worker.session import current_session
 from trainwire._agent.worker.specs import WorkerSpec
@@ -264,7 +266,7 @@ class _DriversCheckpoint(_RanksCheckpoint):
         return self._place.path
 
     def _folder(self) -> Path:
-        return Path(current_session("as_directory").link.ask(Fetch(self._name)))
+        return Path(os.fsdecode(current_session("as_directory").link.ask(Fetch(self._name)).folder))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Checkpoint, (self.path, pickle.loads(self._remote_storage).filesystem if self._remote_storage else None)
@@ -280,14 +282,15 @@ def _list_checkpoints(caller: str, seconds: float | None, series: str = "") -> l
     listed = None
     with contextlib.suppress(futures.TimeoutError):
         listed = session.link.ask(ListCheckpoints(session.reporter.flush(), series), caller, seconds)
-    is_local, listed = session.link.ask(ListCheckpoints(0)) if listed is None else listed
-    is_visible, remote_storage = is_local and session.spec.staging, b"" if is_local else session.spec.storage
-    return [
-        ReportedCheckpoint(
-            _RanksCheckpoint(path) if is_visible else _DriversCheckpoint(path, name, remote_storage), metrics, status
-        )
-        for name, path, metrics, status in listed
-    ]
+    listed = listed or session.link.ask(ListCheckpoints(0))
+    is_visible = listed.is_local and session.spec.staging
+    remote_storage = b"" if listed.is_local else session.spec.storage
+    reported = []
+    for one in listed.checkpoints:
+        path = os.fsdecode(one.path)
+        checkpoint = _RanksCheckpoint(path) if is_visible else _DriversCheckpoint(path, one.name, remote_storage)
+        reported.append(ReportedCheckpoint(checkpoint, one.metrics, ReportedCheckpointStatus[one.status]))
+    return reported
 
 
 # Lets workers exchange their addresses, for a framework that has no store of its own.
@@ -295,4 +298,5 @@ def _list_checkpoints(caller: str, seconds: float | None, series: str = "") -> l
 
 def gather_from_all(value: Any) -> list[Any]:
     """By rank. Each value must be plain data, since hosts without a secret exchange nothing else."""
-    return list(pickle.loads(current_session(GATHER).link.ask(Meet(GATHER, pickle.dumps(value)), GATHER)))
+    gathered = current_session(GATHER).link.ask(Meet(GATHER, Value(msgspec.msgpack.encode(value))), GATHER)
+    return [msgspec.msgpack.decode(one) for one in msgspec.msgpack.decode(gathered.plain)]

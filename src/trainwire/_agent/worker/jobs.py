@@ -18,9 +18,9 @@ from trainwire._agent.worker.specs import Framework
 
 
 @dataclass(frozen=True)
-class Job(abc.ABC):
+class Job:
     framework: Framework
-    function: bytes  # pickled apart, so that a failure to load it can be reported
+    function: bytes = b""  # pickled apart, so that a failure to load it can be reported
     script_folder: str | None = None  # where it imports from; by default, the folder of the driver's own script
 
     # How it starts
@@ -36,7 +36,27 @@ class Job(abc.ABC):
     terminates_after_failure: ClassVar[bool]  # the other ranks get SIGTERM, and time to end, before they are killed
     is_judged_by_exit_code: ClassVar[bool]  # so os._exit(0) is a success, and a crash in an exit handler a failure
 
-    # The methods run in each worker.
+    is_only_watched: ClassVar[bool] = False  # the user's own launcher starts, ends and restarts its workers
+
+
+class CommandJob(Job):
+    """Whatever the user's own launcher runs under `exec`."""
+
+    python_version = ""
+    prefers_own_copy = True
+    reads_stdin = True
+    connects_itself = True
+    output_is_progress = False  # its output is left alone
+
+    has_result = False
+    exit_timeout_s = math.inf
+    terminates_after_failure = False
+    is_judged_by_exit_code = False
+    is_only_watched = True
+
+
+class PythonJob(Job, abc.ABC):
+    """One whose workers an agent forks. The methods run in each of them."""
 
     @abc.abstractmethod
     def variables(self, error_file: Path) -> dict[str, str]:
@@ -58,7 +78,7 @@ class Job(abc.ABC):
         """Whether they wait until the supervisor lets the worker go."""
 
 
-class FunctionJob(Job):
+class FunctionJob(PythonJob):
     """A trainer's function, as under Ray Train. Its work ends as it returns."""
 
     python_version = sysconfig.get_python_version()  # its bytecode travels
@@ -88,7 +108,7 @@ class FunctionJob(Job):
         return True
 
 
-class ScriptJob(Job):
+class ScriptJob(PythonJob):
     """An unmodified script or module, as under torchrun. Its threads and exit handlers are part of its work."""
 
     python_version = ""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import pickle
 import queue
 import select
 import signal
@@ -42,7 +41,7 @@ class AgentPipe:
         self._orders_fd = orders_fd
         self._pid = os.getpid()
         self._numbers = itertools.count()
-        self._open: dict[int, queue.SimpleQueue[bytes]] = {}
+        self._open: dict[int, queue.SimpleQueue[events.Answered]] = {}
 
     @property
     def bytes_sent(self) -> int:
@@ -64,13 +63,13 @@ class AgentPipe:
         self.send(events.Asked(number, question))
         try:
             self.waits_in = waits_in or self.waits_in
-            value = pickle.loads(answer.get(timeout=None if seconds is None else max(seconds, 0)))
+            value = answer.get(timeout=None if seconds is None else max(seconds, 0))
         except queue.Empty:
             raise futures.TimeoutError from None
         finally:
             self.waits_in = "" if waits_in else self.waits_in
-        if isinstance(value, Exception):
-            raise value
+        if isinstance(value, events.Refusal):
+            raise value.error()
         return value
 
     def listen(self, on_signal: Callable[[events.Order], None], tick: Callable[[], float]) -> int:

@@ -16,7 +16,7 @@ from types import FrameType
 from typing import Any
 
 from trainwire._agent.protocol import events
-from trainwire._agent.protocol.events import AgreeOnPreemption, Terminated, TookNotice
+from trainwire._agent.protocol.events import Agreed, AgreeOnPreemption, Terminated, TookNotice
 from trainwire._agent.worker.link import AgentPipe, signal_main_thread
 from trainwire._agent.worker.threads import Latch, start_thread
 from trainwire._boot._trainwire_hooks import when_imported
@@ -193,7 +193,7 @@ class PreemptionNotice:
         self._calls = 0
         self._link = link
         self._agreement: Latch | None = None  # from the notice on
-        self._agreed: tuple[int, PreemptionInfo] | None = None
+        self._agreed: Agreed | None = None
         self._first_warned_at: object = None
         self._is_interrupted = False
         os.register_at_fork(after_in_child=self.stop_putting_off)
@@ -206,7 +206,7 @@ class PreemptionNotice:
 
     @property
     def _is_due(self) -> bool:
-        return self._agreed is not None and self._calls > self._agreed[0]
+        return self._agreed is not None and self._calls > self._agreed.threshold
 
     def get(self) -> PreemptionInfo | None:
         self.put_off_sigterm()
@@ -225,7 +225,7 @@ class PreemptionNotice:
         self._calls += 1
         if self._agreement:
             self._agreement.wait()
-        return self._agreed[1] if self._agreed and self._is_due else None
+        return self._agreed.info if self._agreed and self._is_due else None
 
     def put_off_sigterm(self) -> None:
         """Only for code that checkpoints or asks: a Python handler cannot end a worker that is stuck in C."""

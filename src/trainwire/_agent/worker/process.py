@@ -22,7 +22,7 @@ from trainwire._agent.protocol.events import Connected, Loaded, NextCall, Raised
 from trainwire._agent.worker import context, ray_link  # noqa: F401 - or a handler could find `context` half imported
 from trainwire._agent.worker.edits import keep_to_snapshot
 from trainwire._agent.worker.held_memory import HeldMemory
-from trainwire._agent.worker.jobs import Job
+from trainwire._agent.worker.jobs import PythonJob
 from trainwire._agent.worker.link import AgentPipe
 from trainwire._agent.worker.session import Session, current_session
 from trainwire._agent.worker.slurm import number_as_task
@@ -54,7 +54,7 @@ def run_worker(
     scratch: Path, serial: int, messages_fd: int, orders_fd: int, store_fd: int | None, held_memory: HeldMemory
 ) -> None:
     spec: WorkerSpec = pickle.loads(spec_file(scratch, serial).read_bytes())
-    job: Job = pickle.loads(job_file(scratch).read_bytes())
+    job: PythonJob = pickle.loads(job_file(scratch).read_bytes())
     os.environ.update(spec.variables())
     os.environ.pop(WATCHER_VARIABLE, None)  # under `exec`, one verdict is enough
     number_as_task(spec)
@@ -116,11 +116,11 @@ def _await_release(session: Session) -> None:
     session.preemption.stop_putting_off()
 
 
-def _is_clean_exit(error: BaseException, job: Job) -> bool:
+def _is_clean_exit(error: BaseException, job: PythonJob) -> bool:
     return isinstance(error, SystemExit) and error.code in (None, 0) and job.is_clean_exit(error)
 
 
-def _train(job: Job, session: Session, store_fd: int | None) -> Any:
+def _train(job: PythonJob, session: Session, store_fd: int | None) -> Any:
     listener = session.activate()
     spec = session.spec
     _log.debug("addresses %s, store at %s port %d, GPUs %s", spec.pin.ips, spec.store_ip, spec.store_port, spec.gpus)
@@ -138,7 +138,8 @@ def serve(framework: Framework) -> None:
     """The function that the workers of a WorkerGroup run."""
     link = current_session("serve").link
     last: Returned | Raised | None = None
-    while (packed := link.ask(NextCall(last))) is not None:
+    while True:
+        packed = link.ask(NextCall(last)).payload
         try:
             call = pickle.loads(packed)
             if "ray" in sys.modules:

@@ -7,9 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainwire._agent.protocol.requests import StartWorkers, WorkerPlace
 from trainwire._agent.worker.edits import ProjectFiles
 from trainwire._boot import _trainwire_hooks, _trainwire_nccl, _trainwire_torch
-from trainwire._net.pin import OFF_PROXY, Pin
+from trainwire._net.pin import OFF_PROXY, Pin, tf_config
 from trainwire._net.ports import preload_variables, rules_variable, tunnel_variable
 from trainwire._net.report import Backend
 
@@ -25,54 +26,43 @@ def gpu_variables(listed: str, environ: Mapping[str, str]) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Sources:
-    """Where the driver imports the user's own modules from."""
+class JobInputs:
+    """The user's objects that a host's workers get beside the job."""
 
-    root: str
-    search_path: tuple[str, ...]  # the driver's other entries in sys.path that are not its installation's
-
-
-@dataclass(frozen=True)
-class HostSpec:
-    # MODULE or MODULE:FUNCTION. That function, by default `preload`, says whether the process may still fork.
-    preload: str
-    variables: dict[str, str]
-    threads: int
-    cwd: str
-    staging: str
-    sources: Sources | None
-    reads_stdin: bool
-    has_port_range: bool
+    storage: bytes  # a pickled `Place`: loading a remote one imports pyarrow
+    metadata: dict[str, Any]
+    shards: dict[int, dict[str, bytes]] = field(default_factory=dict)  # pickled, by rank and dataset
+    project_files: ProjectFiles = field(default_factory=ProjectFiles)
 
 
 @dataclass(frozen=True)
-class WorkerSpec:
+class WorkerSpec(WorkerPlace):
     run_name: str
     run_path: str
-    storage: bytes  # a pickled `Place`: loading a remote one imports pyarrow
-    attempt: int
-    max_restarts: int
-    rank: int
-    world_size: int
-    local_rank: int
-    local_world_size: int
-    node_rank: int
-    node_count: int
-    gpus: tuple[int, ...]  # indices into the host's CUDA_VISIBLE_DEVICES
-    shares_gpu: bool  # true for all ranks if any two share one
-    pin: Pin
-    store_ip: str
-    store_port: int
-    store_is_first: bool  # whether rank 0 holds the store
-    tf_config: str
-    connect_error: str  # see `inherited_variables`
+    run_id: str  # of this call of fit(); empty where hosts have joined without a secret
     staging: str  # empty where this host does not see the run directory
     resume_from: str
-    shards: dict[str, bytes]  # pickled, by dataset
+    storage: bytes
     metadata: dict[str, Any]
-    run_id: str = ""  # of this call of fit(); empty where hosts have joined without a secret
-    project_files: ProjectFiles = field(default_factory=ProjectFiles)
-    state_key: bytes = field(default=b"", repr=False)  # signs state that hosts send each other; empty without a secret
+    shards: dict[str, bytes]
+    project_files: ProjectFiles
+    state_key: bytes = field(repr=False)  # signs state that hosts send each other; empty without a secret
+
+    @classmethod
+    def of(cls, place: WorkerPlace, request: StartWorkers, inputs: JobInputs) -> WorkerSpec:
+        return cls(
+            **vars(place),
+            run_name=os.fsdecode(request.run_name),
+            run_path=os.fsdecode(request.run_path),
+            run_id=request.run_id,
+            staging=os.fsdecode(request.staging),
+            resume_from=os.fsdecode(request.resume_from),
+            storage=inputs.storage,
+            metadata=inputs.metadata,
+            shards=inputs.shards.get(place.rank, {}),
+            project_files=inputs.project_files,
+            state_key=request.state_key,
+        )
 
     def hide_other_gpus(self) -> None:
         """Call it in the worker, before CUDA starts."""
@@ -97,14 +87,18 @@ class WorkerSpec:
             "TORCHELASTIC_MAX_RESTARTS": self.max_restarts,
         }
         names = {"MASTER_ADDR": self.store_ip, "ROLE_NAME": "default", "TORCHELASTIC_RUN_ID": self.run_name}
-        if self.tf_config:
+        if config := tf_config_of(self):
             threads = os.environ.get("TF_NUM_INTRAOP_THREADS") or os.environ["OMP_NUM_THREADS"]
-            names |= {"TF_CONFIG": self.tf_config, "TF_NUM_INTRAOP_THREADS": threads, **OFF_PROXY}
+            names |= {"TF_CONFIG": config, "TF_NUM_INTRAOP_THREADS": threads, **OFF_PROXY}
         return (
             {name: str(number) for name, number in numbers.items()}
             | names
-            | inherited_variables(self.pin, self.tf_config, self.connect_error)
+            | inherited_variables(self.pin, config, self.connect_error)
         )
+
+
+def tf_config_of(place: WorkerPlace) -> str:
+    return tf_config({"worker": list(place.servers)}, "worker", place.rank) if place.servers else ""
 
 
 class Framework:
@@ -148,12 +142,22 @@ class Framework:
         return None
 
 
-def inherited_variables(pin: Pin, tf_config: str, connect_error: str = "") -> dict[str, str]:
+@dataclass(frozen=True)
+class MeasuredFramework(Framework):
+    """That of a job which is only watched, and of which no more is known than what was measured for."""
+
+    group_backend: Backend
+
+    def backend(self, use_gpu: bool, shares_gpu: bool) -> Backend:
+        return self.group_backend
+
+
+def inherited_variables(pin: Pin, measured_tf_config: str, connect_error: str = "") -> dict[str, str]:
     """Those that carry a pin into a process, and into every Python that it starts.
 
     With a `connect_error`, a process whose first Gloo group does not form in time prints it and exits.
     """
-    variables = {**pin.variables, DONE_VARIABLE: tf_config}
+    variables = {**pin.variables, DONE_VARIABLE: measured_tf_config}
     if confinement := pin.confinement:
         variables |= rules_variable(confinement.ips, confinement.ports, confinement.detours)
         variables |= preload_variables(os.environ)

@@ -116,7 +116,7 @@ class StreamedShard:
         link = current_session(method).link
         question = NextBatches(self._dataset, next(_passes), method, pickle.dumps(options))
         coming = in_background(link.ask, question)
-        while batches := coming.result():
+        while batches := coming.result().payloads:
             coming = in_background(link.ask, question)  # while the training uses these
             yield from map(pickle.loads, batches)
 

@@ -1,1 +1,1 @@
-"""Hosts that each start the same command, and join the one on the first host."""
+"""Hosts that each start a command of ours, and find each other. The first one leads."""

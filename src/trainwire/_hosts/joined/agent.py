@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import functools
 import os
 import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from trainwire._agent.agent import HostAgent
 from trainwire._agent.protocol import requests
 from trainwire._agent.protocol.events import Exited, Heard, Loaded, Output
 from trainwire._agent.server import AgentServer
 from trainwire._agent.worker.jobs import Job
-from trainwire._agent.worker.specs import HostSpec
 
 
 @dataclass
@@ -35,34 +36,24 @@ class OwnSetup:
 class JoinedAgent(HostAgent):
     """It trusts its supervisor: the one in its own process, or one that has proved the secret."""
 
-    def __init__(
-        self,
-        own: OwnSetup,
-        secret: bytes,
-        environ: dict[str, str],
-        has_working_dir: bool,
-        send_events: Callable[[Heard], None],
-    ) -> None:
-        super().__init__(secret, environ, has_working_dir, lambda heard: send_events(self._hear(heard)))
+    def __init__(self, own: OwnSetup, probe_secret: bytes, send_events: Callable[[Heard], None]) -> None:
+        environ = {**os.environ, **own.variables}
+        super().__init__(probe_secret, environ, own.job is not None, lambda heard: send_events(self._hear(heard)))
         self._own = own
 
     @classmethod
-    def start(cls, own: OwnSetup, probe_secret: bytes) -> AgentServer:
-        environ = {**os.environ, **own.variables}
-        return AgentServer(probe_secret, environ, own.job is not None, lambda *arguments: cls(own, *arguments))
+    def serve(cls, own: OwnSetup, probe_secret: bytes) -> AgentServer:
+        return AgentServer(functools.partial(cls, own, probe_secret))
 
-    def handle(self, request: requests.Request) -> object:
-        if isinstance(request, requests.StartWorkers) and self._own.job:
-            request = requests.StartWorkers(pickle.dumps(self._own.job), request.specs)
-        return super().handle(request)
-
-    def _prepare(self, spec: HostSpec) -> tuple[bool, bytes]:
+    def _prepare(self, spec: requests.Prepare) -> tuple[bool, bytes]:
         if self._own.job:
-            spec = dataclasses.replace(spec, preload=self._own.job.framework.preload, sources=None)
+            spec = replace(spec, preload=self._own.job.framework.preload, sources=None)
         if self._own.sees_all_gpus:  # workers get the first of them, so their numbers stay right
-            variables = {name: value for name, value in spec.variables.items() if name != "CUDA_VISIBLE_DEVICES"}
-            spec = dataclasses.replace(spec, variables=variables)
+            spec = replace(spec, gpus=None)
         return super()._prepare(spec)
+
+    def _start_workers(self, request: requests.StartWorkers) -> None:
+        super()._start_workers(replace(request, job=pickle.dumps(self._own.job)) if self._own.job else request)
 
     def _end_workers(self) -> None:
         super()._end_workers()

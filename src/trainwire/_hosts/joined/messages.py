@@ -10,11 +10,14 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from trainwire._agent.protocol.events import MAX_RANKS
 from trainwire._agent.protocol.requests import HostFacts
+from trainwire._hosts.launchers.job import ANY_RANK
+from trainwire._net.report import Backend, Finding
 
 MAX_WORKERS_ON_HOST = 4096
 _PIECE_BYTES = 1 << 18  # so that the other host is heard from all through a long packet
-Count = Annotated[int, Meta(ge=0, le=100_000)]
+Count = Annotated[int, Meta(ge=0, le=MAX_RANKS)]
 
 
 class _Tagged(Struct, tag=True, frozen=True):
@@ -37,18 +40,42 @@ class RunId(Struct, frozen=True):
         return f"run-{date}-{hashlib.sha256(self.token).hexdigest()[:8]}"
 
 
-class Hello(_Tagged, frozen=True):
+class Hello(_Tagged, frozen=True, kw_only=True):
+    """A caller's first message."""
+
     size: Count
-    rank: Count | None
+    rank: Annotated[int, Meta(ge=ANY_RANK, le=MAX_RANKS)]
     job: str
-    command: str  # a digest; empty where hosts may run different commands
+    name: str  # the host's
     process: str  # the same for each call of one member
+    command: str = ""  # a digest; empty where hosts may run different commands
+    sees_leader_as: str = ""
+    ticket: str = ""  # that of the agent which it runs
+    run: RunId | None = None
+
+
+class RunHello(Hello, frozen=True, kw_only=True):
+    """From `trainwire run`, or a trainer."""
+
     facts: HostFacts
     slots: Annotated[int, Meta(ge=0, le=MAX_WORKERS_ON_HOST)]  # 0: as many workers as suit the host
     has_job: bool
-    ticket: str = ""  # that of the agent which it runs
-    run: RunId | None = None
     code: dict[int, int] = {}  # checksums of its own copy's files, by those of their names
+
+
+class CommandHello(Hello, frozen=True, kw_only=True):
+    """From `trainwire exec`, `connect()` or the doctor, of which a host may run several."""
+
+    machine: str  # equal for the processes of one host
+    devices: str  # equal for those of a host's processes that share their GPUs
+    purpose: str  # "train", or a style of the doctor's
+    backend: Backend | None
+    tasks: tuple[tuple[str, str, int], ...]  # as its TF_CONFIG lists them
+    has_range: bool
+    runs_collectives: bool
+
+
+AnyHello = RunHello | CommandHello
 
 
 class Welcome(_Tagged, frozen=True):
@@ -57,6 +84,10 @@ class Welcome(_Tagged, frozen=True):
     rank: Count
     ticket: str
     probe_secret: bytes
+
+
+class Waiting(_Tagged, frozen=True):
+    text: str
 
 
 class Begun(_Tagged, frozen=True):
@@ -80,7 +111,8 @@ class Leaving(_Tagged, frozen=True):
 class Goodbye(_Tagged, frozen=True):
     outcome: Literal["finished", "failed", "invalid", "interrupted", "preempted", "refused", "taken"]
     text: str = ""
+    finding: Finding | None = None  # why the hosts could not meet
 
 
 FromMember = Data | Leaving
-FromLeader = Welcome | Begun | Data | Goodbye
+FromLeader = Waiting | Begun | Data | Goodbye

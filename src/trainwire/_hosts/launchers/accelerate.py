@@ -10,13 +10,13 @@ from pathlib import Path
 from trainwire._hosts.launchers.job import (
     ANY_RANK,
     DEFAULT_PORT,
-    JobSpec,
     LaunchedJob,
     Placing,
+    Rendezvous,
     UnmeasurableError,
     check_rank,
     default_port,
-    numbered_terms,
+    numbered_rendezvous,
     port_number,
     split_address,
     whole_number,
@@ -46,19 +46,21 @@ def from_accelerate(
         _check_runs_on_each_host(options, kept)
     names_hosts = options.get("main_process_ip") or given.get("num_machines") == "1"
     if outer := flagged or (None if names_hosts else scheduled()):
-        terms = outer.terms
-        if terms.size > size and "num_processes" not in given:
+        rendezvous = outer.rendezvous
+        if rendezvous.size > size and "num_processes" not in given:
             raise ValueError(
-                f"By {outer.source} there are {terms.size} machines. Give accelerate their total --num_processes."
+                f"By {outer.source} there are {rendezvous.size} machines. Give accelerate their total --num_processes."
             )
     else:
-        terms = _own_terms(options, size, environ) if size > 1 else JobSpec(1, 0, ("localhost",), DEFAULT_PORT)
+        rendezvous = (
+            _own_rendezvous(options, size, environ) if size > 1 else Rendezvous(1, 0, ("localhost",), DEFAULT_PORT)
+        )
 
     def rewrite(placing: Placing) -> list[str]:
         if placing.size == 1:
             return list(command)
         ours = {"num_machines": placing.size, "machine_rank": placing.rank}
-        added = {**given, **ours, "main_process_ip": placing.store_ip, "main_process_port": terms.port}
+        added = {**given, **ours, "main_process_ip": placing.store_ip, "main_process_port": rendezvous.port}
         added["rdzv_backend"] = "static"  # the rendezvous has handed out the ranks
         return [*command[:start], *(f"--{name}={value}" for name, value in added.items()), *kept]
 
@@ -66,17 +68,17 @@ def from_accelerate(
     def variables(placing: Placing) -> dict[str, str]:
         return placing.rank_variables() if placing.size > 1 else {}
 
-    return LaunchedJob("accelerate's settings", terms, variables, rewrite, notice=outer.notice if outer else "")
+    return LaunchedJob("accelerate's settings", rendezvous, variables, rewrite, notice=outer.notice if outer else "")
 
 
-def _own_terms(options: Mapping[str, str], size: int, environ: Mapping[str, str]) -> JobSpec:
+def _own_rendezvous(options: Mapping[str, str], size: int, environ: Mapping[str, str]) -> Rendezvous:
     if not options.get("main_process_ip"):
         raise ValueError(f"accelerate is given {size} machines, but no main_process_ip.")
     rank = whole_number(options.get("machine_rank", 0), "accelerate's machine_rank")
     check_rank(rank, size, "accelerate's machine_rank", "num_machines")
     port = port_number(options.get("main_process_port", default_port(environ)), "accelerate's main_process_port")
     host, port = split_address(options["main_process_ip"], "accelerate's main_process_ip", port)
-    return numbered_terms(size, ANY_RANK if options.get("rdzv_backend") == "c10d" else rank, host, port)
+    return numbered_rendezvous(size, ANY_RANK if options.get("rdzv_backend") == "c10d" else rank, host, port)
 
 
 def _options_start(command: Sequence[str]) -> int | None:

@@ -7,9 +7,9 @@ import re
 import socket
 from collections.abc import Mapping, Sequence
 
+from trainwire._agent.protocol.events import MAX_RANKS
 from trainwire._hosts.launchers.job import (
     ANY_RANK,
-    MAX_MEMBERS,
     LaunchedTask,
     Surroundings,
     TaskLauncher,
@@ -107,8 +107,8 @@ def _lsf_slots(environ: Environ) -> list[str]:
     if len(words) % 2:
         raise ValueError(f"LSB_MCPU_HOSTS is {' '.join(words)[:200]!r}, not of the form 'gpu1 8 gpu2 8'.")
     counts = [whole_number(count, "A count in LSB_MCPU_HOSTS") for count in words[1::2]]
-    if sum(counts) > 100 * MAX_MEMBERS:
-        raise ValueError(f"LSB_MCPU_HOSTS lists more than {100 * MAX_MEMBERS} slots.")
+    if sum(counts) > 100 * MAX_RANKS:
+        raise ValueError(f"LSB_MCPU_HOSTS lists more than {100 * MAX_RANKS} slots.")
     return [host for host, count in zip(words[::2], counts, strict=True) for _ in range(count)]
 
 

@@ -7,17 +7,16 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from trainwire._agent.protocol.events import MAX_RANKS
 from trainwire._hosts.launchers.ancestry import Ancestor
 from trainwire._net.explain.words import listing, ranks
 from trainwire._net.pin import Pin
-from trainwire._net.report import NO_SETTINGS, Finding, Fix, NetworkSettings, Record, endpoint, parse_ip
+from trainwire._net.report import Finding, Fix, Record, endpoint, parse_ip
 from trainwire._net.settings import own_settings
 
 DEFAULT_PORT = 29500
-MAX_MEMBERS = 100_000
 SECRET_VARIABLE = "TRAINWIRE_SECRET"
 ANY_RANK = -1
-Notify = Callable[[str], None]
 
 
 class Placing(Record, frozen=True):
@@ -50,7 +49,7 @@ class Placing(Record, frozen=True):
 @dataclass(frozen=True)
 class LaunchedJob:
     source: str  # as in: torchrun's arguments
-    terms: JobSpec
+    rendezvous: Rendezvous
     variables: Callable[[Placing], dict[str, str]]
     command: Callable[[Placing], list[str]] | None = None  # None: the command stays as it is
     is_tensorflow: bool = False
@@ -63,7 +62,7 @@ class UnmeasurableError(ValueError):
     """The command can train, but its processes cannot be made to meet. The text says why, and what would help."""
 
 
-def whole_number(text: object, origin: str, low: int = 0, high: int = MAX_MEMBERS) -> int:
+def whole_number(text: object, origin: str, low: int = 0, high: int = MAX_RANKS) -> int:
     digits = str(int(text)) if isinstance(text, float) and text.is_integer() else str(text).strip()
     if not re.fullmatch(r"[0-9]{1,9}", digits) or not low <= int(digits) <= high:
         raise ValueError(f"{origin} is {text!r}, not a whole number from {low} to {high}.")
@@ -124,12 +123,9 @@ def means_this_host(host: str) -> bool:
     )
 
 
-def numbered_terms(size: int, rank: int, host: str, port: int, **more: object) -> JobSpec:
+def numbered_rendezvous(size: int, rank: int, host: str, port: int, **more: object) -> Rendezvous:
     suspicion = f"{host} means this very host. If rank 0 runs on another, give its address instead."
-    return JobSpec(size, rank, (host,), port, suspicion=suspicion if means_this_host(host) else "", **more)  # type: ignore[arg-type]
-
-
-# What one process believes about the job that it belongs to.
+    return Rendezvous(size, rank, (host,), port, suspicion=suspicion if means_this_host(host) else "", **more)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -143,20 +139,23 @@ class ListedTask:
 
 
 @dataclass(frozen=True)
-class JobSpec:
+class Rendezvous:
+    """Where this process meets the others of its job, and what it believes about them."""
+
     size: int
     rank: int  # ANY_RANK: the leader hands one out
     leader_hosts: tuple[str, ...]  # names or addresses, any of which may lead to rank 0
     port: int
     timeout_s: float = 60.0
-    note: bytes = b""  # for the leader's caller to read
-    given: NetworkSettings = NO_SETTINGS  # by this process's flags or config
+    timeout_setting: str = ""  # as this user would write it
     job: str = ""  # the launcher's id for the job, where it has one
     enough: int = 0  # an elastic job starts with this many, after a last call
-    seats: tuple[ListedTask, ...] = ()
+    tasks: tuple[ListedTask, ...] = ()
     how_to_start: str = "Run the same command on every host, each with its own rank."
     suspicion: str = ""  # what looks wrong here, to be said if the others do not turn up
-    may_check: bool = False  # whether the leader may use this host's devices for the check
+    noun: str = "rank"  # what a member is called
+    keeps_port: bool = False  # otherwise the job takes it once all have come, and no connection can be replaced
+    may_return: bool = False  # a member that has ended may be started again
     secret: bytes = field(default_factory=lambda: os.environb.get(SECRET_VARIABLE.encode(), b""), repr=False)
 
     @property
@@ -168,10 +167,16 @@ class JobSpec:
         return 0 < self.enough < self.size
 
     def label(self, *members: int) -> str:
-        return listing([self.seats[rank].label for rank in members]) if self.seats else ranks(members)
+        if self.tasks:
+            return listing([self.tasks[rank].label for rank in members])
+        return ranks(members).replace("rank", self.noun)
+
+    def late(self, *members: int) -> str:
+        setting = f" ({self.timeout_setting})" if self.timeout_setting else ""
+        return f"{self.label(*members)} did not show up within {self.timeout_s:g} s{setting}"
 
     def advice(self, missing: Sequence[int]) -> list[str]:
-        steps = [self.seats[rank].how_to_start for rank in missing[:3]] if self.seats else [self.how_to_start]
+        steps = [self.tasks[rank].how_to_start for rank in missing[:3]] if self.tasks else [self.how_to_start]
         return [self.suspicion, *steps] if self.suspicion else steps
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trainwire._hosts.launchers import batch
@@ -23,7 +23,6 @@ from trainwire._hosts.launchers.job import (
 from trainwire._hosts.launchers.nesting import innermost_launcher
 from trainwire._hosts.launchers.schedulers import port_of_job
 from trainwire._run.config.checks import read_small_file
-from trainwire._run.config.hosts import HostGroup
 
 Environ = Mapping[str, str]
 Options = Mapping[str, str]  # torchrun's, by their names without the first dashes
@@ -34,6 +33,25 @@ OPTIONS = (
 )
 _C10D_PORT = 29400
 _MAX_CONFIG = 1 << 20
+
+
+@dataclass(frozen=True)
+class HostGroup:
+    """Hosts that each start the same command, as one of them knows it."""
+
+    source: str  # who says so, as in: SkyPilot
+    size: int = 1
+    rank: int | None = 0  # None: the host that has the address leads, and numbers the others
+    address: str = "localhost"  # of host 0
+    port: int = 0
+    enough: int = 0  # an elastic run starts with this many hosts
+    workers: str = ""  # on this host: a number, "gpu", "cpu" or "auto", as in torchrun's --nproc-per-node
+    job: str = ""  # the platform's id, which all hosts have in common
+    names_run: bool = False  # no other job has that id, and it outlasts a restart of all hosts
+    is_asked_for: bool = True  # by the user; otherwise hosts that run different commands are refused
+    merges_output: bool = False  # the platform shows all hosts' output as one
+    may_return: bool = True  # a command that has died may be started again
+    secret: bytes = field(default=b"", repr=False)
 
 
 def group_from_flags(flags: Options, environ: Environ) -> HostGroup:

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 
 from trainwire._hosts.launchers.deepspeed import first_listed_host
 from trainwire._hosts.launchers.job import (
-    JobSpec,
     LaunchedJob,
     LaunchedTask,
     Placing,
+    Rendezvous,
     Surroundings,
     check_rank,
     default_port,
-    numbered_terms,
+    numbered_rendezvous,
     port_number,
     size_and_rank,
     split_address,
@@ -48,7 +48,7 @@ def from_flags(flags: Flags, environ: Environ) -> LaunchedJob | None:
         raise ValueError("--nnodes, --node-rank and --master-addr go together.")
     size, rank = whole_number(flags.nnodes, "--nnodes", 1), whole_number(flags.node_rank, "--node-rank")
     check_rank(rank, size, "--node-rank", "--nnodes")
-    return _job("the flags", _terms(flags, environ, size, rank, (), default_port(environ)), environ)
+    return _job("the flags", _rendezvous(flags, environ, size, rank, (), default_port(environ)), environ)
 
 
 def from_rank_variables(flags: Flags, around: Surroundings) -> LaunchedJob | None:
@@ -56,19 +56,19 @@ def from_rank_variables(flags: Flags, around: Surroundings) -> LaunchedJob | Non
     if not all(environ.get(name) for name in ("RANK", "WORLD_SIZE")):
         return None
     size, rank = size_and_rank(environ, "WORLD_SIZE", "RANK")
-    terms = _terms(flags, environ, size, rank, () if size > 1 else ("localhost",), default_port(environ))
-    source, job_port = "RANK and MASTER_ADDR", terms.port
+    rendezvous = _rendezvous(flags, environ, size, rank, () if size > 1 else ("localhost",), default_port(environ))
+    source, job_port = "RANK and MASTER_ADDR", rendezvous.port
     if environ.get(AGENT_STORE) == "True":  # torchrun's own store holds the job's port already
         job_port = port_number(environ.get("MASTER_PORT", ""), "MASTER_PORT")
-        terms = replace(terms, port=flags.master_port or _beside(terms.port, environ))
+        rendezvous = replace(rendezvous, port=flags.master_port or _beside(rendezvous.port, environ))
     elif "CROSS_RANK" in environ and (listed := first_listed_host(around.ancestors)):
-        source, terms = "deepspeed", replace(terms, leader_hosts=(*terms.leader_hosts, *listed))
-    return keeping_local_variables(_job(source, terms, environ, job_port), environ)
+        source, rendezvous = "deepspeed", replace(rendezvous, leader_hosts=(*rendezvous.leader_hosts, *listed))
+    return keeping_local_variables(_job(source, rendezvous, environ, job_port), environ)
 
 
 def from_task(flags: Flags, environ: Environ, task: LaunchedTask) -> LaunchedJob:
-    terms = _terms(flags, environ, task.size, task.rank, task.hosts, port_of_job(task.job_id, environ))
-    job = _job(task.source, replace(terms, job=task.job_id, how_to_start=task.advice), environ)
+    rendezvous = _rendezvous(flags, environ, task.size, task.rank, task.hosts, port_of_job(task.job_id, environ))
+    job = _job(task.source, replace(rendezvous, job=task.job_id, how_to_start=task.advice), environ)
     local_rank = environ.get(task.local_rank_variable, "")
     return replace(job, local_rank=int(local_rank)) if local_rank.isdecimal() else job
 
@@ -80,16 +80,16 @@ def keeping_local_variables(job: LaunchedJob, environ: Environ) -> LaunchedJob:
     return replace(job, variables=lambda placing: job.variables(placing) | kept)
 
 
-def _terms(flags: Flags, environ: Environ, size: int, rank: int, hosts: Sequence[str], port: int) -> JobSpec:
+def _rendezvous(flags: Flags, environ: Environ, size: int, rank: int, hosts: Sequence[str], port: int) -> Rendezvous:
     """The flags win over MASTER_ADDR and MASTER_PORT, and those over the launcher's hints."""
     if environ.get("MASTER_PORT"):
         port = port_number(environ["MASTER_PORT"], "MASTER_PORT")
     if text := flags.master_addr or environ.get("MASTER_ADDR"):
         host, port = split_address(text, "--master-addr" if flags.master_addr else "MASTER_ADDR", port)
-        return numbered_terms(size, rank, host, flags.master_port or port)
+        return numbered_rendezvous(size, rank, host, flags.master_port or port)
     if not hosts:
         raise ValueError("The launcher does not say where rank 0 runs. Set MASTER_ADDR, or pass --master-addr.")
-    return JobSpec(size, rank, tuple(dict.fromkeys(hosts)), flags.master_port or port)
+    return Rendezvous(size, rank, tuple(dict.fromkeys(hosts)), flags.master_port or port)
 
 
 def port_of_job(job: str, environ: Environ) -> int:
@@ -105,13 +105,13 @@ def _beside(port: int, environ: Environ) -> int:
     return next((other for other in near if other != port), usual)
 
 
-def _job(source: str, terms: JobSpec, environ: Environ, job_port: int | None = None) -> LaunchedJob:
+def _job(source: str, rendezvous: Rendezvous, environ: Environ, job_port: int | None = None) -> LaunchedJob:
     def variables(placing: Placing) -> dict[str, str]:
         workers = [endpoint(ip, port) for ip, port in zip(placing.ips, placing.ports, strict=True)]
         return placing.rank_variables() | {
             "MASTER_ADDR": placing.store_ip,
-            "MASTER_PORT": str(job_port or terms.port),
+            "MASTER_PORT": str(job_port or rendezvous.port),
             **({"TF_CONFIG": for_workers(workers, placing.rank, environ)} if workers else {}),
         }
 
-    return LaunchedJob(source, terms, variables)
+    return LaunchedJob(source, rendezvous, variables)

@@ -12,10 +12,10 @@ from typing import Any
 
 from trainwire._hosts.launchers.job import (
     ANY_RANK,
-    JobSpec,
     LaunchedJob,
     ListedTask,
     Placing,
+    Rendezvous,
     failure,
     is_ip,
     means_this_host,
@@ -77,18 +77,18 @@ def from_tf_config(
         )
 
     if own_type == _EVALUATOR:
-        return LaunchedJob("TF_CONFIG", JobSpec(1, 0, ("localhost",), 0), variables, is_tensorflow=True, alone=True)
+        return LaunchedJob("TF_CONFIG", Rendezvous(1, 0, ("localhost",), 0), variables, is_tensorflow=True, alone=True)
     rank = next(rank for rank, task in enumerate(tasks) if (task.type, task.index) == (own_type, own_index))
     _check_localhost(tasks, tasks[rank])
-    terms = JobSpec(
+    rendezvous = Rendezvous(
         len(tasks),
         rank,
         (tasks[0].host,),
         tasks[0].port,
-        seats=tuple(ListedTask(task.label, task.host, task.port, _how_to_start(task)) for task in tasks),
+        tasks=tuple(ListedTask(task.label, task.host, task.port, _how_to_start(task)) for task in tasks),
         suspicion=_suspicion(tasks, tasks[rank]),
     )
-    return LaunchedJob("TF_CONFIG", terms, variables, is_tensorflow=True)
+    return LaunchedJob("TF_CONFIG", rendezvous, variables, is_tensorflow=True)
 
 
 def for_workers(workers: Sequence[str], index: int, environ: Mapping[str, str]) -> str:
@@ -228,11 +228,11 @@ def _infer_task(tasks: Sequence[Task], lack: str, launched: Callable[[], Launche
     if len(here) == 1:
         return here[0]
     job = launched()
-    if job and job.terms.size == len(tasks) and job.terms.rank != ANY_RANK:
+    if job and job.rendezvous.size == len(tasks) and job.rendezvous.rank != ANY_RANK:
         if here and job.local_rank is not None and job.local_rank < len(here):
             return here[job.local_rank]
-        if not here or tasks[job.terms.rank] in here:
-            return tasks[job.terms.rank]
+        if not here or tasks[job.rendezvous.rank] in here:
+            return tasks[job.rendezvous.rank]
     found = f"as {listing([task.label for task in here])}" if here else "under none of its names and addresses"
     raise ValueError(
         f"{lack}, and this host is listed {found}. "

@@ -11,14 +11,14 @@ from dataclasses import replace
 from trainwire._hosts.launchers.job import (
     ANY_RANK,
     DEFAULT_PORT,
-    JobSpec,
     LaunchedJob,
     Placing,
+    Rendezvous,
     Surroundings,
     UnmeasurableError,
     check_rank,
     default_port,
-    numbered_terms,
+    numbered_rendezvous,
     port_number,
     split_address,
     whole_number,
@@ -57,18 +57,17 @@ def from_torchrun(
     options, script = _parse(command, start, environ)
     backend, alone = options.get("rdzv-backend", "static"), options.get("nnodes") in ("1", "1:1")
     names_hosts = alone or options.keys() & {"master-addr", "rdzv-endpoint", "standalone"}
-    if flagged and flagged.terms.size > 1 and "standalone" in options:
-        raise ValueError(f"torchrun --standalone means one host, but --nnodes is {flagged.terms.size}.")
+    if flagged and flagged.rendezvous.size > 1 and "standalone" in options:
+        raise ValueError(f"torchrun --standalone means one host, but --nnodes is {flagged.rendezvous.size}.")
     if outer := flagged or (None if names_hosts else scheduled()):
-        if options.get("nnodes", str(outer.terms.size)).rpartition(":")[2] != str(outer.terms.size):
-            raise ValueError(
-                f"torchrun is given --nnodes {options['nnodes']}, but by {outer.source} there are {outer.terms.size}."
-            )
-        terms, backend = outer.terms, "static"
+        size = str(outer.rendezvous.size)
+        if options.get("nnodes", size).rpartition(":")[2] != size:
+            raise ValueError(f"torchrun is given --nnodes {options['nnodes']}, but by {outer.source} there are {size}.")
+        rendezvous, backend = outer.rendezvous, "static"
     elif "standalone" in options or alone or "nnodes" not in options:
-        terms, backend = JobSpec(1, 0, ("localhost",), DEFAULT_PORT), "alone"
+        rendezvous, backend = Rendezvous(1, 0, ("localhost",), DEFAULT_PORT), "alone"
     elif backend in ("static", "c10d"):
-        terms = (_static_terms if backend == "static" else _c10d_terms)(options, environ)
+        rendezvous = (_static_rendezvous if backend == "static" else _c10d_rendezvous)(options, environ)
     else:
         raise ValueError(f"torchrun --rdzv-backend {backend} is not supported. Use c10d or static.")
 
@@ -76,17 +75,17 @@ def from_torchrun(
         # Of a repeated option the last counts, so the user's own need not be removed.
         added = [f"--local-addr={placing.pin.ips[0]}"]
         # c10d tells hosts apart by their address and process id, which containers may have in common.
-        rendezvous = "static" if placing.pin.confinement and placing.pin.confinement.has_lookalikes else backend
-        if rendezvous != "alone":
-            added += [f"--rdzv-backend={rendezvous}", f"--rdzv-endpoint={endpoint(placing.store_ip, terms.port)}"]
-        if rendezvous == "static":
+        kind = "static" if placing.pin.confinement and placing.pin.confinement.has_lookalikes else backend
+        if kind != "alone":
+            added += [f"--rdzv-backend={kind}", f"--rdzv-endpoint={endpoint(placing.store_ip, rendezvous.port)}"]
+        if kind == "static":
             added += [f"--nnodes={placing.size}", f"--node-rank={placing.rank}"]
-        if rendezvous == "c10d":
-            added.append(f"--rdzv-conf={_c10d_conf(options, terms, placing)}")
+        if kind == "c10d":
+            added.append(f"--rdzv-conf={_c10d_conf(options, rendezvous, placing)}")
         return [*command[:script], *added, *command[script:]]
 
-    variables, notice = _elastic_variables(terms, environ), outer.notice if outer else ""
-    return LaunchedJob("torchrun's arguments", terms, lambda placing: dict(variables), rewrite, notice=notice)
+    variables, notice = _elastic_variables(rendezvous, environ), outer.notice if outer else ""
+    return LaunchedJob("torchrun's arguments", rendezvous, lambda placing: dict(variables), rewrite, notice=notice)
 
 
 def from_node_variables(flags: Flags, environ: Mapping[str, str]) -> LaunchedJob | None:
@@ -100,9 +99,9 @@ def from_node_variables(flags: Flags, environ: Mapping[str, str]) -> LaunchedJob
     backend = options.get("rdzv-backend", "static")
     if backend not in ("static", "c10d"):
         raise UnmeasurableError(f"PET_RDZV_BACKEND is {backend}, and only c10d and static are supported.")
-    terms = (_static_terms if backend == "static" else _c10d_terms)(options, environ)
-    hosts = (flags.master_addr,) if flags.master_addr else terms.leader_hosts
-    terms = replace(terms, leader_hosts=hosts, port=flags.master_port or terms.port)
+    rendezvous = (_static_rendezvous if backend == "static" else _c10d_rendezvous)(options, environ)
+    hosts = (flags.master_addr,) if flags.master_addr else rendezvous.leader_hosts
+    rendezvous = replace(rendezvous, leader_hosts=hosts, port=flags.master_port or rendezvous.port)
     # With one worker for each host, there may be no torchrun inside.
     is_rank = environ.get("WORLD_SIZE") == options["nnodes"] and backend == "static"
     ranked = from_rank_variables(replace(flags, master_addr=hosts[0]), Surroundings(environ, ())) if is_rank else None
@@ -112,17 +111,17 @@ def from_node_variables(flags: Flags, environ: Mapping[str, str]) -> LaunchedJob
         given = {
             "MASTER_ADDR": placing.store_ip,
             "PET_MASTER_ADDR": placing.store_ip,
-            "PET_RDZV_ENDPOINT": endpoint(placing.store_ip, terms.port),
+            "PET_RDZV_ENDPOINT": endpoint(placing.store_ip, rendezvous.port),
         }
         found = {name: value for name, value in given.items() if environ.get(name)}
         found["PET_LOCAL_ADDR"] = placing.pin.ips[0]
         if "rdzv-endpoint" not in options:
-            found["PET_MASTER_PORT"] = str(terms.port)
+            found["PET_MASTER_PORT"] = str(rendezvous.port)
         if backend == "c10d":
-            found["PET_RDZV_CONF"] = _c10d_conf(options, terms, placing)
-        return (ranked.variables(placing) if ranked else {}) | found | _elastic_variables(terms, environ)
+            found["PET_RDZV_CONF"] = _c10d_conf(options, rendezvous, placing)
+        return (ranked.variables(placing) if ranked else {}) | found | _elastic_variables(rendezvous, environ)
 
-    return LaunchedJob("the PET_* variables", terms, variables)
+    return LaunchedJob("the PET_* variables", rendezvous, variables)
 
 
 def _is_worker(environ: Mapping[str, str]) -> bool:
@@ -134,16 +133,16 @@ def _is_worker(environ: Mapping[str, str]) -> bool:
     return environ["RANK"] != environ.get("PET_NODE_RANK")
 
 
-def _c10d_conf(options: Mapping[str, str], terms: JobSpec, placing: Placing) -> str:
+def _c10d_conf(options: Mapping[str, str], rendezvous: Rendezvous, placing: Placing) -> str:
     conf = [options.get("rdzv-conf", ""), f"is_host={int(placing.rank == 0)}"]
-    if placing.size < terms.size:  # the rendezvous has made that call
+    if placing.size < rendezvous.size:  # the rendezvous has made that call
         conf.append("last_call_timeout=1")
     return ",".join(filter(None, conf))
 
 
-def _elastic_variables(terms: JobSpec, environ: Mapping[str, str]) -> dict[str, str]:
+def _elastic_variables(rendezvous: Rendezvous, environ: Mapping[str, str]) -> dict[str, str]:
     # With a shared store, torchrun publishes the master's address only once, and a latecomer waits for it in vain.
-    return {NO_SHARED_STORE: environ.get(NO_SHARED_STORE, "1")} if terms.is_elastic else {}
+    return {NO_SHARED_STORE: environ.get(NO_SHARED_STORE, "1")} if rendezvous.is_elastic else {}
 
 
 def _parse(command: Sequence[str], start: int, environ: Mapping[str, str]) -> tuple[dict[str, str], int]:
@@ -166,7 +165,7 @@ def _parse(command: Sequence[str], start: int, environ: Mapping[str, str]) -> tu
     return options, index
 
 
-def _static_terms(options: Mapping[str, str], environ: Mapping[str, str]) -> JobSpec:
+def _static_rendezvous(options: Mapping[str, str], environ: Mapping[str, str]) -> Rendezvous:
     size = whole_number(options["nnodes"].rpartition(":")[2], "torchrun --nnodes", 1)
     rank = whole_number(options.get("node-rank", 0), "torchrun --node-rank")
     check_rank(rank, size, "torchrun --node-rank", "--nnodes")
@@ -174,10 +173,10 @@ def _static_terms(options: Mapping[str, str], environ: Mapping[str, str]) -> Job
     where = options.get("rdzv-endpoint") or options.get("master-addr", "127.0.0.1")
     host, port = split_address(where, "torchrun --master-addr or --rdzv-endpoint", port)
     advice = "Run the same command on every host, each with its own --node-rank."
-    return numbered_terms(size, rank, host, port, job=options.get("rdzv-id", ""), how_to_start=advice)
+    return numbered_rendezvous(size, rank, host, port, job=options.get("rdzv-id", ""), how_to_start=advice)
 
 
-def _c10d_terms(options: Mapping[str, str], environ: Mapping[str, str]) -> JobSpec:
+def _c10d_rendezvous(options: Mapping[str, str], environ: Mapping[str, str]) -> Rendezvous:
     low, _, high = options["nnodes"].partition(":")
     enough, size = (whole_number(text, "torchrun --nnodes", 1) for text in (low, high or low))
     where = options.get("rdzv-endpoint") or "localhost"
@@ -185,4 +184,6 @@ def _c10d_terms(options: Mapping[str, str], environ: Mapping[str, str]) -> JobSp
     is_host = re.search(r"\bis_host=(1|true|t|yes|y)\b", options.get("rdzv-conf", ""), re.IGNORECASE)
     advice = f"Run the same command on {size} hosts, one of which is {host}."
     rank = 0 if is_host else ANY_RANK
-    return numbered_terms(size, rank, host, port, job=options.get("rdzv-id", ""), enough=enough, how_to_start=advice)
+    return numbered_rendezvous(
+        size, rank, host, port, job=options.get("rdzv-id", ""), enough=enough, how_to_start=advice
+    )

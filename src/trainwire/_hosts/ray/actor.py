@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from trainwire._agent.server import AgentServer
+from trainwire._agent.agent import HostAgent
 from trainwire._agent.worker.ray_link import variables_for_workers
 from trainwire._link.channel import AgentLostError
 from trainwire._run.config.variables import own_variables, with_offered
@@ -26,7 +26,7 @@ class AgentActor:
             del environ["OMP_NUM_THREADS"]
         self._own_variables = own_variables(environ)
         environ = with_offered(environ, offered) | variables_for_workers()
-        self._server = AgentServer(secret, environ, "working_dir" in runtime_env)
+        self._server = HostAgent.start(secret, environ, "working_dir" in runtime_env)
 
     def describe(self) -> tuple[str, dict[str, str | None]]:
         return socket.gethostname(), self._own_variables

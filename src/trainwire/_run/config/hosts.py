@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trainwire._run.config.checks import read_small_file
@@ -147,22 +147,3 @@ def _host(word: str, origin: str) -> SshHost:
     if not found or not 0 < int(parts.get("port") or 22) <= 65535:
         raise ValueError(f"{origin}: {word!r} is not a host. Write NAME, USER@NAME:PORT or a range such as gpu[1-8].")
     return SshHost(parts["six"] or parts["name"], parts["user"] or "", int(parts.get("port") or 0))
-
-
-@dataclass(frozen=True)
-class HostGroup:
-    """Hosts that each start the same command, as one of them knows it."""
-
-    source: str  # who says so, as in: SkyPilot
-    size: int = 1
-    rank: int | None = 0  # None: the host that has the address leads, and numbers the others
-    address: str = "localhost"  # of host 0
-    port: int = 0
-    enough: int = 0  # an elastic run starts with this many hosts
-    workers: str = ""  # on this host: a number, "gpu", "cpu" or "auto", as in torchrun's --nproc-per-node
-    job: str = ""  # the platform's id, which all hosts have in common
-    names_run: bool = False  # no other job has that id, and it outlasts a restart of all hosts
-    is_asked_for: bool = True  # by the user; otherwise hosts that run different commands are refused
-    merges_output: bool = False  # the platform shows all hosts' output as one
-    may_return: bool = True  # a command that has died may be started again
-    secret: bytes = field(default=b"", repr=False)

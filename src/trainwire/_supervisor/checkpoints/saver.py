@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainwire import _printing
-from trainwire._agent.protocol.events import Event, Exited, Heartbeat, Raised, Reported, Returned, Share
+from trainwire._agent.protocol.events import Event, Exited, Heartbeat, Raised, Refusal, Reported, Returned, Share
 from trainwire._background import in_background
 from trainwire._errors import ControllerError
 from trainwire._net.explain.words import count, ranks
@@ -191,7 +191,7 @@ class CheckpointSaver:
             raise self._cannot_store(self._context.run.path, error.controller_failure)
         self.aligner.receive(upload.rank, upload.report, None if error else pull.result())
         if error:
-            self._agents.answer(upload.rank, upload.number, OSError(str(error)))
+            self._agents.answer(upload.rank, upload.number, Refusal.of(OSError(str(error))))
         else:
             self._arrived.append(upload)
 

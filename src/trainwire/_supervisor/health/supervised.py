@@ -30,10 +30,10 @@ def supervised_detector(
         by_host = defaultdict(list)
         for rank in ranks:
             by_host[agents.host_of_rank[rank]].append(rank)
-        asked = {host: Examine(group) for host, group in by_host.items() if not agents.is_quiet(host)}
+        asked = {host: Examine(group) for host, group in by_host.items()}
         spawn(
-            lambda: agents.call_all(asked, Findings),
-            lambda replies: then({rank: one for found in replies.values() for rank, one in found.items()}),
+            lambda: agents.call_those_heard(asked, Findings),
+            lambda replies: then({rank: one for found in replies for rank, one in found.items()}),
         )
 
     controls = Controls(
@@ -43,9 +43,14 @@ def supervised_detector(
         check_links=lambda: post(messages.Stalled()),
         fail=lambda fault: post(messages.Failed(fault)),
     )
-    hosts = [agents.names[host] for host in agents.host_of_rank]
-    config = context.config.failure_config
-    return HangDetector(hosts, config, controls, output_is_progress=context.job.output_is_progress, ends_on_proof=True)
+    job, config = context.job, context.config.failure_config
+    return HangDetector(
+        agents.name_of_rank,
+        config,
+        controls,
+        output_is_progress=job.output_is_progress,
+        ends_on_proof=not job.is_only_watched,
+    )
 
 
 def check_links(agents: Agents, in_use: NetworkVerdict | None, measure: Callable[[], NetworkVerdict]) -> LinksChecked:

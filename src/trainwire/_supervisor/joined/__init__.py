@@ -1,1 +1,1 @@
-"""Runs a job together with the hosts that have started the same command. Host 0 leads, and the others follow."""
+"""Hosts that have each started the same command: for a run, or for the user's own launcher. The first one leads."""

@@ -43,11 +43,15 @@ def stop(state: State, fault: Fault | None) -> Actions:
         enter(state, Phase.STOPPING)
         yield Run("clear_hosts")
         if fault and fault.kind not in ("resize", "bad-host", "fatal"):
-            detail = str(fault.error).partition("\n")[2].strip()
-            where = {"rank": fault.rank, "host": fault.host}
-            yield WriteLog("failure", {"kind": fault.kind, **where, "summary": fault.summary, "detail": detail})
+            yield log_failure(fault)
             if state.counts.failed_at is None:
                 state.counts = replace(state.counts, failed_at=state.now)
+
+
+def log_failure(fault: Fault) -> WriteLog:
+    detail = str(fault.error).partition("\n")[2].strip()
+    where = {"rank": fault.rank, "host": fault.host}
+    return WriteLog("failure", {"kind": fault.kind, **where, "summary": fault.summary, "detail": detail})
 
 
 def finish_stopping(state: State, event: m.Tick) -> Actions:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from trainwire._agent.protocol.events import AgreeOnPreemption, Order
+from trainwire._agent.protocol.events import AgreeOnPreemption, Found, Order
 from trainwire._errors import NetworkError, TrainingFailedError
 from trainwire._supervisor.lifecycle.failures import Failure, Fault
 from trainwire._supervisor.lifecycle.state import AttemptLayout, CheckpointStatus, Suspect
@@ -51,6 +51,21 @@ class Reached(Struct):
         "started", "loaded", "connected", "keeps_state", "stepped", "advanced", "warned", "handling", "returned"
     ]
     rank: int = 0
+
+
+class WorkerFound(Struct):
+    host: int
+    rank: int
+    event: Found
+
+
+class WorkerUnwatched(Struct):
+    rank: int
+
+
+class CommandExited(Struct):
+    host: int
+    code: int | None
 
 
 class WorkerEnded(Struct):
@@ -137,6 +152,8 @@ class Run(Struct):
         "check_links",
         "clear_hosts",
         "exclude_new_hosts",
+        "explain_crash",
+        "judge_speed",
     ]
 
 
@@ -156,6 +173,21 @@ class SetAside(Struct):
 
 class TakeBack(Struct):
     node: str
+
+
+class ExpectRanks(Struct):
+    """Another launcher has begun an attempt of this size."""
+
+    size: int
+
+
+class Locate(Struct):
+    rank: int
+    host: int
+
+
+class BlameLinks(Struct):
+    text: str
 
 
 class Drop(Struct):
@@ -182,7 +214,8 @@ class End(Struct):
     fault: Fault | None
 
 
-Action = Run | Ping | FindRoomWithout | SetAside | TakeBack | Drop | Tell | WriteLog | CallBack | End
+_OfHosts = Ping | FindRoomWithout | SetAside | TakeBack | Drop
+Action = Run | _OfHosts | ExpectRanks | Locate | BlameLinks | Tell | WriteLog | CallBack | End
 Actions = Iterator[Action]
 
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-import pickle
 from collections.abc import Iterable
 from signal import SIGINT, SIGTERM, Signals
 
 from msgspec.structs import replace
 
-from trainwire._agent.protocol.events import Answer, Preempting
+from trainwire._agent.protocol.events import Agreed, Answer, Preempting
 from trainwire._errors import PreemptionInfo, TrainingFailedError
 from trainwire._supervisor.lifecycle import exits
 from trainwire._supervisor.lifecycle import messages as m
@@ -160,4 +159,5 @@ def _info(state: State, hosts: Iterable[int], deadline_ms: int | None) -> Preemp
 
 
 def _answer(notice: PendingPreemption, rank: int, number: int) -> Tell:
-    return Tell([rank], Answer(number, pickle.dumps((notice.threshold, notice.info))))
+    assert notice.threshold is not None
+    return Tell([rank], Answer(number, Agreed(notice.threshold, notice.info)))

@@ -25,6 +25,7 @@ class Phase(enum.Enum):
     EXITING = "exiting"  # the workers run their exit handlers
     STOPPING = "stopping"
     BACKING_OFF = "backing off"
+    WATCHING = "watching"  # the user's own launcher runs the workers
     ENDED = "ended"
 
 
@@ -38,6 +39,8 @@ class Limits(Struct, frozen=True):
     exit_timeout_s: float  # these three are the job's: see `Job`
     terminates_after_failure: bool
     is_judged_by_exit_code: bool
+    is_only_watched: bool = False
+    identity: Mapping[str, object] = {}  # the fields of `run_started`
     may_restart: bool = True
     checks_hosts: bool = False
     takes_all_hosts: bool = False  # the user gave no size, so the hosts decide it
@@ -205,6 +208,17 @@ class LinkHealth(Struct):
     retry_until: float = 0.0  # TCP may take until then to notice that an outage is over
 
 
+class Watch(Struct):
+    """What is known of a job that is only watched."""
+
+    status: str = ""  # as last logged
+    is_blind: bool = False  # a rank of this attempt is lost from sight
+    has_killed: bool = False  # its workers
+    quiet: frozenset[int] = frozenset()  # hosts
+    exit_codes: Mapping[int, int | None] = {}  # of each host's command
+    ends_at: float = math.inf
+
+
 class State(Struct):
     """Each attempt begins with a new one, which keeps only the `limits` and the `counts`."""
 
@@ -224,6 +238,7 @@ class State(Struct):
     polling: Polling = field(default_factory=Polling)
     hosts: HostHealth = field(default_factory=HostHealth)
     links: LinkHealth = field(default_factory=LinkHealth)
+    watch: Watch = field(default_factory=Watch)
 
     def copy(self) -> State:
         """One that `step` may change. No field of a part holds a value that is changed in place."""
@@ -235,6 +250,7 @@ class State(Struct):
             polling=replace(self.polling),
             hosts=replace(self.hosts),
             links=replace(self.links),
+            watch=replace(self.watch),
         )
 
     @property

@@ -8,19 +8,30 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from trainwire._supervisor.lifecycle import attempts, bad_hosts, exits, outages, preemption, reminders, starting
+from trainwire._supervisor.lifecycle import (
+    attempts,
+    bad_hosts,
+    exits,
+    outages,
+    preemption,
+    reminders,
+    starting,
+    watching,
+)
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.state import Phase, State
 
-PLACING, MEASURING, STARTING, TRAINING, PREEMPTING, SETTLING, EXITING, STOPPING, BACKING_OFF, ENDED = Phase
+PLACING, MEASURING, STARTING, TRAINING, PREEMPTING, SETTLING, EXITING, STOPPING, BACKING_OFF, WATCHING, ENDED = Phase
 RUNNING = (STARTING, TRAINING, PREEMPTING)
 WITH_HOSTS = (MEASURING, *RUNNING, SETTLING, EXITING, STOPPING)
+WITH_AGENTS = (*WITH_HOSTS, WATCHING)
 WITHOUT_HOSTS = (PLACING, BACKING_OFF)
 
 Handler = Callable[[State, Any], m.Actions]
 
 # The phases, the event, its handler, and the other phases that the handler may enter.
 TABLE: tuple[tuple[tuple[Phase, ...], type, Handler, tuple[Phase, ...]], ...] = (
+    ((PLACING,), m.Placed, watching.placed, (WATCHING,)),
     ((PLACING,), m.Placed, starting.placed, (MEASURING,)),
     ((MEASURING,), m.Measured, starting.measured, (STARTING, STOPPING)),
     ((STARTING,), m.Reached, starting.reached, (TRAINING,)),
@@ -67,6 +78,19 @@ TABLE: tuple[tuple[tuple[Phase, ...], type, Handler, tuple[Phase, ...]], ...] = 
     ((STOPPING,), m.Tick, attempts.finish_stopping, (BACKING_OFF, ENDED)),
     ((BACKING_OFF,), m.Tick, attempts.back_off, (PLACING,)),
     (WITH_HOSTS, m.Tick, reminders.remind, ()),
+    # A job that is only watched
+    ((WATCHING,), m.WorkerFound, watching.found, ()),
+    ((WATCHING,), m.Reached, watching.returned, ()),
+    ((WATCHING,), m.WorkerEnded, watching.worker_ended, ()),
+    ((WATCHING,), m.WorkerUnwatched, watching.unwatched, ()),
+    ((WATCHING,), m.CommandExited, watching.command_exited, ()),
+    ((WATCHING,), m.HostLost, watching.host_lost, ()),
+    ((WATCHING,), m.HostQuiet, watching.host_quiet, ()),
+    ((WATCHING,), m.HostBack, watching.host_back, ()),
+    ((WATCHING,), m.Stalled, watching.stalled, ()),
+    ((WATCHING,), m.LinksChecked, watching.links_checked, ()),
+    ((WATCHING,), m.Failed, watching.failed, (ENDED,)),
+    ((WATCHING,), m.Tick, watching.tick, (ENDED,)),
 )
 
 _ROWS: dict[tuple[Phase, type], list[tuple[Handler, tuple[Phase, ...]]]] = {}

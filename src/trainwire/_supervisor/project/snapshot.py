@@ -15,6 +15,7 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -30,7 +31,6 @@ from trainwire._agent.protocol.project import (
     digest_of,
 )
 from trainwire._agent.worker.edits import Edit, ProjectFiles
-from trainwire._agent.worker.specs import Sources
 from trainwire._background import Notify, in_background
 from trainwire._net.explain.words import printable
 from trainwire._run.storage.files import Piece, checksum_of, file_pieces
@@ -165,11 +165,17 @@ class Project:
         self._notify = notify
         self._said: set[str] = set()
         self._stale: list[tuple[ProjectSnapshot, str, str, str]] = []  # a host's own folder, a name in it, its digest
-        self._taking = in_background(self._take, rules.MAX_BYTES if is_on_fast_network else rules.MAX_IGNORED_BYTES)
+        self._limit_bytes = rules.MAX_BYTES if is_on_fast_network else rules.MAX_IGNORED_BYTES
+        self._taking: Future[list[ProjectSnapshot]] | None = None
+
+    def take_snapshot(self) -> Future[list[ProjectSnapshot]]:
+        """In the background, and only once."""
+        self._taking = self._taking or in_background(self._take, self._limit_bytes)
+        return self._taking
 
     @property
     def snapshots(self) -> list[ProjectSnapshot]:
-        return self._taking.result()
+        return self.take_snapshot().result()
 
     def words(self) -> set[str]:
         """With those of a notebook's cells."""
@@ -177,7 +183,7 @@ class Project:
         typed = _QUOTED.findall("\n".join(map(str, cells)).encode(errors="replace")) if isinstance(cells, list) else []
         return {word.decode() for word in typed}.union(*(snapshot.words for snapshot in self.snapshots))
 
-    def sources(self) -> Sources:
+    def sources(self) -> requests.Sources:
         root, installed = self._script_folder, (sys.prefix, sys.base_prefix, site.getusersitepackages())
 
         def is_users(path: str) -> bool:
@@ -185,7 +191,8 @@ class Project:
 
         entries = [os.path.abspath(entry) for entry in sys.path]
         entries += [str(folder) for folder in _editable_installs() if folder.is_relative_to(self._cwd)]
-        return Sources(str(root), tuple(entry for entry in entries if is_users(entry) and entry != str(root)))
+        others = [os.fsencode(entry) for entry in entries if is_users(entry) and entry != str(root)]
+        return requests.Sources(os.fsencode(root), others)
 
     def send(self, agents: Agents, transfer: FileTransfer) -> None:
         if not self._hosts_without(agents, self._cwd) and self._script_folder.is_relative_to(self._cwd):

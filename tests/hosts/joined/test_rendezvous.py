@@ -1,16 +1,7 @@
 """Hosts that were started by hand, with the mistakes that people make."""
 
-import asyncio
-from dataclasses import replace
-
-import msgspec
-
 from tests.lab import networks
 from tests.support import eventually
-from trainwire._hosts.launchers.job import JobSpec
-from trainwire._net.probe import sockets
-from trainwire._rendezvous.admission import Admission
-from trainwire._rendezvous.calling import call, introduce
 
 
 def doctor(host, size, rank, timeout=20, **env):
@@ -55,7 +46,7 @@ def test_strays_and_wrong_secrets_are_turned_away_and_the_rendezvous_goes_on(lab
     eventually(lambda: "29500" in head.sh("ss -ltn"))
     second.run(["bash", "-c", "head -c 3000000 /dev/urandom >/dev/tcp/10.77.0.1/29500"])
     second.start(["bash", "-c", "exec 3<>/dev/tcp/10.77.0.1/29500; sleep 60"])
-    assert_all_fail_with([doctor(second, 2, 1)], "has another TRAINWIRE_SECRET")
+    assert_all_fail_with([doctor(second, 2, 1)], "has a TRAINWIRE_SECRET, but this host has none")
     assert_all_fail_with([doctor(second, 2, 1, TRAINWIRE_SECRET="theirs")], "has another TRAINWIRE_SECRET")
     assert doctor(second, 2, 1, TRAINWIRE_SECRET="ours").wait().code == 0
     assert leader.wait().code == 0
@@ -66,24 +57,3 @@ def test_a_port_in_use_is_named(lab):
     head.start(["python", "-m", "http.server", "29500"])
     eventually(lambda: "29500" in head.sh("ss -ltn"))
     assert_all_fail_with([doctor(head, 2, 0)], "cannot listen on port 29500", "(port-in-use)")
-
-
-def test_callers_that_never_finish_their_introduction_are_limited_and_keep_no_member_out(monkeypatch):
-    monkeypatch.setattr(sockets, "_MAX_STRANGERS", 4)
-
-    async def meet(listener):
-        terms = JobSpec(2, 0, ("127.0.0.1",), listener.getsockname()[1], timeout_s=20, secret=b"")
-        admission, as_member = Admission(terms, print), replace(terms, rank=1)
-        filling = asyncio.ensure_future(admission.fill(listener))
-        callers = [await call(terms.leader_hosts, terms.port, as_member) for _ in range(7)]
-        try:
-            assert [caller.has_closed() for caller in callers[:2]] == [False, True]  # one place is the member's
-            await callers[-1].send(msgspec.structs.replace(introduce(as_member), process="another"))
-            await filling
-            admission.members[1].channel.sock.close()
-        finally:
-            for caller in callers:
-                caller.sock.close()
-
-    with sockets.listen("127.0.0.1", 0) as listener:
-        asyncio.run(meet(listener))

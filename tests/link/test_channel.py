@@ -11,7 +11,6 @@ from tests.support import eventually
 from trainwire._agent.agent import HostAgent
 from trainwire._agent.protocol import requests
 from trainwire._agent.protocol.client import AgentClient
-from trainwire._agent.server import AgentServer
 from trainwire._link import channel
 from trainwire._link.channel import AgentLostError, Channel
 from trainwire._run.storage.files import Piece
@@ -119,7 +118,7 @@ def test_a_real_agent_carries_out_each_call_once_over_a_socket_that_breaks(tmp_p
             handled.append(request.pieces[0].path)
             return super().handle(request)
 
-    server = AgentServer(b"secret", {}, make_agent=Counting)
+    server = Counting.start(b"secret", {})
     client = AgentClient(stream := BreakingSockets(server.channel, budgets=[5, 3000, 9000]))
     try:
         pieces = [[Piece(b"file%d" % n, data=bytes(10_000))] for n in range(20)]

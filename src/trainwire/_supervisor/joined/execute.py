@@ -1,40 +1,44 @@
-"""Applies a rendezvous's outcome: to a command that is about to run, or to this very process."""
+"""`exec` and `connect()`: applies what the hosts have chosen to a command, or to this very process."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import signal
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from msgspec.structs import replace
 
 from trainwire._agent.worker.specs import DONE_VARIABLE, inherited_variables
+from trainwire._background import Notify
 from trainwire._boot._trainwire_ddp.settings import variables_for_workers
 from trainwire._boot._trainwire_hooks import pin_frameworks
 from trainwire._boot._trainwire_watch import WATCHER_VARIABLE
+from trainwire._errors import NetworkError
 from trainwire._hosts.launchers.deepspeed import through_exec
 from trainwire._hosts.launchers.discover import discover
-from trainwire._hosts.launchers.job import SECRET_VARIABLE, LaunchedJob, Notify, UnmeasurableError
+from trainwire._hosts.launchers.job import SECRET_VARIABLE, LaunchedJob, Placing, UnmeasurableError
 from trainwire._hosts.launchers.schedulers import Flags
 from trainwire._hosts.launchers.torchrun import NO_SHARED_STORE
 from trainwire._net.pin import OFF_PROXY
 from trainwire._net.ports import obey_rules
 from trainwire._net.settings import forwarded_variables
-from trainwire._rendezvous.hold import RendezvousOptions, launch_environ
-from trainwire._rendezvous.kept import KeptOpen
-from trainwire._rendezvous.outcome import Outcome, meet
+from trainwire._run.config import RunConfig
+from trainwire._supervisor.joined.meeting import TRAIN, Meeting, MeetingOptions, launch_environ
+from trainwire._supervisor.joined.placing import admit
+from trainwire._supervisor.joined.watcher import meet_in_watcher
 
 
 def exec_command(
     command: Sequence[str],
     flags: Flags,
-    options: RendezvousOptions,
+    options: MeetingOptions,
     notify: Notify,
-    start_watcher: Callable[[KeptOpen], None] | None = None,
-    watch_options: Sequence[str] = (),
+    watching: RunConfig | None,
+    watch_options: Sequence[str],
 ) -> NoReturn:
     """Becomes the command. Raises FileNotFoundError before any host is kept waiting for one that is not there."""
     if not shutil.which(command[0]):
@@ -52,16 +56,8 @@ def exec_command(
             "mpirun. Pass --nnodes, --node-rank and --master-addr. If the script sets TF_CONFIG or RANK itself, "
             "call trainwire.connect() in it after that, and leave trainwire exec out."
         )
-    kept = KeptOpen()
-    outcome = meet(job, options, notify, kept if start_watcher else None)
-    assert outcome.placing
-    variables = _variables(job, outcome)
-    if start_watcher and outcome.watcher:
-        variables[WATCHER_VARIABLE] = kept.watcher = outcome.watcher
-        kept.place = (outcome.placing.rank, outcome.placing.size)
-        if outcome.starts_watcher:
-            start_watcher(kept)
-    _become(job.command(outcome.placing) if job.command else command, variables)
+    placing, variables = _meet(job, options, notify, watching)
+    _become(job.command(placing) if job.command else command, variables)
 
 
 def _become(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
@@ -73,7 +69,7 @@ def _become(command: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
 
 
 def _for_each_worker(
-    command: Sequence[str], flags: Flags, options: RendezvousOptions, notify: Notify, more: Sequence[str]
+    command: Sequence[str], flags: Flags, options: MeetingOptions, notify: Notify, more: Sequence[str]
 ) -> list[str] | None:
     """deepspeed may start the other hosts itself, so its workers meet in place of this process."""
     given = options.network._settings()
@@ -96,7 +92,7 @@ def _for_each_worker(
     return words
 
 
-def connect_process(flags: Flags, options: RendezvousOptions, notify: Notify) -> None:
+def connect_process(flags: Flags, options: MeetingOptions, notify: Notify) -> None:
     if os.environ.get(DONE_VARIABLE) == os.environ.get("TF_CONFIG", ""):
         return
     try:
@@ -107,21 +103,33 @@ def connect_process(flags: Flags, options: RendezvousOptions, notify: Notify) ->
     if job is None:
         notify("no launcher and no TF_CONFIG name other hosts, so there is nothing to connect")
         return
-    os.environ.update(_variables(job, meet(job, options, notify)))
+    os.environ.update(_meet(job, options, notify)[1])
     obey_rules()
     pin_frameworks()
 
 
-def _variables(job: LaunchedJob, outcome: Outcome) -> dict[str, str]:
-    assert outcome.placing
+def _meet(
+    job: LaunchedJob, options: MeetingOptions, notify: Notify, watching: RunConfig | None = None
+) -> tuple[Placing, dict[str, str]]:
+    """With the variables for this process. Raises NetworkError, with the same text on every host."""
+    if job.notice:
+        notify(job.notice)
+    with contextlib.closing(Meeting(job, options, TRAIN, notify)) as meeting:
+        admission = (watching and meet_in_watcher(meeting, watching, notify)) or admit(meeting)
+    if not (placing := admission.placing):
+        raise NetworkError(admission.error, admission.code)
+    for line in admission.lines:
+        notify(line)
     # The framework was only guessed, so TensorFlow's variable is set for all that get TF_CONFIG.
-    variables = job.variables(outcome.placing)
+    variables = job.variables(placing)
     if "TF_CONFIG" in variables:
         variables |= OFF_PROXY
+    if watching and admission.watcher:
+        variables[WATCHER_VARIABLE] = admission.watcher
     tf_config = variables.get("TF_CONFIG", os.environ.get("TF_CONFIG", ""))
-    pin = outcome.placing.pin
+    pin = placing.pin
     starts_torchrun = job.command or "PET_LOCAL_ADDR" in variables
     if pin.confinement and starts_torchrun and {**os.environ, **variables}.get(NO_SHARED_STORE) == "1":
         # torchrun then finds the store's port by binding localhost.
         pin = replace(pin, confinement=replace(pin.confinement, ips=(*pin.confinement.ips, "127.0.0.1", "::1")))
-    return variables | inherited_variables(pin, tf_config, outcome.error)
+    return placing, variables | inherited_variables(pin, tf_config, admission.error)

@@ -8,16 +8,19 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from typing import Generic, TypeVar
 
 import msgspec
 
 from trainwire._hosts.joined.messages import Data, FromMember, Hello, Leaving
 from trainwire._link.channel import HEARTBEAT_S, AgentLostError
 from trainwire._link.connection import Connection
+from trainwire._net.probe.sockets import plain_ip
 
 _REDIAL_S = 5.0  # a member whose connection was closed calls again at once, if it lives
 _FRESH_S = 2.0
 _QUEUED_BYTES = 1 << 20
+H = TypeVar("H", bound=Hello)
 
 
 class _Inbound:
@@ -56,15 +59,18 @@ class _Inbound:
         self.connection.cut()
 
 
-class Seat:
+class MemberStream(Generic[H]):
     """A `Stream`. Each of its `connection` numbers stands for one connection, so both ends start afresh together."""
 
-    def __init__(self, hello: Hello, reached_at: tuple[str, int]) -> None:
+    def __init__(self, hello: H, connection: Connection, may_redial: bool) -> None:
+        (ip, port), (caller, _) = connection.addresses
         self.hello = hello
-        self.reached_at = reached_at  # the leader's address, as this member has dialled it
+        self.ip = plain_ip(caller)
+        self.reached_at = (plain_ip(ip), port)  # the leader's address, as this member has dialled it
         self.ticket = secrets.token_hex(8)
         self.is_in_use = False
         self.is_leaving = False
+        self._may_redial = may_redial
         self._changed = threading.Condition()
         self._latest: _Inbound | None = None
         self._numbered: tuple[int, _Inbound | None] = (-1, None)
@@ -76,8 +82,9 @@ class Seat:
     def loss(self) -> str:
         """Why its agent is gone for certain; see AgentLostError."""
         hung_up_at = self._hung_up_at
-        if hung_up_at is not None and (self.is_leaving or time.monotonic() - hung_up_at >= _REDIAL_S):
-            self._loss = self._loss or "was lost: its `trainwire run` has ended."
+        may_be_back = self._may_redial and not self.is_leaving
+        if hung_up_at is not None and (not may_be_back or time.monotonic() - hung_up_at >= _REDIAL_S):
+            self._loss = self._loss or "was lost: its trainwire command has ended."
         return self._loss
 
     @property
@@ -85,18 +92,30 @@ class Seat:
         return bool(self._latest and self._latest.is_open and not self.loss)
 
     @property
+    def is_present(self) -> bool:
+        return self.is_connected and not self.is_leaving
+
+    @property
     def is_up(self) -> bool:
         if not (self._latest and self.is_connected):
             return False
         return time.monotonic() - self._heard_at < _FRESH_S or self._latest.connection.is_acknowledged(_FRESH_S)
 
-    def serve(self, connection: Connection, news: Callable[[], Iterable[msgspec.Struct]]) -> None:
+    @property
+    def may_be_up(self) -> bool:
+        """Also while it is being welcomed, so that two who come at once never get one rank."""
+        return self.is_up if self._latest else time.monotonic() - self._heard_at < _FRESH_S
+
+    def serve(
+        self, connection: Connection, news: Callable[[], Iterable[msgspec.Struct]], on_change: Callable[[], None]
+    ) -> None:
         """Returns when this connection has ended."""
         own = _Inbound(connection)
         with self._changed:
             self._cut()
             self._latest, self._hung_up_at, self._heard_at = own, None, time.monotonic()
             self._changed.notify_all()
+        on_change()
         threading.Thread(target=self._beat, args=(own,), name="trainwire-heartbeat", daemon=True).start()
         try:
             for missed in news():
@@ -110,7 +129,7 @@ class Seat:
                     own.put(message.packet)
         except OSError as error:
             with self._changed:
-                if own is self._latest and isinstance(error, ConnectionError):
+                if own is self._latest and (isinstance(error, ConnectionError) or not self._may_redial):
                     self._hung_up_at = time.monotonic()
         finally:
             own.cut()

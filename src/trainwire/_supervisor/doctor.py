@@ -10,7 +10,10 @@ from typing import Any
 
 import msgspec
 
-from trainwire._hosts.launchers.job import AlreadyRunningError, JobSpec, LaunchedJob, Notify, RendezvousError
+from trainwire._agent.protocol.client import AgentClient
+from trainwire._background import Notify
+from trainwire._hosts.joined.commands import CommandProvider
+from trainwire._hosts.launchers.job import AlreadyRunningError, LaunchedJob, Rendezvous, RendezvousError
 from trainwire._hosts.placement import Request
 from trainwire._hosts.provider import EngineChoice, Needs
 from trainwire._hosts.select import make_provider
@@ -21,14 +24,14 @@ from trainwire._net.explain.verdict import judge
 from trainwire._net.report import Backend, Record, Report
 from trainwire._net.saved import to_json
 from trainwire._net.survey import ProbedHosts, add_checkups, survey
-from trainwire._rendezvous.hold import RendezvousOptions, hold_rendezvous
-from trainwire._rendezvous.leader import Leader
 from trainwire._run.config import NetworkConfig, ScalingConfig
+from trainwire._supervisor.agents import Agents, PlacedHost
+from trainwire._supervisor.joined.meeting import Meeting, MeetingOptions
 
 WITH_PAGE = "+page"
 
 
-class Answer(Record, frozen=True):
+class Examination(Record, frozen=True):
     text: str
     can_train: bool
     page: str = ""
@@ -43,16 +46,14 @@ class Doctor:
     runs_collectives: bool = False
     exclude_hosts: Sequence[str] | None = None
 
-    def examine_ray(self, address: str | None) -> Answer:
+    def examine_ray(self, address: str | None) -> Examination:
         from trainwire._hosts.ray.connection import connect_to_ray, require_ray
 
         require_ray("A Ray address was given")
         connect_to_ray(address)
         return self.examine_engine(EngineChoice("ray", ""), {})
 
-    def examine_engine(self, choice: EngineChoice, runtime_env: Mapping[str, Any]) -> Answer:
-        from trainwire._agent.protocol.client import AgentClient
-        from trainwire._supervisor.agents import Agents, PlacedHost
+    def examine_engine(self, choice: EngineChoice, runtime_env: Mapping[str, Any]) -> Examination:
         from trainwire._supervisor.tunnels import consider_tunnels
 
         provider = make_provider(choice, Needs(secrets.token_bytes(32), runtime_env), self.notify)
@@ -71,27 +72,28 @@ class Doctor:
                 report = consider_tunnels(agents, report, self.network)
             return self.explain(self._complete(agents, report))
 
-    def examine_hosts(self, job: LaunchedJob | None, timeout_s: float) -> Answer:
+    def examine_hosts(self, job: LaunchedJob | None, timeout_s: float) -> Examination:
         """Rank 0 words each host's answer in that host's style, so that a large report need not travel."""
         if self.exclude_hosts:
             raise ValueError("--exclude is for hosts over SSH, Ray or Slurm. Here, only hosts that run this take part.")
-        job = job or LaunchedJob("this host", JobSpec(1, 0, ("localhost",), 0), lambda placing: {})
+        job = job or LaunchedJob("this host", Rendezvous(1, 0, ("localhost",), 0), lambda placing: {})
 
-        def lead(leader: Leader, report: Report, styles: Sequence[str]) -> list[bytes]:
-            report = self._complete(leader, report)
+        def conclude(hosts: CommandProvider, agents: Agents, report: Report) -> list[bytes]:
+            report, styles = self._complete(agents, report), [hello.purpose for hello in hosts.hellos]
             answers = {style: msgspec.msgpack.encode(_answer(report, style)) for style in set(styles)}
             return [answers[style] for style in styles]
 
-        options = RendezvousOptions(self.backend, self.network, timeout_s, self.runs_collectives)
+        options = MeetingOptions(self.backend, self.network, timeout_s, self.runs_collectives)
         try:
-            payload = hold_rendezvous(job, options, self.style, lead, self.notify)
+            with contextlib.closing(Meeting(job, options, self.style, self.notify)) as meeting:
+                payload = meeting.hold(conclude)
         except AlreadyRunningError:
-            raise ValueError(f"a job is running at {job.terms.place}; give the doctor another port") from None
+            raise ValueError(f"a job is running at {job.rendezvous.place}; give the doctor another port") from None
         except RendezvousError as error:
             return self.explain(Report(self.backend or "gloo", (), aborted=error.finding))
-        return msgspec.msgpack.decode(payload, type=Answer)
+        return msgspec.msgpack.decode(payload, type=Examination)
 
-    def explain(self, report: Report) -> Answer:
+    def explain(self, report: Report) -> Examination:
         return _answer(report, self.style)
 
     def _complete(self, cluster: ProbedHosts, report: Report) -> Report:
@@ -102,11 +104,11 @@ class Doctor:
         return report
 
 
-def _answer(report: Report, style: str) -> Answer:
+def _answer(report: Report, style: str) -> Examination:
     verdict, page = judge(report), ""
     if style.endswith(WITH_PAGE):
         from trainwire._run.view.page import network_page
 
         style, page = style.removesuffix(WITH_PAGE), network_page(verdict)
     text = to_json(verdict) if style == "json" else render_examination(verdict, verbose=style == "verbose")
-    return Answer(text, verdict.can_train, page)
+    return Examination(text, verdict.can_train, page)

@@ -1,6 +1,5 @@
 """The links are checked whenever a job stands still, which may be before it has bound its own ports."""
 
-import asyncio
 import contextlib
 import socket
 import sys
@@ -10,7 +9,8 @@ import pytest
 from tests.lab import networks
 from tests.support import FLAGS, assert_all_print, write
 from trainwire._cli.main import main
-from trainwire._hosts.launchers.job import JobSpec
+from trainwire._hosts.joined import calling
+from trainwire._link.listener import Listener
 from trainwire._net import messages
 from trainwire._net.choose import choose
 from trainwire._net.probe import sockets
@@ -18,8 +18,6 @@ from trainwire._net.probe.prober import Prober
 from trainwire._net.report import NetworkSettings
 from trainwire._net.survey import Contact, survey
 from trainwire._net.timing import broken_links
-from trainwire._rendezvous import calling
-from trainwire._rendezvous.channel import Channel
 
 # New connections are dropped, so the check listens for seconds. The job binds its ports just then.
 BINDS_DURING_THE_CHECK = """
@@ -47,11 +45,11 @@ CHECKS_TWICE = """
     from trainwire._hosts.launchers.schedulers import Flags, from_flags
     from trainwire._net.choose import choose
     from trainwire._net.timing import broken_links
-    from trainwire._rendezvous.hold import TRAIN, RendezvousOptions, hold_rendezvous
+    from trainwire._supervisor.joined.meeting import TRAIN, Meeting, MeetingOptions
 
-    def lead(leader, report, purposes):
+    def conclude(hosts, agents, report):
         def check():
-            return [(link.source, link.target) for link in broken_links(leader, report, choose(report))]
+            return [(link.source, link.target) for link in broken_links(agents, report, choose(report))]
 
         before = check()
         subprocess.run("nft -f drop.nft", shell=True, check=True)
@@ -59,7 +57,7 @@ CHECKS_TWICE = """
         return [b"", b""]
 
     job = from_flags(Flags(2, int(os.environ["NODE_RANK"]), os.environ["HEAD_ADDR"]), os.environ)
-    hold_rendezvous(job, RendezvousOptions("grpc", NetworkConfig(), 60), TRAIN, lead, print)
+    Meeting(job, MeetingOptions("grpc", NetworkConfig(), 60), TRAIN, print).hold(conclude)
 """
 DROP = "table inet job { chain in { type filter hook input priority 0; tcp flags == syn drop; }; }\n"
 
@@ -129,17 +127,10 @@ def test_the_port_of_jaxs_coordinator_stays_reserved_until_the_script_binds_it(t
 
 
 def test_a_connection_to_the_rendezvous_leaves_its_own_port_to_the_job():
-    async def call(listener):
-        async def answer():
-            accepted, _ = await asyncio.get_running_loop().sock_accept(listener)
-            with accepted:
-                await Channel(accepted).authenticate(terms, as_caller=False)
-
-        terms = JobSpec(2, 0, ("127.0.0.1",), listener.getsockname()[1])
-        channel, _ = await asyncio.gather(calling.call(terms.leader_hosts, terms.port, terms), answer())
-        return channel
-
-    with sockets.listen("127.0.0.1", 0) as listener:
-        listener.setblocking(False)
-        with asyncio.run(call(listener)).sock as kept, socket.create_server(kept.getsockname()) as server:
-            assert server.getsockname() == kept.getsockname()
+    with contextlib.ExitStack() as cleanup:
+        listener = Listener(sockets.listen("127.0.0.1", 0), b"", lambda connection: connection.read(1))
+        cleanup.callback(listener.close)
+        kept = calling.call(["127.0.0.1"], listener.port, b"")
+        cleanup.callback(kept.close)
+        own, _ = kept.addresses
+        assert cleanup.enter_context(socket.create_server(own)).getsockname() == own

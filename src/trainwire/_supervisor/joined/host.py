@@ -15,11 +15,12 @@ from trainwire._agent.resources import count_xpus
 from trainwire._agent.stdio import describe_host
 from trainwire._agent.worker.jobs import Job
 from trainwire._hosts.joined.agent import OwnSetup
-from trainwire._hosts.joined.messages import MAX_WORKERS_ON_HOST, Hello, RunId
-from trainwire._hosts.launchers.job import whole_number
+from trainwire._hosts.joined.messages import MAX_WORKERS_ON_HOST, RunHello, RunId
+from trainwire._hosts.launchers.job import ANY_RANK, Rendezvous, whole_number
+from trainwire._hosts.launchers.joined import HostGroup
 from trainwire._hosts.provider import workers_on_host
 from trainwire._run.config import RunConfig, ScalingConfig
-from trainwire._run.config.hosts import HostGroup
+from trainwire._run.config.checks import spell
 from trainwire._supervisor.context import Inputs
 from trainwire._supervisor.placer import DEFAULT_TIMEOUT_S
 from trainwire._supervisor.project.snapshot import code_checksums
@@ -41,6 +42,25 @@ class HostCommand:
         return self.scaling.placement_timeout_s or DEFAULT_TIMEOUT_S
 
     @property
+    def rendezvous(self) -> Rendezvous:
+        group, advice = self.group, "Start the same command on every host, and let that port through."
+        return Rendezvous(
+            group.size,
+            ANY_RANK if group.rank is None else group.rank,
+            (group.address,),
+            group.port,
+            self.timeout_s,
+            spell("placement_timeout_s"),
+            job=group.job,
+            enough=group.enough,
+            how_to_start=f"{advice} {TO_RUN_ALONE}" if group.source else advice,
+            noun="host",
+            keeps_port=True,
+            may_return=group.may_return,
+            secret=group.secret,
+        )
+
+    @property
     def _digest(self) -> str:
         return hashlib.sha256(os.fsencode(self.identity)).hexdigest()
 
@@ -48,7 +68,7 @@ class HostCommand:
     def _code(self) -> dict[str, int]:
         return code_checksums(self.job.script_folder) if self.job and self.group.size > 1 else {}
 
-    def code_unlike(self, hello: Hello) -> list[str]:
+    def code_unlike(self, hello: RunHello) -> list[str]:
         """The files that both hosts have, in different versions."""
         return [name for name, own in self._code.items() if hello.code.get(_checksum(name), own) != own]
 
@@ -68,14 +88,21 @@ class HostCommand:
             storage_path=self.config.storage_path,
         )
 
-    def hello(self) -> Hello:
+    def hello(self, rendezvous: Rendezvous) -> RunHello:
         group, facts = self.group, describe_host(variables=self.config.worker_runtime_env.get("env_vars"))
-        command = "" if group.is_asked_for else self._digest
         is_open = "workers" in self.inputs.unspecified and not self.scaling.workers_per_host
-        slots = _slots(group.workers, facts) if is_open else 0
-        process = secrets.token_hex(8)
-        code = {_checksum(name): checksum for name, checksum in self._code.items()}
-        return Hello(group.size, group.rank, group.job, command, process, facts, slots, bool(self.job), code=code)
+        return RunHello(
+            size=rendezvous.size,
+            rank=rendezvous.rank,
+            job=rendezvous.job,
+            name=facts.name,
+            process=secrets.token_hex(8),
+            command="" if group.is_asked_for else self._digest,
+            facts=facts,
+            slots=_slots(group.workers, facts) if is_open else 0,
+            has_job=bool(self.job),
+            code={_checksum(name): checksum for name, checksum in self._code.items()},
+        )
 
 
 def _checksum(name: str) -> int:

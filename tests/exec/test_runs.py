@@ -71,3 +71,19 @@ def test_nothing_is_kept_of_a_command_with_no_workers_or_if_the_user_says_so(lab
     assert [result.code for result in lab.run_each(f"{EXEC} {command.format(script('time.sleep(1)'))}")] == [0, 0]
     eventually(lambda: not any(host.pids("[t]rainwire") for host in lab.hosts))
     assert not (lab.hosts[0].folder / "job").exists()
+
+
+def test_a_command_that_runs_one_job_after_another_logs_each(lab, script):
+    job = script("time.sleep(1)")
+    assert [result.code for result in lab.run_each(f"{EXEC} -- sh -c 'python {job}; sleep 2; python {job}'")] == [0, 0]
+    eventually(lambda: not any(host.pids("[t]rainwire") for host in lab.hosts))
+    assert [end["status"] for end in events_of(lab.hosts[0].folder / "job", "run_ended")] == ["finished"] * 2
+
+
+def test_a_command_that_is_ended_while_it_waits_for_the_others_leaves_nothing_behind(lab):
+    first, _ = networks.lan(lab)
+    waiting = first.start(f"exec {EXEC} -- true", NNODES="2", NODE_RANK="0", HEAD_ADDR="node1")
+    eventually(lambda: "29500" in first.sh("ss -ltn"))
+    first.sh(f"kill -9 {min(first.pids('[t]rainwire exec'))}")
+    assert waiting.wait().code
+    eventually(lambda: not first.pids("[t]rainwire") and "29500" not in first.sh("ss -ltn"))

@@ -84,6 +84,6 @@ def test_a_command_that_is_ended_while_it_waits_for_the_others_leaves_nothing_be
     first, _ = networks.lan(lab)
     waiting = first.start(f"exec {EXEC} -- true", NNODES="2", NODE_RANK="0", HEAD_ADDR="node1")
     eventually(lambda: "29500" in first.sh("ss -ltn"))
-    first.sh(f"kill -9 {min(first.pids('[t]rainwire exec'))}")
+    first.sh(f"kill -9 {min(first.pids('[t]rainwire'))}")
     assert waiting.wait().code
     eventually(lambda: not first.pids("[t]rainwire") and "29500" not in first.sh("ss -ltn"))

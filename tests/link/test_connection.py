@@ -106,7 +106,7 @@ def test_a_proof_does_not_hold_for_another_handshake(pair):
     assert [type(end.exception(30)) for end in ends] == [HandshakeError, HandshakeError]
 
 
-@pytest.mark.parametrize("data", [b"GET / HTTP/1.1\r\n" * 4, _PLAIN + LENGTH.pack(1 << 17), _PLAIN + LENGTH.pack(0)])
+@pytest.mark.parametrize("data", [b"GET / HTTP/1.1\r\n" * 4, _PLAIN + LENGTH.pack(1 << 19), _PLAIN + LENGTH.pack(0)])
 def test_a_caller_that_sends_too_much_or_nonsense_is_hung_up_on_at_once(echo, data):
     with socket.create_connection(("127.0.0.1", echo(b"")), 30) as sock:
         sock.sendall(data)

@@ -54,7 +54,7 @@ WITH_PROGRESS = """
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     progress = trainwire.torch.Progress(model=model, optimizer=optimizer, save_every=None)
     for step in progress.steps(20):
-        if step == 9:  # no rank survives
+        if step in (4, 9):  # at the second, no rank survives
             dist.barrier()
         if step == 9 or (attempt, step, rank) == (0, 4, 1):
             os.kill(os.getpid(), signal.SIGKILL)
@@ -72,6 +72,6 @@ def test_progress_goes_on_from_memory_but_does_not_start_afresh_over_a_checkpoin
     first, _ = networks.lan(lab)
     script = write(tmp_path / "train.py", WITH_PROGRESS)
     result, _ = lab.run_each(f"trainwire run {FLAGS} --name run --max-restarts 2 --storage-path /mnt/runs {script}")
-    assert "resumed at step 4 from a surviving rank's memory" in result.output
+    assert "resumed at step 4 from a surviving rank's memory" in result.output, result.output
     assert result.code == 1 and "Cannot resume: the checkpoint cannot reach node2" in result.output
     assert first.path("/mnt/runs/run/latest/step").read_text() == "8"

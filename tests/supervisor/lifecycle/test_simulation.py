@@ -13,7 +13,7 @@ from trainwire._supervisor.lifecycle import attempts, bad_hosts, exits, outages,
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.failures import Failure
 from trainwire._supervisor.lifecycle.state import AttemptLayout, CheckpointStatus, Counts, Phase, State
-from trainwire._supervisor.lifecycle.table import TABLE, step
+from trainwire._supervisor.lifecycle.table import TABLE, WATCHING, step
 
 SEEDS = range(10_000)
 
@@ -21,7 +21,8 @@ SEEDS = range(10_000)
 def test_ten_thousand_fault_schedules_keep_every_promise_and_take_every_move_of_the_table():
     endings, moves = simulate(SEEDS)
     assert endings.keys() == {"finished", "raised", "killed", "host-lost", "network", "hang", "preempted", "fatal"}
-    assert moves == {(one, to) for phases, _, _, targets in TABLE for one in phases for to in targets if one is not to}
+    allowed = {(one, to) for phases, _, _, targets in TABLE for one in phases for to in targets if one is not to}
+    assert moves == {move for move in allowed if WATCHING not in move}  # those have test_watching.py
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,9 @@ def test_the_rank_that_failed_is_named(lab, script, fault, words):
 
 
 def test_a_job_that_stands_still_is_killed_only_past_the_users_limit(lab, script):
-    results = lab.run_each(f"{EXEC} --hang-timeout 3 -- python {script('time.sleep(100)')}")
+    results = lab.run_each(
+        f"{EXEC} --hang-timeout 3 -- python {script('time.sleep(100)')}", TRAINWIRE_VERBOSITY="quiet"
+    )
     assert all(result.code for result in results)
     assert "No progress for 3 s (--hang-timeout)" in results[0].output
     assert events_of(lab.hosts[0].folder / "job", "failure")[0]["kind"] == "hang"

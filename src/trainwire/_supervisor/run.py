@@ -33,7 +33,7 @@ from trainwire._run.config import RunConfig, ScalingConfig
 from trainwire._run.config.checks import spell
 from trainwire._run.storage.result import Result, result_of
 from trainwire._run.storage.run_directory import NETWORK_FILE, RunDirectory
-from trainwire._run.view.console import Console
+from trainwire._run.view.console import BystanderConsole, Console
 from trainwire._supervisor.callbacks import TrainRunContext, around_run
 from trainwire._supervisor.checkpoints.validator import Validator
 from trainwire._supervisor.context import Inputs, RunContext
@@ -127,7 +127,7 @@ def open_run(
 def watch_command(provider: HostProvider, measured: tuple[NetworkVerdict, TimedLink | None], config: RunConfig) -> None:
     """The run of a job that the user's own launcher has started. Its terminal gets nothing but the verdicts."""
     with contextlib.ExitStack() as held:
-        console = held.enter_context(contextlib.closing(Console()))
+        console = held.enter_context(contextlib.closing(BystanderConsole()))
         try:
             run = RunDirectory(config.storage_path, config.name, notify=console.notify)
             console.notify(f"watching the job, run directory {run.place}")

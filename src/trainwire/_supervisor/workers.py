@@ -220,7 +220,7 @@ class WorkerRequests:
 
     def read_shard(self, rank: int, number: int, question: NextBatches, shards: Shards) -> None:
         stream = shards.streams[rank, question.dataset]
-        self._answer_later(rank, number, in_background(lambda: events.Batches(stream.read(question))))
+        self._answer_later(rank, number, in_background(lambda: events.PackedBatches(stream.read(question))))
 
     def finish(self, rank: int) -> None:
         self._returned.add(rank)

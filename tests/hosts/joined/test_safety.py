@@ -257,7 +257,7 @@ def test_without_a_secret_a_supervisor_sends_no_job_path_or_file(agent):
         events.Fetched(b"/private"),
         events.Listed(True, [listed]),
         events.Value(payload=b"private"),
-        events.Batches([b"private"]),
+        events.PackedBatches([b"private"]),
         events.Refusal("no", payload=b"private"),
     ]
     agent.client.tell([(1, events.Answer(0, answer)) for answer in answers])
@@ -294,7 +294,9 @@ def test_without_a_secret_a_host_that_oversteps_is_dropped(agent, event, rank):
     assert "has sent what no agent would" in agent.says(event, rank=rank)
 
 
-@pytest.mark.parametrize("event", [events.Returned(b"pickle"), events.Reported(0, 0.0, {}), events.Wrote(b"/path")])
+@pytest.mark.parametrize(
+    "event", [events.Returned(b"pickle"), events.Raised("", "", b"pickle", False), events.Reported(0, 0.0, {})]
+)
 def test_under_exec_a_host_that_says_more_than_a_watcher_knows_is_dropped(event):
     assert "has sent what no agent would" in FakeAgent(CommandClient).says(event)
 

@@ -283,7 +283,7 @@ class Fetched(_WorkerMessage, frozen=True):
     folder: bytes
 
 
-class Batches(_WorkerMessage, frozen=True):
+class PackedBatches(_WorkerMessage, frozen=True):
     payloads: list[bytes]
 
 
@@ -311,7 +311,7 @@ class Refusal(_WorkerMessage, frozen=True):
         return OSError(self.text) if self.is_os_error else RuntimeError(self.text)
 
 
-Answered = Value | Listed | Fetched | Batches | Agreed | Refusal | None
+Answered = Value | Listed | Fetched | PackedBatches | Agreed | Refusal | None
 
 
 class Answer(_WorkerMessage, frozen=True):

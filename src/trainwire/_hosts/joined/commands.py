@@ -20,7 +20,7 @@ from trainwire._net.survey import Contact
 
 _LIMIT_BYTES = 256 << 20
 _CONCLUDE_S = 10.0
-_OF_WORKERS = (events.Found, events.Heartbeat, events.Recorded, events.Raised, events.Exited, events.Unwatched)
+_OF_WORKERS = (events.Found, events.Heartbeat, events.Recorded, events.Exited, events.Unwatched)
 
 
 class CommandClient(AgentClient):
@@ -41,7 +41,8 @@ class CommandClient(AgentClient):
     def check_event(self, rank: int | None, event: events.Event) -> events.Event:
         if isinstance(event, events.Usage | events.CommandEnded) and rank is None:
             return event
-        if rank is None or rank < 0 or not (isinstance(event, _OF_WORKERS) or event == events.Returned(None)):
+        is_bare = event == events.Returned(None) or (isinstance(event, events.Raised) and not event.exception)
+        if rank is None or rank < 0 or not (is_bare or isinstance(event, _OF_WORKERS)):
             raise ValueError(type(event).__name__)
         return event
 

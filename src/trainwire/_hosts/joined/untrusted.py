@@ -228,7 +228,7 @@ def _bare_order(order: events.Order) -> events.Order:
             value = replace(value, checkpoints=[replace(one, path=b"") for one in value.checkpoints])
         case events.Refusal():
             value = events.Refusal(printable(value.text), value.is_os_error)
-        case events.Fetched() | events.Batches():
+        case events.Fetched() | events.PackedBatches():
             value = events.Refusal(f"sending files {NEEDS_SECRET}", is_os_error=True)
     return replace(order, value=value)
 

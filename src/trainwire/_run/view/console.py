@@ -10,7 +10,7 @@ from collections.abc import Set
 from typing import Any, Protocol
 
 from trainwire import _printing
-from trainwire._net.explain.words import count
+from trainwire._net.explain.words import count, printable
 from trainwire._run.config import check_choice
 from trainwire._run.storage.event_log import EventLog
 from trainwire._run.view import events, words
@@ -41,6 +41,8 @@ class WorkerLine(Protocol):
 class Console:
     """Only `close` waits for the reader."""
 
+    _may_draw = True
+
     def __init__(self, signals: Set[int] = frozenset()) -> None:
         """`signals` comes to hold those that the driver has caught."""
         _printing.start()
@@ -50,7 +52,7 @@ class Console:
         self._bars: dict[str, str] = {}
         self._bar_printed: dict[str, float] = {}
         self._palette = Palette.of(sys.stderr)
-        self._footer = Footer() if is_terminal(sys.stderr) else None
+        self._footer = Footer() if self._may_draw and is_terminal(sys.stderr) else None
         self._run: RunState | None = None
         self._shown_at = time.monotonic()
         self._unread: dict[int, dict[str, Any]] = {}  # each rank's latest report
@@ -131,6 +133,15 @@ class Console:
             self.refresh()
         if isinstance(event, events.RunEnded) and event.status == "finished":
             self.notify(last_line(self._run))
+
+
+class BystanderConsole(Console):
+    """Beside a job that has the terminal to itself. It says the notices, whatever the verbosity, and draws nothing."""
+
+    _may_draw = False
+
+    def notify(self, text: str) -> None:
+        _say(printable(text))
 
 
 def _say(text: str, may_be_left_out: bool = False) -> None:

@@ -104,6 +104,8 @@ def _finds_worker(hosts: CommandProvider) -> bool:
             return True
         if CommandEnded in heard[0] or hosts.clients[0].loss:
             return False
+        for host in (host for host, kinds in enumerate(heard) if CommandEnded in kinds):
+            hosts.release(str(host))  # its launcher may be waiting for the watcher's end
         news.wait()
 
 

@@ -63,7 +63,6 @@ class Case:
     stdin: bytes = b""
     exit_code: int = 0
     trains: bool = False
-    in_ci: bool = False
 
     def write_to(self, folder):
         for name, text in {"fit.py": FIT, "train.py": self.script, **self.files}.items():
@@ -148,7 +147,6 @@ CASES = {
         b"kit.__main__",
         {"kit/__init__.py": "import sys; print('while importing', sys.argv)", "kit/__main__.py": IDENTITY},
         words=("-m", "kit", "--workers", "a b"),
-        in_ci=True,
     ),
     "module that trains": Case(
         "",
@@ -158,7 +156,7 @@ CASES = {
         words=("-m", "kit.train"),
         trains=True,
     ),
-    "argv and file": Case(IDENTITY, b"['./train.py', '-m'", words=("./train.py", "-m", "--", "", "\udcff"), in_ci=True),
+    "argv and file": Case(IDENTITY, b"['./train.py', '-m'", words=("./train.py", "-m", "--", "", "\udcff")),
     "link to a script": Case(
         "", b"['link.py']", {"real/code.py": IDENTITY}, {"link.py": "real/code.py"}, words=("link.py",)
     ),
@@ -184,7 +182,6 @@ CASES = {
         unclosed.write("flushed at exit")
         """,
         b"timer\npickled State",
-        in_ci=True,
     ),
     "training in an exit handler": Case(
         "import atexit, fit; atexit.register(print, 'trained'); atexit.register(fit.fit)", b"trained", trains=True
@@ -219,14 +216,12 @@ CASES = {
         """,
         b"saved on SIGTERM",
         exit_code=1,
-        in_ci=True,
     ),
     "stdin": Case(
         "import sys; print(input(), sys.stdin.buffer.isatty(), sys.stdin.read().split())",
         b"one False ['two', 'three']",
         stdin=b"one\ntwo\nthree",
         workers=1,
-        in_ci=True,
     ),
     "child processes": Case(
         """
@@ -264,7 +259,6 @@ CASES = {
         b"# coding: latin-1\r\nimport os, sys\r\nprint('\xe9')\r\nos.write(1, b'\\xff\\xfe \\x00\\n\\n')\r\n"
         b"os.write(2, b'caf\\xe9\\n')\r\nsys.stdout.write('no newline')",
         b"\xff\xfe \x00\n\nno newline",
-        in_ci=True,
     ),
     "torchrun's variables": Case(
         '''

@@ -47,7 +47,6 @@ def test_the_options_of_logs_reach_the_host_of_a_detached_run(tail):
     assert parser.parse_args(forward(record, "logs", given)) == given
 
 
-@pytest.mark.slow
 def test_a_detached_run_outlives_the_laptop_and_is_brought_back_to_it(lab):
     laptop, first, second = networks.lan(lab, 3)
     start_sshd(lab)

@@ -20,7 +20,6 @@ def test_a_torchrun_script_runs_unmodified(tmp_path):
     assert sorted(result.stdout.splitlines()) == [f"[rank {rank}] SUM 6 of 3" for rank in range(3)], result.stderr
 
 
-@pytest.mark.slow
 def test_a_tf_config_script_runs_unmodified(tmp_path):
     result = run(tmp_path, "--workers", "2", JOBS / "tensorflow_sum.py")
     assert (result.returncode, result.stdout.count("SUM 3 of 2")) == (0, 2), result.stderr
@@ -58,7 +57,6 @@ def test_a_script_is_restarted_as_often_as_allowed(tmp_path):
     assert [(result.returncode, "well" in result.stdout) for result in results] == [(1, False), (0, True)]
 
 
-@pytest.mark.slow
 def test_a_thread_that_outlives_the_script_still_has_its_process_group(tmp_path):
     script = """
         import threading, torch.distributed as dist
@@ -133,7 +131,6 @@ def test_a_syntax_error_shows_the_scripts_line_and_none_of_ours(tmp_path):
     assert (result.returncode, "x = (1," in result.stderr, "_agent" in result.stderr) == (1, True, False)
 
 
-@pytest.mark.slow
 def test_a_jax_rank_may_finish_long_before_the_others(tmp_path, monkeypatch):
     script = """
         import os, time, jax

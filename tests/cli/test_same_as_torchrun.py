@@ -55,9 +55,7 @@ def under_trainwire(case, tmp_path):
     return process.returncode, by_rank(process.stdout), by_rank(process.stderr), files
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param(case, id=name, marks=[] if case.in_ci else pytest.mark.slow) for name, case in CASES.items()]
-)
+@pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))
 def test_output_exit_code_and_weights_are_the_same(case, tmp_path):
     code, stdout, stderr, files = under_torchrun(case, tmp_path)
     assert code == case.exit_code, stderr

@@ -16,7 +16,6 @@ TORCH, TENSORFLOW = JOBS / "torch_sum.py", JOBS / "tensorflow_sum.py"
 PROXY = {"http_proxy": "http://10.77.0.1:3128", "https_proxy": "http://10.77.0.1:3128"}
 
 
-@pytest.mark.slow
 def test_torchrun_with_two_ranks_a_host_asks_a_silent_dns_for_nothing_that_it_must_wait_for(lab):
     networks.hostile(lab)
     networks.silent_dns(lab)
@@ -24,7 +23,6 @@ def test_torchrun_with_two_ranks_a_host_asks_a_silent_dns_for_nothing_that_it_mu
     assert_all_print([process.wait(55) for process in started], "SUM 10 of 4")  # one look-up takes 60 s
 
 
-@pytest.mark.slow
 def test_torchruns_c10d_rendezvous(lab):
     networks.hostile(lab)
     rendezvous = "--nnodes=2 --rdzv_backend=c10d --rdzv_endpoint=node1:29400 --rdzv_id=7"
@@ -36,7 +34,6 @@ def test_connect_in_a_script_under_plain_torchrun(lab):
     assert_all_print(lab.run_each(f"torchrun {FLAGS} {TORCH} --connect"), "SUM 3 of 2")
 
 
-@pytest.mark.slow
 def test_accelerate_launch(lab):
     networks.hostile(lab)
     machines = "--num_machines 2 --num_processes 2 --machine_rank $NODE_RANK --main_process_ip node1"
@@ -49,7 +46,6 @@ def test_the_flags_write_tf_config_and_keep_grpc_off_the_proxy_through_one_open_
     assert_all_print(lab.run_each(f"trainwire exec {FLAGS} -- python {TENSORFLOW}", **PROXY), "SUM 3 of 2")
 
 
-@pytest.mark.slow
 def test_connect_repairs_a_tf_config_whose_first_name_is_wrong_on_the_other_host(lab):
     _, second = networks.hostile(lab)
     second.etc("hosts", "127.0.0.1 localhost\n127.0.1.1 node1 node2")
@@ -64,7 +60,6 @@ def test_srun(lab):
     assert output.count("SUM 6 of 3") == 3
 
 
-@pytest.mark.slow
 def test_mpirun(lab):
     require(shutil.which("mpirun"), "needs Open MPI")
     head, _ = networks.lan(lab)
@@ -74,7 +69,6 @@ def test_mpirun(lab):
     assert output.count("SUM 3 of 2") == 2
 
 
-@pytest.mark.slow
 def test_an_operators_variables_with_a_host_that_starts_late(lab):
     head, second = networks.hostile(lab)
     job = {"WORLD_SIZE": "3", "MASTER_ADDR": "node1", "MASTER_PORT": "23456"}
@@ -97,7 +91,6 @@ def test_when_workers_are_cut_off_every_host_says_the_same_and_the_command_never
     assert not any((host.folder / "started").exists() for host in lab.hosts)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("closed", "trains"), [(0, False), (1, True)])
 def test_a_one_way_firewall_is_tried_and_then_trains_or_is_explained(lab, closed, trains):
     networks.only_ports(networks.lan(lab)[closed], "29500")
@@ -129,7 +122,6 @@ def test_tf_configs_that_disagree_are_refused_on_both_hosts(lab, second_list, se
         assert cause in result.output
 
 
-@pytest.mark.slow
 def test_behind_nat_a_tf_config_of_forwarded_ports_is_left_to_work(lab):
     networks.behind_nat(lab)
     workers, command = ["10.77.0.1:29501", "10.77.0.2:29501"], f"trainwire exec -- python {TENSORFLOW}"
@@ -190,7 +182,6 @@ def test_a_tensorflow_port_in_use_on_another_host_is_named(lab):
     assert all(result.code == 1 and "node2 cannot listen on port 29500" in result.output for result in results)
 
 
-@pytest.mark.slow
 def test_a_late_host_joins_an_elastic_job_that_is_running(lab):
     hosts = networks.hostile(lab)
     script = write(hosts[0].folder / "a.sh", f"[ $WORLD_SIZE = 1 ] && echo alone && exec sleep 99; exec python {TORCH}")

@@ -42,7 +42,7 @@ def test_a_job_that_ends_well_leaves_a_run_that_status_and_show_can_read(lab, sc
     ("fault", "words"),
     [
         ("1 / 0", "raised ZeroDivisionError"),
-        pytest.param("os.kill(os.getpid(), 9)", "(SIGKILL|abruptly)", marks=pytest.mark.slow),
+        ("os.kill(os.getpid(), 9)", "(SIGKILL|abruptly)"),
     ],
 )
 def test_the_rank_that_failed_is_named(lab, script, fault, words):

@@ -35,13 +35,11 @@ def test_a_pytorch_job_with_several_workers_a_pod_and_a_wrapper_script(lab, tmp_
         assert all(f"{rank}/4 10.77.0.1\n" in result.output for rank in ranks), result.output
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("variables", [trainer_v2, elastic_pytorch_job])
 def test_torchrun_inside_bash_trains(lab, variables):
     assert_all_print(run_pods(lab, f"{EXEC} bash -c 'cd / && torchrun {TORCH}'", variables), "SUM 3 of 2")
 
 
-@pytest.mark.slow
 def test_connect_in_torchruns_workers_goes_by_their_own_ranks(lab):
     command = f"torchrun --master-addr 10.77.0.1 {TORCH} --connect"
     assert_all_print(run_pods(lab, command, lambda node: pytorch_job(node, workers=2)), "SUM 10 of 4")

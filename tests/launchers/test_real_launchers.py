@@ -50,7 +50,6 @@ def test_mpi_over_ssh_needs_no_address(lab, head, show, name):
     assert f"4 members on 2 hosts by {name}" in output
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", MPI)
 def test_mpi_inside_slurm_wins_over_slurm(lab, head, show, name):
     program, ranks, _ = MPI[name]
@@ -61,7 +60,6 @@ def test_mpi_inside_slurm_wins_over_slurm(lab, head, show, name):
     assert places((head.folder / "output").read_text()) == TWO_ON_EACH_HOST
 
 
-@pytest.mark.slow
 def test_mpich_trains_when_started_on_a_host_that_runs_no_rank(lab):
     login, *_ = networks.lan(lab, 3)
     networks.publish_names(lab, own="127.0.1.1")
@@ -91,7 +89,6 @@ def test_one_mpi_inside_another_wins_either_way(head, show):
         assert found == ["node1 0/2 0/2 0 127.0.0.1", "node1 1/2 1/2 0 127.0.0.1"]
 
 
-@pytest.mark.slow
 def test_mpiexec_inside_a_worker_of_torchrun_trains(lab, head):
     schedulers.remote_shell(lab)
     mpiexec = f"{schedulers.installed('mpich/bin/mpiexec')} -hosts node1,node2"
@@ -106,7 +103,6 @@ def test_ranks_that_a_wrapper_sets_for_each_task_stand(lab, head, show, tmp_path
     assert places(output) == ["node1 1/2 0/1 1 10.77.0.2", "node2 0/2 0/1 0 10.77.0.2"]
 
 
-@pytest.mark.slow
 def test_torchrun_inside_srun_wins_in_a_script_that_connects(lab, head):
     schedulers.start_slurm(lab)
     torchrun = "torchrun --nnodes 2 --node-rank $SLURM_PROCID --master-addr 10.77.0.1 --nproc-per-node 2"
@@ -140,7 +136,6 @@ def test_deepspeed_started_once_trains_though_its_master_address_is_dead(lab, de
     assert output.count("SUM 3 of 2") == output.count("['--local_rank=0', '--epochs', '3']") == 2
 
 
-@pytest.mark.slow
 def test_deepspeed_started_on_each_host_trains(lab, deepspeed):
     options = "--no_ssh --node_rank $NODE_RANK --master_addr node1"
     results = lab.run_each(f"trainwire exec -- {deepspeed} {options} {TORCH}")

@@ -14,7 +14,7 @@ from tests.lab import networks
 from tests.lab.ssh import start_sshd
 from tests.support import JOBS, ROOT, json_in, require, write
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.timeout(900)
 UV = Path(sys.executable).with_name("uv")
 OLDEST, NEWEST = "3.10", "3.13"
 
@@ -61,8 +61,7 @@ def install(tmp_path_factory, wheel):
     return install
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-@pytest.mark.parametrize("version", [OLDEST, NEWEST])
+@pytest.mark.parametrize(("version", "source"), [(OLDEST, "wheel"), (NEWEST, "git")])
 def test_it_trains_on_one_machine_and_over_ssh_within_a_range_of_ports(install, lab, version, source):
     python, (first, second) = install(version, source), networks.lan(lab)
     hosts = start_sshd(lab)

@@ -80,7 +80,6 @@ def test_on_default_settings_each_stuck_job_is_explained_within_40_seconds(lab, 
     assert (found, late) == ({case: STUCK[case] for case in cases}, {})
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_on_default_settings_a_broken_link_is_explained_and_its_return_noted(lab, tmp_path):
     _, second = networks.lan(lab)

@@ -4,8 +4,6 @@ import os
 import subprocess
 import sys
 
-import pytest
-
 from tests.lab import networks
 from tests.support import write
 
@@ -60,7 +58,6 @@ ENDS_WHILE_GLOO_WANTS_THE_GIL = """
 """
 
 
-@pytest.mark.slow
 def test_a_script_that_leaves_its_group_alive_does_not_abort_at_exit(tmp_path):
     command = [sys.executable, write(tmp_path / "job.py", ENDS_WHILE_GLOO_WANTS_THE_GIL)]
     environ = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}

@@ -30,7 +30,6 @@ def await_checkpoint(storage, is_wanted=lambda metrics: True):
     return eventually(latest)
 
 
-@pytest.mark.slow
 def test_takes_the_place_of_torchrun_where_host_names_mislead(lab):
     networks.hostile(lab)
     first, second = lab.run_each(f"trainwire run {FLAGS} --master_port=23456 --nproc_per_node=2 {JOBS}/torch_sum.py")
@@ -123,7 +122,7 @@ def test_with_a_secret_a_host_that_lacks_the_script_is_sent_it(lab):
     assert_all_print(lab.run_each(command, TRAINWIRE_SECRET=SECRET), "RANK 1 of 2")
 
 
-@pytest.mark.parametrize("secret", [SECRET, pytest.param("", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("secret", [SECRET, ""])
 def test_a_trainer_on_every_pod_forms_one_run(lab, tmp_path, secret):
     script = f"""
         import trainwire
@@ -188,7 +187,6 @@ def test_a_platforms_host_waits_the_whole_time_for_the_others_and_never_trains_a
     assert_all_print([early.wait()], "RANK 1 of 2")
 
 
-@pytest.mark.slow
 def test_sagemakers_job_gives_the_run_its_name(lab, script):
     networks.lan(lab)
     job = {"SM_HOSTS": json.dumps(["node2", "node1"]), "TRAINING_JOB_NAME": "tune-7"}
@@ -197,7 +195,6 @@ def test_sagemakers_job_gives_the_run_its_name(lab, script):
     assert "/tune-7-" in results[0].output
 
 
-@pytest.mark.slow
 def test_a_missing_host_is_named_and_another_secret_is_turned_away(lab, script):
     first, second, third = networks.lan(lab, 3)
     command = f"trainwire run --nnodes 3 --master-addr node1 --placement-timeout 60 {script}"
@@ -221,7 +218,6 @@ def test_sruns_tasks_join_only_if_there_is_one_on_each_node(lab, script):
     assert head.sh(f"srun -N1 -n2 trainwire run --standalone {script}").count("RANK 0 of 1") == 2
 
 
-@pytest.mark.slow
 def test_an_elastic_run_starts_with_too_few_hosts_and_grows(lab, tmp_path):
     first, second = networks.lan(lab)
     storage = tmp_path / "runs"

@@ -116,7 +116,6 @@ def run(storage, **settings):
     return result_in(ended.stdout), [one["source"] for one in events_of(storage / "run", "resumed")[1:]]
 
 
-@pytest.mark.slow
 def test_lightning_survives_kills_with_the_same_weights(tmp_path):
     faults = [
         {"ranks": [0], "at": "forward", "after": 3},
@@ -128,7 +127,6 @@ def test_lightning_survives_kills_with_the_same_weights(tmp_path):
     assert run(tmp_path / "b", library="lightning", faults=faults) == (unbroken, ["memory"] * 4)
 
 
-@pytest.mark.slow
 def test_a_transformers_fine_tune_survives_three_kills_with_the_same_loss_curve(tmp_path):
     faults = [
         {"ranks": [0], "at": "forward", "after": 3},

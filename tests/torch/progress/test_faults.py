@@ -53,7 +53,6 @@ def test_ddp_through_a_hundred_faults(lab, tmp_path):
     print("seconds lost", sorted(round(one["seconds_lost"], 1) for one in resumptions(run)))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [{"logs": False, "counts": False}, {"accumulate": 4, "loader": {"num_workers": 1, "persistent_workers": True}}],
@@ -81,7 +80,6 @@ def test_fsdp2_repeats_only_the_steps_since_its_snapshot(lab, tmp_path):
     assert max(lost) <= 2 * 4
 
 
-@pytest.mark.slow
 def test_the_same_script_gives_the_same_bits_under_torchrun_and_resumes_from_a_directory(tmp_path):
     progress = {"save_every": 5, "directory": str(tmp_path / "saved")}
     settings = {"progress": progress, "faults": [{"ranks": [1], "at": "forward", "after": 22}], "sleep": 0.1}
@@ -128,7 +126,6 @@ COUNTING = """
 """
 
 
-@pytest.mark.slow
 def test_an_elastic_job_that_loses_a_host_in_mid_step_sees_each_sample_once_also_through_tunnels(lab, tmp_path):
     driver, *others = networks.lan(lab, 4)
     start_sshd(lab)

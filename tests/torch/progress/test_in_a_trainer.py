@@ -56,7 +56,6 @@ def test_fsdp2_goes_on_from_a_snapshot_and_its_checkpoint_loads_at_another_size(
     assert whole["model"]["0.weight"].tolist() == result.return_value["0.weight"]
 
 
-@pytest.mark.slow
 def test_fsdp2_resumes_on_fewer_workers_from_the_checkpoint_before_a_damaged_one(fit, tmp_path):
     config = {"steps": 20, "folder": tmp_path}
     first = fit(sharded, config=config)

@@ -1,7 +1,6 @@
 import os
 import signal
 
-import pytest
 import torch
 from torch.utils.data import IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -59,7 +58,6 @@ def adversarial(config):
     return [weight.tolist() for model in (maker, judge) for weight in model.parameters()]
 
 
-@pytest.mark.slow
 def test_a_fault_between_two_optimizers_or_after_the_last_step_changes_no_weight(tmp_path):
     def fit(name, faults):
         return TorchTrainer(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -41,8 +41,16 @@ def broadcast_from_rank_zero(data: _T) -> _T:
 
 
 def _plain_if_possible(data: object) -> Value:
-    with contextlib.suppress(Exception):
-        plain = msgspec.msgpack.encode(data)
-        if repr(msgspec.msgpack.decode(plain)) == repr(data):  # a tuple, for one, would come back as a list
-            return Value(plain)
+    with contextlib.suppress(OverflowError, UnicodeError, RecursionError):
+        if _is_plain(data):
+            return Value(msgspec.msgpack.encode(data))
     return Value(payload=pack(data))
+
+
+def _is_plain(data: Any) -> bool:
+    """Whether it comes back from MessagePack as it was, which a tuple or a subclass does not."""
+    if type(data) is dict:
+        return all(map(_is_plain, data)) and all(map(_is_plain, data.values()))
+    if type(data) is list:
+        return all(map(_is_plain, data))
+    return type(data) in (type(None), bool, int, float, str, bytes)

@@ -85,12 +85,10 @@ def test_the_fork_servers_imports_neither_start_cuda_nor_fix_the_visible_gpus(ou
     assert "forked: True; GPUs: 3 and 3" in output_of("python", "function.py")
 
 
-@pytest.mark.slow
 def test_a_script_can_choose_its_gpus_after_importing_torch(output_of):
     assert "forked: True; GPUs: 3 and 3" in output_of("trainwire", "run", "script.py")
 
 
-@pytest.mark.slow
 def test_each_worker_imports_for_itself_where_an_import_starts_cuda(output_of):
     assert "forked: False; GPUs: 4" in output_of("trainwire", "run", "script.py", STARTS_CUDA="torch.nn")
 

@@ -26,7 +26,6 @@ def run(tmp_path, *words, hook=""):
     return done.returncode, " ".join(done.stdout.split())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("product", "words"),
     [

@@ -113,3 +113,11 @@ def test_the_debug_log_reaches_the_users_own_handlers(plain_fit, caplog):
     caplog.set_level(logging.DEBUG, "trainwire")
     plain_fit(lambda: None, workers=1)
     assert "rank 0 is process" in caplog.text
+
+
+@pytest.mark.parametrize("option", ["--no-python", "--run-path", "--virtual-local-rank"])
+def test_an_option_of_torchrun_that_run_cannot_honour_is_refused_by_name(option, tmp_path):
+    (tmp_path / "train.py").write_text("print('trained')")
+    command = [sys.executable, "-m", "trainwire", "run", option, "train.py"]
+    ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert (ended.returncode, ended.stdout, option in ended.stderr) == (2, "", True)

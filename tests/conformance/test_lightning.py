@@ -56,7 +56,6 @@ def seen(cluster):
     return cluster.run("lightning_fit")
 
 
-@pytest.mark.slow
 def test_hosts_of_unequal_size_share_the_data_and_fit_one_model(seen):
     assert sorted(rank["host"] for rank in seen["ranks"]) == ["node1", "node1", "node2"]
     assert sorted(row for rank in seen["ranks"] for row in rank["rows"]) == list(range(30))
@@ -64,7 +63,6 @@ def test_hosts_of_unequal_size_share_the_data_and_fit_one_model(seen):
     assert seen["ranks"][0]["line"] == pytest.approx([2, 5], abs=0.05)
 
 
-@pytest.mark.slow
 def test_the_callback_reports_checkpoints_that_every_host_resumes_from(seen):
     (first, files), (second, _), (resumed, _) = seen["checkpoints"]
     assert files == ["checkpoint.ckpt"]
@@ -72,20 +70,17 @@ def test_the_callback_reports_checkpoints_that_every_host_resumes_from(seen):
     assert resumed["loss"] < second["loss"] < first["loss"]
 
 
-@pytest.mark.slow
 def test_shards_on_several_disks_make_one_checkpoint_and_leave_nothing_behind(seen):
     assert seen["checkpoints"][-1][1] == [f"checkpoint.ckpt/shard{rank}" for rank in range(3)]
     assert [rank["litter"] for rank in seen["ranks"]] == [[]] * 3
 
 
-@pytest.mark.slow
 def test_prepare_trainer_says_what_is_missing(seen):
     strategy, environment = seen["ranks"][0]["refusals"]
     assert "Pass strategy=RayDDPStrategy()" in strategy
     assert "Pass plugins=[RayLightningEnvironment()]" in environment
 
 
-@pytest.mark.slow
 def test_sigterm_restarts_the_run_instead_of_finishing_it_early(fit):
     def train():
         import lightning.pytorch as pl

@@ -1,7 +1,3 @@
-import pytest
-
-
-@pytest.mark.slow
 def test_hosts_split_one_dataset_in_each_epoch_and_read_another_whole(cluster):
     seen = cluster.run("ray_data")
     first, second = seen["ranks"]

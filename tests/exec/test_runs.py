@@ -89,3 +89,30 @@ def test_a_command_that_is_ended_while_it_waits_for_the_others_leaves_nothing_be
     first.sh(f"kill -9 {min(first.pids('[t]rainwire'))}")
     assert waiting.wait().code
     eventually(lambda: not first.pids("[t]rainwire") and "29500" not in first.sh("ss -ltn"))
+
+
+@pytest.mark.parametrize("broken", ["watcher.in_background", "command.CommandAgent.watch"])
+def test_the_command_runs_although_its_watcher_cannot_start(lab, broken):
+    first, _ = networks.lan(lab)
+    out_of_threads = f"""
+        import sys
+        from trainwire._agent import command
+        from trainwire._cli.main import main
+        from trainwire._supervisor.joined import watcher
+
+        def refuse(*arguments):
+            raise RuntimeError("can't start new thread")
+
+        {broken} = refuse
+        sys.exit(main())
+    """
+    ours = write(first.folder / "ours.py", out_of_threads)
+    for result in lab.run_each(f"python {ours} exec {FLAGS} -- sh -c 'exit 7'"):
+        assert (result.code, "the job is not watched, and goes on" in result.output) == (7, True), result.output
+
+
+def test_many_processes_on_each_host_all_get_their_ranks(lab):
+    networks.lan(lab)
+    one = "trainwire exec --nnodes 36 --node-rank $((2 * i + NODE_RANK)) --master-addr node1 -- printenv LOCAL_RANK"
+    for result in lab.run_each(f"for i in $(seq 0 17); do {one} & done; wait"):
+        assert sorted(int(line) for line in result.output.splitlines() if line.isdecimal()) == list(range(18))

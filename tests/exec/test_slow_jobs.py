@@ -64,7 +64,6 @@ def test_under_torchrun_why_names_a_full_link_while_the_job_runs_and_the_job_out
     assert "SAMPLES_PER_S" in results[0].output
 
 
-@pytest.mark.slow
 def test_under_run_a_slow_loader_is_named_with_its_rank_and_line(lab):
     (host,) = networks.lan(lab, 1)
     host.sh(f"{STARTS['run']} --nproc-per-node 2 {JOB} loader 6")

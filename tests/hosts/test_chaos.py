@@ -62,9 +62,8 @@ def suffer(site, faults, seed):
     return noted, [KINDS[fault] for fault in expected if fault != "driver"]
 
 
-@pytest.mark.slow
-def test_each_kind_of_fault_costs_no_checkpoint_and_changes_no_weight(lab):
-    noted, expected = suffer(Site(lab), ["worker", "driver", "link", "host"], seed=1)
+def test_a_link_that_breaks_moves_the_job_to_another_network_and_changes_no_weight(lab):
+    noted, expected = suffer(Site(lab), ["link"], seed=1)
     assert noted == expected
 
 

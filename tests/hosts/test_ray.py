@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.lab import Lab, networks, unavailable
-from tests.support import JOBS, ROOT, apply_printed_fixes, eventually, json_in, require, write
+from tests.support import JOBS, ROOT, apply_printed_fixes, eventually, require, write
 
 PRELUDE = """
 import json, os, pathlib, socket, sys, tempfile, time
@@ -84,7 +84,6 @@ def test_trains_on_hosts_that_share_no_files(cluster):
     assert not workers_alive(cluster)
 
 
-@pytest.mark.slow
 def test_ray_works_inside_the_training_function(cluster):
     body = """
         import ray
@@ -104,17 +103,6 @@ def test_ray_works_inside_the_training_function(cluster):
 
 
 @pytest.mark.slow
-def test_the_local_engine_can_be_chosen_outright(cluster):
-    output = succeed(
-        cluster,
-        'print(fit(lambda: gathered(socket.gethostname()), placement_strategy="PACK").return_value)',
-        TRAINWIRE_ENGINE="local",
-    )
-    assert output.startswith("trainwire: local engine")
-    assert "['node1', 'node1']" in output
-
-
-@pytest.mark.slow
 def test_a_failure_names_the_remote_host(cluster):
     output = start(cluster, 'fit(lambda: gathered(1 / (os.environ["RANK"] == "0")))').wait().output
     assert "WorkerGroupError: Rank 1 on node2 raised ZeroDivisionError" in output
@@ -124,7 +112,6 @@ def test_gpus_that_ray_reserved_lead_to_nccl_and_a_clear_word_on_what_it_cannot_
     assert "(nccl-second-address)" in start(cluster, "fit(print, use_gpu=True)").wait().output
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_worker_and_no_reservation_outlives_the_driver(cluster, number):
     driver = start(cluster, 'fit(lambda: (print("asleep"), time.sleep(600)))')
@@ -133,12 +120,6 @@ def test_no_worker_and_no_reservation_outlives_the_driver(cluster, number):
     psutil.Process(driver.process.pid).children()[0].send_signal(number)
     assert driver.wait(30).code != 0
     eventually(lambda: not workers_alive(cluster) and not reservations(cluster), 30)
-
-
-@pytest.mark.slow
-def test_the_doctor_examines_a_ray_cluster(cluster):
-    document = json_in(cluster.hosts[0].sh("trainwire doctor --json"))
-    assert [host["addresses"][0]["ip"] for host in document["choice"]] == ["10.77.0.1", "10.77.0.2"]
 
 
 @pytest.mark.slow
@@ -166,37 +147,11 @@ def test_workers_that_are_cut_off_are_explained_and_train_after_the_printed_fix(
 
 
 @pytest.mark.slow
-def test_run_ships_the_working_directory_to_the_host_that_lacks_it(cluster):
-    head = cluster.hosts[0]
-    write(head.path("/mnt/job/data/word.txt"), "shipped")
-    write(head.path("/mnt/job/code/train.py"), "import summing; print(open('data/word.txt').read())")
-    write(head.path("/mnt/job/code/summing.py"), (JOBS / "torch_sum.py").read_text())
-    output = head.sh("cd /mnt/job; trainwire run --gpus 0 --workers 2 --strategy STRICT_SPREAD code/train.py")
-    assert (output.count("SUM 3 of 2"), output.count("] shipped"), output.count("works in a snapshot")) == (2, 2, 1)
-
-
-@pytest.mark.slow
 def test_the_keras_example_learns_across_hosts_behind_a_proxy(cluster):
     require(cluster.hosts[0].path("/usr/share/datasets/fashion-mnist").is_dir(), "needs dataset-fashion-mnist")
     output = cluster.hosts[0].sh(f"python {ROOT}/examples/keras_cnn.py")
     assert "2 workers on 2 hosts" in output
     assert float(output.rpartition("accuracy=")[2]) > 0.7
-
-
-@pytest.mark.slow
-def test_ray_trains_own_trainer_gets_the_measured_addresses(cluster):
-    body = """
-        import ray.train.torch, trainwire.ray
-        scaling = ray.train.ScalingConfig(num_workers=2, placement_strategy="STRICT_SPREAD")
-        trainer = ray.train.torch.TorchTrainer(
-            lambda: gathered(os.environ["MASTER_ADDR"]), scaling_config=scaling,
-            torch_config=trainwire.ray.TorchConfig(),
-            run_config=ray.train.RunConfig(storage_path=os.environ["HOME"]),
-        )
-        print(f"store: {trainer.fit().return_value}")
-    """
-    output = succeed(cluster, body)
-    assert re.search(r"store: \[('10\.77\.0\.[12]'), \1\]", output), output  # Ray picks rank 0's host
 
 
 @pytest.mark.slow

@@ -62,7 +62,6 @@ def test_workers_land_where_plan_said(cluster):
     assert "need 2 disk; the cluster has 1 disk. --workers 1 fits." in refused.output
 
 
-@pytest.mark.slow
 def test_what_can_never_fit_is_refused_and_what_is_only_busy_is_waited_for(cluster):
     body = """
         try:

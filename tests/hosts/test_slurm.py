@@ -118,13 +118,11 @@ def test_workers_are_bound_to_the_cpus_of_the_allocation(lab):
         assert seen(output_of(job)) == [cpus, cpus]
 
 
-@pytest.mark.slow
 def test_pytorch_trains_across_the_nodes(lab):
     cluster(lab)
     assert "2 workers on 2 hosts" in output_of(BatchJob(lab, ["trainwire", "run", JOBS / "torch_sum.py"]))
 
 
-@pytest.mark.slow
 def test_a_trainer_takes_the_allocation_unless_it_has_a_size(lab):
     head = cluster(lab)
     write(head.folder / "trainer.py", TRAINER)
@@ -256,7 +254,6 @@ def test_a_warning_ends_the_run_at_a_checkpoint(lab, nodes, tracking, start, sen
     assert len(events(head, "attempt_started")) == 1
 
 
-@pytest.mark.slow
 def test_a_script_with_handlers_of_its_own_gets_the_warning_and_then_sigterm(lab):
     head = cluster(lab)
     job = BatchJob(lab, ["trainwire", "run", write(head.folder / "own.py", OWN_HANDLERS)])
@@ -268,7 +265,6 @@ def test_a_script_with_handlers_of_its_own_gets_the_warning_and_then_sigterm(lab
     assert seen(job.output) == ["end", "end", "warning", "warning"]
 
 
-@pytest.mark.slow
 def test_the_time_limit_gives_notice_without_any_signal(lab):
     head = cluster(lab)
     job = BatchJob(lab, f"trainwire run {OBEDIENT}", options="--time 1")
@@ -287,7 +283,6 @@ def test_the_example_is_warned_before_its_limit_requeues_itself_and_resumes(lab)
     eventually(lambda: events(head, "checkpoint")[-1]["metrics"]["first"] == last + 1)
 
 
-@pytest.mark.slow
 def test_an_unused_node_takes_over_from_a_dead_one(lab):
     head = cluster(lab, 3)
     job = BatchJob(lab, f"trainwire run --workers 2 --max-restarts 1 {OBEDIENT}", 3, "--no-kill")

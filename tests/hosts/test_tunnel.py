@@ -73,7 +73,6 @@ def test_a_trainer_goes_through_tunnels_that_are_named_when_they_die_and_end_wit
     eventually(lambda: not any(map(tunnels_on, lab.hosts)))
 
 
-@pytest.mark.slow
 def test_tunnels_are_offered_and_a_login_that_fails_is_explained_by_ssh(lab, tmp_path, capsys):
     hosts, (first, second) = only_ssh_open(lab), lab.hosts
     without = first.run(f"trainwire doctor --hosts {hosts}")

@@ -20,7 +20,7 @@ COMMANDS = {
     "tensorflow": f"trainwire exec {FLAGS} -- python {TENSORFLOW}",
     "connect": f"RANK=$NODE_RANK WORLD_SIZE=2 MASTER_ADDR=$HEAD_ADDR python {TORCH} --connect",
 }
-IN_CI = {("lookalikes", "c10d")}
+IN_CI = {("lookalikes", "c10d"), ("nat", "tensorflow")}
 LISTENERS = """
 import psutil, torch.distributed as dist
 from trainwire import NetworkConfig, RunConfig, ScalingConfig

@@ -44,7 +44,8 @@ def test_the_site_builds_with_no_warning(tmp_path):
         pytest.param(code, id=f"{page.stem}{number}")
         for page in PAGES
         for number, code in enumerate(blocks(page, "python"))
-        if page not in (TUTORIAL, CHECKPOINTS) and not NEEDS_RAY.search(code)  # those two have tests of their own
+        if page != TUTORIAL and (page, number) != (CHECKPOINTS, 0)  # those have tests of their own
+        if not NEEDS_RAY.search(code)
     ],
 )
 def test_python_runs(code, tmp_path):

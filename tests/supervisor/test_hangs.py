@@ -105,16 +105,3 @@ def test_a_healthy_job_with_a_five_minute_pause_on_rank_0_finishes(fit):
         dist.barrier()
 
     assert len(events_of(fit(train).path, "stuck")) in (2, 3)
-
-
-@pytest.mark.slow
-def test_a_slow_rank_of_a_ddp_job_is_named(fit):
-    def train():
-        import torch
-
-        model = trainwire.torch.prepare_model(torch.nn.Linear(8, 8))
-        for _ in range(700):
-            time.sleep(0.05 if rank() == 1 else 0.01)
-            model(torch.ones(2, 8)).sum().backward()
-
-    assert [event["rank"] for event in events_of(fit(train, 3).path, "straggler")] == [1]

@@ -1,7 +1,5 @@
 import os
 
-import pytest
-
 from tests.support import ROOT, eventually, require, write
 
 JOB = """
@@ -20,7 +18,6 @@ JOB = """
 """
 
 
-@pytest.mark.slow
 def test_a_hung_mount_stops_neither_the_training_nor_the_hang_timeout(lab):
     require(os.access("/dev/fuse", os.R_OK | os.W_OK), "needs /dev/fuse")
     host = lab.host("node1")

@@ -186,7 +186,8 @@ class Supervisor:
                 self._await(self._launching.submit(self.workers.launch.start), self.feed)
             case m.Run("check_links"):
                 launch = self.workers.launch
-                check = functools.partial(check_links, self.workers.agents, launch.verdict, launch.measure)
+                measure = None if self.state.limits.is_only_watched else launch.measure  # it cannot move anyway
+                check = functools.partial(check_links, self.workers.agents, launch.verdict, measure)
                 self._await(self._launching.submit(check), self._hear_links)
             case m.Run("clear_hosts"):
                 self._clear_hosts()

@@ -27,7 +27,6 @@ def test_run_sends_one_copy_between_hosts_of_unequal_size_through_a_range_of_por
     assert 1 <= copies_sent(results[0]) < 1.2  # plain DDP's ring sends 4/3
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "shared"), [("", 4), ("--no-fast-ddp", 0)])
 def test_one_switch_turns_it_off(tmp_path, flags, shared):
     command = [sys.executable, "-m", "trainwire", "run", "--workers=2", f"--storage-path={tmp_path}", *flags.split()]
@@ -36,7 +35,6 @@ def test_one_switch_turns_it_off(tmp_path, flags, shared):
     assert "shared memory" not in done.stderr
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "shared", "copies"), [("", 0, 1.5), ("--fast-ddp", 4, 1), ("--compress fp16", 4, 0.5)]
 )

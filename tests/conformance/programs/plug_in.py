@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import ray.train.torch
@@ -18,6 +19,7 @@ def loop():
     (SEEN / os.environ["RANK"]).write_text(str(total.item()))
 
 
+shutil.rmtree(SEEN, ignore_errors=True)  # an earlier test's, on the same cluster
 SEEN.mkdir()
 try:
     trainwire.ray.TorchConfig(network="eth0")

@@ -342,4 +342,5 @@ def test_without_a_secret_a_host_that_waits_its_turn_may_send_any_amount(agent):
 def test_without_a_secret_only_plain_data_is_broadcast():
     plain = {"path": "a", "sizes": [1, 2.5, None, True], "key": b"\0"}
     assert msgspec.msgpack.decode(_plain_if_possible(plain).plain) == plain
-    assert [_plain_if_possible(value).plain for value in (Path("a"), (1, 2), {1})] == [b""] * 3
+    others = (Path("a"), (1, 2), {1}, [type("Config", (dict,), {})(lr=1)], 1 << 70)
+    assert [_plain_if_possible(value).plain for value in others] == [b""] * len(others)

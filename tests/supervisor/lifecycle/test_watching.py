@@ -101,3 +101,12 @@ def test_a_rank_that_is_never_found_or_is_lost_from_sight_is_named_once(job):
     first, second = job.logged("notice", "text")
     assert first.startswith("nothing has been heard from rank 1")
     assert second.startswith("rank 1 can no longer be watched")
+
+
+def test_links_are_checked_again_after_a_restart_that_cut_a_check_short(job):
+    job.find([0, 1])
+    job.feed(m.Stalled())
+    job.exit(1, 3)
+    job.find([0, 1])
+    job.feed(m.Stalled())
+    assert job.actions.count(m.Run("check_links")) == 2

@@ -65,13 +65,21 @@ def test_ddp_on_one_host_with_sums_in_shared_memory(tmp_path, settings):
     assert len(events_of(tmp_path / "a/run", "failure")) == len(faults)
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_fsdp2_repeats_only_the_steps_since_its_snapshot(lab, tmp_path):
-    faults = seeded_faults(2, 20, ranks=3, hosts=["crash", "power_off"])
+@pytest.mark.parametrize(
+    ("count", "hosts", "epochs"),
+    [(2, ["crash"], 2), pytest.param(20, ["crash", "power_off"], 16, marks=pytest.mark.slow)],
+)
+def test_fsdp2_repeats_only_the_steps_since_its_snapshot(lab, tmp_path, count, hosts, epochs):
+    faults = seeded_faults(2, count, ranks=3, hosts=hosts)
     for fault in faults:
         fault["after"] *= 4
-    settings = {"sharded": True, "epochs": 16, "samples": 1200, "progress": {"save_every": None, "snapshot_every": 4}}
+    settings = {
+        "sharded": True,
+        "epochs": epochs,
+        "samples": 1200,
+        "progress": {"save_every": None, "snapshot_every": 4},
+    }
     result, run = over_ssh(lab, 5, "--workers=3", "--workers-per-host=1", faults=faults, **settings)
     assert result == run_here(tmp_path, 3, **settings)
     assert len(events_of(run, "failure")) == len(faults)

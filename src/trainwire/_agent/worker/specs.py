@@ -142,16 +142,6 @@ class Framework:
         return None
 
 
-@dataclass(frozen=True)
-class MeasuredFramework(Framework):
-    """That of a job which is only watched, and of which no more is known than what was measured for."""
-
-    group_backend: Backend
-
-    def backend(self, use_gpu: bool, shares_gpu: bool) -> Backend:
-        return self.group_backend
-
-
 def inherited_variables(pin: Pin, measured_tf_config: str, connect_error: str = "") -> dict[str, str]:
     """Those that carry a pin into a process, and into every Python that it starts.
 

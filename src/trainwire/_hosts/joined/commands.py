@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 
 from trainwire._agent.protocol import events, requests
 from trainwire._agent.protocol.client import AgentClient
@@ -20,6 +19,7 @@ from trainwire._net.survey import Contact
 
 _LIMIT_BYTES = 256 << 20
 _CONCLUDE_S = 10.0
+_AT_ONCE = 32  # each client takes two threads
 _OF_WORKERS = (events.Found, events.Heartbeat, events.Recorded, events.Exited, events.Unwatched)
 
 
@@ -56,41 +56,33 @@ class CommandProvider(HostProvider):
         self, own: CommandHello, own_agent: Stream, members: Mapping[int, MemberStream[CommandHello]], port: int
     ) -> None:
         self._members = dict(enumerate(_in_rank_order(own, members), 1))
-        for member in self._members.values():
-            member.is_in_use = True
-        self._streams = [own_agent, *self._members.values()]
-        self._clients = list(map(CommandClient, self._streams))
+        self._own_agent = own_agent
         self.hellos = [own, *(member.hello for member in self._members.values())]
         machines = {machine: host for host, machine in enumerate(dict.fromkeys(one.machine for one in self.hellos))}
         self.host_of_rank = [machines[hello.machine] for hello in self.hellos]
         self.ranks_of_host: list[list[int]] = [[] for _ in machines]
         for rank, host in enumerate(self.host_of_rank):
             self.ranks_of_host[host].append(rank)
+        self.clients = [CommandClient(self._stream_to(ranks[0])) for ranks in self.ranks_of_host]
 
         others = [self._members[ranks[0]] for ranks in self.ranks_of_host[1:]]
         dialled = list(dict.fromkeys(_valid_ip(member.hello.sees_leader_as) for member in others)) or [""]
         first = Contact(dialled[0], (port,), also_known_as=tuple(filter(None, dialled[1:])))
         self.contacts = [first, *(Contact(_valid_ip(member.ip), (port,)) for member in others)]
 
-    @property
-    def clients(self) -> list[CommandClient]:
-        """By host."""
-        return [self._clients[ranks[0]] for ranks in self.ranks_of_host]
-
-    def spare_ports(self, ports: Sequence[int]) -> None:
-        """By rank: those that the job may bind at any moment, and that a later probe must keep off."""
-        self.contacts = [
-            replace(contact, known_ports=tuple({*contact.known_ports, *(ports[rank] for rank in ranks)}))
-            for contact, ranks in zip(self.contacts, self.ranks_of_host, strict=True)
-        ]
-
     def conclude(self, outcomes: Sequence[bytes]) -> None:
         """Returns once each rank has its own, or has gone."""
-        calls = {rank: self._clients[rank].call(requests.Conclude(outcomes[rank])) for rank in self._members}
-        deadline = time.monotonic() + _CONCLUDE_S
-        for rank, call in calls.items():
-            while not (call.done() or self._members[rank].loss) and time.monotonic() < deadline:
-                time.sleep(0.002)
+        lasting = {ranks[0]: client for ranks, client in zip(self.ranks_of_host, self.clients, strict=True)}
+        for first in range(1, len(outcomes), _AT_ONCE):
+            ranks = range(first, min(first + _AT_ONCE, len(outcomes)))
+            clients = {rank: lasting.get(rank) or CommandClient(self._stream_to(rank)) for rank in ranks}
+            calls = {rank: client.call(requests.Conclude(outcomes[rank])) for rank, client in clients.items()}
+            deadline = time.monotonic() + _CONCLUDE_S
+            for rank, call in calls.items():
+                while not (call.done() or self._members[rank].loss) and time.monotonic() < deadline:
+                    time.sleep(0.002)
+                if rank not in lasting:
+                    clients[rank].close()
 
     def look(self) -> Cluster:
         room = {"CPU": 1.0}
@@ -102,7 +94,7 @@ class CommandProvider(HostProvider):
         return {node: [()] * len(wanted) for node, wanted in bundles.items()}
 
     def start_agent(self, node: str) -> Stream:
-        return self._streams[self.ranks_of_host[int(node)][0]]
+        return self._stream_to(self.ranks_of_host[int(node)][0])
 
     def connect(self, node: str, wake: Callable[[], None]) -> AgentClient:
         client = self.clients[int(node)]
@@ -114,8 +106,14 @@ class CommandProvider(HostProvider):
             member.end("has been let go.")
 
     def close(self) -> None:
-        for client in self._clients:
+        for client in self.clients:
             client.close()
+
+    def _stream_to(self, rank: int) -> Stream:
+        if not rank:
+            return self._own_agent
+        self._members[rank].is_in_use = True
+        return self._members[rank]
 
 
 def _in_rank_order(

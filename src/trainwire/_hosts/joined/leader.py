@@ -71,11 +71,15 @@ class Leader(Generic[H]):
             for rank, task in enumerate(rendezvous.tasks[1:], 1):
                 in_background(self._reach_out, rank, (task.host,), task.port)
         try:
-            return self._wait_for_members(is_enough, last_call_s, check)
+            present = self._wait_for_members(is_enough, last_call_s, check)
         finally:
-            self._has_gathered.set()
+            with self._lock:
+                self._has_gathered.set()
             if self._listener and not rendezvous.keeps_port:
                 self._listener.close()
+        while any(member.is_being_welcomed for member in list(self.members.values())):
+            time.sleep(0.01)
+        return present | self.present  # with any that came just as the last call ended
 
     def begin(self, run: RunId) -> None:
         self._run = run
@@ -235,8 +239,10 @@ class Leader(Generic[H]):
         """None where its rank, or every rank, is taken."""
         with self._lock:
             if (rank := self._rank_of(hello)) is None:
+                if self._is_over:
+                    raise ConnectionError("it has come too late")
                 wanted = range(1, self.rendezvous.size) if hello.rank == ANY_RANK else [hello.rank]
-                free = [rank for rank in wanted if rank not in self.members or not self.members[rank].may_be_up]
+                free = [rank for rank in wanted if not self._is_taken(rank)]
                 rank = min(free, key=lambda rank: rank in self.members and not self.members[rank].loss, default=None)
             if rank is None:
                 return None
@@ -247,6 +253,10 @@ class Leader(Generic[H]):
                 member = self.members[rank] = MemberStream(hello, connection, self.rendezvous.keeps_port)
             connection.admit()
             return rank, member
+
+    def _is_taken(self, rank: int) -> bool:
+        member = self.members.get(rank)
+        return member is not None and (member.is_up or member.is_being_welcomed)
 
     def _warn(self, text: str) -> None:
         text = printable(text)[:300]

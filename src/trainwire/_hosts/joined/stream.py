@@ -102,9 +102,8 @@ class MemberStream(Generic[H]):
         return time.monotonic() - self._heard_at < _FRESH_S or self._latest.connection.is_acknowledged(_FRESH_S)
 
     @property
-    def may_be_up(self) -> bool:
-        """Also while it is being welcomed, so that two who come at once never get one rank."""
-        return self.is_up if self._latest else time.monotonic() - self._heard_at < _FRESH_S
+    def is_being_welcomed(self) -> bool:
+        return not self._latest and time.monotonic() - self._heard_at < _FRESH_S
 
     def serve(
         self, connection: Connection, news: Callable[[], Iterable[msgspec.Struct]], on_change: Callable[[], None]
@@ -116,7 +115,8 @@ class MemberStream(Generic[H]):
             self._latest, self._hung_up_at, self._heard_at = own, None, time.monotonic()
             self._changed.notify_all()
         on_change()
-        threading.Thread(target=self._beat, args=(own,), name="trainwire-heartbeat", daemon=True).start()
+        if self._may_redial:  # otherwise its silence tells the member nothing that it could act on
+            threading.Thread(target=self._beat, args=(own,), name="trainwire-heartbeat", daemon=True).start()
         try:
             for missed in news():
                 connection.send(missed)

@@ -53,13 +53,17 @@ def supervised_detector(
     )
 
 
-def check_links(agents: Agents, in_use: NetworkVerdict | None, measure: Callable[[], NetworkVerdict]) -> LinksChecked:
-    """Tells a broken network from a stuck program. It blocks. A link is broken only if a new measurement agrees."""
+def check_links(
+    agents: Agents, in_use: NetworkVerdict | None, measure: Callable[[], NetworkVerdict] | None
+) -> LinksChecked:
+    """Tells a broken network from a stuck program. It blocks. With `measure`, a new measurement must agree."""
     if in_use and in_use.report.tunnels:
         fault = check_tunnels(agents, in_use.report)
         return LinksChecked(WorkerGroupError(fault) if fault else None)
     if not (in_use and in_use.choice and (broken := broken_links(agents, in_use.report, in_use.choice))):
         return LinksChecked()
+    if not measure:
+        return LinksChecked(WorkerGroupError(describe_broken(broken, agents.names)))
     verdict, names = measure(), agents.names
     working = {(link.source, link.target, link.ip) for link in verdict.report.links if link.ok}
     if not (broken := [link for link in broken if (link.source, link.target, link.ip) not in working]):

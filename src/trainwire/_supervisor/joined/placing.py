@@ -85,10 +85,9 @@ def _sparing_task_ports(hosts: CommandProvider, verdict: NetworkVerdict, placing
     """So that later probes keep off the ports in TF_CONFIG, whichever framework was guessed."""
     if not (placing and placing.ports):
         return verdict
-    hosts.spare_ports(placing.ports)
     described = tuple(
-        msgspec.structs.replace(host, known_ports=contact.known_ports)
-        for host, contact in zip(verdict.report.hosts, hosts.contacts, strict=True)
+        msgspec.structs.replace(host, known_ports=tuple({*host.known_ports, *(placing.ports[rank] for rank in ranks)}))
+        for host, ranks in zip(verdict.report.hosts, hosts.ranks_of_host, strict=True)
     )
     return replace(verdict, report=msgspec.structs.replace(verdict.report, hosts=described))
 

@@ -6,7 +6,6 @@ It is no child of the command, and in no process group of the job's, so the job 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import signal
 import threading
@@ -27,6 +26,7 @@ from trainwire._supervisor.joined.meeting import Meeting
 from trainwire._supervisor.joined.placing import Admission, admit
 
 _LAST_WORDS_S = 2.0
+_MEETS = b"+"  # from then on, the other hosts may count on this watcher
 _NOT_WATCHED = "the job is not watched, and goes on"
 
 
@@ -46,11 +46,14 @@ def meet_in_watcher(meeting: Meeting, config: RunConfig, notify: Notify) -> Admi
                     if not os.fork():
                         _meet_and_watch(meeting, config, command, to_command, notify)
                 except Exception as error:
-                    notify(f"{_NOT_WATCHED if to_command.closed else 'the hosts could not meet'}: {error!r}")
+                    notify(f"the watcher has failed: {error!r}")
                 finally:
                     os._exit(0)
         with contextlib.suppress(ChildProcessError):  # where SIGCHLD is ignored
             os.waitpid(child, 0)
+        if not from_watcher.read(len(_MEETS)):
+            notify(_NOT_WATCHED)
+            return None
         if not (said := from_watcher.read()):
             raise ControllerError("The command was not started: the process that meets the other hosts has ended.")
     return msgspec.msgpack.decode(said, type=Admission)
@@ -69,6 +72,8 @@ def _meet_and_watch(
         signal.signal(number, signal.SIG_IGN)
     exit_code = in_background(command.wait)
     exit_code.add_done_callback(leave_unless_started)
+    to_command.write(_MEETS)
+    to_command.flush()
     measured: list[tuple[NetworkVerdict, TimedLink | None]] = []
     admission = admit(meeting, lambda *found: measured.append(found))
     ended = None
@@ -80,13 +85,13 @@ def _meet_and_watch(
                 ended = meeting.agent.watch(admission.watcher, exit_code, place, may_kill)
             else:
                 meeting.close()
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # out of descriptors or threads
             notify(f"{_NOT_WATCHED}: {error}")
         to_command.write(msgspec.msgpack.encode(admission))
     if ended and meeting.hosts and _finds_worker(meeting.hosts):
         from trainwire._supervisor.run import watch_command  # only now, so that the command's start pays nothing
 
-        watch_command(meeting.hosts, measured[0], dataclasses.replace(config, network=meeting.options.network))
+        watch_command(meeting.hosts, measured[0], config)
     elif ended and meeting.following:
         futures.wait([ended, meeting.following], return_when=futures.FIRST_COMPLETED)  # type: ignore[arg-type]
         futures.wait([meeting.following], _LAST_WORDS_S)

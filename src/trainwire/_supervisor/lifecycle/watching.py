@@ -13,7 +13,7 @@ from trainwire._supervisor.lifecycle import outages
 from trainwire._supervisor.lifecycle.attempts import end, enter, log_failure
 from trainwire._supervisor.lifecycle.failures import CLEAN_EXIT, root_cause, to_fault
 from trainwire._supervisor.lifecycle.messages import Actions, Run, WriteLog, say
-from trainwire._supervisor.lifecycle.state import Phase, RankStatus, State
+from trainwire._supervisor.lifecycle.state import LinkHealth, Phase, RankStatus, State
 
 _SETTLE_S = 2.0  # for the other ranks' last words after a failure
 _LAST_WORDS_S = 3.0  # for the other hosts, once the first one's command has ended
@@ -133,6 +133,7 @@ def _begin_attempt(state: State, size: int) -> Actions:
         yield WriteLog("run_started", {**state.limits.identity, "workers": size})
     state.layout = replace(state.layout, host_of_rank=(0,) * size)
     state.ranks, state.fault, state.remind_at = RankStatus(), None, state.now + _PATIENCE_S
+    state.links = LinkHealth()  # the loop drops the answer to an earlier attempt's check
     state.watch.is_blind = state.watch.has_killed = False
     yield m.ExpectRanks(size)
     yield WriteLog("attempt_started", {"attempt": state.counts.attempt, "workers": size})

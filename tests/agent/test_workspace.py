@@ -360,7 +360,7 @@ def test_an_absolute_path_that_a_host_lacks_is_named_and_an_editable_package_is_
     finder = SimpleNamespace(MAPPING={"pkg": str(site.project / "lib/pkg"), "other": "/elsewhere/other"})
     before = site.driver.sources().search_path
     monkeypatch.setitem(sys.modules, "__editable___pkg_0_1_finder", finder)
-    assert site.driver.sources().search_path == (*before, str(site.project / "lib"))
+    assert site.driver.sources().search_path == [*before, bytes(site.project / "lib")]
 
 
 def test_a_host_without_the_project_gives_the_data_that_it_has_beside_it_and_behind_links(site, monkeypatch):

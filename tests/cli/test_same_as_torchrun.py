@@ -55,7 +55,13 @@ def under_trainwire(case, tmp_path):
     return process.returncode, by_rank(process.stdout), by_rank(process.stderr), files
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))
+# Each is a further case of one that CI runs.
+SLOW = {"variable from a module", "variable from dotenv", "variable from putenv", "fork loader", "forkserver loader"}
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, id=name, marks=[pytest.mark.slow] * (name in SLOW)) for name, case in CASES.items()]
+)
 def test_output_exit_code_and_weights_are_the_same(case, tmp_path):
     code, stdout, stderr, files = under_torchrun(case, tmp_path)
     assert code == case.exit_code, stderr

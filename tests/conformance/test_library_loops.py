@@ -6,7 +6,8 @@ from tests.lab.ssh import start_sshd
 from tests.support import json_in
 
 
-@pytest.mark.parametrize("library", ["accelerate", pytest.param("deepspeed", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["accelerate", "deepspeed"])
 def test_a_librarys_own_loop_resumes_across_hosts_and_ends_with_the_weights_of_one_process(lab, library):
     packages = schedulers.installed("deepspeed/bin/deepspeed").parent.parent
     first, _ = networks.hostile(lab)

@@ -49,6 +49,7 @@ def seen(cluster):
     return cluster.run("transformers_fit", folder)
 
 
+@pytest.mark.slow
 def test_two_hosts_fine_tune_one_model_on_ray_data(seen):
     first, second = seen["ranks"]
     assert {first["host"], second["host"]} == {"node1", "node2"}
@@ -57,11 +58,13 @@ def test_two_hosts_fine_tune_one_model_on_ray_data(seen):
     assert seen["checkpoints"][-1][0]["eval_unseen_accuracy"] == 1
 
 
+@pytest.mark.slow
 def test_a_checkpoint_holds_the_files_of_both_hosts(seen):
     for _, files in seen["checkpoints"]:
         assert {"model.safetensors", "optimizer.pt", "rng_state_0.pth", "rng_state_1.pth"} <= set(files)
 
 
+@pytest.mark.slow
 def test_training_resumes_from_a_reported_checkpoint(seen):
     (first, _), (resumed, _) = seen["checkpoints"]
     assert (first["step"], resumed["step"]) == (8, 12)

@@ -122,6 +122,7 @@ def test_tf_configs_that_disagree_are_refused_on_both_hosts(lab, second_list, se
         assert cause in result.output
 
 
+@pytest.mark.slow
 def test_behind_nat_a_tf_config_of_forwarded_ports_is_left_to_work(lab):
     networks.behind_nat(lab)
     workers, command = ["10.77.0.1:29501", "10.77.0.2:29501"], f"trainwire exec -- python {TENSORFLOW}"

@@ -35,6 +35,7 @@ def test_a_pytorch_job_with_several_workers_a_pod_and_a_wrapper_script(lab, tmp_
         assert all(f"{rank}/4 10.77.0.1\n" in result.output for rank in ranks), result.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variables", [trainer_v2, elastic_pytorch_job])
 def test_torchrun_inside_bash_trains(lab, variables):
     assert_all_print(run_pods(lab, f"{EXEC} bash -c 'cd / && torchrun {TORCH}'", variables), "SUM 3 of 2")

@@ -136,6 +136,7 @@ def test_deepspeed_started_once_trains_though_its_master_address_is_dead(lab, de
     assert output.count("SUM 3 of 2") == output.count("['--local_rank=0', '--epochs', '3']") == 2
 
 
+@pytest.mark.slow
 def test_deepspeed_started_on_each_host_trains(lab, deepspeed):
     options = "--no_ssh --node_rank $NODE_RANK --master_addr node1"
     results = lab.run_each(f"trainwire exec -- {deepspeed} {options} {TORCH}")

@@ -30,6 +30,7 @@ def await_checkpoint(storage, is_wanted=lambda metrics: True):
     return eventually(latest)
 
 
+@pytest.mark.slow
 def test_takes_the_place_of_torchrun_where_host_names_mislead(lab):
     networks.hostile(lab)
     first, second = lab.run_each(f"trainwire run {FLAGS} --master_port=23456 --nproc_per_node=2 {JOBS}/torch_sum.py")

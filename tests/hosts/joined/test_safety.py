@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import pickle
@@ -22,9 +23,11 @@ from trainwire._agent.server import AgentServer
 from trainwire._agent.stdio import describe_host
 from trainwire._agent.worker.jobs import FunctionJob
 from trainwire._agent.worker.specs import Framework
+from trainwire._background import in_background
 from trainwire._hosts.joined.agent import OwnSetup
 from trainwire._hosts.joined.commands import CommandClient
 from trainwire._hosts.joined.leader import Leader
+from trainwire._hosts.joined.member import Member
 from trainwire._hosts.joined.messages import Data, Goodbye, RunHello, Welcome
 from trainwire._hosts.joined.untrusted import UntrustedClient, UntrustingAgent, digest
 from trainwire._hosts.launchers.job import Rendezvous
@@ -129,6 +132,28 @@ def test_a_host_that_does_not_belong_is_told_why(leader, changes, reason):
         goodbye = join(second, hello(process="second", **changes))
         assert reason in (goodbye.finding.headline if goodbye.finding else goodbye.text)
         assert leader.present[1].hello.process == "process"
+
+
+def test_a_member_that_takes_its_outcome_after_the_leader_has_hung_up_goes_on():
+    listener = socket.create_server(("127.0.0.1", 0))
+    rendezvous = Rendezvous(2, 0, ("127.0.0.1",), listener.getsockname()[1], secret=b"")
+    agent = CommandAgent(NetworkSettings(), may_check=False)
+    member = Member(
+        dataclasses.replace(rendezvous, rank=1),
+        hello(),
+        lambda secret: AgentServer(functools.partial(agent.connect, secret)),
+        print,
+    )
+    with contextlib.closing(member):
+        with contextlib.closing(Leader(rendezvous, hello(rank=0, process="leader"), listener, print)) as leader:
+            following = in_background(member.follow)
+            (stream,) = leader.gather(lambda count: False, 0).values()
+            stream.is_in_use = True
+            with contextlib.closing(CommandClient(stream)) as client:
+                client.call(requests.Conclude(b"outcome")).result(30)
+        assert following.exception(30)
+        member.outlast_silence()
+        assert agent.outcome.result(0) == b"outcome"
 
 
 def asks_rank_zero():

@@ -98,7 +98,8 @@ class Member:
     def outlast_silence(self) -> None:
         """Where the connection cannot be replaced, it must outlast any outage that the job does."""
         if self._connection:
-            self._connection.admit()
+            with contextlib.suppress(OSError):  # a leader that has no more to say has hung up already
+                self._connection.admit()
 
     def say_leaving(self) -> None:
         if self._connection:

@@ -85,13 +85,15 @@ class Agents:
         return {host: msgspec.msgpack.decode(call.result().value, type=returns) for host, call in calls.items()}
 
     def call_those_heard(self, asked: Mapping[int, requests.Request], returns: Any) -> list[Any]:
-        """The replies of the hosts that are not quiet or lost, and do not become so."""
+        """The replies of the hosts that answer in time. One that is or becomes quiet or lost is not waited for."""
 
         def is_heard(host: int) -> bool:
             return not (host in self._quiet or self.hosts[host].agent.loss or self.is_cancelled)
 
         calls = {host: self.hosts[host].agent.call(request) for host, request in asked.items() if is_heard(host)}
-        while any(is_heard(host) and not call.done() for host, call in calls.items()):
+        for _ in range(int(4 * self._timeout_s)):  # rounds, as in `call_all`
+            if all(call.done() or not is_heard(host) for host, call in calls.items()):
+                break
             futures.wait(calls.values(), 0.25)
         replies = [call.result() for call in calls.values() if call.done() and not call.result().error]
         return [msgspec.msgpack.decode(reply.value, type=returns) for reply in replies]

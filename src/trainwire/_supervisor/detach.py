@@ -58,6 +58,7 @@ def detach_over_ssh(
         storage, name = os.fspath(config.storage_path or ""), config.name or ""
         place = f"{storage.rstrip('/')}/{name}" if "://" in storage else str(storage_folder(storage) / name)
         project = Project(os.getcwd(), place, notify, is_on_fast_network=False, had_shared_copy=bool(load_record(name)))
+        project.take_snapshot()
         provider.words_in_code = project.words
         hosts = [PlacedHost(node, AgentClient(provider.start_agent(node.id))) for node in nodes]
         for host in hosts:

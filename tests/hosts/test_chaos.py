@@ -94,6 +94,7 @@ def test_a_drained_host_is_left_at_a_checkpoint_and_a_network_with_no_other_is_d
     site = Site(lab)
     site.start(failures=0, outage_s=3)
     site.await_new_workers([])
+    site.await_checkpoint()  # by then every rank has made a step, so none of these can pass for a new worker
     leaving, before = site.seat(1)[0], site.steps()
     find = f"import ray; ray.init(); print(*[n['NodeID'] for n in ray.nodes() if n['NodeName'] == '{leaving.address}'])"
     node = site.head.sh(["python", "-c", find]).split()[-1]

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from trainwire._agent.check import start_check
+from trainwire._agent.command.started import StartedCommand
 from trainwire._agent.detached import DetachedRun
 from trainwire._agent.pool import WorkerPool
 from trainwire._agent.protocol import requests
@@ -25,6 +26,7 @@ from trainwire._agent.resources import UsageSampler
 from trainwire._agent.server import AgentServer
 from trainwire._agent.transfer import offer_transfer
 from trainwire._agent.tunnels import HostTunnels
+from trainwire._agent.worker.jobs import CommandJob
 from trainwire._agent.worker.process import job_file
 from trainwire._agent.worker.specs import WorkerSpec, gpu_variables
 from trainwire._agent.workspace import Workspace
@@ -49,6 +51,8 @@ class HostAgent:
         self._scratch: Path | None = None
         self._pool: WorkerPool | None = None
         self._pool_settings: object = None
+        self._command: StartedCommand | None = None  # the latest
+        self._command_environ: dict[str, str] = {}
         self._using_pool = threading.RLock()
         self._gpus: str | None = None
         self._usage: UsageSampler | None = None  # while there are workers
@@ -102,7 +106,7 @@ class HostAgent:
                 self._start_workers(request)
             case requests.Examine():
                 with self._using_pool:
-                    return self._pool.examine(request.ranks) if self._pool else {}
+                    return self._workers.examine(request.ranks) if self._workers else {}
             case requests.EndWorkers():
                 with self._using_pool:
                     if request.holds_state and self._pool:
@@ -121,8 +125,8 @@ class HostAgent:
 
     def tell(self, orders: Sequence[tuple[int, Order]]) -> None:
         with self._using_pool:
-            if self._pool:
-                self._pool.tell(orders)
+            if self._workers:
+                self._workers.tell(orders)
 
     def forward_events(self, seconds: float) -> None:
         """In a thread of its own. Events are sent under the lock, so that none follows the end of its workers."""
@@ -131,8 +135,8 @@ class HostAgent:
         else:
             time.sleep(seconds / 5)
         with self._using_pool:
-            if self._pool:
-                self._send_events(self._pool.poll())
+            if self._workers:
+                self._send_events(self._workers.poll())
             if self._usage and (usage := self._usage.poll()):
                 self._send_events([(None, usage)])
 
@@ -142,12 +146,19 @@ class HostAgent:
         self._stop_pool()
         self._close_workspaces()
 
+    @property
+    def _workers(self) -> StartedCommand | WorkerPool | None:
+        return self._command or self._pool
+
     def _close_workspaces(self) -> None:
         while self._workspaces:
             self._workspaces.popitem()[1].close(is_handed_over=self._detached is not None)
 
     def _stop_pool(self) -> None:
         with self._using_pool:
+            if self._command:
+                self._command.close(kills_leftovers=False)
+                self._command = None
             if self._pool:
                 self._pool.stop()
                 self._pool = None
@@ -184,19 +195,22 @@ class HostAgent:
     def _start_pool(self, spec: requests.Prepare) -> None:
         self._scratch = Path(tempfile.mkdtemp(prefix="trainwire-"))
         path, cwd = [os.path.abspath(entry) for entry in sys.path], os.getcwd()
+        sent: list[str] = []
         if spec.sources and not self._has_working_dir:
             # The snapshot comes before this host's own installation, which may lead into another version of it.
             drivers_path, drivers_cwd = list(map(os.fsdecode, spec.sources.search_path)), os.fsdecode(spec.cwd)
             sent = [here for entry in drivers_path if (here := self._here(entry)) != entry]
             path = list(dict.fromkeys([self._here(os.fsdecode(spec.sources.root)), *sent, *path, *drivers_path]))
             cwd = next(filter(os.path.isdir, [self._here(drivers_cwd), drivers_cwd]), cwd)
-        env = {"OMP_NUM_THREADS": str(spec.threads), **self._environ, **spec.variables}
+        env = ({"OMP_NUM_THREADS": str(spec.threads)} if spec.threads else {}) | self._environ | spec.variables
         listed = env.get("HIP_VISIBLE_DEVICES") if spec.gpus is None else ",".join(spec.gpus)
         env |= {} if listed is None else gpu_variables(listed, env)
         env |= preload_variables(env) if spec.has_port_range else {}
         shares_stdin = spec.reads_stdin and spec.sources is None  # on the driver's own host, as under torchrun
         self._gpus = env.get("CUDA_VISIBLE_DEVICES")
         self._pool = WorkerPool(self._scratch, spec.preload, path, cwd, env, shares_stdin)
+        search_path = os.pathsep.join(filter(None, [*sent, env.get("PYTHONPATH")]))
+        self._command_environ = env | {"PWD": cwd, "PYTHONPATH": search_path}
         self._prober.fork_check = self._pool.fork_check
 
     def _reserve_ports(self, count: int, within: PortRange | None) -> list[int]:
@@ -219,13 +233,24 @@ class HostAgent:
         inputs = pickle.loads(request.inputs)
         with self._using_pool:
             self._usage = UsageSampler(self._gpus)
+            if request.is_command:
+                self._start_command(pickle.loads(request.job), WorkerSpec.of(request.places[0], request, inputs))
+                return
             for place in request.places:
                 self._pool.fork(WorkerSpec.of(place, request, inputs), self._store)
                 self._close_store()
 
+    def _start_command(self, job: CommandJob, spec: WorkerSpec) -> None:
+        assert self._scratch and self._pool
+        if self._command:
+            self._command.close(kills_leftovers=True)
+        self._command = StartedCommand(job, spec, self._pool, self._scratch, self._command_environ)
+
     def _end_workers(self) -> None:
         with self._using_pool:
             self._usage = None
+            if self._command:
+                self._send_events(self._command.end())
             if self._pool:
                 self._send_events(self._pool.end_workers())
         self._prober.close()

@@ -6,9 +6,7 @@ goes, by whatever means, it takes the workers with it.
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import fcntl
 import gc
 import importlib
 import json
@@ -23,15 +21,19 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from trainwire._agent.command.runner import run_command
 from trainwire._agent.worker.forking import gpus_have_started
 from trainwire._agent.worker.held_memory import HeldMemory, MemoryHolder
-from trainwire._agent.worker.process import run_worker
+from trainwire._agent.worker.process import die_with, run_worker
 from trainwire._agent.worker.slurm import WARNING_SIGNALS
 
-REQUEST = struct.Struct("!i")  # a worker's serial number, sent with its descriptors
+REQUEST = struct.Struct("!ii")  # a kind and a worker's serial number, sent with descriptors
+# The first three are forked. A process that is adopted from below a command is sent what a fork would inherit.
+WORKER, CHECK, RUNNER, ADOPT = range(4)
 NOTICE = struct.Struct("!iii")  # a kind, a serial number, and a process id or an exit code
 FORKED, EXITED = 1, 2
-CHECK = -1  # in place of a serial number, for the process of the check before training
+_NO_WORKER = -1
+_PIPES = 5  # of each worker
 
 # The path is set before any import, so that a file in the working directory shadows nothing by accident.
 _BOOT = "import sys; sys.path[:] = sys.argv[4:]; from trainwire._agent.fork_server import main; main()"
@@ -78,17 +80,19 @@ def main() -> None:
 
     holder = MemoryHolder()
     with socket.socket(fileno=control_fd) as control, holder.inbox:
-        forked = _serve(control, holder)
+        forked = _serve(control, holder, scratch)
     if forked is None:
         shutil.rmtree(scratch, ignore_errors=True)
         os._exit(0)
-    serial, fds = forked
+    kind, serial, fds = forked
+    if kind == RUNNER:
+        run_command(scratch, *fds)
     if must_exec:
         for fd in fds + holder.fds:
             os.set_inheritable(fd, True)
-        arguments = [str(serial), str(scratch), json.dumps([fds, holder.fds]), *path]
+        arguments = [str(serial), str(scratch), json.dumps([kind, fds, holder.fds]), *path]
         os.execv(sys.executable, [sys.executable, "-u", "-c", _BOOT_WORKER, *arguments])
-    _run_forked(scratch, serial, fds, holder.fds)
+    _run_forked(scratch, kind, serial, fds, holder.fds)
 
 
 def _preload(preload: str, control_fd: int) -> bool:
@@ -104,7 +108,7 @@ def _preload(preload: str, control_fd: int) -> bool:
 def _run_check_if_asked(control: socket.socket) -> None:
     """So that it neither waits for the rest of the import, nor is timed beside it."""
     with contextlib.suppress(BlockingIOError, ConnectionError):
-        if control.recv(REQUEST.size, socket.MSG_PEEK | socket.MSG_DONTWAIT) == REQUEST.pack(CHECK):
+        if control.recv(REQUEST.size, socket.MSG_PEEK | socket.MSG_DONTWAIT) == REQUEST.pack(CHECK, 0):
             (fd,) = socket.recv_fds(control, REQUEST.size, 1)[1]
             if (pid := os.fork()) == 0:
                 os.setsid()
@@ -121,26 +125,27 @@ def _run_check(fd: int) -> NoReturn:
 
 
 def main_after_exec() -> None:
-    serial, scratch, (fds, held) = int(sys.argv[1]), Path(sys.argv[2]), json.loads(sys.argv[3])
+    serial, scratch, (kind, fds, held) = int(sys.argv[1]), Path(sys.argv[2]), json.loads(sys.argv[3])
     del sys.argv[1:]
     for fd in fds + held:
         os.set_inheritable(fd, False)
-    _run_forked(scratch, serial, fds, held)
+    _run_forked(scratch, kind, serial, fds, held)
 
 
-def _run_forked(scratch: Path, serial: int, fds: list[int], held: list[int]) -> None:
-    if serial == CHECK:
+def _run_forked(scratch: Path, kind: int, serial: int, fds: list[int], held: list[int]) -> None:
+    if kind == CHECK:
         _run_check(fds[0])
     stdout, stderr, messages, lifeline, orders, *store = fds
-    _die_with(lifeline)
+    die_with(lifeline, -os.getpid())
     for fd, standard in ((stdout, 1), (stderr, 2)):
         os.dup2(fd, standard)
         os.close(fd)
     run_worker(scratch, serial, messages, orders, store[0] if store else None, HeldMemory(held))
 
 
-def _serve(control: socket.socket, holder: MemoryHolder) -> tuple[int, list[int]] | None:
-    """Returns a serial number and its descriptors in each new worker, and None in the server when the agent goes."""
+def _serve(control: socket.socket, holder: MemoryHolder, scratch: Path) -> tuple[int, int, list[int]] | None:
+    """Returns the request and its descriptors in each new process, and None in the server when the agent goes."""
+    runners: list[int] = []  # each ends its own command
     serials: dict[int, int] = {}
     left: list[int] = []  # the groups of workers that ended well; as under torchrun, an upload may outlast the run
     woken, waker = socket.socketpair()
@@ -161,12 +166,16 @@ def _serve(control: socket.socket, holder: MemoryHolder) -> tuple[int, list[int]
             if woken.fileno() in ready:
                 woken.recv(4096)
                 _reap(control, serials, left)
+                runners = [pid for pid in runners if not os.waitpid(pid, os.WNOHANG)[0]]
             if control.fileno() not in ready:
                 continue
             request, fds, _, _ = socket.recv_fds(control, REQUEST.size, 8)
             if not request:
                 break
-            (serial,) = REQUEST.unpack(request)
+            kind, serial = REQUEST.unpack(request)
+            if kind == ADOPT:
+                _hand_over(json.dumps([str(scratch), serial]).encode(), fds, holder.fds)
+                continue
             while left:
                 _kill_group(left.pop())
             if (pid := os.fork()) == 0:
@@ -176,10 +185,13 @@ def _serve(control: socket.socket, holder: MemoryHolder) -> tuple[int, list[int]
                     signal.signal(number, signal.SIG_DFL)
                 for fd in fds:
                     os.set_inheritable(fd, False)
-                return serial, fds
-            serials[pid] = serial
+                return kind, serial, fds
             for fd in fds:
                 os.close(fd)
+            if kind == RUNNER:
+                runners.append(pid)
+                continue
+            serials[pid] = serial = serial if kind == WORKER else _NO_WORKER
             control.sendall(NOTICE.pack(FORKED, serial, pid))
     for pid in serials:
         os.kill(pid, signal.SIGKILL)
@@ -187,6 +199,15 @@ def _serve(control: socket.socket, holder: MemoryHolder) -> tuple[int, list[int]
     for pid in serials:
         os.waitpid(pid, 0)
     return None
+
+
+def _hand_over(message: bytes, fds: list[int], held: list[int]) -> None:
+    """The last of the `fds` is the process's connection, unless that has gone."""
+    for connection in fds[_PIPES:]:
+        with socket.socket(fileno=os.dup(connection)) as sock, contextlib.suppress(OSError):
+            socket.send_fds(sock, [message], fds[:_PIPES] + held)
+    for fd in fds:
+        os.close(fd)
 
 
 def _reap(control: socket.socket, serials: dict[int, int], left: list[int]) -> None:
@@ -204,26 +225,3 @@ def _kill_group(leader: int) -> None:
     """Ends what a worker started, such as its DataLoader's processes."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
-
-
-def _die_with(lifeline: int) -> None:
-    """Has Linux kill this process group when the agent's end of the pipe closes.
-
-    That needs neither the GIL nor the fork server, which is the fallback elsewhere.
-    """
-    if sys.platform == "linux":
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
-        worker = os.getpid()
-
-        @atexit.register  # the last to run; a fork that still holds the pipe must not bring down what the worker leaves
-        def disarm() -> None:
-            if os.getpid() == worker:
-                with contextlib.suppress(OSError):
-                    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_NONBLOCK)
-
-    os.set_blocking(lifeline, False)
-    with contextlib.suppress(BlockingIOError):
-        os.read(lifeline, 1)  # returns only if the agent went before the kernel was told
-        os._exit(1)

@@ -107,36 +107,49 @@ class WorkerPool:
 
     def fork(self, spec: WorkerSpec, store: socket.socket | None) -> None:
         """Returns at once: the request waits until the server has imported the framework."""
-        serial = next(self._serials)
-        spec_file(self._scratch, serial).write_bytes(pickle.dumps(spec))
-        (lifeline, held), (orders, ours) = os.pipe(), os.pipe()
-        _prepare(ours)
-        worker = self._workers[serial] = _ForkedWorker(spec.rank, held, ours)
-        reader = PacketReader()
+        serial, theirs = self._add_worker(spec)
+        self._ask_server(fork_server.WORKER, serial, theirs, [store.fileno()] if store else [])
 
-        def parse(data: bytes) -> list[Event]:
-            messages: list[Event] = [
-                replace(message, out_of_memory=self._oom.killed_lately()) if type(message) is Raised else message
-                for message in reader.feed(data)
-            ]
-            if not worker.listener:
-                worker.listener = next((loaded.listener for loaded in messages if isinstance(loaded, Loaded)), 0)
-            worker.holding = next((one for one in reversed(messages) if isinstance(one, Holding)), worker.holding)
-            return messages
+    def adopt(self, spec: WorkerSpec, pid: int, connection: socket.socket) -> int:
+        """Gives a process that another has started all that a forked worker has. Returns its serial number."""
+        serial, theirs = self._add_worker(spec)
+        self._workers[serial].pid = pid
+        is_connected = connection.fileno() >= 0  # it may have died already
+        self._ask_server(fork_server.ADOPT, serial, theirs, [connection.fileno()] if is_connected else [])
+        return serial
 
-        parsers = (LineSplitter("stdout").feed, LineSplitter("stderr").feed, parse)
-        theirs = [*(self._open_pipe(spec.rank, parser) for parser in parsers), lifeline, orders]
-        worker.outputs = [fd for fd, (_, parser) in self._pipes.items() if parser in parsers[:2]]
-        with contextlib.suppress(ConnectionError):  # `poll` reports a dead server, with its last words
-            fds = [*theirs, *([store.fileno()] if store else [])]
-            socket.send_fds(self._control, [fork_server.REQUEST.pack(serial)], fds)
-        for fd in theirs:
-            os.close(fd)
+    def let_go(self, serial: int) -> Heard:
+        """Of an adopted worker that has ended. Returns its last words."""
+        worker = self._workers[serial]
+        worker.has_exited = True
+        return self.drain(worker.rank)
+
+    def fork_runner(self, fds: list[int]) -> None:
+        """For a command. It closes the descriptors here."""
+        self._ask_server(fork_server.RUNNER, 0, fds, [])
+
+    def open_outputs(self) -> list[int]:
+        """A standard output and error that belong to no rank."""
+        return [self._open_pipe(None, LineSplitter(stream).feed) for stream in ("stdout", "stderr")]
+
+    def open_waker(self) -> socket.socket:
+        """Any thread may send to it, to end a `wait`."""
+        ours, theirs = socket.socketpair()
+        self._read_from(ours.detach(), None, lambda data: [])
+        return theirs
+
+    def drain(self, rank: int | None) -> Heard:
+        """What has been written so far, down to a line that was never ended."""
+        heard = Heard()
+        for fd, (owner, parser) in list(self._pipes.items()):
+            if owner == rank:
+                self._read_pipe(fd, heard)
+                heard += [(rank, event) for event in parser(b"")]
+        return heard
 
     def fork_check(self, connection: int) -> None:
         """For the check before training, which so needs no import of its own."""
-        with contextlib.suppress(ConnectionError):
-            socket.send_fds(self._control, [fork_server.REQUEST.pack(fork_server.CHECK)], [connection])
+        self._ask_server(fork_server.CHECK, 0, [], [connection])
 
     def wait(self, seconds: float) -> None:
         """Until `poll` has something to do. Only this call may overlap with the others."""
@@ -239,6 +252,36 @@ class WorkerPool:
                 self._server.wait(_STOP_S)
         self._selector.close()
 
+    def _ask_server(self, kind: int, serial: int, given: list[int], lent: list[int]) -> None:
+        with contextlib.suppress(ConnectionError):  # `poll` reports a dead server, with its last words
+            socket.send_fds(self._control, [fork_server.REQUEST.pack(kind, serial)], given + lent)
+        for fd in given:
+            os.close(fd)
+
+    def _add_worker(self, spec: WorkerSpec) -> tuple[int, list[int]]:
+        """Returns its serial number, and its ends of the pipes."""
+        serial = next(self._serials)
+        spec_file(self._scratch, serial).write_bytes(pickle.dumps(spec))
+        (lifeline, held), (orders, ours) = os.pipe(), os.pipe()
+        _prepare(ours)
+        worker = self._workers[serial] = _ForkedWorker(spec.rank, held, ours)
+        reader = PacketReader()
+
+        def parse(data: bytes) -> list[Event]:
+            messages: list[Event] = [
+                replace(message, out_of_memory=self._oom.killed_lately()) if type(message) is Raised else message
+                for message in reader.feed(data)
+            ]
+            if not worker.listener:
+                worker.listener = next((loaded.listener for loaded in messages if isinstance(loaded, Loaded)), 0)
+            worker.holding = next((one for one in reversed(messages) if isinstance(one, Holding)), worker.holding)
+            return messages
+
+        parsers = (LineSplitter("stdout").feed, LineSplitter("stderr").feed, parse)
+        theirs = [*(self._open_pipe(spec.rank, parser) for parser in parsers), lifeline, orders]
+        worker.outputs = [fd for fd, (_, parser) in self._pipes.items() if parser in parsers[:2]]
+        return serial, theirs
+
     def _forget_workers(self) -> None:
         while self._workers:
             worker = self._workers.popitem()[1]
@@ -287,10 +330,13 @@ class WorkerPool:
 
     def _open_pipe(self, rank: int | None, parser: _Parser) -> int:
         ours, theirs = os.pipe()
-        _prepare(ours)
-        self._pipes[ours] = (rank, parser)
-        self._selector.register(ours, selectors.EVENT_READ)
+        self._read_from(ours, rank, parser)
         return theirs
+
+    def _read_from(self, fd: int, rank: int | None, parser: _Parser) -> None:
+        _prepare(fd)
+        self._pipes[fd] = (rank, parser)
+        self._selector.register(fd, selectors.EVENT_READ)
 
     def _read_ready(self, heard: Heard) -> int:
         ready = [key.fd for key, what in self._selector.select(0) if what & selectors.EVENT_READ]
@@ -331,11 +377,7 @@ class WorkerPool:
 
     def _note_exit(self, rank: int | None, code: int, heard: Heard) -> None:
         _log.debug("%s exited with %d", "the fork server" if rank is None else f"rank {rank}", code)
-        # Its last words come first, down to a line that it never ended.
-        for fd, (owner, parser) in list(self._pipes.items()):
-            if owner == rank:
-                self._read_pipe(fd, heard)
-                heard += [(rank, event) for event in parser(b"")]
+        heard += self.drain(rank)
         heard.append((rank, Exited(code, code == -signal.SIGKILL and self._oom.killed_lately())))
 
 

@@ -16,73 +16,88 @@ import tempfile
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ._trainwire_hooks import when_imported
+from ._trainwire_metrics import follow_loggers
 
 if TYPE_CHECKING:
     from ._trainwire_records import CollectiveSender
 
 WATCHER_VARIABLE = "TRAINWIRE_WATCHER"  # the name of its socket
 # Set by a worker, so that the processes which it starts do not pass for workers too.
-_CLAIM_VARIABLE = "TRAINWIRE_WATCHED"
+CLAIM_VARIABLE = "TRAINWIRE_WATCHED"
 _BY_VARIABLES, _BY_GROUP = "variables", "group"
 _SEND_S = 2.0
 _MAX_TRACEBACK = 20_000
 
-_worker: _WatchedWorker | None = None
+_worker: WatchedWorker | None = None
 
 
 def watch_workers() -> None:
     """A process is a worker once it has imported a framework and has a rank, or once it makes a process group."""
-    if os.environ.get(_CLAIM_VARIABLE) != _BY_GROUP:
+    if os.environ.get(CLAIM_VARIABLE) != _BY_GROUP:
         when_imported("torch.distributed", _watch_torch)
         for name in ("tensorflow", "jax"):
             when_imported(name, _watch_other)
 
 
 def _watch_other(_module: Any) -> None:
-    if _CLAIM_VARIABLE not in os.environ and "torch" not in sys.modules:
+    if CLAIM_VARIABLE not in os.environ and "torch" not in sys.modules:
         _claim(None, None, _BY_VARIABLES)
 
 
-def _watch_torch(dist: Any) -> None:
+def on_default_group(dist: Any, then: Callable[[Any], None]) -> None:
     def update(group: Any) -> None:
         real(group)
         if group is not None:
-            _claim(group.rank(), group.size(), _BY_GROUP)
+            then(group)
 
     with contextlib.suppress(AttributeError):
         real = dist.distributed_c10d._update_default_pg
         dist.distributed_c10d._update_default_pg = update
-    if _CLAIM_VARIABLE not in os.environ and "LOCAL_RANK" in os.environ:
+
+
+def call_watcher() -> socket.socket:
+    sock = socket.socket(socket.AF_UNIX)
+    sock.settimeout(_SEND_S)
+    try:
+        sock.connect(f"\0{os.environ.get(WATCHER_VARIABLE, '')}")
+    except OSError:
+        sock.close()
+        raise
+    return sock
+
+
+def encode(kind: str, fields: dict[str, Any]) -> bytes:
+    return json.dumps([kind, fields]).encode() + b"\n"
+
+
+def _watch_torch(dist: Any) -> None:
+    on_default_group(dist, lambda group: _claim(group.rank(), group.size(), _BY_GROUP))
+    if CLAIM_VARIABLE not in os.environ and "LOCAL_RANK" in os.environ:
         with contextlib.suppress(KeyError, ValueError):
             _claim(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), _BY_VARIABLES)
 
 
 def _claim(rank: int | None, size: int | None, how: str) -> None:
     global _worker
-    is_in_child = os.environ.get(_CLAIM_VARIABLE) == _BY_GROUP and not _worker
+    is_in_child = os.environ.get(CLAIM_VARIABLE) == _BY_GROUP and not _worker
     if WATCHER_VARIABLE not in os.environ or is_in_child or threading.current_thread() is not threading.main_thread():
         return
-    os.environ[_CLAIM_VARIABLE] = how
+    os.environ[CLAIM_VARIABLE] = how
     with contextlib.suppress(OSError):
-        _worker = _worker or _WatchedWorker(size != 1)
+        _worker = _worker or WatchedWorker(size != 1)
         _worker.introduce(rank, size, has_group=how == _BY_GROUP)
 
 
-class _WatchedWorker:
+class WatchedWorker:
     def __init__(self, has_peers: bool) -> None:
         from ._trainwire_sampler import Sampler
         from ._trainwire_stacks import allow_dumps
 
-        self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.settimeout(_SEND_S)
-        try:
-            self._socket.connect(f"\0{os.environ[WATCHER_VARIABLE]}")
-        except OSError:
-            self._socket.close()
-            raise
+        self._socket = call_watcher()
         # Python closes its sockets on the way out. This copy tells the watcher when the process is really gone.
         self._lasting_fd = os.dup(self._socket.fileno())
         with tempfile.TemporaryFile() as file:
@@ -97,6 +112,7 @@ class _WatchedWorker:
         self._recorder: CollectiveSender | None = None
         if has_peers:  # after the goodbye is registered, so that its last records go out before that
             when_imported("torch.distributed", self._start_recording)
+        follow_loggers(lambda metrics: self._send("logged", metrics))
         os.register_at_fork(after_in_child=self._let_go)
         _thread.start_new_thread(self._keep_sampling, ())
 
@@ -135,7 +151,7 @@ class _WatchedWorker:
     def _send(self, kind: str, fields: dict[str, Any]) -> None:
         if not self._is_open:
             return
-        line = json.dumps([kind, fields]).encode() + b"\n"
+        line = encode(kind, fields)
         with self._sending:
             try:
                 self._socket.sendall(line, socket.MSG_NOSIGNAL)
@@ -146,7 +162,7 @@ class _WatchedWorker:
 
     def _let_go(self) -> None:
         global _worker
-        if _worker is self:
+        if self._socket.fileno() >= 0:
             _worker, self._is_open = None, False
             self._socket.close()
             os.close(self._lasting_fd)

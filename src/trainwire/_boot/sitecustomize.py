@@ -1,4 +1,4 @@
-"""Python imports this at start-up in the commands that `trainwire exec` runs."""
+"""Python imports this at start-up in each process below a command or a worker of trainwire."""
 
 import importlib
 import os
@@ -14,7 +14,9 @@ def _start() -> None:
     package = sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
     package.__path__ = [here]
     importlib.import_module(f"{_PACKAGE}._trainwire_hooks").pin_frameworks()
-    if "TRAINWIRE_WATCHER" in os.environ:
+    if "TRAINWIRE_COMMAND_HOSTS" in os.environ:
+        importlib.import_module(f"{_PACKAGE}._trainwire_ranks").find_rank()
+    elif "TRAINWIRE_WATCHER" in os.environ:
         importlib.import_module(f"{_PACKAGE}._trainwire_watch").watch_workers()
 
     # Step aside, and let the sitecustomize that this one hides have its turn.

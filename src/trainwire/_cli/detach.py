@@ -32,7 +32,7 @@ _MENTION_EVERY_S = 30.0
 
 
 def detach(arguments: argparse.Namespace, scaling: ScalingConfig, config: RunConfig) -> int:
-    from trainwire._cli.script_job import script_job
+    from trainwire._cli.script_job import job_of
     from trainwire._hosts.remote.provider import RemoteProvider
     from trainwire._hosts.select import choose_engine, make_provider
     from trainwire._run.storage.run_directory import new_run_name
@@ -51,8 +51,7 @@ def detach(arguments: argparse.Namespace, scaling: ScalingConfig, config: RunCon
         storage = os.fspath(config.storage_path or "~")
         if storage[0] not in "/~" and "://" not in storage:
             raise ValueError("with --detach, --storage-path is on the first host, so begin it with / or a quoted ~.")
-        target, *rest = command_words(script)
-        job = script_job(target, arguments.is_module, rest, arguments.backend)
+        job = job_of(command_words(script), arguments)
         provider = make_provider(choice, needs_of(job, scaling, config), notify)
         assert isinstance(provider, RemoteProvider)
         options, script = _without(options, _FOR_THE_CLIENT), _for_a_copy_of_this_folder(script, arguments.is_module)
@@ -75,7 +74,7 @@ def _without(words: Sequence[str], flags: Sequence[str]) -> list[str]:
 def _for_a_copy_of_this_folder(script: Sequence[str], is_module: bool) -> list[str]:
     target, *rest = command_words(list(script))
     path = Path(os.path.abspath(target))
-    if not is_module:
+    if not is_module and path.exists() and not (path.parent / "python").exists():  # nor in an environment
         target = os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
     return ["--", target, *rest]
 

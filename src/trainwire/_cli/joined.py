@@ -6,10 +6,11 @@ import argparse
 import dataclasses
 import os
 import shlex
+import shutil
 from collections.abc import Collection, Mapping
 
 from trainwire._cli.options import notify, torchrun_flags
-from trainwire._cli.script_job import script_job
+from trainwire._cli.script_job import job_of
 from trainwire._hosts.launchers.job import whole_number
 from trainwire._hosts.launchers.joined import (
     HostGroup,
@@ -46,8 +47,8 @@ def run_script(
         config.failure_config.max_failures = whole_number(text, "PET_MAX_RESTARTS")
     comes_from_host_0 = group and group.secret and group.rank and not arguments.is_module
     job = None
-    if not comes_from_host_0 or os.path.exists(words[0]):
-        job = script_job(words[0], arguments.is_module, words[1:], arguments.backend)
+    if not comes_from_host_0 or os.path.exists(words[0]) or shutil.which(words[0]):
+        job = job_of(words, arguments)
     if group:
         from trainwire._supervisor.joined.host import HostCommand
         from trainwire._supervisor.joined.run import run_joined

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainwire import _printing
 from trainwire._boot._trainwire_ddp import settings
-from trainwire._run.config import ENGINES, STRATEGIES, NetworkConfig, ScalingConfig
+from trainwire._run.config import ENGINES, RENDEZVOUS_TIMEOUT_S, STRATEGIES, NetworkConfig, ScalingConfig
 from trainwire._run.config.hosts import read_hostfile
 
 if TYPE_CHECKING:
@@ -31,7 +31,6 @@ _MEANINGS = {
 _IN_THE_LOG = "each rank's output is in the run's log; see `trainwire logs`"
 _NOT_NEEDED = "trainwire supervises the workers in its own way"
 _IGNORED = {
-    "rdzv-conf": "--placement-timeout says how long to wait for hosts",
     "local-addr": "the addresses are measured; --use limits them",
     **dict.fromkeys(("log-dir", "redirects", "tee", "local-ranks-filter", "logs-specs"), _IN_THE_LOG),
     **dict.fromkeys(("duplicate-stdout-filters", "duplicate-stderr-filters", "event-log-handler"), _IN_THE_LOG),
@@ -285,7 +284,7 @@ def add_scaling_options(parser: argparse.ArgumentParser, can_wait: bool = False)
             "--placement-timeout",
             type=seconds,
             metavar="SECONDS",
-            help="how long to wait for enough hosts (default: 600)",
+            help=f"how long to wait for enough hosts (default: {RENDEZVOUS_TIMEOUT_S:g})",
         )
 
 
@@ -311,8 +310,17 @@ def scaling_config(arguments: argparse.Namespace) -> ScalingConfig:
         exclude_head=arguments.exclude_head,
         exclude_hosts=arguments.exclude,
         workers_per_host=arguments.workers_per_host,
-        placement_timeout_s=getattr(arguments, "placement_timeout", None),
+        placement_timeout_s=_placement_timeout(arguments),
     )
+
+
+def _placement_timeout(arguments: argparse.Namespace) -> float | None:
+    """Never less than torchrun would wait with the same --rdzv-conf."""
+    from trainwire._hosts.launchers.torchrun import patience_s
+
+    asked = patience_s(getattr(arguments, "rdzv_conf", None) or os.environ.get("PET_RDZV_CONF", ""))
+    typed: float | None = getattr(arguments, "placement_timeout", None)
+    return typed or (2 * asked if asked and 2 * asked > RENDEZVOUS_TIMEOUT_S else None)
 
 
 def unspecified(arguments: argparse.Namespace) -> list[str]:
@@ -342,7 +350,7 @@ def add_torchrun_options(parser: argparse.ArgumentParser) -> None:
         group.add_argument(f"--{name}", metavar=metavar, help=meaning)
     group.add_argument("--standalone", action="store_const", const="1", help="use this host alone")
     group.add_argument("--module", dest="is_module", action="store_true", help=argparse.SUPPRESS)
-    for name in (*_MEANINGS, *_IGNORED, *_REFUSED):
+    for name in (*_MEANINGS, *_IGNORED, *_REFUSED, "rdzv-conf"):
         spellings = {f"--{name}", f"--{_attribute(name)}", *_SHORT.get(name, ())}
         if name in _REFUSED:
             group.add_argument(*spellings, dest=_attribute(name), action="store_true", help=argparse.SUPPRESS)
@@ -354,7 +362,7 @@ def torchrun_flags(arguments: argparse.Namespace) -> dict[str, str]:
     """Those that describe the hosts. It says which others have no effect."""
     for name in _REFUSED:
         if getattr(arguments, _attribute(name)):
-            raise ValueError(f"torchrun's --{name} is not supported. Keep torchrun: trainwire exec -- torchrun ...")
+            raise ValueError(f"--{name} is for torchrun itself, so keep that: trainwire run -- torchrun --{name} ...")
     for name, reason in _IGNORED.items():
         if getattr(arguments, _attribute(name)) is not None:
             notify(f"--{name} has no effect: {reason}")

@@ -1,7 +1,7 @@
-"""Starts your script once for each worker, as torchrun does, and supervises it. The workers run on the hosts that you
-name, or on the Ray cluster, Slurm allocation or Kubernetes job that this command finds itself in, or else on this
-machine. Put trainwire's options before the script, since everything after it goes to the script. For example:
-`trainwire run --hosts gpu1,gpu2 train.py --epochs 3`."""
+"""Runs your command on the hosts that you name, or on the Ray cluster, Slurm allocation or Kubernetes job that it finds
+itself in, or else on this machine, and supervises it. A Python script starts once for each worker, as under torchrun.
+Any other command starts once on each host. Put trainwire's options first, since all that follows is the command's. For
+example: `trainwire run --hosts gpu1,gpu2 -- accelerate launch --config_file fsdp.yaml train.py`."""
 
 from __future__ import annotations
 
@@ -31,12 +31,12 @@ from trainwire._errors import PreemptionError
 from trainwire._run.config import FailureConfig, RunConfig
 
 NAME = "run"
-HELP = "run a training script on one machine or many, and restart it after faults"
+HELP = "run a training script or command on one machine or many, and restart it after faults"
 _SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"  # as in torchrun
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE | -- COMMAND) [ARGUMENT ...]"
     parser.add_argument("--name", help="a name for the run; use it again to resume (default: made from the time)")
     parser.add_argument(
         "--storage-path",
@@ -120,12 +120,15 @@ def _shutdown_timeout(typed: str | None) -> float | None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from trainwire._cli.command_job import as_script, take_hosts_from_command
     from trainwire._cli.joined import run_script
     from trainwire._run.view.console import VERBOSITY_VARIABLE
     from trainwire._supervisor.context import Inputs
 
     if not (words := command_words(arguments.command)):
-        raise ValueError("give a script, as in: trainwire run --workers 2 train.py")
+        raise ValueError("give a script or a command, as in: trainwire run --workers 2 train.py")
+    if not as_script(words, arguments.is_module):
+        take_hosts_from_command(words, arguments)
     if arguments.verbosity:
         os.environ[VERBOSITY_VARIABLE] = arguments.verbosity
     apply_gradient_options(arguments)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import functools
 import importlib.util
 import logging
@@ -10,9 +11,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainwire._agent.worker.jobs import ScriptJob
+from trainwire._agent.worker.jobs import Job, ScriptJob
 from trainwire._agent.worker.script import run_module, run_script
 from trainwire._agent.worker.specs import Framework
+from trainwire._cli.command_job import as_script, command_job
 from trainwire._hosts.launchers.scripts import Scan, imported_frameworks, read_script, scan_module, scan_script
 from trainwire._supervisor.pickling import pack_function
 from trainwire.tensorflow._keras_version import check_keras, keras_use_in_script
@@ -22,6 +24,12 @@ from trainwire.torch._trainer import PRELOAD, PRELOAD_WITHOUT_DYNAMO, TorchScrip
 _log = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).parent.parent
+
+
+def job_of(words: list[str], arguments: argparse.Namespace) -> Job:
+    if script := as_script(words, arguments.is_module):
+        return script_job(script[0], arguments.is_module, script[1:], arguments.backend)
+    return command_job(words, arguments)
 
 
 def script_job(target: str, is_module: bool, arguments: Sequence[str], backend: str | None) -> ScriptJob:
@@ -35,19 +43,11 @@ def script_job(target: str, is_module: bool, arguments: Sequence[str], backend: 
         holds_main = path.exists() and pkgutil.get_importer(str(path)) is not None  # a folder or a zip file
         source, folder = (path / "__main__.py", path) if holds_main else (path, path.parent)
         if not (source.is_file() or path.is_file()):
-            raise ValueError(f"there is no script {target}.{_hint_for(target)}")
+            raise ValueError(f"there is no script {target}.")
         _put_first(folder)
         scan = scan_script(source)
         function = functools.partial(run_script, target, "" if holds_main else source.name, arguments)
     return ScriptJob(_framework(source, backend, scan), pack_function(function, None), str(folder))
-
-
-def _hint_for(target: str) -> str:
-    if target.startswith("python"):
-        return " Leave out `python`: give the script itself."
-    if target in ("torchrun", "accelerate", "deepspeed"):
-        return f" Give the script itself or, to keep {target}, write: trainwire exec -- {target} ..."
-    return ""
 
 
 def _put_first(folder: Path) -> None:

@@ -98,9 +98,9 @@ class Agents:
         replies = [call.result() for call in calls.values() if call.done() and not call.result().error]
         return [msgspec.msgpack.decode(reply.value, type=returns) for reply in replies]
 
-    def expect_ranks(self, count: int) -> None:
-        """For ranks that another launcher places. Each counts as the first host's until it is located."""
-        self.host_of_rank, self.name_of_rank = [0] * count, [self.names[0]] * count
+    def expect_ranks(self, hosts: Sequence[int]) -> None:
+        """For ranks that another launcher places. Each counts as being on that host until it is located."""
+        self.host_of_rank, self.name_of_rank = list(hosts), [self.names[host] for host in hosts]
 
     def locate(self, rank: int, host: int) -> None:
         self.host_of_rank[rank], self.name_of_rank[rank] = host, self.names[host]

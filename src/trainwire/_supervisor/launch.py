@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import errno
 import itertools
 import os
@@ -57,6 +58,7 @@ class Launch:
         self.nccl_log = PrintedNcclLog(context.recorder.notify)
         self.cannot_resume: ControllerError | None = None  # raised if `Progress` finds no state of its own either
         self.shards: Shards | None = None
+        self._places: list[requests.WorkerPlace] = []
         self._distant: list[int] = []  # the hosts that do not see the run directory
         self._context = context
         self._job = context.job
@@ -122,19 +124,29 @@ class Launch:
             self._transfer.addresses = {host: (pin.ips[0], pin.ports) for host, pin in enumerate(pins) if pin.ips}
         shards, resume_from = self._share_out_datasets(), self._hand_out_checkpoint()
         places = self._worker_places(verdict, pins)
+        self._places = places
         for place in places:
-            self._context.recorder.note(
-                "worker_placed",
-                rank=place.rank,
-                host=self._agents.names[place.node_rank],
-                addresses=list(place.pin.ips),
-                device=f"cuda:{place.gpus[0]}" if place.gpus else "cpu",
-                **({"TF_CONFIG": tf_config_of(place)} if place.servers else {}),
-            )
+            self._note_place(place)
         asked = self._start_requests(places, shards, resume_from)
         self._context.recorder.note("phase", name="import")
         self._agents.call_all(asked)
         return Reached("started")
+
+    def note_found(self, rank: int, host: int) -> None:
+        """A command's own launcher has put this rank there."""
+        first = next(place for place in self._places if place.node_rank == host)
+        local_rank = self._agents.host_of_rank[:rank].count(host)
+        self._note_place(dataclasses.replace(first, rank=rank, gpus=first.gpus and (local_rank,)))
+
+    def _note_place(self, place: requests.WorkerPlace) -> None:
+        self._context.recorder.note(
+            "worker_placed",
+            rank=place.rank,
+            host=self._agents.names[place.node_rank],
+            addresses=list(place.pin.ips),
+            device=f"cuda:{place.gpus[0]}" if place.gpus else "cpu",
+            **({"TF_CONFIG": tf_config_of(place)} if place.servers else {}),
+        )
 
     def close(self) -> None:
         if shards := self.shards:
@@ -168,7 +180,7 @@ class Launch:
             usual_threads = self._job.framework.default_threads(len(host.gpus_by_worker))
             asked[index] = requests.Prepare(
                 gpus=visible if is_confined else None,
-                threads=host.threads if has_cpus else usual_threads or host.threads,
+                threads=host.threads if has_cpus or usual_threads is None else usual_threads,
                 has_port_range=bool(self._network.ports or self._network.tunnel or os.environ.get(PORTS_VARIABLE)),
                 staging=os.fsencode(self.staging),
                 preload=self._job.framework.preload,
@@ -226,19 +238,24 @@ class Launch:
         sizes = [len(host.gpus_by_worker) for host in self._agents.hosts]
         asked = {host: requests.ReservePorts(sizes[host], pin.ports) for host, pin in enumerate(pins)}
         ports = self._agents.call_all(asked, list[int])
-        self._notify(f"each worker's TF_CONFIG is in {self._context.run.path / LOG_FILE}")
+        if self._backend == "grpc":  # a script of an unknown framework gets it too, and is most likely PyTorch's
+            self._notify(f"each worker's TF_CONFIG is in {self._context.run.path / LOG_FILE}")
         return tuple(endpoint(pin.ips[0], port) for host, pin in enumerate(pins) for port in ports[host])
 
     def _worker_places(self, verdict: NetworkVerdict | None, pins: Sequence[Pin]) -> list[requests.WorkerPlace]:
         store = verdict.choice.store if verdict and verdict.choice else None
-        store_port = 0
-        if store and self._job.framework.has_store:
+        store_ip, store_port = store.address.ip if store else "", 0
+        if store and self._job.finds_workers:  # launchers take the first host for it, and bind the port themselves
+            store_ip = pins[0].ips[0] if store.host else store_ip
+            (store_port,) = self._agents.call(0, requests.ReservePorts(1, pins[0].ports), list[int])
+        elif store and self._job.framework.has_store:
             store_port = self._agents.call(
                 store.host, requests.OpenStore(store.address.ip, pins[store.host].ports), int
             )
         # Where we connect the workers, the life cycle keeps the deadline.
         connect_error = verdict.connect_error() if verdict and self._job.connects_itself else ""
         servers = self._tensorflow_servers(pins)
+        sizes = tuple(len(by_worker) for _, by_worker in self._devices)
         slots = [(host, *slot) for host, (_, by_worker) in enumerate(self._devices) for slot in enumerate(by_worker)]
         return [
             requests.WorkerPlace(
@@ -250,10 +267,11 @@ class Launch:
                 local_world_size=len(self._devices[host][1]),
                 node_rank=host,
                 node_count=len(self._devices),
+                workers_by_host=sizes,
                 gpus=gpus,
                 shares_gpu=self._shares_gpu,
                 pin=pins[host],
-                store_ip=store.address.ip if store else "",
+                store_ip=store_ip,
                 store_port=store_port,
                 store_is_first=bool(store and store.host == 0),
                 servers=servers,
@@ -287,6 +305,7 @@ class Launch:
                 state_key=context.state_key if self._provider.carries_files else b"",
                 job=job,
                 inputs=pickle.dumps(JobInputs(storage, context.inputs.metadata, packed, files)),
+                is_command=self._job.finds_workers,
             )
         return asked
 

@@ -158,7 +158,7 @@ class Supervisor:
             case m.TakeBack():
                 self._placing.submit(functools.partial(self._placer.take_back, action.node))
             case m.ExpectRanks():
-                self.workers.expect_ranks(action.size, self.state.now)
+                self.workers.expect_ranks(action.size, action.hosts, self.state.now)
             case m.Locate():
                 self.workers.locate(action.rank, action.host)
             case m.BlameLinks():
@@ -316,6 +316,7 @@ def _limits_of(context: RunContext) -> Limits:
         terminates_after_failure=job.terminates_after_failure,
         is_judged_by_exit_code=job.is_judged_by_exit_code,
         is_only_watched=job.is_only_watched,
+        finds_workers=job.finds_workers,
         identity=context.identity,
         may_restart=inputs.may_restart,
         checks_hosts=context.config.check_hosts,

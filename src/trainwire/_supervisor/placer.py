@@ -27,7 +27,7 @@ from trainwire._hosts.placement import (
 )
 from trainwire._hosts.provider import Gpus, HostProvider
 from trainwire._net.explain.words import listing
-from trainwire._run.config import ScalingConfig
+from trainwire._run.config import RENDEZVOUS_TIMEOUT_S, ScalingConfig
 from trainwire._run.config.checks import spell
 from trainwire._run.config.hosts import matching
 from trainwire._supervisor.agents import PlacedHost
@@ -38,7 +38,6 @@ _LONGEST_RESERVE_S = 30.0
 _PING_S = 1.0
 _SHUN_S = 600.0
 _TAKE_BACK_AFTER_S = 5.0  # a host whose agent has died is back sooner
-DEFAULT_TIMEOUT_S = 600.0
 # Nothing says whether more hosts will be started by hand. So watch this long, and longer once one has joined.
 _WATCH_S = 2.0
 _AFTER_JOIN_S = 60.0
@@ -295,7 +294,7 @@ class PlacementWait:
 
     def __init__(self, timeout_s: float | None, has_run: bool, notify: Notify) -> None:
         self._started = time.monotonic()
-        self._timeout_s = timeout_s or DEFAULT_TIMEOUT_S
+        self._timeout_s = timeout_s or RENDEZVOUS_TIMEOUT_S
         self._is_patient = timeout_s is not None or has_run  # a lost host may come back
         self._notify = notify
         self._hopeful_until = _WATCH_S

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 import time
 from collections import defaultdict, deque
@@ -23,6 +24,7 @@ from trainwire._run.storage.run_directory import LOG_FILE, STACKS_REQUEST_FILE, 
 from trainwire._run.view.console import Console
 from trainwire._run.view.summary import SummaryKeeper
 from trainwire._run.view.usage_log import UsageLog
+from trainwire._supervisor.debugging import DebuggerPrompts
 
 _LAST_LINES = 15
 _WRITE_EVERY_S = 0.01
@@ -44,6 +46,9 @@ class Recorder:
         self._summary = SummaryKeeper(run.path / LOG_FILE)
         self._console = console
         self._score = score
+        self._has_reports = False
+        self._logged = itertools.count()
+        self.prompts = DebuggerPrompts(self._prompt, self.notify)
         self._resumptions = Resumptions()
         self._usage = UsageLog(self.note, 0)
         self._last_lines: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=_LAST_LINES))
@@ -73,8 +78,10 @@ class Recorder:
         with self.lock:
             if event == "attempt_started":
                 self._last_lines.clear()
+                self._logged = itertools.count()
             elif event in ("failure", "run_ended"):
                 self._usage.flush()
+                self.prompts.forget()
             if "text" in fields and event not in UNPRINTED:
                 self._console.notify(fields["text"])
             self._log.append(event, None, **fields)
@@ -93,6 +100,7 @@ class Recorder:
     def record_report(self, rank: int, report: events.Reported) -> None:
         if report.is_automatic:
             return
+        self._has_reports = True
         self._log.append("report", report.time, rank=rank, report=report.index, metrics=report.metrics)
         if rank == 0:
             self.last_metrics = report.metrics
@@ -106,6 +114,8 @@ class Recorder:
                     log.append("output", rank=rank, host=host, stream=event.stream, text=event.text)
                     if not event.text.startswith("frame #"):  # PyTorch's C++ stack would push its error out
                         self._last_lines[speaker].append(event.text)
+            case events.Logged() if not self._has_reports:  # a job that reports has chosen what to show
+                log.append("report", event.time, rank=rank, report=next(self._logged), metrics=event.metrics)
             case events.Usage():
                 self._usage.hear(host, event)
             case events.Annotated():
@@ -150,6 +160,10 @@ class Recorder:
 
     def last_lines(self, rank: int | None, host: str) -> tuple[str, ...]:
         return tuple(self._last_lines[_speaker(rank, host)])
+
+    def _prompt(self, speaker: str, text: str | None) -> None:
+        with self.lock:
+            self._console.prompt(speaker, text)
 
     def _keep_writing(self, run: RunDirectory) -> None:
         request, has_warned = run.path / STACKS_REQUEST_FILE, False

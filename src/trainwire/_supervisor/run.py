@@ -15,7 +15,7 @@ from concurrent import futures
 from dataclasses import replace
 from typing import Any
 
-from trainwire._agent.worker.jobs import CommandJob, Job
+from trainwire._agent.worker.jobs import Job, WatchedJob
 from trainwire._agent.worker.specs import Framework
 from trainwire._background import T, in_background
 from trainwire._boot._trainwire_ddp.settings import variables_for_workers
@@ -139,7 +139,7 @@ def watch_command(provider: HostProvider, measured: tuple[NetworkVerdict, TimedL
         recorder.save(NETWORK_FILE, to_json(measured[0]).encode())
         one_on_each_host = ScalingConfig(num_workers=len(provider.look().nodes))
         public = TrainRunContext(secrets.token_hex(16), config, one_on_each_host, None, str(run.path))
-        job, inputs = CommandJob(Framework()), Inputs(measured=measured)
+        job, inputs = WatchedJob(Framework()), Inputs(measured=measured)
         project = Project(None, str(run.place), recorder.notify, False, False)
         context = RunContext(job, inputs, public, run, recorder, provider, project, "exec")
         held.enter_context(contextlib.closing(Supervisor(context, queue.SimpleQueue()))).run_until()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -63,17 +63,22 @@ class WorkerMonitor:
         self._is_output_paused = False
         self._follow_ranks()
 
-    def expect_ranks(self, count: int, now: float) -> None:
-        """Another launcher has begun an attempt. What a rank says counts once it has been located."""
-        self.agents.expect_ranks(count)
+    def expect_ranks(self, count: int, hosts: Sequence[int], now: float) -> None:
+        """Another launcher has begun a job. Unless its `hosts` are known, a rank is heard once it has been located."""
+        self.agents.expect_ranks(hosts or [0] * count)
         self._follow_ranks()
-        self._heard_from.clear()
+        if not hosts:
+            self._heard_from.clear()
         self.hangs.tick(now, is_excused=True)
         self.speed.link = self.launch.slowest_link
 
     def locate(self, rank: int, host: int) -> None:
         self.agents.locate(rank, host)
         self._heard_from[rank] = host
+        if self._job.finds_workers:
+            self.hangs.forget_end(rank)  # of the job before, heard late
+            self.requests.begin(rank)
+            self.launch.note_found(rank, host)
 
     def _follow_ranks(self) -> None:
         context, agents = self._context, self.agents
@@ -92,15 +97,21 @@ class WorkerMonitor:
         """Yields events for the life cycle. Once workers are being killed, their deaths and errors are no news."""
         for rank, event in self.agents.hosts[host].agent.take_events():
             try:
-                if type(event) is events.Reported and rank is not None:  # by far the most frequent
+                if (
+                    type(event) is events.Reported and rank is not None and self._heard_from.get(rank) == host
+                ):  # by far the most frequent
                     self._recorder.record_report(rank, event)
                     self.hangs.hear_report(rank)
                     self.speed.hear_report(rank)
                     self.saver.add(rank, event)
                 elif isinstance(event, events.Found) and rank is not None:
                     yield m.WorkerFound(host, rank, event)
+                    if self._job.finds_workers:
+                        self._recorder.note("worker_started", rank=rank, host=self.agents.names[host], pid=event.pid)
                 elif isinstance(event, events.CommandEnded):
-                    yield m.CommandExited(host, event.code)
+                    yield m.CommandExited(host, event.code, self._recorder.last_lines(None, self.agents.names[host]))
+                elif isinstance(event, events.Alone):
+                    yield m.HostIsAlone(host, event)
                 elif rank is not None and self._heard_from.get(rank) != host:
                     continue  # a process of an earlier attempt, or one that only started the real workers
                 elif not (is_stopping and isinstance(event, events.Raised | events.Exited)):
@@ -123,6 +134,11 @@ class WorkerMonitor:
             # These explain a lack of progress, and have deadlines of their own.
             is_excused = is_moving or len(state.ranks.connected) < state.size or state.has_taken_notice
             is_excused |= self._is_output_paused or len(state.ranks.done) == state.size
+            if self._job.finds_workers:  # the command may be doing something else, before or after
+                is_excused |= len(state.command.found) < state.size or self.hangs.have_all_ended
+            if self.hangs.has_rank_in_debugger:
+                is_excused = True
+                self.speed.skip_window()
             if self._recorder.wants_stacks:
                 self._recorder.wants_stacks, self.hangs.wants_stacks = False, True
             is_in_outage = state.is_in_outage or state.now < state.links.retry_until
@@ -138,9 +154,11 @@ class WorkerMonitor:
     def _hear(self, rank: int | None, host: str, event: events.Event) -> Iterator[object]:
         if self._job.is_judged_by_exit_code and event == CLEAN_EXIT and rank in self.saver.aligner.made:
             yield from self._hear(rank, host, events.Returned(None))  # os._exit(0)
-        self._recorder.record(rank, host, event)
+        is_found = self._job.finds_workers and rank is not None
+        if not (is_found and isinstance(event, events.Loaded)):
+            self._recorder.record(rank, host, event)
         if isinstance(event, events.Raised | events.Exited):
-            yield m.WorkerEnded(self.failure(rank, host, event))
+            yield (m.FoundWorkerEnded if is_found else m.WorkerEnded)(self.failure(rank, host, event))
         if isinstance(event, events.Usage):
             self.speed.hear_usage(host, event, self.hangs.now)
         if rank is None:
@@ -158,6 +176,8 @@ class WorkerMonitor:
                 yield m.Counted(rank, number, question)
             case events.Asked(number, events.NextBatches() as question) if self.launch.shards:
                 self.requests.read_shard(rank, number, question, self.launch.shards)
+            case events.Asked(number, events.ReadLine(text)):
+                self.requests.answer_later(rank, number, self._context.recorder.prompts.ask(rank, text))
             case events.Asked(number, question):
                 self.requests.ask(rank, number, question)
             case events.Unwatched():
@@ -171,7 +191,7 @@ class WorkerMonitor:
             case events.Loaded():
                 self.pids[rank] = event.pid
                 self.speed.link = self.launch.slowest_link
-                yield m.Reached("loaded", rank)
+                yield from [] if is_found else [m.Reached("loaded", rank)]
             case events.KeepsState():
                 self._context.ranks_with_progress.add(rank)
                 yield m.Reached("keeps_state", rank)
@@ -179,11 +199,11 @@ class WorkerMonitor:
                 raise self.launch.cannot_resume
             case events.Advanced():
                 yield m.Reached("advanced", rank)
-            case events.Connected():
+            case events.Connected() if not is_found:
                 yield m.Reached("connected", rank)
             case events.Returned():
                 self.requests.finish(rank)
-                yield m.Reached("returned", rank)
+                yield from [] if is_found else [m.Reached("returned", rank)]
 
 
 class WorkerRequests:
@@ -210,17 +230,20 @@ class WorkerRequests:
             case ListCheckpoints(_, series) if series:
                 if series not in self._latest:
                     self._latest[series] = in_background(self._list_latest_intact, series)
-                self._answer_later(rank, number, self._latest[series])
+                self.answer_later(rank, number, self._latest[series])
             case ListCheckpoints():
                 self._listings.append((rank, number, question))
             case Fetch():
-                self._answer_later(rank, number, self._copy(self._agents.host_of_rank[rank], question.name))
+                self.answer_later(rank, number, self._copy(self._agents.host_of_rank[rank], question.name))
             case NextCall():
                 self.idle[rank] = (number, question)
 
     def read_shard(self, rank: int, number: int, question: NextBatches, shards: Shards) -> None:
         stream = shards.streams[rank, question.dataset]
-        self._answer_later(rank, number, in_background(lambda: events.PackedBatches(stream.read(question))))
+        self.answer_later(rank, number, in_background(lambda: events.PackedBatches(stream.read(question))))
+
+    def begin(self, rank: int) -> None:
+        self._returned.discard(rank)
 
     def finish(self, rank: int) -> None:
         self._returned.add(rank)
@@ -233,13 +256,13 @@ class WorkerRequests:
                 self._agents.answer(rank, number, outcome)
         for listing in [listing for listing in self._listings if listing[2].reports <= first_unstored(listing[0])]:
             self._listings.remove(listing)
-            self._answer_later(*listing[:2], in_background(self._list, self._checkpoints.of_series()))
+            self.answer_later(*listing[:2], in_background(self._list, self._checkpoints.of_series()))
         for answer in [answer for answer in self._answers if answer[2].done()]:
             self._answers.remove(answer)
             error = answer[2].exception()
             self._agents.answer(*answer[:2], Refusal.of(error) if error else answer[2].result())
 
-    def _answer_later(self, rank: int, number: int, answer: Future[Any]) -> None:
+    def answer_later(self, rank: int, number: int, answer: Future[Any]) -> None:
         self._answers.append((rank, number, answer))
         answer.add_done_callback(self._wake)
 

@@ -16,7 +16,7 @@ from msgspec.msgpack import encode
 from msgspec.structs import replace
 
 from tests.support import eventually
-from trainwire._agent.command import CommandAgent
+from trainwire._agent.command.watched import CommandAgent
 from trainwire._agent.protocol import events, requests
 from trainwire._agent.protocol.client import AgentClient
 from trainwire._agent.server import AgentServer
@@ -40,7 +40,7 @@ from trainwire._supervisor.pickling import pack_function
 from trainwire.collective import _plain_if_possible
 
 LENGTH = struct.Struct("!Q")
-PLACE = requests.WorkerPlace(0, 0, 1, 2, 0, 1, 1, 2, (), False, Pin((), {}), "", 0, True, (), "")
+PLACE = requests.WorkerPlace(0, 0, 1, 2, 0, 1, 1, 2, (1, 1), (), False, Pin((), {}), "", 0, True, (), "")
 PREPARE = requests.Prepare(None, 1, False, b"")
 
 

@@ -55,6 +55,13 @@ class Reported(_WorkerMessage, frozen=True, gc=False):
     is_automatic: bool = False  # it only carries a checkpoint of `Progress`
 
 
+class Logged(_WorkerMessage, frozen=True):
+    """What the job's library has given its own loggers."""
+
+    time: float
+    metrics: dict[str, Any]
+
+
 class Annotated(_WorkerMessage, frozen=True):
     text: str
 
@@ -196,6 +203,14 @@ class Unwatched(_WorkerMessage, frozen=True):
     """Such a worker lives, and no longer tells of itself."""
 
 
+class Alone(_WorkerMessage, frozen=True):
+    """From a host: a process below the command is in a world that no other host is in."""
+
+    cause: Literal["launcher", "group", "no-group", "no-rank", "accelerate"]
+    is_worker: bool  # it was taken for a rank of all hosts' world
+    is_lasting: bool  # it has trained so for too long to be preparing something
+
+
 class CommandEnded(_WorkerMessage, frozen=True):
     """From a host: the user's own launcher has ended there, and all its workers."""
 
@@ -258,7 +273,13 @@ class NextCall(_WorkerMessage, frozen=True):
     last: Returned | Raised | None
 
 
-Question = Share | Meet | ListCheckpoints | Fetch | NextBatches | AgreeOnPreemption | NextCall
+class ReadLine(_WorkerMessage, frozen=True):
+    """From a debugger. Answered with what the user types, which is empty at the end of input, or None if nobody can."""
+
+    text: str  # what it has said since it last asked, down to its prompt
+
+
+Question = Share | Meet | ListCheckpoints | Fetch | NextBatches | AgreeOnPreemption | NextCall | ReadLine
 
 
 class Asked(_WorkerMessage, frozen=True):
@@ -292,6 +313,10 @@ class Agreed(_WorkerMessage, frozen=True):
     info: PreemptionInfo
 
 
+class Typed(_WorkerMessage, frozen=True):
+    line: str
+
+
 class Refusal(_WorkerMessage, frozen=True):
     """An error for the worker to raise."""
 
@@ -311,7 +336,7 @@ class Refusal(_WorkerMessage, frozen=True):
         return OSError(self.text) if self.is_os_error else RuntimeError(self.text)
 
 
-Answered = Value | Listed | Fetched | PackedBatches | Agreed | Refusal | None
+Answered = Value | Listed | Fetched | PackedBatches | Agreed | Typed | Refusal | None
 
 
 class Answer(_WorkerMessage, frozen=True):
@@ -364,6 +389,7 @@ Message = (
     | Connected
     | Wrote
     | Reported
+    | Logged
     | Annotated
     | Heartbeat
     | Recorded
@@ -373,6 +399,6 @@ Message = (
     | Returned
     | Raised
 )
-Event = Message | Output | Exited | Usage | Found | Unwatched | CommandEnded
+Event = Message | Output | Exited | Usage | Found | Unwatched | Alone | CommandEnded
 Order = Answer | Preempting | HostSignalled | Interrupt | Terminate | Kill | HoldState | Release | PauseOutput
 Heard = list[tuple[int | None, Event]]  # by rank; None is the fork server, or the host

@@ -11,7 +11,19 @@ from msgspec import Struct
 
 from trainwire._run.storage.files import CHUNK_BYTES
 
-CODE_SUFFIXES = (".py", ".pyi", ".yaml", ".yml", ".toml", ".cfg", ".ini", ".conf", ".gin", ".jsonnet")  # and settings
+CODE_SUFFIXES = (
+    ".py",
+    ".pyi",
+    ".sh",
+    ".yaml",
+    ".yml",
+    ".toml",
+    ".cfg",
+    ".ini",
+    ".conf",
+    ".gin",
+    ".jsonnet",
+)  # and settings
 TEXT_BYTES = 1 << 19  # people edit no larger file
 
 

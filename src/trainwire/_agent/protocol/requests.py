@@ -54,7 +54,7 @@ class Prepare(_AgentMessage):
     """Has the framework imported. Answered with whether the host sees the run, and where it takes checkpoints."""
 
     gpus: list[str] | None  # None: workers see all of the host's
-    threads: int
+    threads: int  # 0: the job decides
     has_port_range: bool
     staging: bytes
     # MODULE or MODULE:FUNCTION. That function, by default `preload`, says whether the process may still fork.
@@ -125,6 +125,7 @@ class WorkerPlace:
     local_world_size: int
     node_rank: int
     node_count: int
+    workers_by_host: tuple[int, ...]
     gpus: tuple[int, ...]  # indices into the host's CUDA_VISIBLE_DEVICES
     shares_gpu: bool  # true for all ranks if any two share one
     pin: messages.Pin
@@ -145,6 +146,7 @@ class StartWorkers(_AgentMessage):
     state_key: bytes = b""
     job: bytes = b""  # an opaque payload, as are its `JobInputs`
     inputs: bytes = b""
+    is_command: bool = False  # the job starts its workers itself
 
 
 class Conclude(_AgentMessage):

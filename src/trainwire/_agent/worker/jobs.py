@@ -15,6 +15,8 @@ from typing import Any, ClassVar
 
 from trainwire._agent.worker.script import call_excepthook, call_training_function
 from trainwire._agent.worker.specs import Framework
+from trainwire._boot._trainwire_torch import PEER_ERRORS, count_collectives
+from trainwire._net.report import Backend
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,10 @@ class Job:
     is_judged_by_exit_code: ClassVar[bool]  # so os._exit(0) is a success, and a crash in an exit handler a failure
 
     is_only_watched: ClassVar[bool] = False  # the user's own launcher starts, ends and restarts its workers
+    finds_workers: ClassVar[bool] = False  # an agent starts one command, and is told of the workers below it
 
 
-class CommandJob(Job):
+class WatchedJob(Job):
     """Whatever the user's own launcher runs under `exec`."""
 
     python_version = ""
@@ -53,6 +56,50 @@ class CommandJob(Job):
     terminates_after_failure = False
     is_judged_by_exit_code = False
     is_only_watched = True
+
+
+@dataclass(frozen=True)
+class CommandFramework(Framework):
+    """What a command uses is not known, and is nearly always PyTorch."""
+
+    group_backend: Backend | None = None
+    can_be_checked = True
+
+    def backend(self, use_gpu: bool, shares_gpu: bool) -> Backend:
+        return self.group_backend or ("nccl" if use_gpu and not shares_gpu else "gloo")
+
+    def default_threads(self, workers_on_host: int) -> int:
+        """Its launcher's number. Another would add floats in another order, and end with other weights."""
+        return 0
+
+    def blames_peer(self, error: BaseException) -> bool:
+        return PEER_ERRORS.search(str(error)) is not None
+
+    def count_collectives(self) -> int | None:
+        count: int | None = count_collectives()
+        return count
+
+
+@dataclass(frozen=True)
+class CommandJob(Job):
+    """Any command. It runs once on each host, and its exit code says how the job has ended."""
+
+    words: tuple[str, ...] = ()
+    is_launcher: bool = False  # torchrun, Accelerate or DeepSpeed itself
+    is_python: bool = False  # so it may be a worker itself
+    has_given_hosts: bool = True  # or else it runs on this machine for want of any
+
+    python_version = ""
+    prefers_own_copy = True
+    reads_stdin = True
+    connects_itself = True
+    output_is_progress = True
+
+    has_result = False
+    exit_timeout_s = math.inf
+    terminates_after_failure = True
+    is_judged_by_exit_code = True
+    finds_workers = True
 
 
 class PythonJob(Job, abc.ABC):

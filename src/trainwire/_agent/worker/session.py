@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -46,6 +47,11 @@ def own_session() -> Session | None:
 
 
 def current_session(caller: str) -> Session:
+    # Below a command, a process that runs alone shows only now that it is a worker.
+    if _active is None and (
+        join := getattr(sys.modules.get("_trainwire_boot._trainwire_ranks"), "join_on_demand", None)
+    ):
+        join()
     if _active is None:
         raise outside_worker(caller)
     return _active

@@ -121,7 +121,7 @@ class Framework:
         return ""
 
     def default_threads(self, workers_on_host: int) -> int | None:
-        """None: as many as the host has room for."""
+        """None: as many as the host has room for. 0: the job decides."""
         return None
 
     def prepare(self, spec: WorkerSpec, store_fd: int | None) -> None:
@@ -142,7 +142,9 @@ class Framework:
         return None
 
 
-def inherited_variables(pin: Pin, measured_tf_config: str, connect_error: str = "") -> dict[str, str]:
+def inherited_variables(
+    pin: Pin, measured_tf_config: str, connect_error: str = "", environ: Mapping[str, str] = os.environ
+) -> dict[str, str]:
     """Those that carry a pin into a process, and into every Python that it starts.
 
     With a `connect_error`, a process whose first Gloo group does not form in time prints it and exits.
@@ -150,9 +152,9 @@ def inherited_variables(pin: Pin, measured_tf_config: str, connect_error: str = 
     variables = {**pin.variables, DONE_VARIABLE: measured_tf_config}
     if confinement := pin.confinement:
         variables |= rules_variable(confinement.ips, confinement.ports, confinement.detours)
-        variables |= preload_variables(os.environ)
+        variables |= preload_variables(environ)
     if pin.tunnelled:
-        variables |= tunnel_variable(pin.ips[0], pin.tunnelled) | preload_variables(os.environ)
+        variables |= tunnel_variable(pin.ips[0], pin.tunnelled) | preload_variables(environ)
     if pin.expects_fabric:
         variables[_trainwire_nccl.FABRIC_VARIABLE] = "1"
     if connect_error:
@@ -161,6 +163,6 @@ def inherited_variables(pin: Pin, measured_tf_config: str, connect_error: str = 
         variables[_trainwire_torch.GLOO_VARIABLE] = f"{interfaces}={','.join(pin.ips)}"
     if pin.ips:
         variables[_trainwire_hooks.ADDRESS_VARIABLE] = pin.ips[0]
-        search_path = [os.path.dirname(_trainwire_hooks.__file__), os.environ.get("PYTHONPATH", "")]
+        search_path = [os.path.dirname(_trainwire_hooks.__file__), environ.get("PYTHONPATH", "")]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
     return variables

@@ -53,7 +53,10 @@ class JoinedAgent(HostAgent):
         return super()._prepare(spec)
 
     def _start_workers(self, request: requests.StartWorkers) -> None:
-        super()._start_workers(replace(request, job=pickle.dumps(self._own.job)) if self._own.job else request)
+        job = self._own.job
+        super()._start_workers(
+            replace(request, job=pickle.dumps(job), is_command=job.finds_workers) if job else request
+        )
 
     def _end_workers(self) -> None:
         super()._end_workers()

@@ -74,6 +74,8 @@ class UntrustedClient(AgentClient):
         super().tell([(rank, _bare_order(order)) for rank, order in orders])
 
     def check_event(self, rank: int | None, event: events.Event) -> events.Event:
+        if isinstance(event, events.Found) and len(self._ranks) <= MAX_WORKERS_ON_HOST:
+            self._ranks.add(rank)  # the supervisor heeds that only for a command
         if rank not in self._ranks:
             raise ValueError(f"rank {rank} does not run there")
         match event := _bare_event(event):
@@ -102,6 +104,8 @@ class UntrustedClient(AgentClient):
                     raise ValueError("a file lies outside its checkpoint")
             case events.NextBatches():
                 raise ValueError(f"reading a dataset {NEEDS_SECRET}")
+            case events.ReadLine():
+                raise ValueError(f"a debugger's prompt {NEEDS_SECRET}")
             case events.NextCall():
                 raise ValueError("only a WorkerGroup takes calls")
         return question

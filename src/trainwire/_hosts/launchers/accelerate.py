@@ -71,6 +71,24 @@ def from_accelerate(
     return LaunchedJob("accelerate's settings", rendezvous, variables, rewrite, notice=outer.notice if outer else "")
 
 
+def host_options(command: Sequence[str], environ: Mapping[str, str]) -> dict[str, str] | None:
+    """What Accelerate is told of hosts, as torchrun's options. None for any other command."""
+    if (start := _options_start(command)) is None:
+        return None
+    given, _ = _take_options(command[start:])
+    named = given.get("config_file")
+    options = (
+        {} if named and not os.path.exists(named) else _read_config(named, environ)
+    ) | given  # a host may have it
+    size = whole_number(options.get("num_machines", 1), "accelerate's num_machines", 1)
+    processes = options.get("num_processes", "")
+    found = {"nnodes": str(size), "nproc-per-node": str(int(processes) // size or "") if processes.isdecimal() else ""}
+    if options.get("main_process_ip"):
+        found |= {"master-addr": options["main_process_ip"], "master-port": options.get("main_process_port", "")}
+        found |= {"rdzv-backend": options.get("rdzv_backend", ""), "node-rank": options.get("machine_rank", "0")}
+    return found
+
+
 def _own_rendezvous(options: Mapping[str, str], size: int, environ: Mapping[str, str]) -> Rendezvous:
     if not options.get("main_process_ip"):
         raise ValueError(f"accelerate is given {size} machines, but no main_process_ip.")
@@ -127,7 +145,7 @@ def _read_config(named: str | None, environ: Mapping[str, str]) -> dict[str, str
         if isinstance(config.get(section), dict):
             config[name] = config[section].get(name)
     settings = {}
-    for name in (*_IN_CONFIG, *_IN_SECTIONS.values(), "distributed_type"):
+    for name in (*_IN_CONFIG, *_IN_SECTIONS.values(), "distributed_type", "num_processes"):
         if isinstance(value := config.get(name), list | dict):
             raise ValueError(f"In accelerate's config_file {path}, {name} must be a single value.")
         if value not in (None, ""):

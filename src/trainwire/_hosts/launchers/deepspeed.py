@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import itertools
 import json
 import os
 import re
@@ -15,6 +16,13 @@ from trainwire._hosts.launchers.job import UnmeasurableError
 
 _COMMANDS = ("deepspeed", "deepspeed.pt", "ds")
 _WRAPPER = re.compile(r"env|nohup|uv|poetry|pixi|run|python[\d.]*|-u|-m")
+_AS_TORCHRUNS = {
+    "--num_nodes": "nnodes",
+    "--num_gpus": "nproc-per-node",
+    "--node_rank": "node-rank",
+    "--master_addr": "master-addr",
+    "--master_port": "master-port",
+}
 _SWITCHES = (
     "--module",
     "--no_python",
@@ -64,6 +72,21 @@ def through_exec(command: Sequence[str], options: Sequence[str], variables: Mapp
     # deepspeed passes its arguments through a shell, unquoted.
     encoded = base64.b64encode(json.dumps(order).encode()).decode()
     return [*kept, deepspeed_worker.__file__, encoded, *command[index + 1 :]]
+
+
+def host_options(command: Sequence[str], environ: Mapping[str, str]) -> dict[str, str] | None:
+    """What DeepSpeed is told of hosts, as torchrun's options. None for any other command."""
+    if (start := _options_start(command)) is None:
+        return None
+    options, words = {}, iter(command[start:])
+    for word in itertools.takewhile(lambda word: word.startswith("-") and word != "--", words):
+        name, has_value, value = word.partition("=")
+        options[name] = "1" if _switch(word) or word == "-q" else value if has_value else next(words, "")
+    found = {name: options.get(flag, "") for flag, name in _AS_TORCHRUNS.items()}
+    if "--no_ssh" not in options:
+        sizes = {name: found[name] for name in ("nnodes", "nproc-per-node")}
+        return sizes | {"hostfile": options.get("--hostfile") or options.get("-H", "")}
+    return found
 
 
 def first_listed_host(ancestors: Sequence[Ancestor]) -> list[str]:

@@ -16,7 +16,7 @@ from trainwire._hosts.launchers.scripts import imported_frameworks, read_script
 from trainwire._hosts.launchers.tf_config import assigns_tf_config, from_tf_config
 from trainwire._hosts.launchers.torchrun import from_torchrun
 
-_TASK_LAUNCHERS = ("srun", "mpirun", "mpiexec", "jsrun", "blaunch", "pbsdsh")
+TASK_LAUNCHERS = ("srun", "mpirun", "mpiexec", "jsrun", "blaunch", "pbsdsh")
 _SETS_TF_CONFIG = "trainwire.connect(), called in the script after that, measures the network."
 
 
@@ -42,7 +42,7 @@ def discover(
 
     flagged = from_flags(flags, environ)
     program = os.path.basename(command[0]).partition(".")[0] if command else ""
-    if program in _TASK_LAUNCHERS and not flagged and not is_one_of_several(environ):
+    if program in TASK_LAUNCHERS and not flagged and not is_one_of_several(environ):
         raise UnmeasurableError(
             f"{program} starts the job's processes, so it must come first: {program} ... trainwire exec -- ..."
         )

@@ -88,6 +88,21 @@ def from_torchrun(
     return LaunchedJob("torchrun's arguments", rendezvous, lambda placing: dict(variables), rewrite, notice=notice)
 
 
+def host_options(command: Sequence[str], environ: Mapping[str, str]) -> dict[str, str] | None:
+    """What torchrun is told of hosts, workers and restarts. None for any other command."""
+    if (start := _options_start(command)) is None:
+        return None
+    options, _ = _parse(command, start, environ)
+    known = {name: options.get(name, "") for name in (*_READ, "max-restarts")}
+    known["nproc-per-node"] = next((value for name, value in options.items() if name.startswith("nproc")), "")
+    return {name: known[name] for name in ("nproc-per-node", "max-restarts")} if "standalone" in options else known
+
+
+def patience_s(rdzv_conf: str) -> float | None:
+    """How long torchrun would wait for hosts, where --rdzv-conf says."""
+    return max(map(float, re.findall(r"(?:^|[,;])\s*(?:join_)?timeout\s*=\s*(\d+)", rdzv_conf)), default=None)
+
+
 def from_node_variables(flags: Flags, environ: Mapping[str, str]) -> LaunchedJob | None:
     """Kubeflow describes the hosts in torchrun's PET_* variables, for a torchrun somewhere inside the command.
 

@@ -32,7 +32,7 @@ ENGINES = {
     "ssh": "trainwire._hosts.ssh:SshProvider",
 }
 _LONGEST_SAVE_S = 3600.0  # far more than a platform allows by default, so its SIGKILL comes first
-RENDEZVOUS_TIMEOUT_S = 900.0
+RENDEZVOUS_TIMEOUT_S = 1800.0  # torchrun waits 900 s, and a host that finds no store there tries once more
 
 
 @dataclass

@@ -40,7 +40,7 @@ class ScalingConfig:
         topology: Not supported.
         exclude_head: Keeps workers off Ray's head node.
         workers_per_host: Puts exactly this many workers on each host that is used.
-        placement_timeout_s: How long to wait for room. Unless it is set, a run waits 600 s where room may come, and
+        placement_timeout_s: How long to wait for room. Unless it is set, a run waits 1800 s where room may come, and
             fails at once where the cluster is too small and shows no sign of growing.
         exclude_hosts: Hosts that get no workers, by name or address, as in `"gpu3"` or `"gpu[3-4],10.0.0.9"`.
     """

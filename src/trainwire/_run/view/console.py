@@ -14,7 +14,7 @@ from trainwire._net.explain.words import count, printable
 from trainwire._run.config import check_choice
 from trainwire._run.storage.event_log import EventLog
 from trainwire._run.view import events, words
-from trainwire._run.view.screen import Footer, Palette, is_terminal, write, write_line
+from trainwire._run.view.screen import Footer, Palette, is_terminal, write, write_line, write_prompt
 from trainwire._run.view.state import RunState
 
 VERBOSITY_VARIABLE = "TRAINWIRE_VERBOSITY"
@@ -56,7 +56,7 @@ class Console:
         self._run: RunState | None = None
         self._shown_at = time.monotonic()
         self._unread: dict[int, dict[str, Any]] = {}  # each rank's latest report
-        self._has_news = False
+        self._has_news = self._is_prompting = False
 
     def follow(self, log: EventLog) -> None:
         """Call it before `run_started` is appended."""
@@ -80,7 +80,17 @@ class Console:
             self._bar_printed[key] = time.monotonic()
             write(stream, f"[{speaker}] {output.text}\n", may_be_left_out=True)
 
+    def prompt(self, speaker: str, text: str | None) -> None:
+        """Of a debugger. Its last line stays open, and nothing is drawn, until None says that the user has answered."""
+        self._is_prompting = text is not None
+        if text is None:
+            write(sys.stdout, "" if os.isatty(0) and is_terminal(sys.stdout) else "\n")  # a terminal echoes the answer
+        else:
+            write_prompt(sys.stdout, "\n".join(f"[{speaker}] {line}" for line in text.split("\n")))
+
     def refresh(self) -> None:
+        if self._is_prompting:
+            return
         waited = time.monotonic() - self._shown_at
         run = self._run if self._run and self._run.is_live and self._verbosity != "quiet" else None
         if run and waited >= _REDRAW_EVERY_S:

@@ -113,6 +113,10 @@ def write(stream: TextIO | None, lines: str, may_be_left_out: bool = False) -> N
     _put(stream, _only_coloured(lines) if not is_plain and is_terminal(stream) else lines, may_be_left_out)
 
 
+def write_prompt(stream: TextIO | None, text: str) -> None:
+    _put(stream, inert(text))
+
+
 def write_line(stream: TextIO | None, prefix: str, text: str, raw: bytes) -> None:
     """`raw` is the line as it was written, if that was not UTF-8. A pipe or a file gets those very bytes."""
     if raw and hasattr(stream, "buffer") and not is_terminal(stream):

@@ -22,6 +22,7 @@ _RECHECK_AFTER_S = 3.0
 _LONG_COLLECTIVE_S = 120.0
 _PROOF_S = 10.0
 _LOOK_EVERY_S = 0.5
+_DEBUGGER_FILES = ("/bdb.py", "/pdb.py")
 _SECONDS_OF_PROGRESS = 3  # fewer may be only the start-up's collectives, or its output
 
 Findings = dict[int, StackDump]
@@ -69,6 +70,7 @@ class HangDetector:
         self._warn_after: dict[tuple[frozenset[str], bool], float] = {}
         self._stuck_since: float | None = None  # while the last verdict stands
         self._is_examining = False
+        self._debugged: set[int] = set()
 
     @property
     def has_stepped(self) -> bool:
@@ -83,6 +85,17 @@ class HangDetector:
             if beat.blocked_s >= _PROOF_S or (beat.waits_in and beat.still_s >= _LONG_COLLECTIVE_S)
         )
 
+    @property
+    def have_all_ended(self) -> bool:
+        return len(self._seen.ends) == len(self._seen.hosts)
+
+    @property
+    def has_rank_in_debugger(self) -> bool:
+        return bool(self._debugged - self._seen.ends.keys())
+
+    def forget_end(self, rank: int) -> None:
+        self._seen.ends.pop(rank, None)
+
     def place_of(self, rank: int) -> str:
         return place_of(self._seen.heartbeats[rank].frames)
 
@@ -96,6 +109,8 @@ class HangDetector:
         self._seen.hear(rank, event)
         self._heard_at[rank] = self.now
         if isinstance(event, events.Heartbeat):
+            is_debugged = any(frame.file.endswith(_DEBUGGER_FILES) for frame in event.frames)
+            (self._debugged.add if is_debugged else self._debugged.discard)(rank)
             if (event.collectives, event.bytes_stored) != (last.collectives, last.bytes_stored):
                 self._note_activity(rank)
         elif not isinstance(event, events.Recorded):

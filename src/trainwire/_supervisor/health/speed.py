@@ -85,6 +85,9 @@ class SpeedWatch:
             self._open = _Window(now)
             self._close(window, now)
 
+    def skip_window(self) -> None:
+        self._open = None
+
     def finish(self, now: float) -> None:
         """Logs the last verdict. The window in which a job ends or hangs counts only if there is no other."""
         window, self._open = self._open, None

@@ -19,10 +19,9 @@ from trainwire._hosts.joined.messages import MAX_WORKERS_ON_HOST, RunHello, RunI
 from trainwire._hosts.launchers.job import ANY_RANK, Rendezvous, whole_number
 from trainwire._hosts.launchers.joined import HostGroup
 from trainwire._hosts.provider import workers_on_host
-from trainwire._run.config import RunConfig, ScalingConfig
+from trainwire._run.config import RENDEZVOUS_TIMEOUT_S, RunConfig, ScalingConfig
 from trainwire._run.config.checks import spell
 from trainwire._supervisor.context import Inputs
-from trainwire._supervisor.placer import DEFAULT_TIMEOUT_S
 from trainwire._supervisor.project.snapshot import code_checksums
 
 TO_RUN_ALONE = "For a run on each host alone, set TRAINWIRE_ENGINE=local."
@@ -39,7 +38,7 @@ class HostCommand:
 
     @property
     def timeout_s(self) -> float:
-        return self.scaling.placement_timeout_s or DEFAULT_TIMEOUT_S
+        return self.scaling.placement_timeout_s or RENDEZVOUS_TIMEOUT_S
 
     @property
     def rendezvous(self) -> Rendezvous:

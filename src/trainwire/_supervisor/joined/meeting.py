@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from trainwire._agent.command import CommandAgent
+from trainwire._agent.command.watched import CommandAgent
 from trainwire._agent.server import AgentServer
 from trainwire._background import Notify, in_background
 from trainwire._hosts.joined.calling import settle_role

@@ -14,7 +14,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from trainwire._agent.command import ForeignProcess
+from trainwire._agent.command.finder import ForeignProcess
 from trainwire._agent.protocol.events import CommandEnded, Found
 from trainwire._background import Notify, in_background
 from trainwire._errors import ControllerError

@@ -81,7 +81,8 @@ def finish_stopping(state: State, event: m.Tick) -> Actions:
         in_a_row = 0 if state.storage.stored or state.ranks.has_advanced else state.counts.without_checkpoint + 1
         number, is_growing = state.counts.attempt + 1, fault.kind == "resize"
         failed_at, hosts = state.counts.failed_at, state.counts.hosts
-        state.counts = Counts(number, failures, preemptions, in_a_row, state.size, is_growing, failed_at, hosts)
+        workers = state.command.placed or state.size
+        state.counts = Counts(number, failures, preemptions, in_a_row, workers, is_growing, failed_at, hosts)
         yield say(str(fault.error))
         yield say(_restart_line(state))
         if cannot_grow:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import signal
 from collections.abc import Sequence
 from typing import Literal
@@ -16,6 +17,9 @@ from trainwire._net.explain.words import ranks
 
 CLEAN_EXIT = Exited(0, False)
 _MEMORY_ADVICE = "Lower the batch size or the number of workers on that host, or give it more memory."
+_ERROR_LINE = re.compile(
+    r"[\w.]*(Error|Exception)\b|.*(: (error|command not found|not found|Permission denied)\b|No such)"
+)
 _LOADER_ADVICE = "Lower the loader's num_workers, prefetch_factor or batch size, or give that host more memory."
 
 
@@ -43,6 +47,7 @@ class Failure(Struct, frozen=True):
     event: Raised | Exited
     last_lines: tuple[str, ...] = ()
     known: KnownError | None = None  # see `known_error`
+    is_command: bool = False  # it is the host's command that has ended so, and the rank only stands for it
 
     @property
     def is_echo(self) -> bool:
@@ -67,7 +72,7 @@ def root_cause(failures: Sequence[Failure]) -> Failure:
 def _indirectness(failure: Failure) -> int:
     """How likely it is to have been caused by another. An abort that says nothing may be a rank's own crash."""
     if not failure.is_echo:
-        return 0
+        return 1 if failure.is_command else 0
     if isinstance(failure.event, Raised):
         return 3
     return 2 if failure.known else 1
@@ -81,7 +86,7 @@ def to_fault(failures: Sequence[Failure]) -> Fault:
         blocks.append(root.known.advice)
     others: dict[str, list[int]] = {}
     for failure in ordered[1:]:
-        if failure.rank is not None:
+        if failure.rank is not None and not failure.is_command:
             what = _echo_words(failure) if failure.is_echo else _what_happened(failure)
             others.setdefault(what, []).append(failure.rank)
     blocks += [f"Afterwards, {ranks(numbers)} {what}" for what, numbers in list(others.items())[:3]]
@@ -105,7 +110,11 @@ def _echo_words(failure: Failure) -> str:
 
 def _headline(failure: Failure) -> str:
     who = "The process that imports the framework" if failure.rank is None else f"Rank {failure.rank}"
-    return f"{who} on {failure.host} {_what_happened(failure)}"
+    headline = f"{'The command' if failure.is_command else who} on {failure.host} {_what_happened(failure)}"
+    has_chosen_to_exit = isinstance(failure.event, Exited) and failure.event.code > 0
+    if has_chosen_to_exit and (cause := next(filter(_ERROR_LINE.match, reversed(failure.last_lines)), "")):
+        return f"{headline.removesuffix('.')}, after: {cause[:300]}"
+    return headline
 
 
 def _what_happened(failure: Failure) -> str:
@@ -134,9 +143,17 @@ def _lost_loader(event: Raised) -> bool:
     return event.out_of_memory and "DataLoader worker (pid" in event.summary
 
 
+def _has_printed(event: Raised, last_lines: Sequence[str]) -> bool:
+    """As Hydra does, before it exits."""
+    has_frames = any(line.lstrip().startswith('File "') for line in last_lines)
+    return has_frames and event.summary.partition("\n")[0] in last_lines
+
+
 def _evidence(failure: Failure) -> str:
     if isinstance(failure.event, Raised) and _lost_loader(failure.event):
         return f"{failure.event.traceback.rstrip()}\n\n{_LOADER_ADVICE}"
+    if isinstance(failure.event, Raised) and _has_printed(failure.event, failure.last_lines):
+        return "Its traceback is in its own output, above and in `trainwire logs`."
     if isinstance(failure.event, Raised):
         return failure.event.traceback.rstrip()
     if failure.event.out_of_memory:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from trainwire._agent.protocol.events import AgreeOnPreemption, Found, Order
+from trainwire._agent.protocol.events import AgreeOnPreemption, Alone, Found, Order
 from trainwire._errors import NetworkError, TrainingFailedError
 from trainwire._supervisor.lifecycle.failures import Failure, Fault
 from trainwire._supervisor.lifecycle.state import AttemptLayout, CheckpointStatus, Suspect
@@ -66,6 +66,18 @@ class WorkerUnwatched(Struct):
 class CommandExited(Struct):
     host: int
     code: int | None
+    last_lines: tuple[str, ...] = ()
+
+
+class FoundWorkerEnded(Struct):
+    """Below a command that we have started, which has yet to say what follows from that."""
+
+    failure: Failure
+
+
+class HostIsAlone(Struct):
+    host: int
+    event: Alone
 
 
 class WorkerEnded(Struct):
@@ -179,6 +191,7 @@ class ExpectRanks(Struct):
     """Another launcher has begun an attempt of this size."""
 
     size: int
+    hosts: Sequence[int] = ()  # by rank, where that can be foreseen
 
 
 class Locate(Struct):

@@ -14,7 +14,7 @@ from trainwire._supervisor.lifecycle import exits
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.attempts import enter, stop
 from trainwire._supervisor.lifecycle.exits import ANSWER_S
-from trainwire._supervisor.lifecycle.failures import Fault
+from trainwire._supervisor.lifecycle.failures import CLEAN_EXIT, Fault
 from trainwire._supervisor.lifecycle.messages import Actions, Run, Tell, say
 from trainwire._supervisor.lifecycle.state import PendingPreemption, Phase, State
 
@@ -61,6 +61,8 @@ def signalled(state: State, event: m.Signalled) -> Actions:
 
 
 def terminated(state: State, event: m.WorkerTerminated) -> Actions:
+    if any(end.event != CLEAN_EXIT for end in state.command.ends):
+        return  # its launcher ends it, since another rank has failed
     exits.allow_for_saves(state)
     if state.phase is not Phase.EXITING and not (state.shutdown.notice and state.shutdown.notice.is_sigterm):
         host = state.layout.host_of_rank[event.rank]

@@ -16,7 +16,7 @@ REMIND_S = 30.0
 def remind(state: State, event: m.Tick) -> Actions:
     if state.now >= state.remind_at:
         # Long waits that are harmless, such as for rank 0's last evaluation, are mentioned less and less often.
-        is_harmless = bool(state.ranks.returned) and state.phase is not Phase.STOPPING
+        is_harmless = bool(state.ranks.returned or state.command.placed) and state.phase is not Phase.STOPPING
         is_harmless &= not (state.is_in_outage or state.shutdown.is_asked_for)
         state.remind_at = state.now + (max(REMIND_S, state.waited) if is_harmless else REMIND_S)
         if what := awaited(state):
@@ -43,6 +43,12 @@ def awaited(state: State) -> str:
             return f"{ranks(everyone - state.ranks.loaded)} to import the framework and the training code"
         case Phase.STARTING:
             return f"{ranks(everyone - state.ranks.connected)} to connect"
+        case Phase.TRAINING if ended := sorted(state.command.exits):
+            running = [host for host in range(len(state.layout.names)) if host not in ended]
+            return f"the command on {state.layout.names_of(running)}; it has ended on {state.layout.names_of(ended)}"
+        case Phase.TRAINING if state.command.placed and (missing := everyone - state.command.found):
+            has_peers = len(state.layout.names) > 1 or state.command.found
+            return f"the command to start {ranks(missing)}" if has_peers and state.waited >= 2 * REMIND_S else ""
         case Phase.TRAINING if state.ranks.returned:
             return f"{ranks(everyone - state.ranks.returned)}; {ranks(state.ranks.returned)} finished"
         case Phase.PREEMPTING | Phase.SETTLING | Phase.EXITING if state.shutdown.save_until < math.inf:

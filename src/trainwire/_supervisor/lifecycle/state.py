@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from trainwire._agent.protocol.events import Exited
+from trainwire._agent.protocol.events import Alone, Exited
 from trainwire._errors import NetworkError, PreemptionInfo
 from trainwire._net.explain.words import listing
 from trainwire._supervisor.lifecycle.failures import Failure, Fault, Kind
@@ -40,6 +40,7 @@ class Limits(Struct, frozen=True):
     terminates_after_failure: bool
     is_judged_by_exit_code: bool
     is_only_watched: bool = False
+    finds_workers: bool = False
     identity: Mapping[str, object] = {}  # the fields of `run_started`
     may_restart: bool = True
     checks_hosts: bool = False
@@ -219,6 +220,18 @@ class Watch(Struct):
     ends_at: float = math.inf
 
 
+class CommandStatus(Struct):
+    """What is known of a command that runs once on each host, and of the workers below it."""
+
+    placed: int = 0  # workers, which need not be as many as it starts
+    found: frozenset[int] = frozenset()  # the ranks of its latest job
+    ends: tuple[Failure, ...] = ()  # of ranks, held back until the command shows what follows from them
+    exits: Mapping[int, Failure] = {}  # by host
+    alone: Mapping[int, Alone] = {}  # by host
+    is_failing: bool = False
+    has_logged_training: bool = False
+
+
 class State(Struct):
     """Each attempt begins with a new one, which keeps only the `limits` and the `counts`."""
 
@@ -239,6 +252,7 @@ class State(Struct):
     hosts: HostHealth = field(default_factory=HostHealth)
     links: LinkHealth = field(default_factory=LinkHealth)
     watch: Watch = field(default_factory=Watch)
+    command: CommandStatus = field(default_factory=CommandStatus)
 
     def copy(self) -> State:
         """One that `step` may change. No field of a part holds a value that is changed in place."""
@@ -251,6 +265,7 @@ class State(Struct):
             hosts=replace(self.hosts),
             links=replace(self.links),
             watch=replace(self.watch),
+            command=replace(self.command),
         )
 
     @property

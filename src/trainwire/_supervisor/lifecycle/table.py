@@ -11,6 +11,7 @@ from typing import Any
 from trainwire._supervisor.lifecycle import (
     attempts,
     bad_hosts,
+    commands,
     exits,
     outages,
     preemption,
@@ -34,6 +35,7 @@ TABLE: tuple[tuple[tuple[Phase, ...], type, Handler, tuple[Phase, ...]], ...] = 
     ((PLACING,), m.Placed, watching.placed, (WATCHING,)),
     ((PLACING,), m.Placed, starting.placed, (MEASURING,)),
     ((MEASURING,), m.Measured, starting.measured, (STARTING, STOPPING)),
+    ((STARTING,), m.Reached, commands.started, (TRAINING,)),
     ((STARTING,), m.Reached, starting.reached, (TRAINING,)),
     ((TRAINING, PREEMPTING), m.Reached, starting.reached, (EXITING,)),
     ((SETTLING, EXITING), m.Reached, starting.reached, ()),
@@ -47,6 +49,14 @@ TABLE: tuple[tuple[tuple[Phase, ...], type, Handler, tuple[Phase, ...]], ...] = 
     ((SETTLING, EXITING), m.WorkerEnded, exits.worker_ended, ()),
     ((SETTLING,), m.Tick, exits.settle, (EXITING, STOPPING)),
     ((EXITING,), m.Tick, exits.await_exits, (STOPPING,)),
+    # A command, and the workers below it
+    ((STARTING,), m.WorkerFound, commands.found, (TRAINING,)),
+    ((TRAINING, PREEMPTING), m.WorkerFound, commands.found, ()),
+    ((TRAINING,), m.Tick, commands.tick, ()),
+    ((*RUNNING, SETTLING, EXITING), m.FoundWorkerEnded, commands.worker_ended, ()),
+    (RUNNING, m.CommandExited, commands.command_exited, (TRAINING, SETTLING, EXITING, STOPPING)),
+    ((SETTLING, EXITING), m.CommandExited, commands.command_exited, (STOPPING,)),
+    ((STARTING, TRAINING), m.HostIsAlone, commands.alone, (TRAINING, STOPPING)),
     # Signals, pre-emption and growth
     (WITHOUT_HOSTS, m.Signalled, exits.signalled, (ENDED,)),
     ((MEASURING,), m.Signalled, exits.signalled, (STOPPING,)),

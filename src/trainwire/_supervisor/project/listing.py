@@ -29,7 +29,7 @@ _MAX_VISITED = 50_000
 _GLANCE = 100  # at each further folder, which is enough to find code
 _TOO_MANY: list[str] = []  # stands for the contents of a folder that was not read to its end
 _GIT_S = 30
-_CODE = frozenset({*CODE_SUFFIXES, ".sh"})
+_CODE = frozenset(CODE_SUFFIXES)
 _CODE_IF_TRACKED = frozenset({".json", ".txt"})  # jobs write these too
 _SKIPPED = frozenset(
     {".git", ".hg", ".idea", ".vscode", ".DS_Store", ".ipynb_checkpoints", "__pycache__", "node_modules"}

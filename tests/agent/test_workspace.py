@@ -18,7 +18,7 @@ from trainwire._net.explain.words import Names
 from trainwire._run.storage.files import FolderWriter, read_pieces
 from trainwire._supervisor.checkpoints.transfer import FileTransfer
 from trainwire._supervisor.project import listing
-from trainwire._supervisor.project.snapshot import Project
+from trainwire._supervisor.project.sending import Project
 
 KEY = f"-----BEGIN OPENSSH {'PRIVATE'} KEY-----\n{'A' * 70}\n"
 

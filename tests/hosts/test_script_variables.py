@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import write
 from trainwire._run.config.variables import describe_unsent, offered_variables, own_variables
-from trainwire._supervisor.project.snapshot import Project
+from trainwire._supervisor.project.sending import Project
 
 PLAIN = {"LR": "3e-4", "LORA_RANK": "8", "MODEL": "meta-llama/Llama-3.1-8B-Instruct", "OUT_DIR": "./out", "seed": "1"}
 PLAIN |= {"MAX_TOKENS": "512", "TOKENIZER": "gpt2", "DRY_RUN": ""}

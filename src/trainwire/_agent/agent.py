@@ -15,9 +15,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from trainwire._agent import results
 from trainwire._agent.check import start_check
 from trainwire._agent.command.started import StartedCommand
-from trainwire._agent.detached import DetachedRun
+from trainwire._agent.detached import DetachedRun, find_run, replace_run
 from trainwire._agent.pool import WorkerPool
 from trainwire._agent.protocol import requests
 from trainwire._agent.protocol.events import Heard, Order
@@ -77,6 +78,8 @@ class HostAgent:
                 return self._open_workspace(request.manifest)
             case requests.FillWorkspace():
                 return self._workspaces[Path(os.fsdecode(request.root))].fill()
+            case _ if isinstance(request, requests.OfResults):
+                return results.answer(request)
             case requests.Prepare():
                 return self._prepare(request)
             case requests.OpenStore():
@@ -116,6 +119,10 @@ class HostAgent:
                 cwd, environ = self._here(request.cwd), self._environ | request.variables
                 held = [fd for workspace in self._workspaces.values() for fd in workspace.descriptors]
                 self._detached = DetachedRun(request.words, request.name, request.storage, cwd, environ, held)
+            case requests.FindRun():
+                return find_run(request.name, request.storage)
+            case requests.ReplaceRun():
+                replace_run(Path(os.fsdecode(request.sent)), Path(os.fsdecode(request.place)))
             case requests.CheckDetached() if self._detached:
                 return self._detached.news()
             case requests.LeaveDetached():
@@ -169,7 +176,7 @@ class HostAgent:
     def _has_project(self, root: Path, marker: str) -> bool:
         if workspace := self._workspaces.get(root):
             return workspace.is_settled
-        return self._has_working_dir or os.path.exists(root / marker)
+        return bool(marker) and (self._has_working_dir or os.path.exists(root / marker))
 
     def _open_workspace(self, manifest: ProjectManifest) -> Needed:
         if (root := Path(os.fsdecode(manifest.root))) not in self._workspaces:
@@ -196,7 +203,7 @@ class HostAgent:
         self._scratch = Path(tempfile.mkdtemp(prefix="trainwire-"))
         path, cwd = [os.path.abspath(entry) for entry in sys.path], os.getcwd()
         sent: list[str] = []
-        if spec.sources and not self._has_working_dir:
+        if spec.sources and (self._workspaces or not self._has_working_dir):
             # The snapshot comes before this host's own installation, which may lead into another version of it.
             drivers_path, drivers_cwd = list(map(os.fsdecode, spec.sources.search_path)), os.fsdecode(spec.cwd)
             sent = [here for entry in drivers_path if (here := self._here(entry)) != entry]

@@ -1,9 +1,11 @@
-"""Starts a `trainwire run` that outlives whoever started it."""
+"""Starts a `trainwire run` that outlives whoever started it, in the run directory that it is to resume."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import secrets
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,6 +16,7 @@ from trainwire._agent.protocol.requests import DetachedNews
 from trainwire._run.storage.event_log import LogReader
 from trainwire._run.storage.metrics import valid_text
 from trainwire._run.storage.run_directory import DEFAULT_STORAGE, LOG_FILE
+from trainwire._run.view.history import holds_lock
 
 _NEWS_BYTES = 1 << 16
 
@@ -73,3 +76,18 @@ class DetachedRun:
                     self._is_training = False
                 elif event["event"] == "phase" and event.get("name") == "train" and self._folder:
                     self._is_training = True
+
+
+def find_run(name: str, storage: str) -> tuple[bytes, int]:
+    folder = Path(storage.removeprefix("file://") or DEFAULT_STORAGE).expanduser() / name
+    return os.fsencode(folder), (folder / LOG_FILE).stat().st_size if (folder / LOG_FILE).exists() else 0
+
+
+def replace_run(sent: Path, place: Path) -> None:
+    if holds_lock(place):
+        shutil.rmtree(sent)
+        raise OSError(f"a run is going on in {place}")
+    sent.chmod(0o700)
+    if place.exists():
+        place.rename(place.with_name(f"{place.name}.earlier-{secrets.token_hex(2)}"))
+    sent.rename(place)

@@ -38,7 +38,7 @@ from trainwire._agent.protocol.project import (
 from trainwire._run.storage.paths import write_atomically
 
 FORMAT = 1
-_PROJECT, _RECORD, _IN_USE, _CHANGING, _UNTIDY = "project", ".record.json", ".in-use", ".changing", ".untidy"
+PROJECT, _RECORD, _IN_USE, _CHANGING, _UNTIDY = "project", ".record.json", ".in-use", ".changing", ".untidy"
 _LARGE_BYTES = 1 << 20
 _UNUSED_S = 30 * 86400
 _OTHER_LAUNCH_S = 15.0
@@ -48,7 +48,7 @@ _TIDY_AT_END_OF_INPUT = ["sh", "-c", 'read -r _; exec "$@"', "sh", sys.executabl
 _TIDY = "import sys; sys.path[:] = sys.argv[2:]; from trainwire._agent.workspace import tidy; tidy(sys.argv[1])"
 
 
-class _WorkspaceRecord(msgspec.Struct):
+class WorkspaceRecord(msgspec.Struct):
     format: int = FORMAT
     launch: str = ""
     began_ns: int = 0  # by the file system's clock
@@ -56,14 +56,20 @@ class _WorkspaceRecord(msgspec.Struct):
     shared_copy: bytes = b""
     placed: list[ProjectEntry] = []  # the files, folders and links that we made
     deleted: list[ProjectEntry] = []  # those that the job has removed, code aside
+    own: bytes = b""  # the host's own folder, in which the job may write too
+    ended_ns: int = 0  # of the last launch, unless that is going on or was cut short
+
+    def folder(self, home: Path) -> Path:
+        """Where the job works."""
+        return home / PROJECT if (home / PROJECT).exists() or not self.own else Path(os.fsdecode(self.own))
 
 
 class Workspace:
     def __init__(self, manifest: ProjectManifest) -> None:
         self._manifest = manifest
-        self._home = _cache() / "runs" / manifest.workspace
+        self._home = cache_folder() / "runs" / manifest.workspace
         self._home.mkdir(mode=0o700, exist_ok=True)
-        self.folder = self._home / _PROJECT
+        self.folder = self._home / PROJECT
         self._inbox = self._home / f".inbox-{secrets.token_hex(4)}"
         self._in_use = (self._home / _IN_USE).open("a+b")
         self._tidier: subprocess.Popen[bytes] | None = None
@@ -86,10 +92,12 @@ class Workspace:
         _tidy_after_power_cut()
         record = self._claim()
         extra = self._compare_with_own(record)
-        if self._own and not (self._unlike_own or record.shared_copy or (self._home / _PROJECT).exists()):
+        with changing(self._home):
+            _save(self._home, replace(load_record(self._home), own=os.fsencode(self._own or ""), ended_ns=0))
+        if self._own and not (self._unlike_own or record.shared_copy or (self._home / PROJECT).exists()):
             self.folder = self._own
             return Needed(b"", [], extra)
-        self.folder = self._home / _PROJECT
+        self.folder = self._home / PROJECT
         self._wanted = self._plan()
         if self._tidier is None and any(entry.is_private for entry in manifest.entries):
             self._tidier = subprocess.Popen(
@@ -111,8 +119,8 @@ class Workspace:
             os.fsencode(self.folder), os.fsencode(self._own or ""), os.path.isdir(self._manifest.root)
         )
         if self.folder != self._own:
-            with _changing(self._home):
-                if not (record := _load(self._home)).is_filled:
+            with changing(self._home):
+                if not (record := load_record(self._home)).is_filled:
                     self._take_in()
                     self._update(record, layout)
                 else:  # by a host that shares this home, and may have linked what is right only in its own folder
@@ -134,6 +142,7 @@ class Workspace:
         """`is_handed_over`: another process holds the descriptors."""
         self._in_use.close()
         if not is_handed_over:
+            _note_end(self._home)
             tidy(self._home)
         if self._tidier and self._tidier.stdin:
             if not is_handed_over:
@@ -141,11 +150,11 @@ class Workspace:
                 self._tidier.wait()
             self._tidier.stdin.close()
 
-    def _claim(self) -> _WorkspaceRecord:
+    def _claim(self) -> WorkspaceRecord:
         deadline = time.monotonic() + _OTHER_LAUNCH_S
         while True:
-            with _changing(self._home):
-                record = _load(self._home)
+            with changing(self._home):
+                record = load_record(self._home)
                 if record.launch == self._manifest.launch or _lock(self._in_use, fcntl.LOCK_EX | fcntl.LOCK_NB):
                     _lock(self._in_use, fcntl.LOCK_SH)
                     return record if record.launch == self._manifest.launch else self._begin(record)
@@ -153,16 +162,16 @@ class Workspace:
                 raise OSError(f"another run of this name still works in {self.folder}. End it, or use another name.")
             time.sleep(0.2)
 
-    def _begin(self, record: _WorkspaceRecord) -> _WorkspaceRecord:
+    def _begin(self, record: WorkspaceRecord) -> WorkspaceRecord:
         if not record.launch:
             record.began_ns = (self._home / _CHANGING).stat().st_ctime_ns
-            if (name := os.fsdecode(self._manifest.shared_copy)) and (_cache() / name).is_dir():
-                record.shared_copy = os.fsencode(_cache() / name)
+            if (name := os.fsdecode(self._manifest.shared_copy)) and (cache_folder() / name).is_dir():
+                record.shared_copy = os.fsencode(cache_folder() / name)
         record.launch, record.is_filled = self._manifest.launch, False
         _save(self._home, record)
         return record
 
-    def _compare_with_own(self, record: _WorkspaceRecord) -> list[bytes]:
+    def _compare_with_own(self, record: WorkspaceRecord) -> list[bytes]:
         """Returns the extra code."""
         manifest = self._manifest
         in_home = manifest.root_in_home and os.path.join(os.path.expanduser(b"~"), manifest.root_in_home)
@@ -229,15 +238,15 @@ class Workspace:
         # For paths such as ../data, and for imports by way of the project's own name.
         place = own or next((one for one in self._places if os.path.isdir(one.parent)), self._places[0])
         siblings = {name for name in _names_in(place.parent) if not name.startswith(".")}
-        if place.name and len(siblings) <= _MAX_SIBLINGS and not place.is_relative_to(_cache()):
-            for name in sorted({*siblings, place.name} - {_PROJECT}):
+        if place.name and len(siblings) <= _MAX_SIBLINGS and not place.is_relative_to(cache_folder()):
+            for name in sorted({*siblings, place.name} - {PROJECT}):
                 yield f"../{name}", self.folder if name == place.name else place.parent / name
 
     def _source(self, entry: ProjectEntry) -> Path | None:
         if self._own and entry.name not in self._unlike_own:
             return self._own / entry.name
         with contextlib.suppress(OSError):
-            os.utime(cached := _cache() / "files" / entry.digest)  # which keeps it there
+            os.utime(cached := cache_folder() / "files" / entry.digest)  # which keeps it there
             if cached.stat().st_size == entry.size:  # a power cut may have emptied it
                 return cached
         return self._inbox / entry.digest if (self._inbox / entry.digest).exists() else None
@@ -248,18 +257,18 @@ class Workspace:
         came = {path.name: (digest_of(path), path.stat().st_size) for path in self._inbox.iterdir()}
         public = {entry.digest for entry in files} - {entry.digest for entry in files if entry.is_private}
         for name, (digest, _) in came.items():
-            (self._inbox / name).replace((_cache() / "files" if name in public else self._inbox) / digest)
+            (self._inbox / name).replace((cache_folder() / "files" if name in public else self._inbox) / digest)
         for entry in files:
             digest, size = came.get(entry.digest, (entry.digest, entry.size))
             self._wanted[entry.name] = replace(entry, digest=digest, size=size)
             if entry.digest in self._asked and entry.digest not in came:
                 del self._wanted[entry.name]
-        for cached in (_cache() / "files").iterdir() if came else ():
+        for cached in (cache_folder() / "files").iterdir() if came else ():
             with contextlib.suppress(OSError):
                 if cached.stat().st_mtime < time.time() - _UNUSED_S:
                     cached.unlink()
 
-    def _update(self, record: _WorkspaceRecord, layout: WorkspaceLayout) -> None:
+    def _update(self, record: WorkspaceRecord, layout: WorkspaceLayout) -> None:
         self.folder.mkdir(exist_ok=True)
         self._leave_deleted(record, layout)
         for old in reversed(record.placed):
@@ -281,7 +290,7 @@ class Workspace:
         record.is_filled = True
         _save(self._home, record)
 
-    def _leave_deleted(self, record: _WorkspaceRecord, layout: WorkspaceLayout) -> None:
+    def _leave_deleted(self, record: WorkspaceRecord, layout: WorkspaceLayout) -> None:
         """What the job has deleted or renamed stays so, until the user changes it or puts something in it."""
         names = {old.name for old in record.deleted if _content(self._wanted.get(old.name)) == _content(old)}
         names -= {str(folder) for name in self._wanted.keys() - names for folder in PurePath(name).parents}
@@ -296,7 +305,7 @@ class Workspace:
         if entry.kind == "link" or (entry.kind == "folder" and path.is_dir()):
             return False
         is_same = old is not None and old.digest == entry.digest
-        if (is_same and _has_state(path, old)) or _is_like(path, entry):
+        if (is_same and has_state(path, old)) or _is_like(path, entry):
             return False
         if is_same or not (entry.is_code or entry.kind == "folder"):
             layout.kept.append(entry.path)
@@ -320,12 +329,25 @@ class Workspace:
             os.utime(draft, (entry.mtime_s, entry.mtime_s))
             draft.rename(path)
         else:
-            raise OSError(f"{entry.name} has gone from {_cache()} while the run started")
+            raise OSError(f"{entry.name} has gone from {cache_folder()} while the run started")
+
+
+def is_in_use(home: Path) -> bool:
+    with (home / _IN_USE).open("a+b") as in_use:
+        return not _lock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _note_end(home: Path) -> None:
+    """What changes in the host's own folder from now on is not this run's work."""
+    with contextlib.suppress(OSError, ValueError), changing(home):
+        if not is_in_use(home):
+            os.utime(home / _CHANGING)
+            _save(home, replace(load_record(home), ended_ns=(home / _CHANGING).stat().st_ctime_ns))
 
 
 def _tidy_after_power_cut() -> None:
     """Only where a lock proves that the run has ended: some file systems have none, or none that other hosts see."""
-    for mark in (_cache() / "runs").glob(f"*/{_UNTIDY}"):
+    for mark in (cache_folder() / "runs").glob(f"*/{_UNTIDY}"):
         with contextlib.suppress(OSError, ValueError), mark.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             if file.read().decode() == socket.gethostname():
@@ -335,12 +357,12 @@ def _tidy_after_power_cut() -> None:
 def tidy(place: str | Path) -> None:
     """Unless the run still uses it, removes the private files and, unless it is small, the data that we put there."""
     home = Path(place)
-    with contextlib.suppress(OSError, ValueError), _changing(home), (home / _IN_USE).open("a+b") as in_use:
+    with contextlib.suppress(OSError, ValueError), changing(home), (home / _IN_USE).open("a+b") as in_use:
         if not ((home / _UNTIDY).exists() and _lock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)):
             return
         for inbox in home.glob(".inbox-*"):
             shutil.rmtree(inbox, ignore_errors=True)
-        record, folder = _load(home), home / _PROJECT
+        record, folder = load_record(home), home / PROJECT
         data = [entry for entry in record.placed if not entry.is_code]
         if record.is_filled and folder.exists():
             record.deleted += [entry for entry in data if not os.path.lexists(folder / entry.name)]
@@ -365,7 +387,7 @@ def _remove_if_untouched(folder: Path, entry: ProjectEntry) -> None:
         elif entry.kind == "link":
             if os.readlink(path) == os.fsdecode(entry.target):
                 path.unlink()
-        elif not path.is_symlink() and (entry.is_private or _has_state(path, entry)) and _is_like(path, entry):
+        elif not path.is_symlink() and (entry.is_private or has_state(path, entry)) and _is_like(path, entry):
             path.unlink()
             for compiled in _names_in(path.parent / "__pycache__") if path.suffix == ".py" else ():
                 if compiled.startswith(f"{path.stem}."):
@@ -376,7 +398,7 @@ def _content(entry: ProjectEntry | None) -> tuple[object, ...]:
     return (entry.kind, entry.digest, entry.target, entry.is_private, entry.mode) if entry else ()
 
 
-def _has_state(path: Path, entry: ProjectEntry | None) -> bool:
+def has_state(path: Path, entry: ProjectEntry | None) -> bool:
     """Whether it has the size and the time that we gave it."""
     status = path.lstat()
     return entry is not None and (status.st_size, status.st_mtime_ns) == (entry.size, entry.mtime_s * 10**9)
@@ -418,7 +440,7 @@ def _names_in(folder: Path) -> list[str]:
 
 
 @functools.cache
-def _cache() -> Path:
+def cache_folder() -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trainwire")
     if not _make_cache(cache):  # a container's home may be read-only
         usual, cache = cache, Path(tempfile.gettempdir(), f"trainwire-cache-{os.getuid()}")
@@ -438,7 +460,7 @@ def _make_cache(cache: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _changing(home: Path) -> Iterator[None]:
+def changing(home: Path) -> Iterator[None]:
     with (home / _CHANGING).open("a+b") as file:
         _lock(file, fcntl.LOCK_EX)  # the supervisor's limit on a call ends this wait
         yield
@@ -452,14 +474,14 @@ def _lock(file: IO[bytes], how: int) -> bool:
     return True
 
 
-def _load(home: Path) -> _WorkspaceRecord:
+def load_record(home: Path) -> WorkspaceRecord:
     if not (home / _RECORD).exists():
-        return _WorkspaceRecord()
-    record = msgspec.json.decode((home / _RECORD).read_bytes(), type=_WorkspaceRecord)
+        return WorkspaceRecord()
+    record = msgspec.json.decode((home / _RECORD).read_bytes(), type=WorkspaceRecord)
     if record.format != FORMAT:
         raise ValueError(f"{home / _RECORD} has format {record.format}, and this trainwire reads {FORMAT}")
     return record
 
 
-def _save(home: Path, record: _WorkspaceRecord) -> None:
+def _save(home: Path, record: WorkspaceRecord) -> None:
     write_atomically(home / _RECORD, msgspec.json.encode(record), is_private=True)

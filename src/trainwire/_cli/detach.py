@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -16,14 +18,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainwire._cli.options import command_words, notify, torchrun_flags, unspecified
+from trainwire._cli.options import command_words, notify, torchrun_flags, without_options
+from trainwire._cli.results import pull_at_end
 from trainwire._cli.runs import add_run_options, log_of, record_of, say
 from trainwire._run.config import RunConfig, ScalingConfig
+from trainwire._run.config.hosts import DETACHED_VARIABLE
 
 if TYPE_CHECKING:
+    from trainwire._supervisor.context import Inputs
     from trainwire._supervisor.detached_record import DetachedRecord
 
 _FOR_THE_CLIENT = ("--hosts", "--hostfile", "--python", "--requirements", "--env", "--engine", "--exclude")
+_FOR_THE_SNAPSHOT = ("--env-file", "--include", "--code-from")
 _HAS_FAILED = 3
 _LAST_LINES = 20
 _PROGRESS_EVERY_S = 30.0
@@ -31,7 +37,9 @@ _MARK = b"trainwire-archive\n"
 _MENTION_EVERY_S = 30.0
 
 
-def detach(arguments: argparse.Namespace, scaling: ScalingConfig, config: RunConfig) -> int:
+def detach(
+    arguments: argparse.Namespace, typed: Sequence[str], scaling: ScalingConfig, config: RunConfig, inputs: Inputs
+) -> int:
     from trainwire._cli.script_job import job_of
     from trainwire._hosts.remote.provider import RemoteProvider
     from trainwire._hosts.select import choose_engine, make_provider
@@ -42,8 +50,7 @@ def detach(arguments: argparse.Namespace, scaling: ScalingConfig, config: RunCon
     if arguments.tunnel:
         raise ValueError("--tunnel cannot go with --detach: the hosts of a detached run must reach the first directly.")
     config, script = replace(config, name=config.name or new_run_name()), arguments.command
-    typed = arguments.words[arguments.words.index("run") + 1 : len(arguments.words) - len(script)]
-    options = [f"--name={config.name}", *(word for word in typed if word != "--detach")]
+    options = [f"--name={config.name}", *typed]
     choice = choose_engine(config.engine, config.hosts)
     if choice.name == "ssh":
         if flags := torchrun_flags(arguments):
@@ -51,12 +58,15 @@ def detach(arguments: argparse.Namespace, scaling: ScalingConfig, config: RunCon
         storage = os.fspath(config.storage_path or "~")
         if storage[0] not in "/~" and "://" not in storage:
             raise ValueError("with --detach, --storage-path is on the first host, so begin it with / or a quoted ~.")
-        job = job_of(command_words(script), arguments)
+        job = job_of(command_words(script), arguments, inputs.selection.own_code)
         provider = make_provider(choice, needs_of(job, scaling, config), notify)
         assert isinstance(provider, RemoteProvider)
-        options, script = _without(options, _FOR_THE_CLIENT), _for_a_copy_of_this_folder(script, arguments.is_module)
-        news = detach_over_ssh(provider, options, script, scaling, unspecified(arguments), config, notify)
+        options = without_options(options, [*_FOR_THE_CLIENT, *_FOR_THE_SNAPSHOT])
+        script = _for_a_copy_of_this_folder(script, arguments.is_module)
+        is_newer_here = not record_of(argparse.Namespace(name=config.name, storage_path=arguments.storage_path))
+        news = detach_over_ssh(provider, options, script, scaling, config, inputs, is_newer_here, notify)
     else:
+        take_back(arguments)
         news = detach_here([*options, *script], config)
     if news.exit_code is None:
         run = shlex.quote(news.folder if choice.name != "ssh" and config.storage_path else config.name or "")
@@ -64,11 +74,18 @@ def detach(arguments: argparse.Namespace, scaling: ScalingConfig, config: RunCon
     return news.exit_code or 0
 
 
-def _without(words: Sequence[str], flags: Sequence[str]) -> list[str]:
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for flag in flags:
-        parser.add_argument(flag)
-    return parser.parse_known_args(words)[1]
+def take_back(arguments: argparse.Namespace) -> None:
+    """Before a run starts here under the name of one that was left on another host, so that it resumes from that."""
+    if not arguments.name or "://" in (arguments.storage_path or "") or DETACHED_VARIABLE in os.environ:
+        return
+    if not (record := record_of(arguments)) or not record.copy_to:
+        return
+    if not (status := record.status()):
+        notify(f"warning: {record.host} does not tell of this run, which so starts without what it has stored there")
+    elif status["state"] == "running":
+        raise ValueError(f"the run is going on at {record.host}. Follow it with `trainwire attach`, or stop it first.")
+    else:
+        _bring_here(record)
 
 
 def _for_a_copy_of_this_folder(script: Sequence[str], is_module: bool) -> list[str]:
@@ -87,13 +104,14 @@ def add_attach(parser: argparse.ArgumentParser) -> None:
 
 def _attach(arguments: argparse.Namespace) -> int:
     """Follows a run that is going on elsewhere, such as one started with --detach, and exits as it ends. Ctrl-C leaves
-    it running. A run that has ended on another host is then copied to this one."""
+    it running. A run that has ended on another host is then copied to this one, with its results."""
     try:
         if not (record := record_of(arguments)):
             return 0 if _follow(log_of(arguments)) else int(arguments.failure_code)
         # A traceback there exits with 1 too, so the end of a run that has failed is told by a code of its own.
         if (code := record.run_trainwire("attach", [f"--failure-code={_HAS_FAILED}"])) in (0, _HAS_FAILED):
-            _bring_here(record)
+            home = record.client_folder if not _bring_here(record) else Path(record.copy_to)
+            pull_at_end(home)
         return 1 if code == _HAS_FAILED else code
     except KeyboardInterrupt:
         notify("detached; the run goes on")
@@ -119,15 +137,17 @@ def _follow(log: Path) -> bool:
     return history.latest.state == "finished"
 
 
-def _bring_here(record: DetachedRecord) -> None:
+def _bring_here(record: DetachedRecord) -> bool:
+    """Returns whether it is here now."""
+    from trainwire._run.storage.run_directory import CLIENT_FILES
     from trainwire._supervisor.detached_record import COPY_MARK, file_of
 
     target, there = Path(record.copy_to), f"{record.host}:{record.folder}"
     if not record.copy_to:
-        return
+        return False
     if target.exists() and not _is_untouched_copy(target, COPY_MARK):
         notify(f"the run directory is {there}. {target} is left as it is, and is another unless the two share a disk.")
-        return
+        return False
     notify(f"copying {there} to {target}")
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".copy-", dir=target.parent) as draft:
@@ -141,24 +161,29 @@ def _bring_here(record: DetachedRecord) -> None:
             code = code or subprocess.run(["tar", "-C", folder, "-xf", "-"], stdin=data).returncode
         if code:
             notify(f"warning: the copy failed, and the run stays at {there}")
-            return
+            return False
+        for name in CLIENT_FILES:
+            (folder / name).unlink(missing_ok=True)
+            if (record.client_folder / name).exists():
+                shutil.copy2(record.client_folder / name, folder)
         (folder / COPY_MARK).touch()
         if target.exists():
             os.rename(target, Path(draft, "earlier"))
         os.rename(folder, target)
     file_of(record.name).unlink()
+    shutil.rmtree(record.client_folder, ignore_errors=True)
+    return True
 
 
 def _is_untouched_copy(folder: Path, mark: str) -> bool:
     """Whether an earlier `attach` made it, and nothing in it has changed since."""
-    from trainwire._run.storage.run_directory import SUMMARY_FILE  # which reading the run may write
+    from trainwire._run.storage.run_directory import PULL_LOCK_FILE, RESULTS_FILE, SUMMARY_FILE
 
     if not (folder / mark).exists():
         return False
     copied_at = (folder / mark).stat().st_mtime
-    return all(
-        path.lstat().st_ctime <= copied_at for path in folder.rglob("*") if path.name not in (mark, SUMMARY_FILE)
-    )
+    by_readers = (mark, SUMMARY_FILE, RESULTS_FILE, PULL_LOCK_FILE)
+    return all(path.lstat().st_ctime <= copied_at for path in folder.rglob("*") if path.name not in by_readers)
 
 
 def add_stop(parser: argparse.ArgumentParser) -> None:
@@ -167,8 +192,8 @@ def add_stop(parser: argparse.ArgumentParser) -> None:
 
 
 def _stop(arguments: argparse.Namespace) -> int:
-    """Ends a run gently. Its workers get the time to save a checkpoint, and a run of the same name resumes from
-    there."""
+    """Ends a run gently. Its workers get the time to save a checkpoint, and `trainwire resume` goes on from there."""
+    from trainwire._run.storage.run_directory import STOP_REQUEST_FILE
     from trainwire._run.view.history import POLL_S, History
 
     if record := record_of(arguments):
@@ -181,6 +206,8 @@ def _stop(arguments: argparse.Namespace) -> int:
     if run.start.host != socket.gethostname():
         raise ValueError(f"the run's driver is process {run.start.pid} on {run.start.host}, so stop it there")
     try:
+        with contextlib.suppress(OSError):  # then it counts as pre-empted
+            (history.folder / STOP_REQUEST_FILE).write_text(str(run.start.pid), encoding="utf-8")
         os.kill(run.start.pid, signal.SIGTERM)
     except OSError as error:
         raise ValueError(f"cannot signal the run's driver, process {run.start.pid}: {error.strerror}") from None

@@ -48,11 +48,13 @@ def run_script(
     comes_from_host_0 = group and group.secret and group.rank and not arguments.is_module
     job = None
     if not comes_from_host_0 or os.path.exists(words[0]) or shutil.which(words[0]):
-        job = job_of(words, arguments)
+        job = job_of(words, arguments, inputs.selection.own_code)
     if group:
         from trainwire._supervisor.joined.host import HostCommand
         from trainwire._supervisor.joined.run import run_joined
 
+        if group.size > 1:  # each host has a command and a copy of its own
+            inputs = dataclasses.replace(inputs, start=None)
         variables = [f"{name}={value}" for name, value in config.worker_runtime_env.get("env_vars", {}).items()]
         identity = shlex.join([config.name or "", *variables, *words])
         run_joined(HostCommand(group, identity, job, scaling, config, inputs))

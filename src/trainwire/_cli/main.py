@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from trainwire import TrainingFailedError, __version__
-from trainwire._cli import detach, doctor, execute, explain, plan, prometheus, run, status
+from trainwire._cli import detach, doctor, execute, explain, plan, prometheus, results, resume, run, status
 from trainwire._cli.options import notify
 from trainwire._debug import DEBUG_VARIABLE, start_debug_log_if_asked
 from trainwire._run.config.checks import advice_in_flags
@@ -31,6 +31,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"trainwire {__version__}")
     _add_debug_option(parser)
+    parser.set_defaults(main_parser=parser)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def add(name: str, brief: str, add_to: Callable[[argparse.ArgumentParser], None], text: str | None = None) -> None:
@@ -46,10 +47,13 @@ def build_parser() -> argparse.ArgumentParser:
     add("status", "list recent runs, or say what each rank of one is doing", status.add_status)
     add("why", "say why a run is stuck or slow", status.add_why)
     add("logs", "print a run's output", status.add_logs)
-    add("show", "sum up a run, as text or as a web page", status.add_show)
+    add("show", "sum up a run or compare runs, as text or as a web page", status.add_show)
     add(prometheus.NAME, prometheus.HELP, prometheus.add_to, prometheus.__doc__)
     add("attach", "follow a detached run until it ends", detach.add_attach)
     add("stop", "end a run, such as a detached one", detach.add_stop)
+    add(resume.NAME, resume.HELP, resume.add_to, resume.__doc__)
+    add("pull", "fetch what a run has written on other hosts", results.add_pull)
+    add("clean", "say what runs use on each host, and remove it", results.add_clean)
     add(explain.NAME, explain.HELP, explain.add_to, explain.__doc__)
     add("completion", "set up tab completion for your shell", _add_completion)
     return parser

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import argparse
+import io
 import math
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainwire import _printing
 from trainwire._boot._trainwire_ddp import settings
 from trainwire._run.config import ENGINES, RENDEZVOUS_TIMEOUT_S, STRATEGIES, NetworkConfig, ScalingConfig
+from trainwire._run.config.checks import read_small_file
 from trainwire._run.config.hosts import read_hostfile
 
 if TYPE_CHECKING:
     from trainwire._hosts.launchers.schedulers import Flags
+    from trainwire._supervisor.project.snapshot import Selection
 
 MAX_HOSTS = 100_000
+_MAX_ENV_FILE = 1 << 20
 _MEANINGS = {
     "nnodes": ("N", "the number of hosts, or MIN:MAX to take as many as come"),
     "node-rank": ("R", "this host's number, counting from 0"),
@@ -205,11 +210,70 @@ def add_ssh_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME[=VALUE]",
         help="set a variable for the workers; NAME alone passes on your own value",
     )
+    group.add_argument(
+        "--env-file",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="set the variables in this .env file for the workers; --env wins over it",
+    )
+
+
+def add_include_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--include",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="also send this file, folder or pattern to the hosts, however large, and even if git ignores it",
+    )
+
+
+def selection_of(arguments: argparse.Namespace) -> Selection:
+    from trainwire._supervisor.project.listing import included_names
+    from trainwire._supervisor.project.snapshot import Selection
+    from trainwire._supervisor.project.start import read_code
+
+    own_code = read_code(Path(arguments.code_from)) if getattr(arguments, "code_from", None) else {}
+    private = [os.path.relpath(path) for path in arguments.env_file]
+    return Selection(included_names(Path.cwd(), arguments.include), private, own_code)
+
+
+def without_options(words: Sequence[str], flags: Sequence[str]) -> list[str]:
+    """Of those that take a value."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in flags:
+        parser.add_argument(flag)
+    return parser.parse_known_args(words)[1]
+
+
+def typed_options(arguments: argparse.Namespace) -> list[str]:
+    """The words between `run` and the job's own."""
+    words: list[str] = arguments.words[arguments.words.index("run") + 1 : len(arguments.words) - len(arguments.command)]
+    return [word for word in words if word != "--detach"]
+
+
+def _read_env_file(path: str) -> dict[str, str]:
+    from dotenv import dotenv_values
+    from dotenv.parser import parse_stream
+
+    text = read_small_file(path, "--env-file", _MAX_ENV_FILE)
+    for binding in parse_stream(io.StringIO(text)):
+        if binding.error or "\0" in binding.original.string:  # the line itself may hold a secret
+            blank = len(binding.original.string) - len(binding.original.string.lstrip("\n"))
+            raise ValueError(f"--env-file {path}: line {binding.original.line + blank} is not NAME=VALUE.")
+    values = {
+        name: os.environ.get(name) if value is None else value
+        for name, value in dotenv_values(stream=io.StringIO(text)).items()
+    }
+    if None in values.values():
+        raise ValueError(f"--env-file {path}: a line has no `=`, and names no variable that is set here.")
+    return {name: value or "" for name, value in values.items()}
 
 
 def host_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """As arguments of RunConfig."""
-    variables = {}
+    variables = {name: value for path in arguments.env_file for name, value in _read_env_file(path).items()}
     for name, equals, value in (item.partition("=") for item in arguments.env):
         if not name or not (equals or name in os.environ):
             raise ValueError(f"--env {name}: no such variable is set here. Write NAME=VALUE to give it a value.")

@@ -10,9 +10,10 @@ import contextlib
 import math
 import os
 
-from trainwire._cli.detach import detach
+from trainwire._cli.detach import detach, take_back
 from trainwire._cli.options import (
     add_gradient_options,
+    add_include_option,
     add_network_options,
     add_scaling_options,
     add_ssh_options,
@@ -25,10 +26,14 @@ from trainwire._cli.options import (
     notify,
     scaling_config,
     seconds,
+    selection_of,
+    typed_options,
     unspecified,
+    whole_number,
+    without_options,
 )
 from trainwire._errors import PreemptionError
-from trainwire._run.config import FailureConfig, RunConfig
+from trainwire._run.config import CheckpointConfig, FailureConfig, RunConfig
 
 NAME = "run"
 HELP = "run a training script or command on one machine or many, and restart it after faults"
@@ -85,6 +90,14 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         help=f"the signals that are passed to the script, and end the run (default: {_SIGNALS})",
     )
     parser.add_argument(
+        "--keep",
+        type=whole_number(1, 10**9),
+        metavar="N",
+        help="keep only the newest N of the checkpoints that the job reports (default: all)",
+    )
+    add_include_option(parser)
+    parser.add_argument("--code-from", help=argparse.SUPPRESS)  # for `resume`
+    parser.add_argument(
         "--check",
         action="store_true",
         help="first test every device and the all-reduce between the hosts, and set aside a host that fails or is slow",
@@ -124,6 +137,7 @@ def run(arguments: argparse.Namespace) -> int:
     from trainwire._cli.joined import run_script
     from trainwire._run.view.console import VERBOSITY_VARIABLE
     from trainwire._supervisor.context import Inputs
+    from trainwire._supervisor.project.start import TypedStart
 
     if not (words := command_words(arguments.command)):
         raise ValueError("give a script or a command, as in: trainwire run --workers 2 train.py")
@@ -145,18 +159,22 @@ def run(arguments: argparse.Namespace) -> int:
             shutdown_timeout_s=timeout_s,
             signals_to_handle=signals,
         ),
+        checkpoint_config=CheckpointConfig(arguments.keep),
         network=network_config(arguments),
         check_hosts=arguments.check,
         **host_settings(arguments),
     )
+    given = config.worker_runtime_env.get("env_vars", {})
+    typed = {name: given[name] for name in (item.partition("=")[0] for item in arguments.env)}
+    start = TypedStart(without_options(typed_options(arguments), ["--env", "--code-from"]), words, typed)
+    inputs = Inputs(unspecified=unspecified(arguments), selection=selection_of(arguments), start=start)
     if arguments.detach:
         # As flags, since they may have come from variables that the first host lacks.
         flags = [f"--signals-to-handle={signals}"] + [f"--shutdown-timeout={timeout_s}"] * (timeout_s is not None)
-        start = arguments.words.index("run") + 1
-        arguments.words[start:start] = flags
-        return detach(arguments, scaling, config)
+        return detach(arguments, [*flags, *typed_options(arguments)], scaling, config, inputs)
+    take_back(arguments)
     try:
-        run_script(arguments, words, scaling, config, Inputs(unspecified=unspecified(arguments)))
+        run_script(arguments, words, scaling, config, inputs)
     except PreemptionError as error:
         notify(str(error))
         return os.EX_TEMPFAIL  # by which a batch script knows to requeue its job

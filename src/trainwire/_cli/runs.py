@@ -60,6 +60,12 @@ def record_of(arguments: argparse.Namespace) -> DetachedRecord | None:
     return record
 
 
+def client_files_of(arguments: argparse.Namespace) -> Path:
+    """The folder with what this machine knows of a run's start and of its results."""
+    record = record_of(arguments)
+    return record.client_folder if record else log_of(arguments).parent
+
+
 def forward(record: DetachedRecord, command: str, arguments: argparse.Namespace) -> int:
     """Runs a command that reads a run where that run is."""
     if getattr(arguments, "html", None):

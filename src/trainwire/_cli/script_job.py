@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import functools
 import importlib.util
 import logging
+import os
 import pkgutil
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trainwire._agent.worker.jobs import Job, ScriptJob
@@ -26,7 +29,30 @@ _log = logging.getLogger(__name__)
 _PACKAGE = Path(__file__).parent.parent
 
 
-def job_of(words: list[str], arguments: argparse.Namespace) -> Job:
+def job_of(words: list[str], arguments: argparse.Namespace, own_code: Mapping[str, tuple[int, bytes]]) -> Job:
+    """`own_code`: of a run that is resumed. The folder may no longer have its script, or have another."""
+    root, name = Path.cwd(), os.path.relpath(words[0])
+    tops = {Path(one).parts[0].removesuffix(".py") for one in own_code}
+    is_own_module = arguments.is_module and words[0].partition(".")[0] in tops
+    if not (name in own_code or is_own_module):
+        return _job_here(words, arguments)
+    with tempfile.TemporaryDirectory(prefix="trainwire-") as folder:
+        copy = Path(folder).resolve()
+        for one, (mode, text) in own_code.items():
+            (copy / one).parent.mkdir(parents=True, exist_ok=True)
+            (copy / one).write_bytes(text)
+            (copy / one).chmod(mode | 0o400)
+        os.chdir(copy)
+        try:
+            job = _job_here([name, *words[1:]] if os.path.isabs(words[0]) else words, arguments)
+        finally:
+            os.chdir(root)
+    script_folder = str(root / Path(job.script_folder or copy).relative_to(copy))
+    sys.path[:] = [script_folder if entry == job.script_folder else entry for entry in sys.path]
+    return dataclasses.replace(job, script_folder=script_folder)
+
+
+def _job_here(words: list[str], arguments: argparse.Namespace) -> Job:
     if script := as_script(words, arguments.is_module):
         return script_job(script[0], arguments.is_module, script[1:], arguments.backend)
     return command_job(words, arguments)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from trainwire._run.view.state import RunState
 
 _LISTED = 20
+_ASKED_AT_ONCE = 8  # by default, sshd begins to drop logins when 10 are under way
 _NOT_YET = "There is no verdict yet. One on speed needs about 10 seconds of steps."
 _NEVER = "There is no verdict: the run was not stuck when it ended, and too few steps were seen to judge its speed."
 _MAX_TAIL = 10**9
@@ -76,25 +77,33 @@ def _describe(log: Path, arguments: argparse.Namespace) -> int:
 
 
 def _list(storage: Path, arguments: argparse.Namespace) -> int:
-    from trainwire._net.explain.words import listing
+    from concurrent.futures import ThreadPoolExecutor
+
     from trainwire._run.view import documents
     from trainwire._run.view.find import name_of, recent_logs
     from trainwire._run.view.history import glance
     from trainwire._run.view.text import render_list
     from trainwire._supervisor.detached_record import detached_names
 
-    logs = recent_logs(storage)
-    runs = {log: glance(log) for log in (logs if arguments.all else logs[:_LISTED])}
+    path = arguments.storage_path or arguments.name
+    detached = [
+        one for name in detached_names() if (one := record_of(argparse.Namespace(name=name, storage_path=path)))
+    ]
+    with ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
+        states = pool.map(lambda record: record.status(), detached)
+    runs = [
+        (record.name, documents.listed_elsewhere(record.name, record.host, record.folder, state))
+        for record, state in zip(detached, states, strict=True)
+    ]
+    logs = [log for log in recent_logs(storage) if all(log.parent != Path(record.copy_to) for record in detached)]
+    shown = logs if arguments.all else logs[:_LISTED]
+    runs += [(name_of(log, storage), documents.listed(log, glance(log))) for log in shown]
     if arguments.json:
-        say(documents.to_json("runs", {"runs": [documents.listed(log, run) for log, run in runs.items()]}))
-    elif runs:
-        say(render_list([(name_of(log, storage), run) for log, run in runs.items()]))
+        say(documents.to_json("runs", {"runs": [run for _, run in runs]}))
     else:
-        say(f"No runs in {storage}. For runs stored elsewhere, give --storage-path.")
-    if len(runs) < len(logs):
-        notify(f"--all lists {len(logs) - len(runs)} more")
-    if elsewhere := detached_names():
-        notify(f"detached on other hosts: {listing(elsewhere)}")
+        say(render_list(runs) or f"No runs in {storage}. For runs stored elsewhere, give --storage-path.")
+    if len(shown) < len(logs):
+        notify(f"--all lists {len(logs) - len(shown)} more")
     return 0
 
 
@@ -185,29 +194,34 @@ def _logs(arguments: argparse.Namespace) -> int:
 
 def add_show(parser: argparse.ArgumentParser) -> None:
     add_run_options(parser, "print the summary as JSON")
+    parser.add_argument("others", nargs="*", metavar="OTHER", help="runs to compare it with")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a web page with plots")
     parser.set_defaults(run=_show)
 
 
 def _show(arguments: argparse.Namespace) -> int:
     """Sums up a run. With --html it also writes one self-contained page: metric plots, the timeline, failures, the
-    placement and the network."""
+    placement and the network. Given several runs, it compares their commands, commits, curves and speed."""
     from trainwire._run.view import documents
     from trainwire._run.view.history import History
     from trainwire._run.view.screen import Palette
-    from trainwire._run.view.text import render_summary
+    from trainwire._run.view.text import render_comparison, render_summary
 
-    if record := record_of(arguments):
+    if not arguments.others and (record := record_of(arguments)):
         return forward(record, "show", arguments)
     check_page_path(arguments.html)
-    history = History(log_of(arguments)).catch_up()
+    histories = []
+    for name in (arguments.name, *arguments.others):
+        if record := record_of(one := argparse.Namespace(name=name, storage_path=arguments.storage_path)):
+            raise ValueError(f"{name} is on {record.host}. Once it has ended, `trainwire attach` brings it here.")
+        histories.append(History(log_of(one)).catch_up())
     if arguments.html:
-        from trainwire._run.view.page import run_page
+        from trainwire._run.view.page import comparison_page, run_page
 
-        write_page(arguments.html, run_page(history))
+        write_page(arguments.html, comparison_page(histories) if arguments.others else run_page(histories[0]))
     if arguments.json:
-        ranges = documents.metric_ranges(history.curves)
-        say(documents.to_json("run", documents.in_full(history) | {"metric_ranges": ranges}))
+        runs = [documents.in_full(one) | {"metric_ranges": documents.metric_ranges(one.curves)} for one in histories]
+        say(documents.to_json("comparison", {"runs": runs}) if arguments.others else documents.to_json("run", runs[0]))
     else:
-        say(render_summary(history, Palette.of(sys.stdout)))
+        say(render_comparison(histories) if arguments.others else render_summary(histories[0], Palette.of(sys.stdout)))
     return 0

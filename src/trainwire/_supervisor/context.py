@@ -6,12 +6,13 @@ import contextlib
 import os
 import secrets
 import socket
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from trainwire._agent.worker.jobs import Job
 from trainwire._errors import ControllerError
+from trainwire._hosts.placement import Node
 from trainwire._hosts.provider import EngineChoice, HostProvider
 from trainwire._net.explain.verdict import NetworkVerdict
 from trainwire._net.timing import Speeds, TimedLink
@@ -20,9 +21,13 @@ from trainwire._run.config.run import ValidationConfig
 from trainwire._run.storage.checkpoint import Checkpoint
 from trainwire._run.storage.index import Entry
 from trainwire._run.storage.run_directory import RunDirectory
+from trainwire._run.view.find import storage_folder
 from trainwire._supervisor.callbacks import TrainRunContext
 from trainwire._supervisor.datasets import DataConfig
-from trainwire._supervisor.project.snapshot import Project
+from trainwire._supervisor.project.results_record import note_hosts
+from trainwire._supervisor.project.sending import Project
+from trainwire._supervisor.project.snapshot import Selection
+from trainwire._supervisor.project.start import TypedStart
 from trainwire._supervisor.recorder import Recorder
 
 
@@ -42,6 +47,8 @@ class Inputs:
     may_restart: bool = True  # not a WorkerGroup, whose workers hold state
     validation: ValidationConfig | None = None
     measured: tuple[NetworkVerdict, TimedLink | None] | None = None  # where the hosts have met before the run
+    selection: Selection = field(default_factory=Selection)
+    start: TypedStart | None = None  # where `trainwire resume` can repeat it
 
 
 @dataclass(frozen=True)
@@ -76,6 +83,14 @@ class RunContext:
             "host": socket.gethostname(),
             **ranking,
         }
+
+    @property
+    def typed_name(self) -> str:
+        """By which a command finds this run."""
+        return self.run.name if self.run.path == storage_folder(None) / self.run.name else str(self.run.path)
+
+    def note_hosts(self, nodes: Sequence[Node]) -> None:
+        note_hosts(self.run.path, self.typed_name, self.project, self.engine, nodes, self.config)
 
     def note_damage(self, entry: Entry, damage: str) -> None:
         place = self.run.checkpoints.store.place_of(entry)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import shutil
 import sys
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 
 from trainwire._agent.detached import DetachedRun
 from trainwire._agent.protocol import requests
@@ -22,12 +24,17 @@ from trainwire._net.pin import pin_for
 from trainwire._net.survey import survey
 from trainwire._run.config import NetworkConfig, RunConfig, ScalingConfig
 from trainwire._run.config.hosts import DETACHED_VARIABLE
+from trainwire._run.storage.files import read_pieces
+from trainwire._run.storage.run_directory import CLIENT_FILES, LOG_FILE
 from trainwire._run.view.find import storage_folder
+from trainwire._run.view.history import holds_lock
 from trainwire._supervisor.agents import Agents, PlacedHost
 from trainwire._supervisor.checkpoints.transfer import FileTransfer
-from trainwire._supervisor.detached_record import COPY_MARK, DetachedRecord, load_record
+from trainwire._supervisor.context import Inputs
+from trainwire._supervisor.detached_record import COPY_MARK, DetachedRecord, client_folder, load_record
 from trainwire._supervisor.project.record import COMMIT_VARIABLE
-from trainwire._supervisor.project.snapshot import Project
+from trainwire._supervisor.project.results_record import note_hosts
+from trainwire._supervisor.project.sending import Project
 
 _POLL_S = 0.1
 
@@ -46,18 +53,23 @@ def detach_over_ssh(
     options: Sequence[str],
     script: Sequence[str],
     scaling: ScalingConfig,
-    unspecified: Collection[str],
     config: RunConfig,
+    inputs: Inputs,
+    is_newer_here: bool,
     notify: Notify,
 ) -> DetachedNews:
-    """The hosts join each other under a new secret, so that they need no login to each other, nor this machine."""
+    """The hosts join each other under a new secret, so that they need no login to each other, nor this machine.
+
+    `is_newer_here`: a run directory of that name on this machine is the one to resume.
+    """
+    unspecified = inputs.unspecified
     with contextlib.closing(provider), contextlib.ExitStack() as held:
         scaling = provider.open(scaling, unspecified)
         nodes = provider.look().nodes
-        _check_name(config, nodes[0].id, notify)
+        _check_name(config, nodes[0].id, is_newer_here)
         storage, name = os.fspath(config.storage_path or ""), config.name or ""
         place = f"{storage.rstrip('/')}/{name}" if "://" in storage else str(storage_folder(storage) / name)
-        project = Project(os.getcwd(), place, notify, is_on_fast_network=False, had_shared_copy=bool(load_record(name)))
+        project = Project(os.getcwd(), place, notify, False, bool(load_record(name)), inputs.selection)
         project.take_snapshot()
         provider.words_in_code = project.words
         hosts = [PlacedHost(node, AgentClient(provider.start_agent(node.id))) for node in nodes]
@@ -65,6 +77,12 @@ def detach_over_ssh(
             held.callback(host.agent.close)
         agents = Agents(hosts, say_if_late=notify)
         project.send(agents, FileTransfer(agents))
+        home = client_folder(name)
+        if is_newer_here and "://" not in place and (Path(place) / LOG_FILE).exists():
+            _hand_over(Path(place), name, storage, agents, notify)
+        note_hosts(home, name, project, "ssh", nodes, config)
+        if inputs.start:
+            inputs.start.save(home, project)
         sizes = _size_options(scaling, unspecified, nodes)
         joining = _joining_options(agents, config.network or NetworkConfig())
         variables = {"TRAINWIRE_SECRET": secrets.token_hex(32), DETACHED_VARIABLE: "1"}
@@ -96,16 +114,29 @@ def detach_over_ssh(
         return first
 
 
-def _check_name(config: RunConfig, first_host: str, notify: Notify) -> None:
+def _check_name(config: RunConfig, first_host: str, is_newer_here: bool) -> None:
     """A name resumes only from the run directory on the first host."""
     name = config.name or ""
-    if (record := load_record(name)) and record.host != first_host:
+    if not is_newer_here and (record := load_record(name)) and record.host != first_host:
         raise ValueError(
-            f"the run {name!r} was left on {record.host}. Put that host first, or give this run another --name."
+            f"the run {name!r} was left on {record.host}. Put that host first, or fetch it with `trainwire attach`."
         )
-    storage = os.fspath(config.storage_path or "")
-    if "://" not in storage and (here := storage_folder(storage) / name).exists() and not (here / COPY_MARK).exists():
-        notify(f"warning: a detached run resumes from what {first_host} has, which may not be {here}")
+
+
+def _hand_over(here: Path, name: str, storage: str, agents: Agents, notify: Notify) -> None:
+    """Sends this machine's run directory to the first host, unless that sees it or has the same."""
+    if holds_lock(here):
+        raise ValueError(f"the run {name!r} is going on here. Stop it first, or give this run another --name.")
+    client_folder(name).mkdir(mode=0o700, parents=True, exist_ok=True)
+    for file in (here / one for one in CLIENT_FILES if (here / one).exists()):
+        shutil.copy2(file, client_folder(name))
+    there, log_bytes = agents.call(0, requests.FindRun(name, storage), tuple[bytes, int])
+    if log_bytes != (here / LOG_FILE).stat().st_size:
+        notify(f"sending {here} to {agents.names[0]}, which resumes from it")
+        sent = f"{os.fsdecode(there)}.sent-{secrets.token_hex(4)}"
+        FileTransfer(agents).send_through_agent(0, read_pieces(here), sent)
+        agents.call(0, requests.ReplaceRun(os.fsencode(sent), there))
+    (here / COPY_MARK).touch()  # so `attach` may replace it
 
 
 def _size_options(scaling: ScalingConfig, unspecified: Collection[str], nodes: Sequence[Node]) -> list[list[str]]:

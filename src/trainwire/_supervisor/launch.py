@@ -125,6 +125,7 @@ class Launch:
         shards, resume_from = self._share_out_datasets(), self._hand_out_checkpoint()
         places = self._worker_places(verdict, pins)
         self._places = places
+        self._context.note_hosts([host.node for host in self._agents.hosts])
         for place in places:
             self._note_place(place)
         asked = self._start_requests(places, shards, resume_from)
@@ -167,9 +168,10 @@ class Launch:
         self._context.recorder.save(NETWORK_FILE, to_json(verdict).encode())
 
     def prepare_hosts(self) -> None:
-        sources = None if self._provider.shares_interpreter else self._context.project.sources()
+        project = self._context.project
+        sources = project.sources() if project.is_unlike_folder or not self._provider.shares_interpreter else None
         if sources:
-            self._context.project.send(self._agents, self._transfer)
+            project.send(self._agents, self._transfer)
         has_cpus = "CPU" in (self._context.public.scaling_config.resources_per_worker or {})
         # As under torchrun, where a worker may use more GPUs than one.
         sees_all = "gpus" in self._context.inputs.unspecified and self._context.public.scaling_config.workers_per_host

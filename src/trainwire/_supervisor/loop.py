@@ -42,6 +42,7 @@ class Supervisor:
 
     workers: WorkerMonitor  # of the latest attempt
     job_end: JobEndWatch | None = None
+    before_closing: Callable[[list[PlacedHost]], None] | None = None  # gets the hosts that still answer
 
     def __init__(self, context: RunContext, inbox: queue.SimpleQueue[object]) -> None:
         scaling = context.public.scaling_config
@@ -56,6 +57,7 @@ class Supervisor:
         self._launching = InOrder()
         self._clock = AwakeClock()
         self._lost: set[int] = set()
+        self._cleared: list[PlacedHost] = []  # in the order of ranks, those that have seen the latest attempt out
         self._spare_check: futures.Future[bool] | None = None  # one for all hosts that are quiet
 
     def run_until(self, is_done: Callable[[], bool] = lambda: False) -> None:
@@ -87,7 +89,12 @@ class Supervisor:
             self.workers.agents.cancel()
             self.workers.launch.close()
         futures.wait([self._placing.submit(self._spares.cancel)], _CLOSE_S)
-        self._placer.close()
+        before_closing, self.before_closing = self.before_closing, None
+        try:
+            if before_closing:
+                before_closing([host for host in self._cleared if not host.agent.loss])
+        finally:
+            self._placer.close()
 
     def _fail(self, error: BaseException) -> None:
         if isinstance(error, KeyboardInterrupt):
@@ -168,6 +175,7 @@ class Supervisor:
             case m.Run("stand_by"):
                 self._placing.submit(self._spares.stand_by)
             case m.Run("place"):
+                self._cleared = []  # the placer may let them go
                 self._placing.submit(self._spares.cancel)
                 self._await(self._placing.submit(self._placer.place), self._begin_attempt)
             case m.Run("exclude_new_hosts"):
@@ -200,7 +208,7 @@ class Supervisor:
         if self.state.phase is Phase.PLACING:
             agents = Agents(hosts, CALL_TIMEOUT_S + self.state.limits.outage_timeout_s)
             self.workers = WorkerMonitor(self._context, agents, self.state.counts.attempt, self._spawn, self._inbox.put)
-            self._lost = set()
+            self._lost, self._cleared = set(), []
             names, nodes = tuple(map(agents.names.__getitem__, range(len(hosts)))), tuple(h.node.id for h in hosts)
             newcomers = tuple(node.name for node in self._placer.newcomers)
             self.feed(m.Placed(AttemptLayout(names, nodes, tuple(agents.host_of_rank), newcomers)))
@@ -212,9 +220,11 @@ class Supervisor:
     def _clear_hosts(self) -> None:
         def finish(host: int, _reply: object) -> None:
             self._hear(host)
+            cleared.add(host)
+            self._cleared = [workers.agents.hosts[index] for index in sorted(cleared)]
             self.feed(m.HostCleared(host))
 
-        workers = self.workers
+        workers, cleared = self.workers, set[int]()
         workers.agents.cancel()
         workers.speed.finish(self.state.now)
         for index, host in enumerate(workers.agents.hosts):

@@ -9,10 +9,12 @@ import os
 import pickle
 import queue
 import secrets
+import shlex
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from trainwire._agent.worker.jobs import Job, WatchedJob
@@ -25,21 +27,24 @@ from trainwire._hosts import slurm_allocation as slurm
 from trainwire._hosts.provider import HostProvider, Needs, Software
 from trainwire._hosts.select import make_provider, select_engine
 from trainwire._net.explain.verdict import NetworkVerdict
-from trainwire._net.explain.words import count
+from trainwire._net.explain.words import count, listing
 from trainwire._net.saved import to_json
 from trainwire._net.settings import forwarded_variables
 from trainwire._net.timing import TimedLink
 from trainwire._run.config import RunConfig, ScalingConfig
 from trainwire._run.config.checks import spell
 from trainwire._run.storage.result import Result, result_of
-from trainwire._run.storage.run_directory import NETWORK_FILE, RunDirectory
+from trainwire._run.storage.run_directory import NETWORK_FILE, STOP_REQUEST_FILE, RunDirectory
 from trainwire._run.view.console import BystanderConsole, Console
+from trainwire._supervisor.agents import PlacedHost
 from trainwire._supervisor.callbacks import TrainRunContext, around_run
 from trainwire._supervisor.checkpoints.validator import Validator
 from trainwire._supervisor.context import Inputs, RunContext
 from trainwire._supervisor.loop import Supervisor
+from trainwire._supervisor.project.pulling import limit_bytes, pull
 from trainwire._supervisor.project.record import earlier_launch, recording_launch
-from trainwire._supervisor.project.snapshot import Project
+from trainwire._supervisor.project.results_record import ResultsRecord
+from trainwire._supervisor.project.sending import Project
 from trainwire._supervisor.recorder import Recorder
 from trainwire._supervisor.signals import SignalCatcher
 from trainwire._supervisor.slurm import JobEndWatch, name_in_job
@@ -84,6 +89,7 @@ def open_run(
     choice, provider = inputs.provided or (select_engine(config.engine, config.hosts), None)
     forwarded_variables(os.environ)  # refuses a malformed setting before anything starts
     variables_for_workers(os.environ)
+    limit_bytes(Path.cwd())
     with contextlib.ExitStack() as held:
         console = held.enter_context(contextlib.closing(Console(signals.caught)))
         provider = provider or make_provider(choice, needs_of(job, scaling, config), console.notify)
@@ -101,12 +107,14 @@ def open_run(
         public = TrainRunContext(secrets.token_hex(16), config, scaling, inputs.train_loop_config, str(run.path))
         recorder = Recorder(run, console, config.checkpoint_config.checkpoint_score_attribute)
         is_resumed, earlier = earlier_launch(run)
+        had_shared_copy = is_resumed and not earlier
         project = Project(
-            job.script_folder, str(run.place), recorder.notify, provider.is_shared, is_resumed and not earlier
+            job.script_folder, str(run.place), recorder.notify, provider.is_shared, had_shared_copy, inputs.selection
         )
         project.take_snapshot()
         context = RunContext(job, inputs, public, run, recorder, provider, project, choice.name)
-        held.enter_context(_noting_end(context, signals))
+        last_lines: list[str] = []
+        held.enter_context(_noting_end(context, signals, last_lines))
         size = count(scaling.max_workers, "worker")
         size = f"{scaling.min_workers} to {size}" if scaling.elasticity_enabled else size
         recorder.note("run_started", **context.identity, workers=scaling.max_workers)
@@ -121,6 +129,7 @@ def open_run(
         provider.notify, provider.words_in_code = recorder.notify, project.words
         supervisor = held.enter_context(contextlib.closing(Supervisor(context, signals.inbox)))
         supervisor.job_end = job_end
+        supervisor.before_closing = lambda hosts: last_lines.extend(_bring_results(context, hosts, console, signals))
         yield context, supervisor
 
 
@@ -156,8 +165,28 @@ def needs_of(job: Job, scaling: ScalingConfig, config: RunConfig) -> Needs:
     )
 
 
+def _bring_results(
+    context: RunContext, hosts: Sequence[PlacedHost], console: Console, signals: SignalCatcher
+) -> list[str]:
+    """Returns what is to be said last. Nothing here changes how the run has ended, but for a signal."""
+    project, caught = context.project, set(signals.caught)
+    try:
+        if not (project.sent_to and (record := ResultsRecord.load(context.run.path))):
+            return []
+        hosts = [host for host in hosts if host.node.id in project.sent_to]
+        away = [host.name for host in record.hosts if host.node in project.sent_to - {one.node.id for one in hosts}]
+        lines = [f"`{record.pull_command}` fetches what the job wrote on {listing(away)}"] if away else []
+        if not hosts:
+            return lines
+        sent, limit = project.snapshots[0].names_by_digest(), limit_bytes(project.root)
+        pulled = pull(record.home, hosts, console, (), limit, sent, lambda: signals.caught != caught)
+        return [*lines, *pulled.lines()]
+    except (ControllerError, OSError, ValueError) as error:
+        return [f"warning: {error}"]
+
+
 @contextlib.contextmanager
-def _noting_end(context: RunContext, signals: SignalCatcher) -> Iterator[None]:
+def _noting_end(context: RunContext, signals: SignalCatcher, last_lines: Sequence[str]) -> Iterator[None]:
     run, recorder = context.run, context.recorder
     try:
         yield
@@ -165,20 +194,37 @@ def _noting_end(context: RunContext, signals: SignalCatcher) -> Iterator[None]:
     except BaseException as error:
         status = "failed" if isinstance(error, Exception) else "interrupted"
         status = "preempted" if isinstance(error, PreemptionError) else status
-        recorder.note("run_ended", status=status, error=str(error))
+        status = "stopped" if signals.terminated_by and _was_asked_to_stop(context, signals) else status
+        recorder.note("run_ended", status=status, error=None if status == "stopped" else str(error))
         kept, name = run.checkpoints.entries, spell("name", run.name, "RunConfig")
+        name = f"`trainwire resume {shlex.quote(context.typed_name)}`" if context.inputs.start else name
         resuming = f"; {name} resumes from {kept[-1].name}" if kept else ""
         if status == "preempted":
             recorder.notify(f"pre-empted before it had finished{resuming}")
-        elif status == "interrupted" and kept:
-            recorder.notify(f"interrupted{resuming}")
+        elif status == "stopped" or (status == "interrupted" and kept):
+            recorder.notify(f"{status}{resuming}")
         raise
     finally:
+        for line in last_lines:
+            recorder.notify(line)
         recorder.close()
         try:
             _await_storage(context, signals, run.close)
         except ControllerError as error:
             recorder.notify(f"warning: the end of the run's log is not stored. {error}")
+
+
+def _was_asked_to_stop(context: RunContext, signals: SignalCatcher) -> bool:
+    """`trainwire stop` leaves our process id in a file, and then sends the signal that a pre-emption does."""
+
+    def read() -> bool:
+        asked = (request := context.run.path / STOP_REQUEST_FILE).read_text(encoding="utf-8")
+        request.unlink()
+        return asked == str(os.getpid())
+
+    with contextlib.suppress(OSError, ControllerError):
+        return _await_storage(context, signals, read)
+    return False
 
 
 def _await_storage(context: RunContext, signals: SignalCatcher, work: Callable[[], T]) -> T:

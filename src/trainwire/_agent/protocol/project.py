@@ -1,9 +1,13 @@
-"""A snapshot of the user's folder, as hosts hear of it. Paths are bytes, since they need not be text."""
+"""A snapshot of the user's folder, as hosts hear of it, and what they say of the results.
+
+Paths are bytes, since they need not be text.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import os
+import sys
 from pathlib import Path
 from typing import Literal
 
@@ -25,6 +29,12 @@ CODE_SUFFIXES = (
     ".jsonnet",
 )  # and settings
 TEXT_BYTES = 1 << 19  # people edit no larger file
+MARKER_PREFIX = ".trainwire-"  # of our own passing files in a project
+SKIPPED = frozenset(
+    {".git", ".hg", ".idea", ".vscode", ".DS_Store", ".ipynb_checkpoints", "__pycache__", "node_modules"}
+    | {"trainwire_results"}
+)
+_SKIPPED_IF_HOLDING = (("pyvenv.cfg",), ("conda-meta",), ("CACHEDIR.TAG",), ("events.jsonl", ".lock"))
 
 
 class ProjectEntry(Struct, frozen=True, omit_defaults=True):
@@ -72,9 +82,41 @@ class WorkspaceLayout(Struct):
     set_aside: list[bytes] = []  # the same, but they are code: their new names
 
 
-def digest_of(path: Path) -> str:
+class ResultFile(Struct, frozen=True, array_like=True):
+    """One that a job has written in its project's folder on a host."""
+
+    path: bytes  # relative
+    size: int
+    mtime_ns: int
+    mode: int
+    target: bytes = b""  # of a link
+
+
+class WorkspaceUse(Struct):
+    name: str
+    size: int
+    is_in_use: bool
+
+
+class CacheUse(Struct):
+    folder: bytes
+    workspaces: list[WorkspaceUse]
+    sent_bytes: int  # of the files that are kept so that they need not be sent again
+    software_bytes: int
+
+
+def never_travels(found: os.DirEntry[str]) -> bool:
+    """Whether it is version control, an environment, a cache or a run directory."""
+    if found.name in SKIPPED or found.name.startswith(MARKER_PREFIX):
+        return True
+    marks = _SKIPPED_IF_HOLDING if found.is_dir(follow_symlinks=False) else ()
+    return any(all(os.path.exists(os.path.join(found, name)) for name in names) for names in marks)
+
+
+def digest_of(path: Path, size: int = sys.maxsize) -> str:
+    """Of the first `size` bytes."""
     digest = hashlib.sha256()
     with path.open("rb") as file:
-        while data := file.read(CHUNK_BYTES):
+        while data := file.read(min(CHUNK_BYTES, size - file.tell())):
             digest.update(data)
     return digest.hexdigest()

@@ -28,7 +28,7 @@ class FindProject(_AgentMessage):
     """Answered with whether the host has no need of a snapshot: it sees the marker, or has been sent one."""
 
     root: bytes
-    marker: str
+    marker: str  # empty where the folder itself will not do
 
 
 class OpenWorkspace(_AgentMessage):
@@ -41,6 +41,36 @@ class FillWorkspace(_AgentMessage):
     """Once those have been sent. Answered with the layout."""
 
     root: bytes
+
+
+class ListResults(_AgentMessage):
+    workspace: str
+    is_for_removal: bool = False  # then all that would be lost: what never travels too, and nothing of the host's own
+
+
+class DigestResults(_AgentMessage):
+    workspace: str
+    files: list[tuple[bytes, int]]  # each with its size as it was listed, since a log grows
+
+
+class ReadResults(_AgentMessage):
+    workspace: str
+    ranges: list[tuple[bytes, int, int]]  # each a file, an offset and a size
+
+
+class RemoveWorkspace(_AgentMessage):
+    workspace: str
+
+
+class MeasureCache(_AgentMessage):
+    pass
+
+
+class EmptyCache(_AgentMessage):
+    """Of the files that are kept so that they need not be sent again."""
+
+
+OfResults = ListResults | DigestResults | ReadResults | RemoveWorkspace | MeasureCache | EmptyCache
 
 
 class Sources(Struct, frozen=True):
@@ -175,6 +205,20 @@ class StartDetached(_AgentMessage):
     variables: dict[str, str]
 
 
+class FindRun(_AgentMessage):
+    """Answered with the place of that run directory on the host, and the size of its log."""
+
+    name: str
+    storage: str
+
+
+class ReplaceRun(_AgentMessage):
+    """Moves a run directory that has been sent into its place. One that was there is kept beside it."""
+
+    sent: bytes
+    place: bytes
+
+
 class CheckDetached(_AgentMessage):
     pass
 
@@ -196,6 +240,7 @@ Request = (
     | FindProject
     | OpenWorkspace
     | FillWorkspace
+    | OfResults
     | Prepare
     | OpenStore
     | ReservePorts
@@ -211,6 +256,8 @@ Request = (
     | Examine
     | EndWorkers
     | StartDetached
+    | FindRun
+    | ReplaceRun
     | CheckDetached
     | LeaveDetached
 )

@@ -47,7 +47,9 @@ class JoinedAgent(HostAgent):
 
     def _prepare(self, spec: requests.Prepare) -> tuple[bool, bytes]:
         if self._own.job:
-            spec = replace(spec, preload=self._own.job.framework.preload, sources=None)
+            spec = replace(
+                spec, preload=self._own.job.framework.preload, sources=spec.sources if self._workspaces else None
+            )
         if self._own.sees_all_gpus:  # workers get the first of them, so their numbers stay right
             spec = replace(spec, gpus=None)
         return super()._prepare(spec)

@@ -14,7 +14,7 @@ from trainwire._run.view.history import History
 from trainwire._run.view.state import AttemptState, RunState, WorkerStatus
 
 _FORMAT = 1
-_UNKNOWN = dict.fromkeys(("phase", "started", "seconds", "workers", "restarts"))
+_UNKNOWN = dict.fromkeys(("phase", "started", "seconds", "workers", "restarts", "last_checkpoint"))
 _USAGE = (
     *("host", "cpus_busy", "cpus", "memory", "memory_limit", "interface", "sent", "received"),
     *("gpus", "gpus_busy", "gpu_memory", "gpu_memory_limit"),
@@ -36,6 +36,7 @@ def _in_brief(run: RunState, folder: Path) -> dict[str, Any]:
         "workers": run.attempt.workers,
         "restarts": run.attempt.number,
         "error": run.error or None,
+        "last_checkpoint": run.last_checkpoint.name if run.last_checkpoint else None,
     }
 
 
@@ -45,11 +46,22 @@ def listed(log: Path, run: RunState | str) -> dict[str, Any]:
     return {"name": log.parent.name, "path": str(log.parent), "state": "unreadable", **_UNKNOWN, "error": run}
 
 
+def listed_elsewhere(name: str, host: str, folder: str, status: dict[str, Any] | None) -> dict[str, Any]:
+    """A detached run, from what `status --json` has said on its host."""
+    known = {field: status.get(field) for field in (*_UNKNOWN, "state", "error")} if status else {}
+    return {"name": name, "path": folder, "host": host, "state": "unreachable", "error": None, **_UNKNOWN, **known}
+
+
 def in_full(history: History) -> dict[str, Any]:
     run = history.latest
     return {
         **_in_brief(run, history.folder),
         "driver": {"host": run.start.host or None, "pid": run.start.pid, "engine": run.start.engine},
+        **(
+            _fields(run.launch, "command", "commit", "code")
+            if run.launch
+            else dict.fromkeys(("command", "commit", "code"))
+        ),
         "metrics": run.leader.metrics if run.leader else None,
         "ranks": [_rank(worker) for _, worker in sorted(run.workers.items())],
         "attempts": [_attempt(attempt) for attempt in run.attempts],

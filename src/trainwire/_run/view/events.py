@@ -44,6 +44,12 @@ class RunStarted(Event, frozen=True):
     score_order: str = "max"
 
 
+class Launched(Event, frozen=True, tag="launch"):
+    command: tuple[str, ...] = ()
+    commit: str = ""
+    code: str = ""  # a digest
+
+
 class RunEnded(Event, frozen=True):
     status: str
     error: str | None = None

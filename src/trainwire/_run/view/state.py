@@ -134,6 +134,7 @@ class RunState(Struct):
     start: events.RunStarted
     state: str = "running"
     error: str = ""
+    launch: events.Launched | None = None
     last_event: float = 0.0
     attempts: list[AttemptState] = []
     workers: dict[int, WorkerStatus] = {}  # of the latest attempt
@@ -219,6 +220,8 @@ class RunState(Struct):
             return
         self.advance(event.time)
         match event:
+            case events.Launched():
+                self.launch = event
             case events.PhaseEntered():
                 self._enter_phase(event.name)
             case events.AttemptStarted():

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from trainwire._net.explain.render import table
 from trainwire._net.explain.words import count, speed
-from trainwire._run.view import events, words
+from trainwire._run.view import comparison, events, words
 from trainwire._run.view.curves import Curves
 from trainwire._run.view.history import History
 from trainwire._run.view.screen import Palette
@@ -42,23 +43,36 @@ def render_summary(history: History, palette: Palette) -> str:
     return _join("\n".join(lines), _stuck(run), _metrics(history.curves), *_usage(run), words.inert(run.error))
 
 
-def render_list(runs: Sequence[tuple[str, RunState | str]]) -> str:
-    """A run that cannot be read comes with the reason in place of its state."""
+def render_list(runs: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
+    """Each with its name, and as `--json` lists it."""
     rows = [
         [
             name,
-            run.state,
-            words.moment(run.start.time),
-            words.duration(run.seconds),
-            str(run.attempt.workers),
-            str(run.attempt.number),
-            run.last_checkpoint.name if run.last_checkpoint else "",
+            run["state"] + (f" on {run['host']}" if "host" in run else ""),
+            words.moment(run["started"]) if run["started"] else "",
+            "" if run["seconds"] is None else words.duration(run["seconds"]),
+            *("" if run[field] is None else str(run[field]) for field in ("workers", "restarts", "last_checkpoint")),
         ]
-        if isinstance(run, RunState)
-        else [name, "unreadable", "", "", "", "", ""]
         for name, run in runs
     ]
     return _table(["run", "state", "started", "for", "workers", "restarts", "last checkpoint"], rows)
+
+
+def render_comparison(histories: Sequence[History]) -> str:
+    (heading, *facts), names = comparison.facts(histories), comparison.names(histories)
+    commands = [f"{name}: {comparison.command(one.latest)}" for name, one in zip(names, histories, strict=True)]
+    lines = [
+        *_section("Commands", commands, most=None),
+        *_section("Differ in", comparison.differences(histories), None),
+    ]
+    rows = []
+    for metric, curves in comparison.curves(histories).items():
+        drawn = comparison.sparklines(list(curves.values()))
+        for (name, curve), line in zip(curves.items(), drawn, strict=True):
+            extremes = [words.value(extreme) if math.isfinite(extreme) else "" for extreme in (curve.low, curve.high)]
+            rows.append([metric, name, words.value(curve.latest), *extremes, line])
+    curves_table = _table(["metric", "run", "last", "lowest", "highest", "curve"], rows)
+    return _join("\n".join(lines), _table(heading, facts), curves_table)
 
 
 def _overview(history: History, palette: Palette) -> str:

@@ -22,7 +22,7 @@ from trainwire._hosts.provider import workers_on_host
 from trainwire._run.config import RENDEZVOUS_TIMEOUT_S, RunConfig, ScalingConfig
 from trainwire._run.config.checks import spell
 from trainwire._supervisor.context import Inputs
-from trainwire._supervisor.project.snapshot import code_checksums
+from trainwire._supervisor.project.sending import code_checksums
 
 TO_RUN_ALONE = "For a run on each host alone, set TRAINWIRE_ENGINE=local."
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import itertools
 import os
 import re
@@ -18,12 +19,12 @@ from pathlib import Path, PurePath
 
 from msgspec.structs import replace
 
-from trainwire._agent.protocol.project import CODE_SUFFIXES, ProjectEntry
+from trainwire._agent.protocol.project import CODE_SUFFIXES, ProjectEntry, never_travels
+from trainwire._run.storage.files import mode_of
 
 MAX_FILES = 10_000
 MAX_BYTES = 500 << 20
 MAX_IGNORED_BYTES = 1 << 20  # of one file or folder that git ignores
-MARKER_PREFIX = ".trainwire-"
 _IGNORED_IN_ALL = 8  # times that
 _MAX_VISITED = 50_000
 _GLANCE = 100  # at each further folder, which is enough to find code
@@ -31,11 +32,6 @@ _TOO_MANY: list[str] = []  # stands for the contents of a folder that was not re
 _GIT_S = 30
 _CODE = frozenset(CODE_SUFFIXES)
 _CODE_IF_TRACKED = frozenset({".json", ".txt"})  # jobs write these too
-_SKIPPED = frozenset(
-    {".git", ".hg", ".idea", ".vscode", ".DS_Store", ".ipynb_checkpoints", "__pycache__", "node_modules"}
-    | {"trainwire_results"}
-)
-_SKIPPED_IF_HOLDING = (("pyvenv.cfg",), ("conda-meta",), ("CACHEDIR.TAG",), ("events.jsonl", ".lock"))
 _PRIVATE = re.compile(r"\.env(rc|\..*)?|.*\.env|\.?secrets?\.\w+")
 _NAMED_AS_SECRET = re.compile(
     r"(^|/)\.?secrets/|\.key$"
@@ -85,6 +81,58 @@ def list_project(root: Path, max_ignored_bytes: int = MAX_IGNORED_BYTES) -> List
     others = (name for name in walk.listing.entries if "/" not in name and name not in listing.entries)
     listing.entries |= {name: _left_out(walk.listing.entries[name]) for name in others}
     return listing
+
+
+def add_included(listing: Listing, names: Sequence[str]) -> None:
+    """Whatever their size, and through a link. That git ignores them makes them no secret, so hosts may keep them."""
+    for top in names:
+        for folder in _above(top):
+            if (known := listing.entries.get(folder)) and known.kind == "folder":
+                continue
+            listing.entries[folder] = ProjectEntry(os.fsencode(folder), "folder", 0o755)
+            for name, _ in _scan(listing, folder):
+                if entry := _entry(listing, name):
+                    listing.entries.setdefault(name, _left_out(entry))
+        waiting = [top]
+        while waiting:
+            name = waiting.pop()
+            if (listing.root / name).is_dir() and (name == top or not (listing.root / name).is_symlink()):
+                listing.entries[name] = ProjectEntry(os.fsencode(name), "folder", mode_of(listing.root / name))
+                waiting += [child for child, _ in _scan(listing, name)]
+            elif entry := _entry(listing, name):
+                listing.entries[name] = replace(entry, is_private=may_be_secret(name))
+            listing.ignored.discard(name)
+
+
+def included_names(root: Path, typed: Iterable[str]) -> list[str]:
+    """Of paths and patterns. Raises ValueError."""
+    names = []
+    for pattern in typed:
+        paths = [pattern] if os.path.exists(pattern) else sorted(glob.glob(os.path.expanduser(pattern), recursive=True))
+        if not paths:
+            raise ValueError(f"--include {pattern}: there is no such file or folder.")
+        for name in (os.path.relpath(path, root) for path in paths):
+            if name.partition(os.sep)[0] == os.pardir:
+                raise ValueError(
+                    f"--include {pattern}: it lies outside {root}. Link to it from there, and name the link."
+                )
+            if _CREDENTIALS.search(name) or _CREDENTIALS.search(os.path.realpath(root / name)):
+                raise ValueError(
+                    f"--include {pattern}: keys and credentials are never sent. Put it on the hosts yourself."
+                )
+            names += [child for child, _ in _scan(Listing(root), "")] if name == os.curdir else [name]
+    return names
+
+
+def largest_files(root: Path, names: Iterable[str]) -> list[tuple[int, str]]:
+    """Largest first, with their sizes. It looks at no more than could be sent."""
+    tops = [root / name for name in names]
+    walked = (Path(parent, name) for top in tops for parent, _, files in os.walk(top) for name in files)
+    found = []
+    for path in itertools.islice(itertools.chain(filter(os.path.isfile, tops), walked), MAX_FILES + 1):
+        with contextlib.suppress(OSError):
+            found.append((path.stat().st_size, str(path.relative_to(root))))
+    return sorted(found, key=lambda one: (-one[0], one[1]))
 
 
 def list_modules(root: Path) -> Listing:
@@ -221,21 +269,20 @@ class _Walk:
         return ordered[: MAX_FILES + 1]
 
     def _scan(self, folder: str) -> Iterator[tuple[str, bool]]:
-        """Each name, and whether it is a folder and no link to one."""
-        with contextlib.suppress(OSError), os.scandir(self.listing.root / folder) as found:
-            for one in found:
-                name, is_folder = os.path.join(folder, one.name), one.is_dir(follow_symlinks=False)
-                if self._is_home and name.startswith("."):  # settings and credentials, and no project's
-                    continue
-                if _CREDENTIALS.search(name) or (one.is_symlink() and _CREDENTIALS.search(os.path.realpath(one))):
-                    self.listing.credentials.append(name)
-                elif not (one.name in _SKIPPED or one.name.startswith(MARKER_PREFIX) or (is_folder and _is_made(one))):
-                    yield name, is_folder
+        return _scan(self.listing, folder, self._is_home)
 
 
-def _is_made(folder: os.DirEntry[str]) -> bool:
-    """Whether it is an environment, a cache or a run directory."""
-    return any(all(os.path.exists(os.path.join(folder, name)) for name in names) for names in _SKIPPED_IF_HOLDING)
+def _scan(listing: Listing, folder: str, is_home: bool = False) -> Iterator[tuple[str, bool]]:
+    """Each name, and whether it is a folder and no link to one."""
+    with contextlib.suppress(OSError), os.scandir(listing.root / folder) as found:
+        for one in found:
+            name, is_folder = os.path.join(folder, one.name), one.is_dir(follow_symlinks=False)
+            if is_home and name.startswith("."):  # settings and credentials, and no project's
+                continue
+            if _CREDENTIALS.search(name) or (one.is_symlink() and _CREDENTIALS.search(os.path.realpath(one))):
+                listing.credentials.append(name)
+            elif not never_travels(one):
+                yield name, is_folder
 
 
 def _entry(listing: Listing, name: str, follows_links: bool = False) -> ProjectEntry | None:

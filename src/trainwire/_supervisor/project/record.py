@@ -13,7 +13,7 @@ import shlex
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent import futures
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -23,8 +23,10 @@ from trainwire._run.config.variables import job_variables, script_variables
 from trainwire._run.storage.event_log import read_events
 from trainwire._run.storage.metrics import valid_text
 from trainwire._run.storage.run_directory import LAUNCH_FILE, LOG_FILE, RunDirectory
-from trainwire._supervisor.context import RunContext
 from trainwire._supervisor.project.snapshot import ProjectSnapshot
+
+if TYPE_CHECKING:
+    from trainwire._supervisor.context import RunContext
 
 FORMAT = 1
 COMMIT_VARIABLE = "TRAINWIRE_COMMIT"  # for a detached run, which starts in a snapshot
@@ -34,8 +36,8 @@ _SECRET_VALUE = re.compile(
     r"\b(hf_|ghp_|sk-)[\w-]{20,}|(?<=://)[^/@\s]+:[^/@\s]+(?=@)|(?<=[?&])(?i:[\w-]*(sig|signature|token|key))=[^&\s]+"
 )
 # These say how a run is started or shown, and not what it does.
-_UNIMPORTANT_OPTION = re.compile(r"--(master|rdzv)[-_]|--signals.to.handle")
-_UNIMPORTANT_SWITCHES = ("-q", "--quiet", "-v", "--verbose")
+_UNIMPORTANT_OPTION = re.compile(r"--(master|rdzv)[-_]|--signals.to.handle|--(name|storage-path|code-from|env)\b")
+_UNIMPORTANT_SWITCHES = ("-q", "--quiet", "-v", "--verbose", "--detach", "--")
 _DIGITS = 16
 _PRIVATE_DIGITS = 4  # enough to show a change, and too few to confirm a guess at a secret
 _STORING_S = 3.0
@@ -76,7 +78,7 @@ class LaunchRecord(msgspec.Struct):
                     settings[valid_text(name)] = digest
         values = script_variables(environ, {*words, *given})
         return cls(
-            command=[valid_text(word) for word in _without_secrets(command)],
+            command=[valid_text(word) for word in without_secrets(command)],
             config=dict(_plain_values(config or {}, "")),
             variables=sorted(map(valid_text, {*job_variables(environ, words), *given})),
             values={valid_text(name): _digest(value.encode(), _PRIVATE_DIGITS) for name, value in values.items()},
@@ -134,12 +136,18 @@ def recording_launch(context: RunContext, earlier: bytes | None) -> Iterator[Non
         given = context.config.worker_runtime_env.get("env_vars") or {}
         config, snapshots = context.inputs.train_loop_config, context.project.snapshots
         record = LaunchRecord.of(_command(), config, given, snapshots, {**os.environ, **given})
+        if earlier and context.project.selection.own_code:  # that is still the code of its commit
+            with contextlib.suppress(ValueError):
+                record.commit = msgspec.json.decode(earlier, type=LaunchRecord).commit
         context.recorder.note(
             "launch", command=record.command, variables=record.variables, code=record.code, commit=record.commit
         )
         if earlier and (changes := record.changes_since(earlier)):
             context.recorder.notify(f"changed since this run was last started: {changes}")
         store(record)
+        if start := context.inputs.start:
+            with contextlib.suppress(OSError):
+                start.save(context.run.path, context.project)
         return record
 
     def end() -> None:
@@ -198,7 +206,7 @@ def _arguments(command: Sequence[str]) -> list[str]:
     return [argument for argument in joined if not _UNIMPORTANT_OPTION.match(argument)]
 
 
-def _without_secrets(command: Sequence[str]) -> Iterator[str]:
+def without_secrets(command: Sequence[str]) -> Iterator[str]:
     for previous, word in zip(["", *command], command, strict=False):
         name, _, value = word.partition("=")
         if word.startswith("--env=") and "=" in value:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from trainwire._net.explain.words import count, ranks
 from trainwire._net.saved import load
 from trainwire._run.storage.metrics import flatten
 from trainwire._run.storage.run_directory import NETWORK_FILE
-from trainwire._run.view import events, text, words
+from trainwire._run.view import comparison, events, text, words
 from trainwire._run.view.history import History
 from trainwire._run.view.page.network import describe_network
 from trainwire._run.view.page.plots import Axis, plot
@@ -54,6 +55,22 @@ def run_page(history: History) -> str:
         hosts=_by_host(run),
         network=network,
         no_network=no_network,
+    )
+
+
+def comparison_page(histories: Sequence[History]) -> str:
+    names, axis = comparison.names(histories), Axis(1, max(history.curves.reports for history in histories), [])
+    plots = {
+        metric: [(names.index(name), plot(name, curve, axis, list(curves.values()))) for name, curve in curves.items()]
+        for metric, curves in comparison.curves(histories).items()
+    }
+    return _render(
+        "comparison.html",
+        names=names,
+        commands=[comparison.command(history.latest) for history in histories],
+        differences=comparison.differences(histories),
+        facts=comparison.facts(histories),
+        plots=plots,
     )
 
 

@@ -44,12 +44,16 @@ class Plot:
     is_logarithmic: bool
 
 
-def plot(name: str, curve: Curve, axis: Axis) -> Plot:
+def plot(name: str, curve: Curve, axis: Axis, beside: Sequence[Curve] = ()) -> Plot:
+    """`beside`: the curves that are to be drawn on the same scale."""
+    lowest, highest = min(one.low for one in (curve, *beside)), max(one.high for one in (curve, *beside))
     x = _linear(axis.first, axis.last, LEFT + 4, RIGHT - 4)
     # A counter that runs from 1 to a million is a straight line, and should look like one.
-    is_logarithmic = 0 < curve.low * _LOGARITHMIC_FROM <= curve.high and not (axis.is_time or _only_rises(curve))
-    low = 0 if axis.is_time else curve.low  # or a steady use would look wild
-    y, y_ticks = (_logarithmic_axis if is_logarithmic else _linear_axis)(low, curve.high)
+    is_logarithmic = 0 < lowest * _LOGARITHMIC_FROM <= highest and not (
+        axis.is_time or all(map(_only_rises, (curve, *beside)))
+    )
+    low = 0 if axis.is_time else lowest  # or a steady use would look wild
+    y, y_ticks = (_logarithmic_axis if is_logarithmic else _linear_axis)(low, highest)
 
     def middle(bucket: CurveBucket) -> float:
         return x((bucket.first + bucket.last) / 2)

@@ -1,0 +1,97 @@
+"""What `trainwire resume` needs: a run's command, its variables and its code. docs/formats.md describes the files."""
+
+from __future__ import annotations
+
+import io
+import os
+import stat
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePath
+
+import msgspec
+
+from trainwire._run.config.variables import job_variables
+from trainwire._run.storage.files import name_of
+from trainwire._run.storage.paths import write_atomically
+from trainwire._run.storage.run_directory import CODE_FILE, START_FILE
+from trainwire._supervisor.project.listing import holds_private_key
+from trainwire._supervisor.project.record import without_secrets
+from trainwire._supervisor.project.results_record import quoted
+from trainwire._supervisor.project.sending import Project
+
+FORMAT = 1
+
+
+class StartRecord(msgspec.Struct, kw_only=True):
+    """It holds no secret. Paths and words are percent-encoded, since they need not be text."""
+
+    format: int = FORMAT
+    root: str
+    options: list[str]  # trainwire's own, without --env
+    command: list[str]
+    lacks_secret: bool = False  # which was among those words
+    variables: dict[str, str] = {}  # that were set where the command was typed
+    given: dict[str, str | None] = {}  # by --env; None if it may be a secret, and so must be set again
+
+    @classmethod
+    def load(cls, home: Path) -> StartRecord | None:
+        try:
+            record = msgspec.json.decode((home / START_FILE).read_text(encoding="utf-8-sig"), type=cls)
+        except OSError:
+            return None
+        except ValueError as error:
+            raise ValueError(f"cannot read {home / START_FILE}: {error}") from None
+        if record.format != FORMAT:
+            raise ValueError(f"{home / START_FILE} has format {record.format}, and this trainwire reads {FORMAT}")
+        return record
+
+
+class TypedStart(msgspec.Struct, frozen=True):
+    options: Sequence[str]
+    command: Sequence[str]
+    given: Mapping[str, str]
+
+    def save(self, home: Path, project: Project) -> None:
+        """With the code, unless that is the run's own already."""
+        options, command = list(without_secrets(self.options)), list(without_secrets(self.command))
+        plain = job_variables(self.given, self.given)
+        record = StartRecord(
+            root=quoted(project.root),
+            options=list(map(quoted, options)),
+            command=list(map(quoted, command)),
+            lacks_secret=[*options, *command] != [*self.options, *self.command],
+            variables=job_variables(os.environ, project.words()),
+            given={name: plain.get(name) for name in self.given},
+        )
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not project.selection.own_code:
+            write_atomically(home / CODE_FILE, self._pack(project), is_private=True)
+        write_atomically(home / START_FILE, msgspec.json.encode(record), is_private=True)
+
+    def _pack(self, project: Project) -> bytes:
+        snapshot, packed = project.snapshots[0], io.BytesIO()
+        with zipfile.ZipFile(packed, "w") as archive:
+            for name, text in snapshot.texts.items():
+                entry, is_named = snapshot.listing.entries[name], any(word.endswith(name) for word in self.command)
+                if (entry.is_code or is_named) and not (entry.is_private or holds_private_key(text)):
+                    member = zipfile.ZipInfo(quoted(name))
+                    member.external_attr = (stat.S_IFREG | entry.mode) << 16
+                    archive.writestr(member, text, zipfile.ZIP_DEFLATED, compresslevel=1)
+        return packed.getvalue()
+
+
+def read_code(home: Path) -> dict[str, tuple[int, bytes]]:
+    """By name, each file's mode and text."""
+    try:
+        with zipfile.ZipFile(home / CODE_FILE) as archive:
+            code = {
+                name_of(one.filename): (one.external_attr >> 16 & 0o777, archive.read(one))
+                for one in archive.infolist()
+            }
+    except (OSError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"cannot read the run's code in {home / CODE_FILE}: {error}") from None
+    if outside := [name for name in code if os.path.isabs(name) or os.pardir in PurePath(name).parts]:
+        raise ValueError(f"{home / CODE_FILE} names {outside[0]}, which lies outside the project.")
+    return code

@@ -44,9 +44,11 @@ nav:
       - ray.md
       - gpus.md
       - files.md
+      - results.md
       - firewalls.md
       - security.md
   - Bring your job:
+      - your-command.md
       - from-torchrun.md
       - from-ray.md
       - launchers.md

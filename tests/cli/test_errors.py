@@ -13,7 +13,12 @@ import pytest
 import trainwire
 from tests.cli.test_run import run
 from tests.support import write
-from trainwire._cli.main import main
+from trainwire import RunConfig
+from trainwire._cli.main import build_parser, main
+from trainwire._cli.options import scaling_config
+from trainwire._hosts.launchers.joined import HostGroup
+from trainwire._supervisor.context import Inputs
+from trainwire._supervisor.joined.host import HostCommand
 from trainwire._supervisor.trainer import Trainer
 
 WORDS = "workers_per_host exclude_head hang_timeout_s num_workers=2 fits"
@@ -121,3 +126,10 @@ def test_an_option_of_torchrun_that_run_cannot_honour_is_refused_by_name(option,
     command = [sys.executable, "-m", "trainwire", "run", option, "train.py"]
     ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert (ended.returncode, ended.stdout, option in ended.stderr) == (2, "", True)
+
+
+@pytest.mark.parametrize(("conf", "least_s"), [("", 1800), ("timeout=60", 1800), ("a=1, join_timeout=7200", 7200)])
+def test_late_hosts_are_awaited_for_no_less_time_than_under_torchrun(conf, least_s):
+    arguments = build_parser().parse_args(["run", "--nnodes=2", f"--rdzv-conf={conf}", "train.py"])
+    command = HostCommand(HostGroup("", 2), "", None, scaling_config(arguments), RunConfig(), Inputs())
+    assert command.rendezvous.timeout_s >= least_s

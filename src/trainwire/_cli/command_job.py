@@ -33,9 +33,16 @@ def as_script(words: list[str], is_module: bool) -> list[str] | None:
     if not target.is_file() or target.suffix in (".sh", ".bash"):
         return None
     first = _first_line(target)
-    is_installed = (target.parent / "python").exists()  # as torchrun is, in an environment
     is_python = b"python" in first if first.startswith(b"#!") else not first.startswith(b"\x7fELF")
-    return words if is_python and not is_installed else None
+    return words if is_python and not is_installed(target) else None
+
+
+def is_installed(path: Path) -> bool:
+    """Whether it is a program that pip has put there, and no file of the project's."""
+    is_launcher = path.name in ("torchrun", "accelerate", "accelerate-launch", "deepspeed")
+    on_path = shutil.which(path.name)
+    is_on_path = on_path is not None and path.parent.name == "bin" and os.path.samefile(on_path, path)
+    return is_launcher or is_on_path or (path.parent / "python").exists()
 
 
 def command_job(words: Sequence[str], arguments: argparse.Namespace) -> CommandJob:
@@ -92,7 +99,7 @@ def _engine(arguments: argparse.Namespace) -> str:
 def _start_of_file(typed: str) -> list[str]:
     """A file of the project is named from there, since a host has it in another place."""
     path = Path(os.path.abspath(typed))
-    is_projects = path.is_relative_to(Path.cwd()) and not (path.parent / "python").exists()
+    is_projects = path.is_relative_to(Path.cwd()) and not is_installed(path)
     name = os.path.join(os.curdir, os.path.relpath(path)) if is_projects else str(path)
     first = _first_line(path)
     if first.endswith(b"\r\n") and not first.startswith(b"\x7fELF"):

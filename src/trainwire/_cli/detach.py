@@ -89,9 +89,11 @@ def take_back(arguments: argparse.Namespace) -> None:
 
 
 def _for_a_copy_of_this_folder(script: Sequence[str], is_module: bool) -> list[str]:
+    from trainwire._cli.command_job import is_installed
+
     target, *rest = command_words(list(script))
     path = Path(os.path.abspath(target))
-    if not is_module and path.exists() and not (path.parent / "python").exists():  # nor in an environment
+    if not is_module and path.exists() and not is_installed(path):
         target = os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
     return ["--", target, *rest]
 

@@ -26,7 +26,7 @@ KEY = f"-----BEGIN OPENSSH {'PRIVATE'} KEY-----\n{'A' * 70}\n"
 class Site:
     """Carries a project's requests to one host, as its `Agents` would."""
 
-    hosts, names, writes = [None], Names([SimpleNamespace(name="host")]), 0
+    hosts, names, writes = [SimpleNamespace(node=SimpleNamespace(id="host"))], Names([SimpleNamespace(name="host")]), 0
 
     def __init__(self, folder):
         self.project, self.clone, self.cache = folder / "project", folder / "host" / "clone", folder / "cache"
@@ -95,9 +95,9 @@ def site(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    workspace._cache.cache_clear()
+    workspace.cache_folder.cache_clear()
     yield Site(tmp_path.resolve())
-    workspace._cache.cache_clear()
+    workspace.cache_folder.cache_clear()
 
 
 def test_a_second_run_is_sent_only_what_differs_and_leaves_the_first_alone(site):
@@ -433,7 +433,7 @@ def test_with_a_home_that_cannot_be_written_a_run_still_finds_what_it_wrote(site
     monkeypatch.setenv("XDG_CACHE_HOME", str(write(tmp_path / "no-folder", "")))
     monkeypatch.setattr(workspace.tempfile, "tempdir", str(tmp_path))
     site.run(writes={"last.ckpt": "200"})
-    workspace._cache.cache_clear()
+    workspace.cache_folder.cache_clear()
     assert site.run()["last.ckpt"] == "200"
 
 

@@ -48,7 +48,7 @@ def test_our_own_advice_names_flags_on_the_command_line_and_arguments_in_python(
     [
         ([], "check whether hosts can train together"),
         (["train.py"], "Did you mean `trainwire run train.py`?"),
-        (["run", "torchrun", "train.py"], "trainwire exec -- torchrun"),
+        (["run", "--no-python", "go.sh"], "trainwire run -- torchrun --no-python"),
         (["run", "--max-restarts", "-5", "train.py"], "'-5' is not a whole number, or -1"),
         (["run", "--gpus", "-1", "train.py"], "--gpus: '-1' is not a number from 0 up"),
     ],
@@ -61,7 +61,7 @@ def test_a_newcomers_slip_gets_advice(words, advice, capsys):
 
 @pytest.mark.parametrize("bug", [float, ipaddress.ip_address], ids=["built-in", "library"])
 def test_a_value_error_that_is_a_bug_is_not_called_bad_usage(monkeypatch, bug):
-    monkeypatch.setattr("trainwire._cli.script_job.Path", bug)
+    monkeypatch.setattr("trainwire._cli.command_job.Path", bug)
     with pytest.raises(ValueError, match="train"):
         main(["run", "train.py"])
 

@@ -33,9 +33,9 @@ def test_a_module_gets_its_arguments_and_its_failure_is_the_exit_code(tmp_path):
 
 
 def test_a_script_that_is_not_there_is_refused(tmp_path):
-    result = run(tmp_path, "python", "train.py")
+    result = run(tmp_path, "train.py")
     assert (result.returncode, (tmp_path / "runs").exists()) == (2, False)
-    assert "Leave out `python`" in result.stderr
+    assert "there is no script train.py" in result.stderr
 
 
 def test_a_script_may_end_with_os_exit_or_leave_work_to_a_thread(tmp_path):

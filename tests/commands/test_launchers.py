@@ -7,7 +7,7 @@ import pytest
 
 from tests.lab import Lab, networks, schedulers, unavailable
 from tests.lab.schedulers import BatchJob, start_slurm
-from tests.lab.ssh import start_sshd
+from tests.lab.ssh import HOME, start_sshd
 from tests.support import ROOT, assert_all_print, json_in, require, write
 
 TRAINING = """
@@ -27,10 +27,18 @@ TRAINING = """
         open("model", "w").write(str(model.weight.tolist()))
     dist.destroy_process_group()
 """
+SPAWNING = """
+    import torch
+
+    def train(rank):
+        torch.distributed.init_process_group("gloo", "tcp://localhost:12355", rank=rank, world_size=2)
+
+    torch.multiprocessing.start_processes(train, nprocs=2, start_method="fork")
+"""
 OLD_HOSTS = "num_machines: 4\nnum_processes: 4\nmachine_rank: 0\nmain_process_ip: old\nmain_process_port: 1\n"
 FILES = {
     "train.py": TRAINING,
-    "go.sh": 'torchrun --nnodes $NNODES --rdzv-backend c10d --rdzv-endpoint $MASTER_ADDR:$MASTER_PORT train.py "$@"',
+    "go.sh": 'PYTHONPATH=. torchrun --nnodes $NNODES --rdzv-backend c10d --rdzv-endpoint $MASTER_ADDR train.py "$@"',
     "cpu.yaml": f"distributed_type: MULTI_CPU\nuse_cpu: true\nmixed_precision: bf16\n{OLD_HOSTS}",
     "fsdp.yaml": "distributed_type: FSDP\nnum_processes: 2\nmixed_precision: bf16\nfsdp_config: {fsdp_version: 2}\n",
     "hostfile": "old1 slots=1\nold2 slots=1\nold3 slots=1\n",
@@ -71,7 +79,7 @@ def torchruns_model(site):
     [
         ("torchrun", "torchrun --standalone --max-restarts 1 train.py kill", "None None"),
         ("script", "--max-restarts 1 ./go.sh kill", "None None"),
-        ("accelerate-cpu", "accelerate launch --config_file cpu.yaml train.py", "bf16 None"),
+        ("accelerate-default", "accelerate launch train.py", "bf16 None"),
         ("accelerate-fsdp", "accelerate launch --config_file fsdp.yaml train.py", "bf16 None"),
         ("deepspeed", "--hostfile hostfile train.py", "None deepspeed's"),
         ("python", "python train.py", "None None"),
@@ -83,6 +91,7 @@ def test_a_command_keeps_its_meaning_on_our_hosts_and_its_model_comes_home(
     if name == "deepspeed":
         program = schedulers.installed("deepspeed/bin/deepspeed")
         command = f"--env PYTHONPATH={program.parent.parent} --env DS_ACCELERATOR=cpu {program} {command}"
+    write(site.laptop.path(f"{HOME}/.cache/huggingface/accelerate/default_config.yaml"), FILES["cpu.yaml"])
     result = run(site, name, command)
     assert result.code == 0, result.output
     assert sorted(re.findall(r"\[rank (.)\] TRAINED by (.*)", result.output)) == [(r, f"2 {settings}") for r in "01"]
@@ -94,6 +103,7 @@ def test_a_command_keeps_its_meaning_on_our_hosts_and_its_model_comes_home(
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
+        ("python spawn.py", "a process group that holds only this host's workers"),
         ("torchrun --standalone train.py", "A launcher in the command is told to use one host"),
         (
             "python -c 'import torch; torch.optim.SGD([torch.ones(1)]).step()'",
@@ -102,7 +112,7 @@ def test_a_command_keeps_its_meaning_on_our_hosts_and_its_model_comes_home(
     ],
 )
 def test_hosts_that_train_alone_are_an_error(site, line, cause):
-    result = run(site, f"alone{len(line)}", "--max-restarts 3 alone.sh", {"alone.sh": line})
+    result = run(site, f"alone{len(line)}", "--max-restarts 3 alone.sh", {"alone.sh": line, "spawn.py": SPAWNING})
     assert result.code == 1, result.output
     assert "node1 and node2 each train alone" in result.output and cause in result.output
     assert "restarting" not in result.output

@@ -64,7 +64,7 @@ def test_a_script_runs_one_job_after_another_and_may_outlive_a_failure(project):
     code, output = project.run("run", "--name=a", "./go.sh")
     assert code == 0, output
     assert (project.root / "merged").exists()
-    assert "raised AssertionError The command goes on" in output.replace("Error. ", "Error ")
+    assert re.search("the command goes on after a failure. Rank . on .* raised AssertionError", output)
     assert sorted(event["metrics"]["job"] for event in events_of(project.runs / "a", "report")) == [*"112233"]
 
 
@@ -138,7 +138,7 @@ def test_what_a_command_leaves_running_when_it_succeeds_is_left_alone(project):
 
 
 def test_a_worker_that_cannot_import_this_trainwire_is_still_watched(project):
-    project.write("other/trainwire/__init__.py", "")
+    project.write("other/msgspec.py", "")
     project.write("go.sh", LAUNCH + "    export PYTHONPATH=$PWD/other:$PYTHONPATH; launch -c '{}[1]'")
     code, output = project.run("run", "--name=a", "./go.sh")
     assert code == 1
@@ -208,3 +208,11 @@ def test_a_lone_python_gets_its_prompt_and_goes_on_where_nobody_can_answer(proje
     assert code == 0, output
     assert "[rank 0] (Pdb)" in output and "on 42" in output and "end" in output
     assert "there is no input to read, so it goes on" in output
+
+
+def test_a_launcher_that_is_killed_ends_the_attempt_though_its_workers_live(project):
+    project.write("train.py", SAVING)
+    project.write("go.sh", LAUNCH + "    launch train.py & until [ -e ready1 ]; do sleep 0.1; done; kill -9 $$")
+    code, output = project.run("run", "./go.sh")
+    assert code == 1
+    assert re.search("The command on .* was killed by SIGKILL", output), output

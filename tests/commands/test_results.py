@@ -186,3 +186,30 @@ def test_a_run_goes_on_where_it_was_from_attached_to_detached_and_back(site):
     )
     assert [event["status"] for event in events_of(here, "run_ended")] == ["stopped", "stopped", "finished"]
     assert (project.root / "model").read_text() == "..."
+
+
+def test_ignored_results_of_two_runs_never_mix_whichever_part_is_pulled_first(site):
+    script = "mkdir -p out/$1; cat out/model; echo $1 >out/$1/log; echo $1 >out/model; echo $1 >out/hparams.yaml"
+    project = Project(site, "mixed", {"go.sh": script, ".gitignore": "out*"})
+    project.sh("trainwire run --hosts node2 --name first go.sh first")
+    project.sh("TRAINWIRE_PULL_LIMIT=0 trainwire run --hosts node2 --name second go.sh second")
+    project.sh("trainwire pull second out/second; trainwire pull second")
+    assert project.texts("out-second") == dict.fromkeys(("second/log", "model", "hparams.yaml"), "second")
+    assert project.texts("out")["model"] == "first"
+    assert "[node3] second" in project.sh("trainwire resume second --hosts node3")
+
+    (project.root / "out/model").write_text("overwritten here")
+    assert "1 file (6 B) not home" in project.start("trainwire clean first").wait().output
+
+
+def test_what_a_job_has_deleted_or_rotated_is_not_sent_back_to_it(site):
+    script = (
+        "ls; if [ -e last ]; then mv last previous; rm -f draft; else touch draft; fi; head -c 9 /dev/urandom >last"
+    )
+    project = Project(site, "rotated", {"go.sh": script})
+    run = "trainwire run --hosts node2 --name rotated go.sh"
+    project.sh(run)
+    first = (project.root / "last").read_bytes()
+    assert "warning" not in project.sh(run)
+    assert (project.root / "previous").read_bytes() == first != (project.root / "last").read_bytes()
+    assert (project.root / "draft").exists() and "] draft" not in project.sh(run)

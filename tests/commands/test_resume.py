@@ -12,6 +12,7 @@ from trainwire._supervisor.project.start import StartRecord
 PRINTING = """
     import os, sys, helper
     print("sees", helper.WORD, open("config.yaml").read(), os.environ["LR"], os.environ["MODE"], sys.argv[1:])
+    assert not open("ds.json").read()
     open("result", "a").write(helper.WORD)
 """
 
@@ -21,17 +22,20 @@ def test_a_run_is_resumed_with_its_own_command_variables_and_code(project, comma
     project.write("train.py", PRINTING)
     project.write("helper.py", "WORD = 'old'")
     project.write("config.yaml", "1")
+    project.write("more.yaml", "deepspeed: ds.json")
+    project.write("ds.json", "")
     project.write("go.sh", 'python train.py "$@"')
-    assert project.run("run", "--name=a", "--env", "MODE=fast", *command, "--epochs", "3", LR="0.5")[0] == 0
+    assert project.run("run", "--name=a", "--env", "MODE=/fast", *command, "--eos_token", "3", LR="0.5")[0] == 0
 
     project.write("helper.py", "WORD = 'new'")
     project.write("config.yaml", "2")
+    project.write("ds.json", "edited")
     (project.root / "train.py").unlink()
     (project.root / "go.sh").unlink()
     (project.root / "result").unlink()
     code, output = project.run("resume", "a")
     assert code == 0, output
-    assert "sees old 1 0.5 fast ['--epochs', '3']" in output
+    assert "sees old 1 0.5 /fast ['--eos_token', '3']" in output
     assert "changed since" not in output
     assert (project.root / "result").read_text() == "old"
     assert (project.root / "helper.py").read_text() == "WORD = 'new'"

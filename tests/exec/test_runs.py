@@ -91,12 +91,12 @@ def test_a_command_that_is_ended_while_it_waits_for_the_others_leaves_nothing_be
     eventually(lambda: not first.pids("[t]rainwire") and "29500" not in first.sh("ss -ltn"))
 
 
-@pytest.mark.parametrize("broken", ["watcher.in_background", "command.CommandAgent.watch"])
+@pytest.mark.parametrize("broken", ["watcher.in_background", "watched.CommandAgent.watch"])
 def test_the_command_runs_although_its_watcher_cannot_start(lab, broken):
     first, _ = networks.lan(lab)
     out_of_threads = f"""
         import sys
-        from trainwire._agent import command
+        from trainwire._agent.command import watched
         from trainwire._cli.main import main
         from trainwire._supervisor.joined import watcher
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.support import write
-from trainwire._hosts.launchers.deepspeed import through_exec
+from trainwire._hosts.launchers.deepspeed import chosen_hosts, host_options, through_exec
 
 ALONE = ["--nnodes=1", "--node-rank=0", "--master-addr=127.0.0.1"]
 
@@ -36,3 +36,12 @@ def test_each_worker_runs_the_users_script_with_its_arguments(tmp_path, before, 
 )
 def test_the_word_deepspeed_among_a_commands_arguments_is_left_alone(command):
     assert through_exec(command.split(), [], {}) is None
+
+
+@pytest.mark.parametrize(
+    ("filters", "hosts"), [("--exclude b@c:0", "ac"), ("-i c:0,1@b", "bc"), ("--num_nodes=2 --module", "ab")]
+)
+def test_its_hostfile_names_the_hosts_of_a_run_through_its_own_filters(tmp_path, filters, hosts):
+    (tmp_path / "hosts").write_text("a slots=2\r\n# old\r\nb slots=2\r\nc slots=2\r\n")
+    options = host_options(["deepspeed", "-H", f"{tmp_path}/hosts", *filters.split(), "train", "--exclude", "a"], {})
+    assert chosen_hosts(options) == [f"{host} slots=2" for host in hosts]

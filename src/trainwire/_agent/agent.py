@@ -117,7 +117,7 @@ class HostAgent:
                 self._end_workers()
             case requests.StartDetached():
                 cwd, environ = self._here(request.cwd), self._environ | request.variables
-                held = [fd for workspace in self._workspaces.values() for fd in workspace.descriptors]
+                held = [fd for workspace in self._workspaces.values() for fd in workspace.hand_over()]
                 self._detached = DetachedRun(request.words, request.name, request.storage, cwd, environ, held)
             case requests.FindRun():
                 return find_run(request.name, request.storage)

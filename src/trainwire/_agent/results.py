@@ -61,8 +61,8 @@ def _written(home: Path, top: Path, is_for_removal: bool) -> Iterator[ResultFile
                 if stat.S_ISDIR(status.st_mode):
                     folders.append((name, is_own))
                     continue
-                is_new = record.began_ns <= status.st_ctime_ns <= (record.ended_ns or status.st_ctime_ns)
-                is_sent = ours and ours.kind == "file" and (ours.is_private or has_state(path, ours))
+                is_new = record.was_running(status.st_ctime_ns)
+                is_sent = ours and ours.kind == "file" and has_state(path, ours)
                 if (
                     (is_new or not is_own)
                     and not (is_own and is_for_removal)

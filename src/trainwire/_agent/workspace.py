@@ -45,7 +45,7 @@ _OTHER_LAUNCH_S = 15.0
 _MAX_SIBLINGS = 1000
 # The shell costs nothing while it waits, and outlives an agent that is killed.
 _TIDY_AT_END_OF_INPUT = ["sh", "-c", 'read -r _; exec "$@"', "sh", sys.executable, "-c"]
-_TIDY = "import sys; sys.path[:] = sys.argv[2:]; from trainwire._agent.workspace import tidy; tidy(sys.argv[1])"
+_TIDY = "import sys; sys.path[:] = sys.argv[2:]; from trainwire._agent import workspace as w; w.end_launch(sys.argv[1])"
 
 
 class WorkspaceRecord(msgspec.Struct):
@@ -58,6 +58,11 @@ class WorkspaceRecord(msgspec.Struct):
     deleted: list[ProjectEntry] = []  # those that the job has removed, code aside
     own: bytes = b""  # the host's own folder, in which the job may write too
     ended_ns: int = 0  # of the last launch, unless that is going on or was cut short
+    pauses: list[tuple[int, int]] = []  # between launches
+
+    def was_running(self, time_ns: int) -> bool:
+        is_paused = any(start < time_ns < end for start, end in self.pauses)
+        return self.began_ns <= time_ns <= (self.ended_ns or time_ns) and not is_paused
 
     def folder(self, home: Path) -> Path:
         """Where the job works."""
@@ -81,10 +86,11 @@ class Workspace:
         self._wanted: dict[str, ProjectEntry] = {}
         self.is_settled = False  # filled, and so beyond the reach of edits
 
-    @property
-    def descriptors(self) -> list[int]:
-        """A process that holds these keeps the private files here."""
-        return [self._in_use.fileno(), *([self._tidier.stdin.fileno()] if self._tidier and self._tidier.stdin else [])]
+    def hand_over(self) -> list[int]:
+        """The launch lasts, and its private files stay, for as long as a process holds these descriptors."""
+        stdin = self._start_tidier().stdin
+        assert stdin
+        return [self._in_use.fileno(), stdin.fileno()]
 
     def open(self, manifest: ProjectManifest) -> Needed:
         """Compares the snapshot with what this host has, and asks for the rest."""
@@ -93,20 +99,14 @@ class Workspace:
         record = self._claim()
         extra = self._compare_with_own(record)
         with changing(self._home):
-            _save(self._home, replace(load_record(self._home), own=os.fsencode(self._own or ""), ended_ns=0))
+            _save(self._home, replace(load_record(self._home), own=os.fsencode(self._own or "")))
         if self._own and not (self._unlike_own or record.shared_copy or (self._home / PROJECT).exists()):
             self.folder = self._own
             return Needed(b"", [], extra)
         self.folder = self._home / PROJECT
         self._wanted = self._plan()
-        if self._tidier is None and any(entry.is_private for entry in manifest.entries):
-            self._tidier = subprocess.Popen(
-                [*_TIDY_AT_END_OF_INPUT, _TIDY, str(self._home), *map(os.path.abspath, sys.path)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
+        if any(entry.is_private for entry in manifest.entries):
+            self._start_tidier()
         (self._home / _UNTIDY).write_text(socket.gethostname(), encoding="utf-8")
         shutil.rmtree(self._inbox, ignore_errors=True)  # an attempt that was cut short has left half a file
         self._inbox.mkdir()
@@ -142,13 +142,22 @@ class Workspace:
         """`is_handed_over`: another process holds the descriptors."""
         self._in_use.close()
         if not is_handed_over:
-            _note_end(self._home)
-            tidy(self._home)
+            end_launch(self._home)
         if self._tidier and self._tidier.stdin:
             if not is_handed_over:
                 self._tidier.kill()
                 self._tidier.wait()
             self._tidier.stdin.close()
+
+    def _start_tidier(self) -> subprocess.Popen[bytes]:
+        self._tidier = self._tidier or subprocess.Popen(
+            [*_TIDY_AT_END_OF_INPUT, _TIDY, str(self._home), *map(os.path.abspath, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        return self._tidier
 
     def _claim(self) -> WorkspaceRecord:
         deadline = time.monotonic() + _OTHER_LAUNCH_S
@@ -167,7 +176,9 @@ class Workspace:
             record.began_ns = (self._home / _CHANGING).stat().st_ctime_ns
             if (name := os.fsdecode(self._manifest.shared_copy)) and (cache_folder() / name).is_dir():
                 record.shared_copy = os.fsencode(cache_folder() / name)
-        record.launch, record.is_filled = self._manifest.launch, False
+        if record.ended_ns:
+            record.pauses.append((record.ended_ns, _now_ns(self._home)))
+        record.launch, record.is_filled, record.ended_ns = self._manifest.launch, False, 0
         _save(self._home, record)
         return record
 
@@ -341,8 +352,18 @@ def _note_end(home: Path) -> None:
     """What changes in the host's own folder from now on is not this run's work."""
     with contextlib.suppress(OSError, ValueError), changing(home):
         if not is_in_use(home):
-            os.utime(home / _CHANGING)
-            _save(home, replace(load_record(home), ended_ns=(home / _CHANGING).stat().st_ctime_ns))
+            _save(home, replace(load_record(home), ended_ns=_now_ns(home)))
+
+
+def _now_ns(home: Path) -> int:
+    """By the file system's clock."""
+    os.utime(home / _CHANGING)
+    return (home / _CHANGING).stat().st_ctime_ns
+
+
+def end_launch(place: str | Path) -> None:
+    _note_end(Path(place))
+    tidy(place)
 
 
 def _tidy_after_power_cut() -> None:

@@ -27,6 +27,7 @@ class CommandHosts(NamedTuple):
     rank: int  # of this host
     workers: list[int]  # by host, as they were placed
     on_gpus: bool
+    visible_gpus: str  # CUDA_VISIBLE_DEVICES, as the command was given it
     address: str  # of the first host
     port: int
     own_address: str
@@ -37,6 +38,13 @@ class CommandHosts(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.workers)
+
+    def usual_workers(self) -> list[int]:
+        """By host. The command may since have left this launcher fewer GPUs, and then does so on every host."""
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        if not visible or visible == self.visible_gpus:
+            return self.workers
+        return [min(count, len(visible.split(","))) for count in self.workers]
 
     def are_for(self, launcher: str, named: int, is_told_one: bool) -> bool:
         """Whether they replace the `named` hosts. A script may run a step on each host apart."""
@@ -89,6 +97,8 @@ def _launch_torchrun(hosts: CommandHosts, launch: Callable[..., Any], config: An
     forget_offer()
     named = 1 if config.rdzv_endpoint == _STANDALONE else config.min_nodes
     config.local_addr = hosts.own_address
+    if config.nproc_per_node == hosts.workers[hosts.rank]:
+        config.nproc_per_node = hosts.usual_workers()[hosts.rank]
     config.rdzv_configs.pop("is_host", None)
     if hosts.are_for("torchrun", named, is_told_one=config.rdzv_endpoint == _STANDALONE or config.max_nodes == 1):
         # Static, since c10d would choose the first host by its name, and number the others by chance.
@@ -134,9 +144,11 @@ def _give_to_accelerate(hosts: CommandHosts, args: Any) -> bool:
         return False
     size = hosts.size if is_spread else 1
     each = max(processes // machines, 1)
-    if machines != size and each > min(hosts.workers):  # more than a host has room for, so it was meant as the total
-        is_total = processes % size == 0 and not (hosts.on_gpus and processes // size > min(hosts.workers))
-        each = processes // size if is_total else min(hosts.workers)
+    if machines != size and each > min(
+        hosts.usual_workers()
+    ):  # more than a host has room for, so it was meant as the total
+        is_total = processes % size == 0 and not (hosts.on_gpus and processes // size > min(hosts.usual_workers()))
+        each = processes // size if is_total else min(hosts.usual_workers())
     args.num_machines, args.machine_rank, args.num_processes = size, hosts.rank, each * size
     args.main_process_ip, args.main_process_port, args.same_network = hosts.address, hosts.port, True
     args.rdzv_backend, args.deepspeed_multinode_launcher, args.mpirun_hostfile = "static", "standard", None
@@ -160,8 +172,8 @@ def _parse_deepspeed(hosts: CommandHosts, parse: Callable[..., Any], *words: Any
         slots = next(iter(chosen.values()))
     else:  # as in --include localhost:0,1
         slots = [int(slot) for slot in args.include.partition("@")[0].partition(":")[2].split(",") if slot]
-    fits = slots and not (hosts.on_gpus and args.num_gpus <= 0 and len(slots) > min(hosts.workers))
-    by_host = [slots if fits else list(range(count)) for count in hosts.workers]
+    fits = slots and not (hosts.on_gpus and args.num_gpus <= 0 and len(slots) > min(hosts.usual_workers()))
+    by_host = [slots if fits else list(range(count)) for count in hosts.usual_workers()]
     # Its slots become CUDA_VISIBLE_DEVICES, so they must name the GPUs that this run was given.
     visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
     own = [visible[slot] if slot < len(visible) else slot for slot in by_host[hosts.rank]]

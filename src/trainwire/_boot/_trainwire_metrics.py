@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ._trainwire_hooks import when_imported
 
-Send = Callable[[dict[str, float]], None]
+if TYPE_CHECKING:  # Python 3.8 cannot evaluate it
+    Send = Callable[[dict[str, float]], None]
+
 _LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
 
 

@@ -48,10 +48,9 @@ def find_rank() -> None:
     else:
         launchers.give_hosts_to_launchers(hosts)
         join_on_demand = process.join_on_demand
-        if offer:  # with a local rank, Lightning would leave the starting of further workers to others
-            when_imported("lightning_utilities", lambda _: process.decline_offer())
-        if hosts.size == 1:
-            when_imported("pdb", process.join_at_breakpoint)
+        for name in ("lightning.fabric", "lightning_fabric"):
+            when_imported(name, lambda _: process.leave_launching_to_lightning())
+        when_imported("pdb", process.join_at_breakpoint)
     when_imported("torch.distributed", lambda dist: watch.on_default_group(dist, process.hear_group))
     # PyTorch itself may be half imported now.
     when_imported("torch.optim", lambda _: when_imported("torch.compiler", process.follow_steps))
@@ -85,7 +84,7 @@ class _PossibleRank:
             os.environ[watch.CLAIM_VARIABLE], self._cause = str(os.getpid()), "launcher"
 
     def hear_group(self, group: Any) -> None:
-        if self._cause != "launcher" and self._spans_hosts(group.size()):
+        if self._cause != "launcher" and self._spans_hosts(group.size()) and not self._has_met_on_loopback():
             self._is_in_world = True
             self._join(group.rank(), group.size(), has_group=True)
         else:
@@ -97,20 +96,25 @@ class _PossibleRank:
             self._join(self._hosts.rank, self._hosts.size, has_group=False)
 
     def join_at_breakpoint(self, pdb: Any) -> None:
-        """Without that, the prompt would stay in a pipe until its line ends."""
+        """Without a session, nobody would see the prompt or could answer it."""
         set_trace = pdb.Pdb.set_trace
 
         def join_and_trace(debugger: Any, frame: Any = None, **more: Any) -> None:
             if not self._has_joined:
-                self.join_on_demand()
+                if self._hosts.size > 1 and max(self._hosts.workers) > 1:
+                    print("trainwire: going on past a breakpoint, since this process is no rank yet", file=sys.stderr)
+                    return
+                self._join(self._hosts.rank, self._hosts.size, has_group=False)
                 pdb.Pdb.__init__(debugger)
             set_trace(debugger, frame or sys._getframe(1), **more)
 
         pdb.Pdb.set_trace = join_and_trace
 
-    def decline_offer(self) -> None:
+    def leave_launching_to_lightning(self) -> None:
+        """With a local rank or as one of Slurm's tasks, it would take its further workers for started."""
         if not self._has_joined:
             launchers.forget_offer()
+            os.environ.pop("SLURM_NTASKS", None)
 
     def follow_steps(self, compiler: Any) -> None:
         def hear_step(*_: object) -> None:
@@ -123,7 +127,9 @@ class _PossibleRank:
     def _hear_step(self) -> None:
         if self._hosts.size == 1:
             self._is_in_world = True
-            self.join_on_demand()
+            # A pool's processes come and go, and are killed when it closes.
+            if not getattr(sys.modules.get("multiprocessing"), "parent_process", lambda: None)():
+                self.join_on_demand()
         elif self._alone_since is None:
             self._alone_since, self._cause = time.monotonic(), self._cause or self._why_no_group()
             self._tell_alone(is_lasting=False)
@@ -139,6 +145,16 @@ class _PossibleRank:
         if launchers.OFFERED_VARIABLE in os.environ:
             return "no-group"
         return "" if self._has_joined else "no-rank"
+
+    def _has_met_on_loopback(self) -> bool:
+        """As a script for one machine does. Through tunnels, the run's own address is on loopback too."""
+        with contextlib.suppress(AttributeError, RuntimeError, ValueError):
+            store = sys.modules["torch.distributed.distributed_c10d"]._get_default_store()
+            while hasattr(store, "underlying_store"):
+                store = store.underlying_store
+            is_loopback = store.host in ("localhost", "::1") or store.host.startswith("127.")
+            return bool(self._hosts.size > 1 and is_loopback and store.host != self._hosts.address)
+        return False
 
     def _spans_hosts(self, size: int) -> bool:
         is_offered = os.environ.get(launchers.OFFERED_VARIABLE) == launchers.UNCERTAIN
@@ -184,17 +200,17 @@ class _PossibleRank:
 
 
 def _import_session(agent: AgentHere) -> Any:
-    """None in another version of Python, or beside another trainwire."""
+    """The agent's trainwire, as in a forked worker. None in another version of Python, or if a library will not do."""
     if sys.implementation.cache_tag != agent.python:
         return None
-    added = [folder for folder in agent.search_path if folder not in sys.path]
-    sys.path += added
+    own_path = list(sys.path)
     try:
-        spec = importlib.util.find_spec("trainwire")
-        if spec and spec.origin and os.path.samefile(os.path.dirname(spec.origin), _OUR_PACKAGE):
-            return importlib.import_module("trainwire._agent.worker.adopted")
-    except Exception:  # this environment has a library in a version that will not do
-        pass
+        sys.path[:] = [os.path.dirname(_OUR_PACKAGE), *own_path]
+        package = importlib.import_module("trainwire")
+        sys.path[:] = [*own_path, *agent.search_path]
+        is_ours = os.path.samefile(package.__path__[0], _OUR_PACKAGE)  # the job may have imported another already
+        return importlib.import_module("trainwire._agent.worker.adopted") if is_ours else None
+    except Exception:
+        return None
     finally:
-        sys.path[:] = [folder for folder in sys.path if folder not in added]
-    return None
+        sys.path[:] = own_path

@@ -11,7 +11,9 @@ from pathlib import Path
 
 from trainwire._agent.resources import visible_gpus
 from trainwire._agent.worker.jobs import CommandFramework, CommandJob
+from trainwire._hosts.launchers.accelerate import default_config
 from trainwire._hosts.launchers.command import SIZES, launchers_options, options_in_variables
+from trainwire._hosts.launchers.deepspeed import chosen_hosts
 from trainwire._hosts.launchers.discover import TASK_LAUNCHERS
 from trainwire._hosts.launchers.job import whole_number
 from trainwire._hosts.launchers.joined import OPTIONS, group_from_variables
@@ -25,7 +27,7 @@ _PYTHON = re.compile(r"python[\d.]*")
 def as_script(words: list[str], is_module: bool) -> list[str] | None:
     """The words for a script that runs once for each worker. None for a command, which runs once on each host."""
     target = Path(words[0])
-    if is_module or target.suffix in _SCRIPT_SUFFIXES or (target.is_dir() and not shutil.which(words[0])):
+    if is_module or target.suffix in _SCRIPT_SUFFIXES or (target / "__main__.py").is_file():
         return words
     if _PYTHON.fullmatch(target.name) and len(words) > 1:  # these frameworks have no launcher of their own
         packages = imported_packages(read_script(Path(words[1])))
@@ -55,6 +57,11 @@ def command_job(words: Sequence[str], arguments: argparse.Namespace) -> CommandJ
         first = _start_of_file(program)
     elif is_here and not shutil.which(program):
         raise ValueError(f"there is no script or command {program}.")
+    config = None if is_here else default_config([*first, *rest], os.environ)
+    if config and arguments.detach and _engine(arguments) == "ssh":
+        raise ValueError(
+            "a detached run's hosts lack your default Accelerate config. Put it in the project, and name it."
+        )
     return CommandJob(
         CommandFramework(arguments.backend),
         script_folder=os.getcwd(),
@@ -62,6 +69,7 @@ def command_job(words: Sequence[str], arguments: argparse.Namespace) -> CommandJ
         is_launcher=launchers_options(words, os.environ) is not None,
         is_python=_PYTHON.fullmatch(os.path.basename(program)) is not None,
         has_given_hosts=not is_here or arguments.engine == "local" or bool(arguments.standalone),
+        default_config=config,
     )
 
 
@@ -79,8 +87,9 @@ def take_hosts_from_command(words: Sequence[str], arguments: argparse.Namespace)
     has_no_hosts = engine == "local" and not arguments.engine
     names: Sequence[str] = SIZES if engine == "ray" else ["nproc-per-node"]
     if has_no_hosts and os.path.isfile(options.get("hostfile", "")):
-        arguments.hostfile = options["hostfile"]
-    elif has_no_hosts and options.get("nnodes", "1") not in ("1", "1:1"):
+        arguments.hosts = chosen_hosts(options)
+        return
+    if has_no_hosts and options.get("nnodes", "1") not in ("1", "1:1"):
         names = OPTIONS
     elif engine == "ray" and "nproc-per-node" in options:
         options.setdefault("nnodes", "1")

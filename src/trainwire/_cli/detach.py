@@ -76,16 +76,20 @@ def detach(
 
 def take_back(arguments: argparse.Namespace) -> None:
     """Before a run starts here under the name of one that was left on another host, so that it resumes from that."""
+    from trainwire._supervisor.detached_record import file_of
+
     if not arguments.name or "://" in (arguments.storage_path or "") or DETACHED_VARIABLE in os.environ:
         return
     if not (record := record_of(arguments)) or not record.copy_to:
         return
     if not (status := record.status()):
-        notify(f"warning: {record.host} does not tell of this run, which so starts without what it has stored there")
-    elif status["state"] == "running":
+        raise ValueError(
+            f"the run was left on {record.host}, which does not tell of it now. To start it without what it has stored "
+            f"there, delete {file_of(record.name)}, and use `trainwire run`."
+        )
+    if status["state"] == "running":
         raise ValueError(f"the run is going on at {record.host}. Follow it with `trainwire attach`, or stop it first.")
-    else:
-        _bring_here(record)
+    _bring_here(record)
 
 
 def _for_a_copy_of_this_folder(script: Sequence[str], is_module: bool) -> list[str]:

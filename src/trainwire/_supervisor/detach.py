@@ -33,7 +33,7 @@ from trainwire._supervisor.checkpoints.transfer import FileTransfer
 from trainwire._supervisor.context import Inputs
 from trainwire._supervisor.detached_record import COPY_MARK, DetachedRecord, client_folder, load_record
 from trainwire._supervisor.project.record import COMMIT_VARIABLE
-from trainwire._supervisor.project.results_record import note_hosts
+from trainwire._supervisor.project.results_record import knowing_results, note_hosts
 from trainwire._supervisor.project.sending import Project
 
 _POLL_S = 0.1
@@ -69,7 +69,8 @@ def detach_over_ssh(
         _check_name(config, nodes[0].id, is_newer_here)
         storage, name = os.fspath(config.storage_path or ""), config.name or ""
         place = f"{storage.rstrip('/')}/{name}" if "://" in storage else str(storage_folder(storage) / name)
-        project = Project(os.getcwd(), place, notify, False, bool(load_record(name)), inputs.selection)
+        selection = knowing_results(inputs.selection, Path(place) if is_newer_here else client_folder(name))
+        project = Project(os.getcwd(), place, notify, False, bool(load_record(name)), selection)
         project.take_snapshot()
         provider.words_in_code = project.words
         hosts = [PlacedHost(node, AgentClient(provider.start_agent(node.id))) for node in nodes]

@@ -43,7 +43,7 @@ from trainwire._supervisor.context import Inputs, RunContext
 from trainwire._supervisor.loop import Supervisor
 from trainwire._supervisor.project.pulling import limit_bytes, pull
 from trainwire._supervisor.project.record import earlier_launch, recording_launch
-from trainwire._supervisor.project.results_record import ResultsRecord
+from trainwire._supervisor.project.results_record import ResultsRecord, knowing_results
 from trainwire._supervisor.project.sending import Project
 from trainwire._supervisor.recorder import Recorder
 from trainwire._supervisor.signals import SignalCatcher
@@ -107,9 +107,9 @@ def open_run(
         public = TrainRunContext(secrets.token_hex(16), config, scaling, inputs.train_loop_config, str(run.path))
         recorder = Recorder(run, console, config.checkpoint_config.checkpoint_score_attribute)
         is_resumed, earlier = earlier_launch(run)
-        had_shared_copy = is_resumed and not earlier
+        had_shared_copy, selection = is_resumed and not earlier, knowing_results(inputs.selection, run.path)
         project = Project(
-            job.script_folder, str(run.place), recorder.notify, provider.is_shared, had_shared_copy, inputs.selection
+            job.script_folder, str(run.place), recorder.notify, provider.is_shared, had_shared_copy, selection
         )
         project.take_snapshot()
         context = RunContext(job, inputs, public, run, recorder, provider, project, choice.name)

@@ -71,9 +71,9 @@ class WorkerFinder:
         with self._changed:
             return list(self._workers)
 
-    def await_ends(self) -> None:
+    def await_ends(self, seconds: float | None = None) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: not self._workers)
+            return self._changed.wait_for(lambda: not self._workers, seconds)
 
     def examine(self, ranks: Collection[int]) -> dict[int, StackDump]:
         dumps = {}

@@ -8,6 +8,8 @@ import json
 import os
 import queue
 import secrets
+import shlex
+import shutil
 import signal
 import socket
 import sys
@@ -26,10 +28,21 @@ from trainwire._agent.worker.jobs import CommandJob
 from trainwire._agent.worker.slurm import AS_TASKS_VARIABLE, task_variables
 from trainwire._agent.worker.specs import WorkerSpec, inherited_variables
 from trainwire._background import in_background
+from trainwire._boot import _trainwire_launchers
 from trainwire._boot._trainwire_launchers import HOSTS_VARIABLE, CommandHosts, offered_rank
 from trainwire._boot._trainwire_ranks import AGENT_VARIABLE, AgentHere
 from trainwire._boot._trainwire_watch import CLAIM_VARIABLE, WATCHER_VARIABLE
 
+_STILL_RUNNING = "trainwire: the command has ended, and the run lasts until the workers that it has left have ended too"
+_ORPHANS_S = 3.0
+_LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
+_WRAPPER = """#!/bin/sh
+case ":$PYTHONPATH:" in
+*:{hooks}:*) ;;
+*) export PYTHONPATH={hooks}"${{PYTHONPATH:+:$PYTHONPATH}}" ;;
+esac
+exec {program} "$@"
+"""
 _DYING_S = 115.0  # just short of what the supervisor waits
 
 
@@ -52,8 +65,9 @@ class StartedCommand:
         outputs = pool.open_outputs()
         agent = AgentHere([os.fstat(fd).st_ino for fd in outputs], sys.implementation.cache_tag, _search_path())
         variables = _environment(job, spec, environ) | {WATCHER_VARIABLE: name, AGENT_VARIABLE: json.dumps(agent)}
+        variables["PATH"] = _wrap_launchers(scratch / "bin", variables["PATH"])
         encoded = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
-        invocation = Invocation(list(map(os.fsencode, job.words)), encoded)
+        invocation = Invocation(list(map(os.fsencode, _words(job, scratch))), encoded)
         invocation_file(scratch).write_bytes(msgspec.msgpack.encode(invocation))
         self._control, theirs = socket.socketpair()
         pool.fork_runner([*outputs, theirs.detach()])
@@ -123,7 +137,11 @@ class StartedCommand:
             lines.read()
 
     def _tell_of_end(self, code: int) -> None:
-        self._finder.await_ends()  # a shell dies of a signal at once, while the workers still save
+        """A shell dies of a signal at once, while the workers still save. One that succeeds may not have waited."""
+        if not self._finder.await_ends(_ORPHANS_S) and (code == 0 or self._is_ending or self._is_warned):
+            if code == 0:
+                self._post(None, None, events.Output("stderr", _STILL_RUNNING, False))
+            self._finder.await_ends()
         self._post(None, None, events.CommandEnded(code))
 
     def _post(self, worker: FoundWorker | None, rank: int | None, event: events.Event) -> None:
@@ -135,7 +153,7 @@ class StartedCommand:
         if isinstance(event, events.CommandEnded):
             self._has_succeeded = event.code == 0
             return [*self._pool.drain(None), (None, event)]
-        if isinstance(event, events.Alone):
+        if isinstance(event, events.Alone | events.Output):
             return [(None, event)]
         last_words = events.Heard()
         if worker in self._serials:  # it says nothing else this way, so it has ended
@@ -178,6 +196,26 @@ def _signal_in(order: events.Order) -> int:
     return 0
 
 
+def _words(job: CommandJob, scratch: Path) -> list[str]:
+    if not job.default_config:
+        return list(job.words)
+    index, text = job.default_config
+    (scratch / "accelerate.yaml").write_text(text, encoding="utf-8")
+    return [*job.words[:index], f"--config_file={scratch / 'accelerate.yaml'}", *job.words[index:]]
+
+
+def _wrap_launchers(folder: Path, path: str) -> str:
+    """Many scripts overwrite PYTHONPATH, by which our hooks reach a launcher. Returns the PATH that puts it back."""
+    folder.mkdir(exist_ok=True)
+    hooks = shlex.quote(os.path.dirname(_trainwire_launchers.__file__))
+    for name in _LAUNCHERS:
+        if program := shutil.which(name, path=path):
+            script = _WRAPPER.format(hooks=hooks, program=shlex.quote(os.path.abspath(program)))
+            (folder / name).write_bytes(os.fsencode(script))
+            (folder / name).chmod(0o700)
+    return f"{folder}{os.pathsep}{path}"
+
+
 def _search_path() -> list[str]:
     """The folders that hold trainwire and its libraries."""
     packages = (sys.modules[name] for name in ("trainwire", "msgspec", "psutil", "cloudpickle"))
@@ -189,6 +227,7 @@ def _environment(job: CommandJob, spec: WorkerSpec, environ: Mapping[str, str]) 
         rank=spec.node_rank,
         workers=list(spec.workers_by_host),
         on_gpus=bool(spec.gpus),
+        visible_gpus=environ.get("CUDA_VISIBLE_DEVICES", ""),
         address=spec.store_ip,
         port=spec.store_port,
         own_address=spec.pin.ips[0],
@@ -212,9 +251,8 @@ def _environment(job: CommandJob, spec: WorkerSpec, environ: Mapping[str, str]) 
     if environ.get(AS_TASKS_VARIABLE):  # as under `srun --ntasks-per-node=1`
         one_each = {"rank": spec.node_rank, "world_size": spec.node_count, "local_rank": 0, "local_world_size": 1}
         variables |= task_variables(dataclasses.replace(spec, **one_each))  # type: ignore[arg-type]
-    path = environ.get("PATH", os.defpath)
-    if (folder := os.path.dirname(sys.executable)) not in path.split(os.pathsep):
-        variables["PATH"] = path + os.pathsep + folder
+    path, folder = environ.get("PATH", os.defpath), os.path.dirname(sys.executable)
+    variables["PATH"] = path if folder in path.split(os.pathsep) else path + os.pathsep + folder
     left_over = ("LOCAL_RANK", CLAIM_VARIABLE, AS_TASKS_VARIABLE)
     own = {name: value for name, value in environ.items() if name not in left_over}
     return {"PYTHONUNBUFFERED": "1"} | own | variables | inherited_variables(spec.pin, "", spec.connect_error, own)

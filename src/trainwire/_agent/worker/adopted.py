@@ -46,7 +46,7 @@ class _Ending:
         self._session = session
         self._is_told = False
         self._exit: SystemExit | None = None
-        show, leave = sys.excepthook, sys.exit
+        show, leave, leave_now = sys.excepthook, sys.exit, os._exit
         is_quiet = driver_prints_errors and show is sys.__excepthook__
 
         def show_and_tell(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
@@ -59,7 +59,13 @@ class _Ending:
             self._exit = SystemExit(code)
             raise self._exit
 
-        sys.excepthook, sys.exit = show_and_tell, note_and_leave
+        @functools.wraps(leave_now)
+        def tell_and_leave_now(status: int) -> NoReturn:
+            if status == 0 and os.getpid() == session.pid and not self._is_told:  # an older Linux may not say so
+                session.link.send(Returned(None))
+            leave_now(status)
+
+        sys.excepthook, sys.exit, os._exit = show_and_tell, note_and_leave, tell_and_leave_now
         atexit.register(self._at_exit)
 
     def _at_exit(self) -> None:

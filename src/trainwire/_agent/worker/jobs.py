@@ -88,6 +88,7 @@ class CommandJob(Job):
     is_launcher: bool = False  # torchrun, Accelerate or DeepSpeed itself
     is_python: bool = False  # so it may be a worker itself
     has_given_hosts: bool = True  # or else it runs on this machine for want of any
+    default_config: tuple[int, str] | None = None  # Accelerate's on the driver, and where among the words to name it
 
     python_version = ""
     prefers_own_copy = True

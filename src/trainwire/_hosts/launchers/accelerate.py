@@ -126,10 +126,21 @@ def _take_options(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     return options, kept
 
 
-def _read_config(named: str | None, environ: Mapping[str, str]) -> dict[str, str]:
+def default_config(command: Sequence[str], environ: Mapping[str, str]) -> tuple[int, str] | None:
+    """Where the options begin, and the text of the file that `accelerate config` has written, if that would be read."""
+    start, path = _options_start(command), _default_path(environ)
+    if start is None or "config_file" in _take_options(command[start:])[0] or "--cpu" in command or not path.is_file():
+        return None
+    return start, read_small_file(path, "accelerate's config_file", _CONFIG_LIMIT)
+
+
+def _default_path(environ: Mapping[str, str]) -> Path:
     cache = environ.get("XDG_CACHE_HOME") or "~/.cache"
-    default = Path(environ.get("HF_HOME") or f"{cache}/huggingface", "accelerate", "default_config.yaml")
-    path = Path(named or default).expanduser()
+    return Path(environ.get("HF_HOME") or f"{cache}/huggingface", "accelerate", "default_config.yaml").expanduser()
+
+
+def _read_config(named: str | None, environ: Mapping[str, str]) -> dict[str, str]:
+    path = Path(named).expanduser() if named else _default_path(environ)
     if not named and not path.is_file():
         return {}
     import yaml  # here, since it would slow the start of every other job

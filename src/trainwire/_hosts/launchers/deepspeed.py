@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from trainwire._hosts.launchers import deepspeed_worker
 from trainwire._hosts.launchers.ancestry import Ancestor
 from trainwire._hosts.launchers.job import UnmeasurableError
+from trainwire._run.config.hosts import parse_hosts, read_hostfile
 
 _COMMANDS = ("deepspeed", "deepspeed.pt", "ds")
 _WRAPPER = re.compile(r"env|nohup|uv|poetry|pixi|run|python[\d.]*|-u|-m")
@@ -23,6 +24,7 @@ _AS_TORCHRUNS = {
     "--master_addr": "master-addr",
     "--master_port": "master-port",
 }
+_OF_HOSTFILE = {"hostfile": "-H", "include": "-i", "exclude": "-e"}
 _SWITCHES = (
     "--module",
     "--no_python",
@@ -85,8 +87,20 @@ def host_options(command: Sequence[str], environ: Mapping[str, str]) -> dict[str
     found = {name: options.get(flag, "") for flag, name in _AS_TORCHRUNS.items()}
     if "--no_ssh" not in options:
         sizes = {name: found[name] for name in ("nnodes", "nproc-per-node")}
-        return sizes | {"hostfile": options.get("--hostfile") or options.get("-H", "")}
+        return sizes | {
+            name: options.get(f"--{name}") or options.get(short, "") for name, short in _OF_HOSTFILE.items()
+        }
     return found
+
+
+def chosen_hosts(options: Mapping[str, str]) -> list[str]:
+    """Those of its hostfile that DeepSpeed would use, given the `host_options`."""
+    hosts = parse_hosts(read_hostfile(options["hostfile"]), options["hostfile"])
+    included = {part.partition(":")[0] for part in options.get("include", "").split("@") if part}
+    excluded = options.get("exclude", "").split("@")  # with a colon, only some of its slots are
+    chosen = [host for host in hosts if host.name in (included or [host.name]) and host.name not in excluded]
+    most = int(options["nnodes"]) if options.get("nnodes", "").isdecimal() else None
+    return [f"{host} slots={host.slots}" if host.slots else str(host) for host in chosen[:most]]
 
 
 def first_listed_host(ancestors: Sequence[Ancestor]) -> list[str]:

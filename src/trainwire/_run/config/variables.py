@@ -63,9 +63,13 @@ def script_variables(environ: Mapping[str, str], words: Container[str]) -> dict[
         and value.isprintable()
         and len(value) <= _MAX_OWN_VALUE
         and not _LOCAL_VALUE.search(value.removeprefix("./"))
-        and not (_SECRET.search(name.upper()) or _OWN_SECRET.search(name.upper()))
-        and not (_SECRET_VALUE.search(value) or _RANDOM_TEXT.search(value))
+        and not may_hold_secret(name, value)
     }
+
+
+def may_hold_secret(name: str, value: str) -> bool:
+    is_named_so = _SECRET.search(name.upper()) or _OWN_SECRET.search(name.upper())
+    return bool(is_named_so or _SECRET_VALUE.search(value) or _RANDOM_TEXT.search(value))
 
 
 def job_variables(environ: Mapping[str, str], words: Container[str]) -> dict[str, str]:

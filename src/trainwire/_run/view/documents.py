@@ -35,8 +35,8 @@ def _in_brief(run: RunState, folder: Path) -> dict[str, Any]:
         "seconds": run.seconds,
         "workers": run.attempt.workers,
         "restarts": run.attempt.number,
-        "error": run.error or None,
         "last_checkpoint": run.last_checkpoint.name if run.last_checkpoint else None,
+        "error": run.error or None,
     }
 
 

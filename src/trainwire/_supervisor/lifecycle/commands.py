@@ -6,6 +6,7 @@ held back here, and go to the usual handlers once a command has failed, or all h
 
 from __future__ import annotations
 
+import math
 from signal import SIGKILL, SIGTERM
 
 from msgspec.structs import replace
@@ -18,8 +19,10 @@ from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.attempts import enter, stop
 from trainwire._supervisor.lifecycle.failures import CLEAN_EXIT, Failure, Fault, to_fault
 from trainwire._supervisor.lifecycle.messages import Actions, WriteLog, say
+from trainwire._supervisor.lifecycle.reminders import UNSEEN
 from trainwire._supervisor.lifecycle.state import Phase, State
 
+_ENDING_S = 10.0  # after a rank has failed, a launcher has mostly ended by then
 _STARTING_S = 60.0  # after that, a command that shows no ranks counts as training
 _WHY_ALONE = {
     "launcher": (
@@ -56,8 +59,8 @@ def found(state: State, event: m.WorkerFound) -> Actions:
     is_resized = size != state.size
     forgotten = [end for end in command.ends if is_resized or end.rank == rank]
     command.ends = tuple(end for end in command.ends if end not in forgotten)
-    if failures := _failures(forgotten):
-        yield say(f"warning: {to_fault(failures).summary} The command goes on.")
+    if _failures(forgotten):
+        yield from _tell_of_failure(state, _failures(forgotten))
     if is_resized:
         state.layout = replace(state.layout, host_of_rank=tuple(one * hosts // size for one in range(size)))
         state.ranks.loaded = state.ranks.connected = frozenset(range(size))
@@ -75,6 +78,8 @@ def found(state: State, event: m.WorkerFound) -> Actions:
 
 def tick(state: State, event: m.Tick) -> Actions:
     command = state.command
+    if state.now >= command.tell_at and _failures(command.ends):
+        yield from _tell_of_failure(state, _failures(command.ends))
     is_training = len(command.found) == state.size or state.waited >= _STARTING_S
     if state.limits.finds_workers and is_training and not command.has_logged_training:
         command.has_logged_training = True
@@ -90,6 +95,8 @@ def worker_ended(state: State, event: m.FoundWorkerEnded) -> Actions:
     if is_by_launcher and any(other.host == end.host and other.rank != end.rank for other in earlier):
         end = replace(end, event=CLEAN_EXIT)
     command.ends += (end,)
+    if end.event != CLEAN_EXIT and not earlier:
+        command.tell_at = state.now + _ENDING_S
     if command.is_failing:
         yield from _pass_on(state, end)
     elif end.event != CLEAN_EXIT and not earlier and state.ranks.keeps_state and state.may_restart("killed"):
@@ -114,6 +121,10 @@ def command_exited(state: State, event: m.CommandExited) -> Actions:
         if error := _error_if_alone(state, must_last=False):
             yield from stop(state, Fault("fatal", error))
             return
+        if len(state.layout.names) > 1 and not (command.found or command.alone):
+            yield say(
+                f"warning: no rank was seen, so if the command has trained, each host may have done so alone. {UNSEEN}"
+            )
         for host in command.exits:
             yield from _end_ranks(state, host)
 
@@ -124,6 +135,8 @@ def alone(state: State, event: m.HostIsAlone) -> Actions:
         state.command.alone = {**state.command.alone, event.host: event.event}
     if error := _error_if_alone(state, must_last=True):
         yield from stop(state, Fault("fatal", error))
+    elif event.event.is_lasting and sum(one.is_lasting for one in state.command.alone.values()) == 2:
+        yield say("warning: after a job across the hosts, they now each train alone, and share no gradients")
 
 
 def _begin(state: State) -> None:
@@ -133,6 +146,12 @@ def _begin(state: State) -> None:
         state.ranks.loaded = state.ranks.connected = frozenset(range(state.size))
         enter(state, Phase.TRAINING)
         state.polling.grow_at = state.now + (state.limits.resize_interval_s or 0)
+
+
+def _tell_of_failure(state: State, failures: list[Failure]) -> Actions:
+    if state.command.tell_at < math.inf:
+        state.command.tell_at = math.inf
+        yield say(f"warning: the command goes on after a failure. {to_fault(failures).error}")
 
 
 def _failures(ends: tuple[Failure, ...] | list[Failure]) -> list[Failure]:

@@ -11,6 +11,7 @@ from trainwire._supervisor.lifecycle.messages import Actions, say
 from trainwire._supervisor.lifecycle.state import Phase, State
 
 REMIND_S = 30.0
+UNSEEN = "A Python is seen only if PYTHONPATH keeps what it had, as in PYTHONPATH=src:$PYTHONPATH."
 
 
 def remind(state: State, event: m.Tick) -> Actions:
@@ -45,10 +46,13 @@ def awaited(state: State) -> str:
             return f"{ranks(everyone - state.ranks.connected)} to connect"
         case Phase.TRAINING if ended := sorted(state.command.exits):
             running = [host for host in range(len(state.layout.names)) if host not in ended]
-            return f"the command on {state.layout.names_of(running)}; it has ended on {state.layout.names_of(ended)}"
+            hint = "A launcher that only some hosts start needs --standalone or --num_machines 1."
+            names = state.layout.names_of
+            return f"the command on {names(running)}; it has ended on {names(ended)}. {hint}"
         case Phase.TRAINING if state.command.placed and (missing := everyone - state.command.found):
             has_peers = len(state.layout.names) > 1 or state.command.found
-            return f"the command to start {ranks(missing)}" if has_peers and state.waited >= 2 * REMIND_S else ""
+            hint = "" if state.command.found else f". {UNSEEN}"
+            return f"the command to start {ranks(missing)}{hint}" if has_peers and state.waited >= 2 * REMIND_S else ""
         case Phase.TRAINING if state.ranks.returned:
             return f"{ranks(everyone - state.ranks.returned)}; {ranks(state.ranks.returned)} finished"
         case Phase.PREEMPTING | Phase.SETTLING | Phase.EXITING if state.shutdown.save_until < math.inf:

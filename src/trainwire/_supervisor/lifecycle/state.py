@@ -228,6 +228,7 @@ class CommandStatus(Struct):
     ends: tuple[Failure, ...] = ()  # of ranks, held back until the command shows what follows from them
     exits: Mapping[int, Failure] = {}  # by host
     alone: Mapping[int, Alone] = {}  # by host
+    tell_at: float = math.inf  # of the failures among those ends
     is_failing: bool = False
     has_logged_training: bool = False
 

@@ -54,7 +54,8 @@ TABLE: tuple[tuple[tuple[Phase, ...], type, Handler, tuple[Phase, ...]], ...] = 
     ((TRAINING, PREEMPTING), m.WorkerFound, commands.found, ()),
     ((TRAINING,), m.Tick, commands.tick, ()),
     ((*RUNNING, SETTLING, EXITING), m.FoundWorkerEnded, commands.worker_ended, ()),
-    (RUNNING, m.CommandExited, commands.command_exited, (TRAINING, SETTLING, EXITING, STOPPING)),
+    ((STARTING,), m.CommandExited, commands.command_exited, (TRAINING, SETTLING, EXITING)),
+    ((TRAINING, PREEMPTING), m.CommandExited, commands.command_exited, (SETTLING, EXITING, STOPPING)),
     ((SETTLING, EXITING), m.CommandExited, commands.command_exited, (STOPPING,)),
     ((STARTING, TRAINING), m.HostIsAlone, commands.alone, (TRAINING, STOPPING)),
     # Signals, pre-emption and growth

@@ -82,6 +82,8 @@ def _clean_workspace(
         if use.is_asked_for and (removal.is_forced or not missing):
             agents.call(0, requests.RemoveWorkspace(workspace.name))
             use.state, use.is_removed = "removed", True
+            if record and record.workspace == workspace.name:
+                record.note_cleaned(agents.hosts[0].node.id)
     except CallError as error:
         use.state = str(error)
     return use

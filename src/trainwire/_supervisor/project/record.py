@@ -31,7 +31,11 @@ if TYPE_CHECKING:
 FORMAT = 1
 COMMIT_VARIABLE = "TRAINWIRE_COMMIT"  # for a detached run, which starts in a snapshot
 _HIDDEN = "(hidden)"
-_SECRET_NAME = re.compile(r"(token|secret|password|passwd|credentials?|(api|access|secret|wandb)[-_.]?key)$", re.I)
+_SECRET_NAME = re.compile(
+    r"((?<!(eos|bos|pad|unk|sep|cls)[-_])(?<!mask[-_])token"  # those are a tokenizer's
+    r"|secret|password|passwd|credentials?|(api|access|secret|wandb)[-_.]?key)$",
+    re.IGNORECASE,
+)
 _SECRET_VALUE = re.compile(
     r"\b(hf_|ghp_|sk-)[\w-]{20,}|(?<=://)[^/@\s]+:[^/@\s]+(?=@)|(?<=[?&])(?i:[\w-]*(sig|signature|token|key))=[^&\s]+"
 )

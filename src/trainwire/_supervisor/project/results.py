@@ -9,23 +9,28 @@ import os
 import re
 import shlex
 import shutil
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
+from msgspec.structs import replace
+
 from trainwire._agent.protocol import requests
 from trainwire._agent.protocol.project import MARKER_PREFIX, SKIPPED, ResultFile, digest_of
 from trainwire._background import in_background
 from trainwire._net.explain.words import count, listing, printable
-from trainwire._run.storage.files import CHUNK_BYTES
+from trainwire._run.storage.files import CHUNK_BYTES, name_of
 from trainwire._run.view.words import size as size_words
 from trainwire._supervisor.agents import Agents
+from trainwire._supervisor.project.listing import may_be_secret
 from trainwire._supervisor.project.results_record import Arrival, ResultsRecord, quoted
 
 _CALL_BYTES = 8 * CHUNK_BYTES
 _DIGEST_BYTES = 4 << 30  # for one call, which must end within its limit on a slow disk too
+_SAVE_EVERY_S = 2.0
 _LEAST_COST = 16 << 10  # of a file, so that a call holds no more than a few hundred
 
 
@@ -52,6 +57,7 @@ class Pulled:
     size: int = 0
     places: set[str] = field(default_factory=set)  # the names in the project's folder that got something
     left: list[HostFile] = field(default_factory=list)  # for their size
+    beside: list[str] = field(default_factory=list)  # the new names of files whose own was taken
     changed: list[str] = field(default_factory=list)  # while they were fetched
 
     def lines(self) -> Iterator[str]:
@@ -62,6 +68,10 @@ class Pulled:
         if renamed := {old: new for old, new in record.renamed().items() if new in self.places}:
             pairs = listing([f"{old} is {new}" for old, new in sorted(renamed.items())])
             yield f"so that your own files stay as they are, the job's {pairs} here"
+        if self.beside:
+            yield printable(
+                f"where a name was taken by another version, the host's is beside it: {listing(self.beside)}"
+            )
         parts = []
         if self.files:
             names = [name + os.sep * (root / name).is_dir() for name in sorted(self.places)]
@@ -95,8 +105,11 @@ def results_on(agents: Agents, workspace: str, is_for_removal: bool = False) -> 
 def not_yet_home(record: ResultsRecord, files: Iterable[HostFile]) -> list[HostFile]:
     def is_home(one: HostFile) -> bool:
         arrival = record.arrivals.get(one.node, {}).get(quoted(one.name))
-        is_same = arrival and (arrival.size, arrival.mtime_ns) == (one.file.size, one.file.mtime_ns)
-        return bool(arrival and is_same and os.path.lexists(record.folder / arrival.name))
+        if not arrival or (arrival.size, arrival.mtime_ns) != (one.file.size, one.file.mtime_ns):
+            return False
+        path = record.folder / arrival.name
+        is_alike = path.is_file() and path.stat().st_size == arrival.size
+        return arrival.is_untouched(record.folder) or (is_alike and digest_of(path) == arrival.digest)
 
     return [one for one in files if not is_home(one)]
 
@@ -117,6 +130,8 @@ class Pull:
         self._here = {**sent, **{one.digest: one.name for one in self._ours.values()}}  # names, by digest
         self._digests: dict[Path, str] = {}
         self._moved_in: set[str] = set()
+        self._copied: set[str] = set()  # their drafts are whole
+        self._saved_at = time.monotonic()
         self._done = self._total = 0
 
     def run(self, paths: Sequence[str], limit_bytes: float) -> Pulled:
@@ -126,16 +141,36 @@ class Pull:
             if not any(PurePath(one.name).is_relative_to(path) for one in files):
                 known = listing(sorted({one.top for one in files})) or "nothing"
                 raise ValueError(printable(f"the job has written no {path}. It has written {known}."))
+        self._note_gone(files)
         tops = {one.top for one in files}
         files = [one for one in files if not paths or any(map(PurePath(one.name).is_relative_to, paths))]
-        files, self._outcome.left = _within(not_yet_home(self._record, files), limit_bytes)
-        self._add_digests(files)
-        files = [one for one in files if one.digest]
+        # A second `.env` under another name would be neither ignored by git nor sent privately.
+        files = [one for one in files if not (may_be_secret(one.name) and self._is_users(one.name))]
+        wanted = self._choose(files, limit_bytes)
+        if self._choose_places(wanted, tops):
+            wanted = self._choose(files, limit_bytes)
         try:
-            self._bring(self._destinations(files, tops))
+            self._record.save_arrivals()
+            self._bring(self._destinations(wanted))
         finally:
             self._record.save_arrivals()
         return self._outcome
+
+    def _choose(self, files: list[HostFile], limit_bytes: float) -> list[HostFile]:
+        wanted, self._outcome.left = _within(not_yet_home(self._record, files), limit_bytes)
+        self._add_digests([one for one in wanted if not one.digest])
+        return [one for one in wanted if one.digest]
+
+    def _is_users(self, name: str) -> bool:
+        return os.path.lexists(self._root / name) and name not in self._ours
+
+    def _note_gone(self, files: list[HostFile]) -> None:
+        """What the job has deleted since stays here, and must not be sent back to it."""
+        listed = {(one.node, quoted(one.name)) for one in files}
+        for node in {one.node for one in files} & self._record.arrivals.keys():
+            arrivals = self._record.arrivals[node]
+            arrivals |= {path: replace(one, is_gone=(node, path) not in listed) for path, one in arrivals.items()}
+        self._ours = {one.name: one for by_name in self._record.arrivals.values() for one in by_name.values()}
 
     def _add_digests(self, files: list[HostFile]) -> None:
         def ask(host: int) -> None:
@@ -151,18 +186,31 @@ class Pull:
             if one.file.target:
                 one.digest = _link_digest(os.fsdecode(one.file.target))
 
-    def _destinations(self, files: list[HostFile], tops: Collection[str]) -> list[tuple[HostFile, str]]:
-        """A folder that would mix the job's files with other versions of the user's goes beside it as a whole."""
+    def _choose_places(self, files: list[HostFile], tops: Collection[str]) -> bool:
+        """A folder that would mix the job's files with other versions of the user's goes beside it as a whole.
+
+        Returns whether that has happened to one of which a part had come already.
+        """
         record, label = self._record, re.sub(r"[^\w.-]+", "-", Path(self._record.name).name)
-        by_top = defaultdict(list)
+        by_top, has_moved = defaultdict(list), False
         for one in files:
             by_top[one.top].append(one)
         for top, inside in by_top.items():
-            if quoted(top) not in record.places:
-                has_room = all(self._has_room(one.name, one) for one in inside)
-                others = (name for name in _variants(top, label, inside[0].name == top) if name not in tops)
-                free = (name for name in others if not os.path.lexists(self._root / name))
-                record.places[quoted(top)] = quoted(top if has_room else next(free))
+            place = record.places.get(quoted(top))
+            has_room = all(one.name in self._ours or self._has_room(one.name, one) for one in inside)
+            if has_room or place not in (None, quoted(top)):
+                record.places.setdefault(quoted(top), quoted(top))
+                continue
+            others = (name for name in _variants(top, label, inside[0].name == top) if name not in tops)
+            record.places[quoted(top)] = quoted(next(name for name in others if not os.path.lexists(self._root / name)))
+            for arrivals in record.arrivals.values():
+                for path in [path for path in arrivals if PurePath(name_of(path)).parts[0] == top]:
+                    del arrivals[path]
+                    has_moved = True
+        return has_moved
+
+    def _destinations(self, files: list[HostFile]) -> list[tuple[HostFile, str]]:
+        record = self._record
         taken: dict[str, str] = {}  # digests, by name
         destinations = []
         for one in files:
@@ -172,6 +220,8 @@ class Pull:
             names = itertools.chain([earlier.name] if earlier else [], [usual], _variants(usual, host, True))
             name = next(n for n in names if taken.get(n, one.digest) == one.digest and self._has_room(n, one, True))
             taken[name] = one.digest
+            if name != usual:
+                self._outcome.beside.append(name)
             destinations.append((one, name))
         return destinations
 
@@ -182,11 +232,12 @@ class Pull:
             return is_last_choice or all(not os.path.lexists(up) or up.is_dir() for up in path.parents)
         if self._holds(path, one):
             return True
-        ours, status = self._ours.get(name), path.lstat()
-        is_untouched = ours is not None and (status.st_size, status.st_mtime_ns) == ours.state_here
-        # What another host brought is replaced only by the host of rank 0, which may have moved there.
-        is_own = ours is not None and self._record.arrivals.get(one.node, {}).get(quoted(one.name)) == ours
-        return is_untouched and (is_own or one.node == self._record.hosts[0].node)
+        if not ((ours := self._ours.get(name)) and ours.is_untouched(self._root)):
+            return False
+        # What stands for another host's file too is replaced only by the host of rank 0, which may have moved there.
+        others = (by_name for node, by_name in self._record.arrivals.items() if node != one.node)
+        is_shared = any((other := by_name.get(quoted(one.name))) and other.name == name for by_name in others)
+        return not is_shared or one.node == self._record.hosts[0].node
 
     def _holds(self, path: Path, one: HostFile) -> bool:
         if one.file.target:
@@ -198,10 +249,10 @@ class Pull:
         return self._digests[path] == one.digest
 
     def _bring(self, destinations: list[tuple[HostFile, str]]) -> None:
-        """Links come last, so that nothing is written through one."""
+        """Copies come first, since a fetch may replace their source. Links come last, so nothing goes through one."""
         first: dict[str, tuple[HostFile, str]] = {}
         for one, name in destinations:
-            if not (one.file.target or self._source_here(one, name)):
+            if not (one.file.target or self._holds(self._root / name, one) or self._copy_to_draft(one, name)):
                 first.setdefault(one.digest, (one, name))
         self._total = sum(one.file.size for one, _ in first.values())
         for host, group in itertools.groupby(first.values(), lambda pair: pair[0].host):
@@ -209,13 +260,11 @@ class Pull:
         for one, name in sorted(destinations, key=lambda pair: bool(pair[0].file.target)):
             path, draft = self._root / name, self._draft(one, name)
             if not self._holds(path, one):
-                path.parent.mkdir(parents=True, exist_ok=True)
                 if one.file.target:
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    draft.unlink(missing_ok=True)
                     draft.symlink_to(os.fsdecode(one.file.target))
-                elif source := self._source_here(one, name):
-                    _open_privately(draft).close()
-                    shutil.copyfile(source, draft)
-                else:
+                elif not (name in self._copied or self._copy_to_draft(one, name)):
                     self._outcome.changed.append(one.name)
                     continue
                 self._move_in(one, name)
@@ -224,9 +273,16 @@ class Pull:
         self._outcome.files, self._outcome.size = len(names), sum(names.values())
         self._outcome.places = {name.partition(os.sep)[0] for name in names}
 
-    def _source_here(self, one: HostFile, name: str) -> Path | None:
-        paths = (self._root / found for found in (name, self._here.get(one.digest)) if found)
-        return next((path for path in paths if self._holds(path, one)), None)
+    def _copy_to_draft(self, one: HostFile, name: str) -> bool:
+        """Returns whether the same content is here already."""
+        source, draft = self._here.get(one.digest), self._draft(one, name)
+        if not (source and self._holds(self._root / source, one)):
+            return False
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        _open_privately(draft).close()
+        shutil.copyfile(self._root / source, draft)
+        self._copied.add(name)
+        return True
 
     def _fetch(self, host: int, wanted: list[tuple[HostFile, str]]) -> None:
         def ranges() -> Iterator[tuple[HostFile, str, int, int]]:
@@ -252,9 +308,13 @@ class Pull:
                 elif offset + size == one.file.size:
                     draft.unlink()
             self._show(self._done, self._total)
+            if time.monotonic() - self._saved_at >= _SAVE_EVERY_S:  # the process may be killed
+                self._record.save_arrivals()
+                self._saved_at = time.monotonic()
 
     def _draft(self, one: HostFile, name: str) -> Path:
-        return (self._root / name).with_name(f"{MARKER_PREFIX}{one.digest[-32:]}.part")
+        key = hashlib.sha256(os.fsencode(f"{one.digest} {name}")).hexdigest()[:32]
+        return (self._root / name).with_name(f"{MARKER_PREFIX}{key}.part")
 
     def _move_in(self, one: HostFile, name: str) -> None:
         draft, path = self._draft(one, name), self._root / name

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import fcntl
 import os
 import shlex
@@ -21,6 +22,7 @@ from trainwire._run.storage.files import name_of
 from trainwire._run.storage.paths import write_atomically
 from trainwire._run.storage.run_directory import PULL_LOCK_FILE, RESULTS_FILE
 from trainwire._supervisor.project.sending import Project
+from trainwire._supervisor.project.snapshot import Selection
 
 FORMAT = 1
 _MENTION_EVERY_S = 30.0
@@ -43,6 +45,13 @@ class Arrival(msgspec.Struct, frozen=True):
     mtime_ns: int
     digest: str
     state_here: tuple[int, int] | None  # its size and time, unless the user had the same file already
+    is_gone: bool = False  # from the host
+
+    def is_untouched(self, root: Path) -> bool:
+        with contextlib.suppress(OSError):
+            status = (root / self.name).lstat()
+            return (status.st_size, status.st_mtime_ns) == self.state_here
+        return False
 
     @property
     def name(self) -> str:
@@ -94,6 +103,12 @@ class ResultsRecord(msgspec.Struct, kw_only=True, dict=True):
     def renamed(self) -> dict[str, str]:
         return {name_of(there): name_of(here) for there, here in self.places.items() if there != here}
 
+    def note_cleaned(self, node: str) -> None:
+        """What has come from there stays the run's, whatever a later start finds on that host."""
+        if node in self.arrivals:
+            self.arrivals.setdefault(f"{node} before cleaning", {}).update(self.arrivals.pop(node))
+            self.save_arrivals()
+
     def save(self) -> None:
         self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_atomically(self.home / RESULTS_FILE, msgspec.json.encode(self))
@@ -126,6 +141,18 @@ def note_hosts(
     vars(record)["home"] = home
     with contextlib.suppress(OSError):  # storage that fails is reported where it matters
         record.save()
+
+
+def knowing_results(selection: Selection, home: Path) -> Selection:
+    """So that a run which is started again gets back what it had written, and where it had."""
+    with contextlib.suppress(ValueError):
+        if (record := ResultsRecord.load(home)) and record.folder == Path.cwd():
+            ours = [one for by_name in record.arrivals.values() for one in by_name.values()]
+            ours = [one for one in ours if one.is_untouched(record.folder)]
+            kept = {one.name for one in ours if not one.is_gone}
+            gone = {one.name for one in ours} - kept
+            return dataclasses.replace(selection, results=kept, deleted_results=gone, moved_results=record.renamed())
+    return selection
 
 
 @contextlib.contextmanager

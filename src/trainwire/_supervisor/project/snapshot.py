@@ -38,15 +38,25 @@ class Selection:
     include: Sequence[str] = ()  # relative names
     private: Sequence[str] = ()  # files that are known to hold secrets
     own_code: Mapping[str, tuple[int, bytes]] = field(default_factory=dict)  # of an earlier start: modes and texts
+    # What has come home from an earlier start. That is no code, whatever its name.
+    results: Collection[str] = ()
+    deleted_results: Collection[str] = ()  # by the job, since they came
+    moved_results: Mapping[str, str] = field(default_factory=dict)  # by the job's name at the top, the one here
 
     def snapshot(self, root: Path, max_ignored_bytes: int) -> ProjectSnapshot:
         listing = rules.list_project(root, max_ignored_bytes)
         rules.add_included(listing, self.include)
         for name in listing.entries.keys() & set(self.private):
             listing.entries[name] = replace(listing.entries[name], is_private=True)
+        for name in listing.entries.keys() & set(self.results):
+            listing.entries[name] = replace(listing.entries[name], is_code=False)
+        for name in listing.entries.keys() & set(self.deleted_results):
+            del listing.entries[name]
         snapshot = ProjectSnapshot(listing)
+        for name, here in self.moved_results.items():
+            snapshot.take_from(name, here)
         for name, (mode, text) in self.own_code.items():
-            if snapshot.texts.get(name) != text:
+            if snapshot.text_of(name) != text:
                 snapshot.restore(name, mode, text)
         return snapshot
 
@@ -60,6 +70,7 @@ class ProjectSnapshot:
         self.texts: dict[str, bytes] = {}
         self.withheld = set(listing.credentials)
         self.restored: set[str] = set()  # the folder has another version of these, or none
+        self._sources: dict[str, str] = {}  # see `take_from`
         self._described: dict[str, tuple[tuple[int, int], ProjectEntry]] = {}
         self._describing = threading.Lock()  # spares are made ready side by side
         small = [one for one in listing.entries.values() if one.kind == "file" and one.size <= TEXT_BYTES]
@@ -69,6 +80,31 @@ class ProjectSnapshot:
             if (size := size + entry.size) <= _TEXTS_IN_ALL_BYTES:
                 with contextlib.suppress(OSError):
                     self.texts[entry.name] = (self.root / entry.name).read_bytes()
+
+    def text_of(self, name: str) -> bytes | None:
+        """Of any small file that would be sent."""
+        entry = self.listing.entries.get(name)
+        with contextlib.suppress(OSError):
+            if entry and entry.kind == "file" and entry.size <= TEXT_BYTES:
+                return self.texts[name] if name in self.texts else self._path(name).read_bytes()
+        return None
+
+    def take_from(self, top: str, source: str) -> None:
+        """Has what lies under `source` here appear under `top`, whose own files are another run's, or the user's."""
+        entries = self.listing.entries
+        if source not in entries:
+            return
+        for name in [name for name in entries if name.partition(os.sep)[0] == source]:
+            new, entry = top + name.removeprefix(source), entries.pop(name)
+            if entry.kind == "left_out":  # then the job must not find the others either
+                for other in [other for other in entries if Path(other).is_relative_to(new)]:
+                    del entries[other]
+            entries[new], self._sources[new] = replace(entry, path=os.fsencode(new)), name
+            self.texts.pop(name, None)
+            self.texts.pop(new, None)
+
+    def _path(self, name: str) -> Path:
+        return self.root / self._sources.get(name, name)
 
     def restore(self, name: str, mode: int, text: bytes) -> None:
         entries = self.listing.entries
@@ -91,18 +127,18 @@ class ProjectSnapshot:
     @functools.cached_property
     def words(self) -> set[str]:
         """The names of variables and files that the code may use, among much else."""
-        found: set[bytes] = set()
-        for name, text in self.texts.items():
-            if name.endswith(".py"):
-                found.update(QUOTED.findall(text))
-            elif name.endswith(CODE_SUFFIXES):
-                found.update(map(b"".join, _IN_SETTINGS.findall(text)))
-        return {os.path.basename(word.decode()) for word in found}
+        found = (word for name, text in self.texts.items() if name.endswith(".py") for word in QUOTED.findall(text))
+        return {os.path.basename(word.decode()) for word in found} | self.named_in_settings
+
+    @functools.cached_property
+    def named_in_settings(self) -> set[str]:
+        texts = (text for name, text in self.texts.items() if name.endswith(CODE_SUFFIXES) and not name.endswith(".py"))
+        return {b"".join(groups).decode() for text in texts for groups in _IN_SETTINGS.findall(text)}
 
     def names_by_digest(self) -> dict[str, str]:
         """Of the files that hosts have been told of."""
         with self._describing:
-            return {entry.digest: name for name, (_, entry) in self._described.items()}
+            return {entry.digest: self._sources.get(name, name) for name, (_, entry) in self._described.items()}
 
     def pieces(self, entries: Sequence[ProjectEntry], digests: Iterable[str]) -> Iterator[Piece]:
         """Of files that were alike, one is taken that still is: a log may have been as empty as `__init__.py`."""
@@ -115,7 +151,7 @@ class ProjectSnapshot:
                 yield Piece(digest.encode(), data=self.texts[name])
             else:
                 with contextlib.suppress(FileNotFoundError):  # as when another run here drops an old checkpoint
-                    yield from file_pieces(self.root / name, digest.encode())
+                    yield from file_pieces(self._path(name), digest.encode())
 
     def judge_extra(self, extra: Iterable[bytes]) -> tuple[set[str], set[str]]:
         """Of code that only hosts have: what is left over from another version, and what git expects each to have."""
@@ -139,11 +175,11 @@ class ProjectSnapshot:
 
     def _is_as_described(self, name: str) -> bool:
         with contextlib.suppress(OSError):
-            return name in self.texts or self._described[name][0] == _state((self.root / name).stat())
+            return name in self.texts or self._described[name][0] == _state(self._path(name).stat())
         return False
 
     def _describe(self, entry: ProjectEntry) -> ProjectEntry:
-        path, text = self.root / entry.name, self.texts.get(entry.name)
+        path, text = self._path(entry.name), self.texts.get(entry.name)
         if text is None:
             status = path.stat()
             state, entry = _state(status), replace(entry, mtime_s=int(status.st_mtime))

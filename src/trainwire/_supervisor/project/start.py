@@ -7,13 +7,14 @@ import os
 import stat
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 
 import msgspec
 
-from trainwire._run.config.variables import job_variables
+from trainwire._run.config.variables import job_variables, may_hold_secret
 from trainwire._run.storage.files import name_of
+from trainwire._run.storage.metrics import valid_text
 from trainwire._run.storage.paths import write_atomically
 from trainwire._run.storage.run_directory import CODE_FILE, START_FILE
 from trainwire._supervisor.project.listing import holds_private_key
@@ -54,32 +55,44 @@ class TypedStart(msgspec.Struct, frozen=True):
     given: Mapping[str, str]
 
     def save(self, home: Path, project: Project) -> None:
-        """With the code, unless that is the run's own already."""
         options, command = list(without_secrets(self.options)), list(without_secrets(self.command))
-        plain = job_variables(self.given, self.given)
         record = StartRecord(
             root=quoted(project.root),
             options=list(map(quoted, options)),
             command=list(map(quoted, command)),
             lacks_secret=[*options, *command] != [*self.options, *self.command],
             variables=job_variables(os.environ, project.words()),
-            given={name: plain.get(name) for name in self.given},
+            given={
+                name: None if may_hold_secret(name, value) else valid_text(value) for name, value in self.given.items()
+            },
         )
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not project.selection.own_code:
-            write_atomically(home / CODE_FILE, self._pack(project), is_private=True)
+        code = project.selection.own_code or dict(self._code(project))
+        write_atomically(home / CODE_FILE, _pack(code), is_private=True)
         write_atomically(home / START_FILE, msgspec.json.encode(record), is_private=True)
 
-    def _pack(self, project: Project) -> bytes:
-        snapshot, packed = project.snapshots[0], io.BytesIO()
-        with zipfile.ZipFile(packed, "w") as archive:
-            for name, text in snapshot.texts.items():
-                entry, is_named = snapshot.listing.entries[name], any(word.endswith(name) for word in self.command)
-                if (entry.is_code or is_named) and not (entry.is_private or holds_private_key(text)):
-                    member = zipfile.ZipInfo(quoted(name))
-                    member.external_attr = (stat.S_IFREG | entry.mode) << 16
-                    archive.writestr(member, text, zipfile.ZIP_DEFLATED, compresslevel=1)
-        return packed.getvalue()
+    def _code(self, project: Project) -> Iterator[tuple[str, tuple[int, bytes]]]:
+        """With what the command or a setting names. Not what Python code names, which it may write itself."""
+        snapshot = project.snapshots[0]
+        entries = snapshot.listing.entries
+        named = {os.path.relpath(part) for word in self.command for part in word.split("=") if part}
+        for name, entry in entries.items():
+            is_setting = name.endswith(".json") and os.path.basename(name) in snapshot.named_in_settings
+            is_script = name in named and entry.mode & 0o100
+            is_wanted = entry.is_code or is_script or is_setting or (name in named and name in snapshot.texts)
+            text = snapshot.text_of(name) if is_wanted and name not in project.selection.results else None
+            if text is not None and not (entry.is_private or holds_private_key(text)):
+                yield name, (entry.mode, text)
+
+
+def _pack(code: Mapping[str, tuple[int, bytes]]) -> bytes:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w") as archive:
+        for name, (mode, text) in code.items():
+            member = zipfile.ZipInfo(quoted(name))
+            member.external_attr = (stat.S_IFREG | mode) << 16
+            archive.writestr(member, text, zipfile.ZIP_DEFLATED, compresslevel=1)
+    return packed.getvalue()
 
 
 def read_code(home: Path) -> dict[str, tuple[int, bytes]]:

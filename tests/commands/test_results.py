@@ -72,6 +72,17 @@ def test_results_come_home_and_overwrite_nothing_of_the_users(site):
     assert project.texts("out") == first | {"model": "mine", "model-node2": "weights 4"}
 
 
+def test_the_other_hosts_results_join_those_of_a_rank_that_works_here(site):
+    project = Project(site, "joint", {"go.sh": WRITING.replace(".git/hooks", "top").replace("/etc", "model")})
+    output = project.sh("trainwire run --hosts node1,node2 go.sh 1")
+    assert output.endswith("(2 files, 12 B from other hosts) are in /mnt/joint: out/ and top/\n")
+    assert project.texts("out/checkpoint-1") == {"rng0": "rng 0", "rng1": "rng 1"}
+    assert [(project.root / "out" / name).read_text() for name in ("train.log", "train-node2.log")] == [
+        "log 0\n",
+        "log 1\n",
+    ]
+
+
 def test_results_in_a_hosts_own_clone_come_home_without_its_data(site):
     files = {"go.sh": "echo new >out/model; echo top >metrics"}
     for name in ("same", "unlike"):

@@ -73,10 +73,12 @@ class Pulled:
                 f"where a name was taken by another version, the host's is beside it: {listing(self.beside)}"
             )
         parts = []
-        if self.files:
-            names = [name + os.sep * (root / name).is_dir() for name in sorted(self.places)]
-            where = root / min(self.places) if len(names) == 1 else f"{root}: {listing(names)}"
-            parts.append(f"the results ({count(self.files, 'file')}, {size_words(self.size)}) are in {where}")
+        if places := self.places | record.tops_written_in_place():
+            names = [name + os.sep * (root / name).is_dir() for name in sorted(places)]
+            where = root / min(places) if len(names) == 1 else f"{root}: {listing(names)}"
+            fetched = f"{count(self.files, 'file')}, {size_words(self.size)}"
+            amount = f" ({fetched} from other hosts)" if record.in_place_since_ns else f" ({fetched})"
+            parts.append(f"the results{amount if self.files else ''} are in {where}")
         if self.left:
             sizes = sorted(_sizes_of_units(self.left).items(), key=lambda item: -item[1])
             units = listing([f"{name} ({size_words(size)})" for name, size in sizes])
@@ -197,7 +199,8 @@ class Pull:
             by_top[one.top].append(one)
         for top, inside in by_top.items():
             place = record.places.get(quoted(top))
-            has_room = all(one.name in self._ours or self._has_room(one.name, one) for one in inside)
+            not_ours = (one for one in inside if not (one.name in self._ours or record.is_written_in_place(one.name)))
+            has_room = all(self._has_room(one.name, one) for one in not_ours)
             if has_room or place not in (None, quoted(top)):
                 record.places.setdefault(quoted(top), quoted(top))
                 continue

@@ -14,6 +14,7 @@ from urllib.parse import quote
 
 import msgspec
 
+from trainwire._agent.protocol.project import never_travels
 from trainwire._background import Notify
 from trainwire._hosts.placement import Node
 from trainwire._hosts.slurm_allocation import surrounding_job
@@ -66,6 +67,7 @@ class ResultsRecord(msgspec.Struct, kw_only=True, dict=True):
     hosts: list[ResultsHost] = []  # those of the latest attempt first, in the order of their ranks
     python: str = ""  # on them, where the user has named one
     slurm_job: str = ""
+    in_place_since_ns: int = 0  # some ranks work in the folder here, so a newer file may be theirs
     places: dict[str, str] = {}  # for each name at the top of the job's folder, the one that it has here
     arrivals: dict[str, dict[str, Arrival]] = {}  # by node and path
 
@@ -103,6 +105,15 @@ class ResultsRecord(msgspec.Struct, kw_only=True, dict=True):
     def renamed(self) -> dict[str, str]:
         return {name_of(there): name_of(here) for there, here in self.places.items() if there != here}
 
+    def is_written_in_place(self, name: str) -> bool:
+        with contextlib.suppress(OSError):
+            return 0 < self.in_place_since_ns <= (self.folder / name).lstat().st_mtime_ns
+        return False
+
+    def tops_written_in_place(self) -> set[str]:
+        with os.scandir(self.folder) as entries:
+            return {one.name for one in entries if self.is_written_in_place(one.name) and not never_travels(one)}
+
     def note_cleaned(self, node: str) -> None:
         """What has come from there stays the run's, whatever a later start finds on that host."""
         if node in self.arrivals:
@@ -136,6 +147,9 @@ def note_hosts(
             record.hosts = earlier.hosts
             if earlier.root == record.root:
                 record.places, record.arrivals = earlier.places, earlier.arrivals
+                record.in_place_since_ns = earlier.in_place_since_ns
+    if len(hosts) < len(nodes):
+        record.in_place_since_ns = record.in_place_since_ns or time.time_ns()
     record.hosts = list(dict.fromkeys([*hosts, *record.hosts]))
     record.python, record.slurm_job = config.worker_runtime_env.get("py_executable") or "", surrounding_job()
     vars(record)["home"] = home

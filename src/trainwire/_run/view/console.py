@@ -83,8 +83,11 @@ class Console:
     def prompt(self, speaker: str, text: str | None) -> None:
         """Of a debugger. Its last line stays open, and nothing is drawn, until None says that the user has answered."""
         self._is_prompting = text is not None
-        if text is None:
-            write(sys.stdout, "" if os.isatty(0) and is_terminal(sys.stdout) else "\n")  # a terminal echoes the answer
+        if text is None and not (os.isatty(0) and is_terminal(sys.stdout)):
+            write(sys.stdout, "\n")
+        elif text is None:
+            if self._footer:  # the terminal has echoed the answer
+                self._footer.note_line_end()
         else:
             write_prompt(sys.stdout, "\n".join(f"[{speaker}] {line}" for line in text.split("\n")))
 

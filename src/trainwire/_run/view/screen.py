@@ -61,6 +61,9 @@ class Footer:
         _put(self._terminal, _ERASE_BELOW + (f"{_WRAP_OFF}{body}{_WRAP_ON}\r\x1b[{len(lines)}A" if lines else ""))
         self._drawn = lines
 
+    def note_line_end(self) -> None:
+        self._in_mid_line = False
+
     def close(self) -> None:
         self.draw([])
         self._redirections.close()

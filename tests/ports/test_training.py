@@ -18,9 +18,11 @@ COMMANDS = {
     "c10d": f"trainwire exec -- torchrun --nnodes 2 {C10D} {TORCH}",
     "elastic": f"trainwire exec -- torchrun --nnodes 1:2 {C10D} {TORCH}",
     "tensorflow": f"trainwire exec {FLAGS} -- python {TENSORFLOW}",
+    "run": f"trainwire run {FLAGS} {TORCH}",
+    "run-torchrun": f"trainwire run -- torchrun {FLAGS} {TORCH}",
     "connect": f"RANK=$NODE_RANK WORLD_SIZE=2 MASTER_ADDR=$HEAD_ADDR python {TORCH} --connect",
 }
-IN_CI = {("lookalikes", "c10d"), ("nat", "tensorflow")}
+IN_CI = {("lookalikes", "c10d"), ("nat", "tensorflow"), ("nat", "run-torchrun")}
 LISTENERS = """
 import psutil, torch.distributed as dist
 from trainwire import NetworkConfig, RunConfig, ScalingConfig

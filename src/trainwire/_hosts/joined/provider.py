@@ -22,6 +22,7 @@ from trainwire._hosts.provider import SOFTWARE_KEYS, EngineChoice, Gpus, HostPro
 from trainwire._hosts.remote.provider import Shares
 from trainwire._link.channel import Stream
 from trainwire._net.explain.words import printable
+from trainwire._net.survey import Contact
 from trainwire._run.config import RunConfig, ScalingConfig
 from trainwire._run.config.checks import spell
 
@@ -116,7 +117,10 @@ class JoinedProvider(HostProvider):
         return {"0": self._leader.own} | {str(rank): member.hello for rank, member in self._leader.present.items()}
 
     def _node(self, node: str, hello: RunHello) -> Node:
-        reached_at = (
-            next((member.reached_at for member in self._leader.present.values()), None) if node == "0" else None
-        )
-        return self._shares.node(node, replace(hello.facts, name=printable(hello.name), reached_at=reached_at))
+        """Behind NAT, only the other end of a connection knows the address by which a host is reached."""
+        members, reached_at = self._leader.present, None
+        if node == "0" and (first := next(iter(members.values()), None)):
+            reached_at = (first.hello.sees_leader_as or first.reached_at[0], first.reached_at[1])
+        found = self._shares.node(node, replace(hello.facts, name=printable(hello.name), reached_at=reached_at))
+        member = members.get(int(node))
+        return dataclasses.replace(found, contact=Contact(also_known_as=(member.ip,))) if member else found

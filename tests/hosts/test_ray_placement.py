@@ -81,7 +81,7 @@ def test_what_can_never_fit_is_refused_and_what_is_only_busy_is_waited_for(clust
     output = succeed(cluster, body)
     assert "STRICT_SPREAD needs 50 hosts with 0.1 CPU; the cluster has 3. SPREAD fits." in output
     assert "Still no room after 1 s (placement_timeout_s)." in output
-    assert re.search(r"waiting up to 59\d s for room .* has 0 disk free. The rest is in use", output)
+    assert re.search(r"waiting up to 179\d s for room .* has 0 disk free. The rest is in use", output)
     assert "at last node3" in output
 
 

@@ -38,9 +38,9 @@ def test_plain_settings_travel_and_secrets_and_paths_are_named(words_in):
     assert differing.startswith("LORA_RANK is set otherwise on gpu1")
 
 
-def test_names_are_found_in_settings_and_in_a_notebooks_cells(words_in, monkeypatch):
+def test_names_are_found_in_settings_shell_scripts_and_a_notebooks_cells(words_in, monkeypatch):
     monkeypatch.setitem(sys.modules, "IPython", sys)
     monkeypatch.setattr(sys.modules["__main__"], "In", ["", "os.getenv('IN_CELL')"], raising=False)
-    words = words_in({"conf/a.yaml": "lr: ${oc.env:LR,0.1}\nrun: ${RUN}", "launch.sh": "echo $NNODES"})
-    environ = dict.fromkeys(["LR", "RUN", "IN_CELL", "NNODES"], "1")
-    assert offered_variables(environ, words).keys() == {"LR", "RUN", "IN_CELL"}
+    words = words_in({"conf/a.yaml": "lr: ${oc.env:LR,0.1}\nrun: ${RUN}", "launch.sh": "echo $SEED $NODE_RANK"})
+    environ = dict.fromkeys(["LR", "RUN", "IN_CELL", "SEED", "NODE_RANK", "UNREAD"], "1")
+    assert offered_variables(environ, words).keys() == {"LR", "RUN", "IN_CELL", "SEED"}

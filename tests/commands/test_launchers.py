@@ -154,14 +154,15 @@ def test_a_script_is_restarted_on_a_cluster_and_the_results_of_both_hosts_come_h
     assert here.path("/mnt/project/from1").read_bytes() == bytes(9)
 
 
-def test_the_example_fine_tunes_a_model_and_brings_the_adapter_home(site):
+def test_the_readmes_example_fine_tunes_a_model_and_brings_the_adapter_home(site):
     from huggingface_hub import constants, try_to_load_from_cache
 
     require(importlib.util.find_spec("trl"), "needs trl")
     require(try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors"), "run scripts/model")
     files = {path.name: path.read_text() for path in (ROOT / "examples" / "finetune").glob("*.*")}
     offline = f"--env HF_HUB_CACHE={constants.HF_HUB_CACHE} --env HF_HUB_OFFLINE=1"
-    command = f"{offline} -- accelerate launch --config_file accelerate.yaml train.py --steps 4"
+    [shown] = re.findall(r"^trainwire run (-- .*)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    command = f"{offline} {shown} --steps 4"
     start = fill(site.laptop, "finetune", files)
     result = site.laptop.start(f"{start} trainwire run --name finetune --hosts {site.names} {command}").wait(280)
     assert result.code == 0, result.output

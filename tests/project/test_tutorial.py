@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 from tests.lab import unavailable
-from tests.project.test_docs import README, TUTORIAL, blocks, transcript
+from tests.project.test_docs import TUTORIAL, blocks, transcript
 from tests.support import ROOT, require
 
 # What the reader does by eye: waits until rank 1 has made a step, and reads the number of its process.
@@ -50,11 +50,6 @@ def test_the_job_survives_the_kill_and_ends_as_the_unbroken_one_did():
 
 def test_the_page_shows_the_script_that_it_runs():
     assert blocks(TUTORIAL, "python") == [(ROOT / "examples" / "train.py").read_text()]
-
-
-def test_the_readmes_command_is_one_of_the_tutorials():
-    [command] = re.findall(r"^trainwire .*", "".join(blocks(README, "sh")), re.MULTILINE)
-    assert command in dict(transcript(TUTORIAL))
 
 
 if __name__ == "__main__":

@@ -123,7 +123,7 @@ def numbers_in(output):
 
 
 def test_a_slow_reader_slows_the_job_and_loses_no_line(tmp_path, monkeypatch):
-    monkeypatch.setenv("LINES", "20000")
+    monkeypatch.setenv("LINES", "100000")  # more than can be on the way: a few messages of 10,000 lines
     with running(tmp_path, LINES, stdout=subprocess.PIPE) as driver:
         output = b""
         while len(output) < 200_000:
@@ -131,7 +131,7 @@ def test_a_slow_reader_slows_the_job_and_loses_no_line(tmp_path, monkeypatch):
             time.sleep(0.1)
         assert not (tmp_path / "printed").exists()
         output += driver.stdout.read()
-        assert (numbers_in(output), driver.wait()) == (list(range(20_000)), 0)
+        assert (numbers_in(output), driver.wait()) == (list(range(100_000)), 0)
 
 
 def test_a_death_is_heard_while_a_slow_reader_holds_the_output_back(tmp_path, monkeypatch):

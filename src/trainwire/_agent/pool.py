@@ -61,7 +61,7 @@ _GATHER_S = 0.02
 _STOP_S = 5.0
 _ANSWER_S = 3.0
 _HOLDING_S = 90.0
-_DYING_S = 115.0  # just short of what the supervisor waits
+DYING_S = 115.0  # just short of what the supervisor waits
 
 _Parser = Callable[[bytes], list[Event]]
 
@@ -213,7 +213,7 @@ class WorkerPool:
 
     def end_workers(self) -> Heard:
         """Returns their last words, once they are gone and their ports and GPU memory are free."""
-        heard, deadline = Heard(), time.monotonic() + _DYING_S
+        heard, deadline = Heard(), time.monotonic() + DYING_S
         killed: set[int] = set()
         while self.is_alive and time.monotonic() < deadline:
             if not (running := [worker for worker in self._workers.values() if not worker.has_exited]):

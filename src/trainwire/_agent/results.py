@@ -11,7 +11,15 @@ from pathlib import Path
 
 from trainwire._agent.protocol import requests
 from trainwire._agent.protocol.project import CacheUse, ResultFile, WorkspaceUse, digest_of, never_travels
-from trainwire._agent.workspace import PROJECT, cache_folder, changing, has_state, is_in_use, load_record
+from trainwire._agent.workspace import (
+    PROJECT,
+    WorkspaceRecord,
+    cache_folder,
+    changing,
+    has_state,
+    is_in_use,
+    load_record,
+)
 
 
 def answer(request: requests.OfResults) -> object:
@@ -23,11 +31,12 @@ def answer(request: requests.OfResults) -> object:
                 file.unlink(missing_ok=True)
             return None
     home = cache_folder() / "runs" / Path(request.workspace).name
-    folder = load_record(home).folder(home)
+    record = load_record(home)
+    folder = record.folder(home)
     match request:
         case requests.ListResults():
             beside = _beside_project(home) if request.is_for_removal else []
-            return [*_written(home, folder, request.is_for_removal), *beside]
+            return [*_written(record, folder, request.is_for_removal), *beside]
         case requests.DigestResults():
             return [_digest(folder / os.fsdecode(path), size) for path, size in request.files]
         case requests.ReadResults():
@@ -40,9 +49,8 @@ def answer(request: requests.OfResults) -> object:
     return None
 
 
-def _written(home: Path, top: Path, is_for_removal: bool) -> Iterator[ResultFile]:
+def _written(record: WorkspaceRecord, top: Path, is_for_removal: bool) -> Iterator[ResultFile]:
     """In the snapshot, that is all that we did not put there. In the host's own folder, only the time tells."""
-    record = load_record(home)
     placed = {entry.name: entry for entry in record.placed}
     own = Path(os.fsdecode(record.own)) if record.own else None
     folders = [("", top == own)]

@@ -17,6 +17,7 @@ import msgspec
 
 from trainwire._run.config.hosts import parse_hosts
 from trainwire._run.storage.paths import write_atomically
+from trainwire._run.storage.records import read_record
 from trainwire._run.storage.run_directory import DEFAULT_STORAGE
 
 FORMAT = 1
@@ -87,12 +88,4 @@ def detached_names() -> list[str]:
 
 
 def load_record(name: str) -> DetachedRecord | None:
-    try:
-        record = msgspec.json.decode(file_of(name).read_text(encoding="utf-8-sig"), type=DetachedRecord)
-    except OSError:
-        return None
-    except ValueError as error:
-        raise ValueError(f"cannot read {file_of(name)}: {error}") from None
-    if record.format != FORMAT:
-        raise ValueError(f"{file_of(name)} has format {record.format}, and this trainwire reads {FORMAT}")
-    return record
+    return read_record(file_of(name), DetachedRecord, FORMAT)

@@ -21,7 +21,7 @@ import msgspec
 
 from trainwire._agent.command.finder import ABRUPT, FoundWorker, WorkerFinder
 from trainwire._agent.command.runner import Invocation, invocation_file
-from trainwire._agent.pool import WorkerPool
+from trainwire._agent.pool import DYING_S, WorkerPool
 from trainwire._agent.protocol import events
 from trainwire._agent.worker.heartbeat import StackDump
 from trainwire._agent.worker.jobs import CommandJob
@@ -43,7 +43,6 @@ case ":$PYTHONPATH:" in
 esac
 exec {program} "$@"
 """
-_DYING_S = 115.0  # just short of what the supervisor waits
 
 
 class StartedCommand:
@@ -122,7 +121,7 @@ class StartedCommand:
     def _kill(self) -> None:
         with contextlib.suppress(OSError):
             self._control.sendall(bytes([signal.SIGKILL]))
-        futures.wait([self._following], _DYING_S)
+        futures.wait([self._following], DYING_S)
 
     def _signal(self, number: int) -> None:
         if not self._has_signal:

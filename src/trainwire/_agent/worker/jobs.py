@@ -80,15 +80,8 @@ class CommandFramework(Framework):
         return count
 
 
-@dataclass(frozen=True)
-class CommandJob(Job):
-    """Any command. It runs once on each host, and its exit code says how the job has ended."""
-
-    words: tuple[str, ...] = ()
-    is_launcher: bool = False  # torchrun, Accelerate or DeepSpeed itself
-    is_python: bool = False  # so it may be a worker itself
-    has_given_hosts: bool = True  # or else it runs on this machine for want of any
-    default_config: tuple[int, str] | None = None  # Accelerate's on the driver, and where among the words to name it
+class ProgramJob(Job):
+    """A program of the user's that runs unmodified, with its own input, process group and exit code."""
 
     python_version = ""
     prefers_own_copy = True
@@ -100,6 +93,18 @@ class CommandJob(Job):
     exit_timeout_s = math.inf
     terminates_after_failure = True
     is_judged_by_exit_code = True
+
+
+@dataclass(frozen=True)
+class CommandJob(ProgramJob):
+    """Any command. It runs once on each host, and its exit code says how the job has ended."""
+
+    words: tuple[str, ...] = ()
+    is_launcher: bool = False  # torchrun, Accelerate or DeepSpeed itself
+    is_python: bool = False  # so it may be a worker itself
+    has_given_hosts: bool = True  # or else it runs on this machine for want of any
+    default_config: tuple[int, str] | None = None  # Accelerate's on the driver, and where among the words to name it
+
     finds_workers = True
 
 
@@ -156,19 +161,8 @@ class FunctionJob(PythonJob):
         return True
 
 
-class ScriptJob(PythonJob):
+class ScriptJob(ProgramJob, PythonJob):
     """An unmodified script or module, as under torchrun. Its threads and exit handlers are part of its work."""
-
-    python_version = ""
-    prefers_own_copy = True
-    reads_stdin = True
-    connects_itself = True
-    output_is_progress = True
-
-    has_result = False
-    exit_timeout_s = math.inf
-    terminates_after_failure = True
-    is_judged_by_exit_code = True
 
     def variables(self, error_file: Path) -> dict[str, str]:
         return {"TORCHELASTIC_ERROR_FILE": os.fspath(error_file)}  # for torch's @record

@@ -16,6 +16,7 @@ from trainwire._run.config.variables import job_variables, may_hold_secret
 from trainwire._run.storage.files import name_of
 from trainwire._run.storage.metrics import valid_text
 from trainwire._run.storage.paths import write_atomically
+from trainwire._run.storage.records import read_record
 from trainwire._run.storage.run_directory import CODE_FILE, START_FILE
 from trainwire._supervisor.project.listing import holds_private_key
 from trainwire._supervisor.project.record import without_secrets
@@ -38,15 +39,7 @@ class StartRecord(msgspec.Struct, kw_only=True):
 
     @classmethod
     def load(cls, home: Path) -> StartRecord | None:
-        try:
-            record = msgspec.json.decode((home / START_FILE).read_text(encoding="utf-8-sig"), type=cls)
-        except OSError:
-            return None
-        except ValueError as error:
-            raise ValueError(f"cannot read {home / START_FILE}: {error}") from None
-        if record.format != FORMAT:
-            raise ValueError(f"{home / START_FILE} has format {record.format}, and this trainwire reads {FORMAT}")
-        return record
+        return read_record(home / START_FILE, cls, FORMAT)
 
 
 class TypedStart(msgspec.Struct, frozen=True):

@@ -1,29 +1,19 @@
 """The life cycle of a command on two hosts, on a made-up clock."""
 
+from tests.supervisor.lifecycle.stepping import SteppedRun
 from trainwire._agent.protocol.events import Alone, Exited, Found, Raised
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.failures import Failure
-from trainwire._supervisor.lifecycle.state import AttemptLayout, CheckpointStatus, Limits, Phase, State
-from trainwire._supervisor.lifecycle.table import step
+from trainwire._supervisor.lifecycle.state import AttemptLayout, Limits, Phase
 
 LIMITS = Limits(0, 0, 0, 600, None, None, float("inf"), True, True, finds_workers=True)
 ECHO = Raised("Connection reset by peer", "", None, True)
 
 
-class Command:
+class Command(SteppedRun):
     def __init__(self):
-        self.state, self.now, self.actions = State(LIMITS), 0.0, []
-        self.wait(0)
+        super().__init__(LIMITS)
         self.feed(m.Placed(AttemptLayout(("a", "b"), ("0", "1"), (0, 1))), m.Measured(), m.Reached("started"))
-
-    def feed(self, *events):
-        for event in events:
-            self.state, actions = step(self.state, event, self.now)
-            self.actions += actions
-
-    def wait(self, seconds):
-        self.now += seconds
-        self.feed(m.Tick(CheckpointStatus()))
 
     def find(self, *hosts):
         self.feed(*(m.WorkerFound(host, rank, Found(1, len(hosts), False)) for rank, host in enumerate(hosts)))

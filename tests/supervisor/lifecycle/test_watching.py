@@ -2,31 +2,21 @@
 
 import pytest
 
+from tests.supervisor.lifecycle.stepping import SteppedRun
 from trainwire._agent.protocol.events import Exited, Found, Kill
 from trainwire._errors import WorkerGroupError
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.failures import Failure, Fault
-from trainwire._supervisor.lifecycle.state import AttemptLayout, CheckpointStatus, Limits, State
-from trainwire._supervisor.lifecycle.table import step
+from trainwire._supervisor.lifecycle.state import AttemptLayout, Limits
 
 LIMITS = Limits(0, 0, 0, 600, None, None, 0, False, False, is_only_watched=True)
 
 
-class Watched:
+class Watched(SteppedRun):
     def __init__(self):
-        self.state, self.now, self.actions = State(LIMITS), 0.0, []
-        self.wait(0)
+        super().__init__(LIMITS)
         self.feed(m.Placed(AttemptLayout(("a", "b"), ("0", "1"), (0, 1))))
         self.actions.clear()
-
-    def feed(self, *events):
-        for event in events:
-            self.state, actions = step(self.state, event, self.now)
-            self.actions += actions
-
-    def wait(self, seconds):
-        self.now += seconds
-        self.feed(m.Tick(CheckpointStatus()))
 
     def find(self, hosts, has_group=True):
         self.feed(*(m.WorkerFound(host, rank, Found(1, len(hosts), has_group)) for rank, host in enumerate(hosts)))

@@ -19,6 +19,7 @@ from trainwire._agent import results
 from trainwire._agent.check import start_check
 from trainwire._agent.command.started import StartedCommand
 from trainwire._agent.detached import DetachedRun, find_run, replace_run
+from trainwire._agent.job_checkpoints import JobCheckpointFiles
 from trainwire._agent.pool import WorkerPool
 from trainwire._agent.protocol import requests
 from trainwire._agent.protocol.events import Heard, Order
@@ -61,6 +62,7 @@ class HostAgent:
         self._reserved: list[socket.socket] = []
         self._tunnels: HostTunnels | None = None
         self._workspaces: dict[Path, Workspace] = {}  # by the folder on the driver that each stands for
+        self._job_checkpoints = JobCheckpointFiles(self._here, self._as_on_driver)
         self._detached: DetachedRun | None = None
         self._readers: dict[str, Iterator[Piece]] = {}
 
@@ -80,6 +82,8 @@ class HostAgent:
                 return self._workspaces[Path(os.fsdecode(request.root))].fill()
             case _ if isinstance(request, requests.OfResults):
                 return results.answer(request)
+            case _ if isinstance(request, requests.OfJobCheckpoint):
+                return self._job_checkpoints.answer(request)
             case requests.Prepare():
                 return self._prepare(request)
             case requests.OpenStore():
@@ -185,8 +189,17 @@ class HostAgent:
 
     def _here(self, path: str) -> str:
         """What stands on this host for a path of the driver's."""
+        if self._as_on_driver(path) != path:  # the project may be a home, which holds its workspace too
+            return path
         root = next((folder for folder in (Path(path), *Path(path).parents) if folder in self._workspaces), None)
         return str(self._workspaces[root].folder / Path(path).relative_to(root)) if root else path
+
+    def _as_on_driver(self, path: str) -> str:
+        for root, workspace in self._workspaces.items():
+            for folder in (workspace.folder, workspace.folder.resolve()):
+                if Path(path).is_relative_to(folder):
+                    return str(root / Path(path).relative_to(folder))
+        return path
 
     def _prepare(self, spec: requests.Prepare) -> tuple[bool, bytes]:
         # A spare may get other workers than it was made ready for, and a host's own folder may no longer do.

@@ -26,6 +26,7 @@ from trainwire._agent.worker.forking import gpus_have_started
 from trainwire._agent.worker.held_memory import HeldMemory, MemoryHolder
 from trainwire._agent.worker.process import die_with, run_worker
 from trainwire._agent.worker.slurm import WARNING_SIGNALS
+from trainwire._boot._trainwire_ranks import MAX_DESCRIPTORS, MORE_FOLLOW
 
 REQUEST = struct.Struct("!ii")  # a kind and a worker's serial number, sent with descriptors
 # The first three are forked. A process that is adopted from below a command is sent what a fork would inherit.
@@ -71,7 +72,8 @@ def main() -> None:
     # Collections during the import find nothing, and afterwards would copy the pages that workers share.
     gc.disable()
     if preload and not _preload(preload, control_fd):
-        os.execv(sys.executable, _command(control_fd, scratch, "", sys.argv[4:]))
+        function, _, libraries = preload.partition(" ")
+        os.execv(sys.executable, _command(control_fd, scratch, function if libraries else "", sys.argv[4:]))
     gc.freeze()
     gc.enable()
     path = sys.argv[4:]
@@ -97,12 +99,13 @@ def main() -> None:
 
 def _preload(preload: str, control_fd: int) -> bool:
     """Returns whether this process may still fork."""
-    name, _, function = preload.partition(":")
+    target, *libraries = preload.split()
+    name, _, function = target.partition(":")
     module = importlib.import_module(name)
     if hasattr(module, "preload_for_check") and module.preload_for_check():
         with socket.socket(fileno=os.dup(control_fd)) as control:
             _run_check_if_asked(control)
-    return bool(getattr(module, function or "preload")())
+    return bool(getattr(module, function or "preload")(*libraries))
 
 
 def _run_check_if_asked(control: socket.socket) -> None:
@@ -205,7 +208,10 @@ def _hand_over(message: bytes, fds: list[int], held: list[int]) -> None:
     """The last of the `fds` is the process's connection, unless that has gone."""
     for connection in fds[_PIPES:]:
         with socket.socket(fileno=os.dup(connection)) as sock, contextlib.suppress(OSError):
-            socket.send_fds(sock, [message], fds[:_PIPES] + held)
+            given = fds[:_PIPES] + held
+            for start in range(0, len(given), MAX_DESCRIPTORS):
+                is_last = start + MAX_DESCRIPTORS >= len(given)
+                socket.send_fds(sock, [message if is_last else MORE_FOLLOW], given[start : start + MAX_DESCRIPTORS])
     for fd in fds:
         os.close(fd)
 

@@ -20,11 +20,13 @@ from typing import Any, NamedTuple
 from . import _trainwire_launchers as launchers
 from . import _trainwire_watch as watch
 from ._trainwire_hooks import when_imported
+from ._trainwire_trainers import FOLLOW_VARIABLE, follow_trainers
 
 AGENT_VARIABLE = "TRAINWIRE_COMMAND_AGENT"
 _OUR_PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _SESSION_S = 120.0
-_MAX_DESCRIPTORS = 253  # Linux's limit for one message
+MAX_DESCRIPTORS = 253  # Linux's limit for one message
+MORE_FOLLOW = b"+"
 _LASTING_S = 10.0
 
 join_on_demand: Callable[[], None] | None = None  # for trainwire's own calls in a process that is no rank yet
@@ -51,6 +53,8 @@ def find_rank() -> None:
         for name in ("lightning.fabric", "lightning_fabric"):
             when_imported(name, lambda _: process.leave_launching_to_lightning())
         when_imported("pdb", process.join_at_breakpoint)
+    if os.environ.get(FOLLOW_VARIABLE) == "1":
+        follow_trainers(process.join_if_alone)
     when_imported("torch.distributed", lambda dist: watch.on_default_group(dist, process.hear_group))
     # PyTorch itself may be half imported now.
     when_imported("torch.optim", lambda _: when_imported("torch.compiler", process.follow_steps))
@@ -95,6 +99,11 @@ class _PossibleRank:
         if self._hosts.size == 1 or launchers.OFFERED_VARIABLE in os.environ:
             self._join(self._hosts.rank, self._hosts.size, has_group=False)
 
+    def join_if_alone(self) -> None:
+        """A pool's processes come and go, and are killed when it closes."""
+        if self._hosts.size == 1 and not getattr(sys.modules.get("multiprocessing"), "parent_process", lambda: None)():
+            self.join_on_demand()
+
     def join_at_breakpoint(self, pdb: Any) -> None:
         """Without a session, nobody would see the prompt or could answer it."""
         set_trace = pdb.Pdb.set_trace
@@ -127,9 +136,7 @@ class _PossibleRank:
     def _hear_step(self) -> None:
         if self._hosts.size == 1:
             self._is_in_world = True
-            # A pool's processes come and go, and are killed when it closes.
-            if not getattr(sys.modules.get("multiprocessing"), "parent_process", lambda: None)():
-                self.join_on_demand()
+            self.join_if_alone()
         elif self._alone_since is None:
             self._alone_since, self._cause = time.monotonic(), self._cause or self._why_no_group()
             self._tell_alone(is_lasting=False)
@@ -186,7 +193,10 @@ class _PossibleRank:
         with watch.call_watcher() as sock:
             sock.sendall(watch.encode("hello", {**hello, "dump_fd": 0, "local_place": [local_rank, local_size]}))
             sock.settimeout(_SESSION_S)
-            message, fds, _, _ = socket.recv_fds(sock, 1 << 16, _MAX_DESCRIPTORS)
+            message, fds, _, _ = socket.recv_fds(sock, 1 << 16, MAX_DESCRIPTORS)
+            while message == MORE_FOLLOW:
+                message, more, _, _ = socket.recv_fds(sock, 1 << 16, MAX_DESCRIPTORS)
+                fds += more
             if not fds:
                 return
             lasting = [sock.detach()]  # it tells the agent when this process is gone

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -36,6 +37,7 @@ class Sampler:
     def __init__(self, has_peers: bool, has_gpu: bool = False) -> None:
         """Make it in the main thread."""
         self.due = time.monotonic()
+        self.on_first_step: Callable[[Any], None] | None = None  # it gets the optimizer
         self._main = threading.get_ident()
         self._clock = time.pthread_getcpuclockid(self._main) if hasattr(time, "pthread_getcpuclockid") else None
         self._has_peers = has_peers
@@ -53,8 +55,13 @@ class Sampler:
         self._asleep: Counter[str] = Counter()
         self._lines: Counter[str] = Counter()
         self._steps: dict[int, int] = {}  # by optimizer
+        self._earlier_steps = 0
         # PyTorch itself may be half imported now.
         when_imported("torch.optim", lambda _: when_imported("torch.compiler", self._count_steps))
+
+    @property
+    def steps_made(self) -> int:
+        return self._earlier_steps + max(list(self._steps.values()), default=0)
 
     def sample(self, now: float, own_wait: str = "", own_bytes: int = 0) -> dict[str, Any] | None:
         """Call it when `due`. Once a second, it returns the fields of a `Heartbeat`.
@@ -89,6 +96,9 @@ class Sampler:
             # In a compiled step, a changing number would have PyTorch compile it again and again.
             if not is_compiling():
                 self._steps[id(optimizer)] = self._steps.get(id(optimizer), 0) + 1
+                if tell := self.on_first_step:
+                    self.on_first_step = None
+                    tell(optimizer)
 
         with contextlib.suppress(AttributeError, KeyError):  # then a report counts as a step
             is_compiling = compiler.is_compiling
@@ -121,6 +131,7 @@ class Sampler:
     def _take_time_use(self, now: float) -> dict[str, Any]:
         self._on_gpu = self._on_gpu or uses_gpu()
         steps, self._steps = self._steps, {}
+        self._earlier_steps += max(list(steps.values()), default=0)
         if steps and not self._has_stepped:
             self._has_stepped, self._thin_from = True, now + _FIRST_VERDICT_S
         use = {

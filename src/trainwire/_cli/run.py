@@ -10,6 +10,7 @@ import contextlib
 import math
 import os
 
+from trainwire._boot._trainwire_trainers import RESUME_VARIABLE
 from trainwire._cli.detach import detach, take_back
 from trainwire._cli.options import (
     add_gradient_options,
@@ -63,6 +64,11 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         type=_restarts,
         metavar="N",
         help="how often to restart the workers after a failure; -1 means no limit (default: 0)",
+    )
+    parser.add_argument(
+        "--no-auto-resume",
+        action="store_true",
+        help="do not resume a job of Transformers or Lightning where it stopped, as is done with restarts or a name",
     )
     parser.add_argument(
         "--hang-timeout",
@@ -145,6 +151,8 @@ def run(arguments: argparse.Namespace) -> int:
         take_hosts_from_command(words, arguments)
     if arguments.verbosity:
         os.environ[VERBOSITY_VARIABLE] = arguments.verbosity
+    if arguments.no_auto_resume:
+        os.environ[RESUME_VARIABLE] = "0"
     apply_gradient_options(arguments)
     scaling = scaling_config(arguments)
     timeout_s = _shutdown_timeout(arguments.shutdown_timeout)

@@ -121,6 +121,9 @@ def _has_only_tensorflow() -> bool:
 
 def _preload(scan: Scan) -> str:
     """As much of PyTorch as can be imported ahead of the script with no change to what the script does."""
+    if scan.libraries and scan.uses_torch:
+        _log.debug("torch and %s are imported once a host", ", ".join(libraries := dict.fromkeys(scan.libraries)))
+        return " ".join([PRELOAD, *libraries])
     if scan.obstacle and scan.has_imported_torch:
         _log.debug("torch is imported once a host, and torch._dynamo by each worker: %s", scan.obstacle)
         return PRELOAD_WITHOUT_DYNAMO

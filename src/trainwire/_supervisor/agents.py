@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
@@ -83,6 +84,11 @@ class Agents:
             if error := call.result().error:
                 raise CallError(f"{self.names[host]} failed: {error}")
         return {host: msgspec.msgpack.decode(call.result().value, type=returns) for host, call in calls.items()}
+
+    def call_until_done(self, host: int, request: requests.Request) -> None:
+        """For work that the agent does beside its other calls. Each answer says whether that has ended."""
+        while not self.call(host, request, bool):
+            time.sleep(0.05)
 
     def call_those_heard(self, asked: Mapping[int, requests.Request], returns: Any) -> list[Any]:
         """The replies of the hosts that answer in time. One that is or becomes quiet or lost is not waited for."""

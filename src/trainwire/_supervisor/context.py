@@ -23,6 +23,7 @@ from trainwire._run.storage.index import Entry
 from trainwire._run.storage.run_directory import RunDirectory
 from trainwire._run.view.find import storage_folder
 from trainwire._supervisor.callbacks import TrainRunContext
+from trainwire._supervisor.checkpoints.jobs_own import JobCheckpoints
 from trainwire._supervisor.datasets import DataConfig
 from trainwire._supervisor.project.results_record import note_hosts
 from trainwire._supervisor.project.sending import Project
@@ -61,10 +62,13 @@ class RunContext:
     provider: HostProvider
     project: Project
     engine: str
+    job_checkpoints: JobCheckpoints
+    resumes_trainers: bool = False
     state_key: bytes = field(default_factory=secrets.token_bytes, repr=False)  # see `WorkerSpec`
     link_speeds: Speeds = field(default_factory=dict)
     slow_causes_told: set[str] = field(default_factory=set)
     ranks_with_progress: set[int] = field(default_factory=set)  # that have used `Progress`, in any attempt
+    series_in_use: set[str] = field(default_factory=set)  # of checkpoints that workers have asked to resume from
     written_by_job: set[bytes] = field(default_factory=set)  # see `events.Wrote`
 
     @property

@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from trainwire._agent.protocol import requests
+from trainwire._agent.protocol.events import JobCheckpoint
 from trainwire._agent.worker.edits import ProjectFiles
 from trainwire._agent.worker.specs import JobInputs, tf_config_of
 from trainwire._background import Notify
@@ -32,10 +33,10 @@ from trainwire._net.saved import to_json
 from trainwire._net.settings import PORTS_VARIABLE
 from trainwire._net.survey import add_checkups, survey
 from trainwire._net.timing import TimedLink, slowest_link
-from trainwire._run.config import NetworkConfig
+from trainwire._run.config import NetworkConfig, RunConfig, ScalingConfig
 from trainwire._run.config.checks import spell
 from trainwire._run.storage.run_directory import LOG_FILE, NETWORK_FILE
-from trainwire._supervisor.agents import Agents
+from trainwire._supervisor.agents import Agents, CallError
 from trainwire._supervisor.checkpoints.transfer import FileTransfer
 from trainwire._supervisor.context import RunContext
 from trainwire._supervisor.datasets import Shards
@@ -44,6 +45,11 @@ from trainwire._supervisor.lifecycle.state import Suspect
 from trainwire._supervisor.tunnels import consider_tunnels
 
 _SETTING = re.compile(r"NCCL INFO (NCCL_\w+) set by environment to (\w+)")
+
+
+def may_restart(config: RunConfig, scaling: ScalingConfig) -> bool:
+    """After a fault. For an elastic run, the loss of a host counts as none."""
+    return config.failure_config.max_failures != 0 or scaling.elasticity_enabled
 
 
 class Launch:
@@ -58,6 +64,7 @@ class Launch:
         self.nccl_log = PrintedNcclLog(context.recorder.notify)
         self.cannot_resume: ControllerError | None = None  # raised if `Progress` finds no state of its own either
         self.shards: Shards | None = None
+        self.may_restart = may_restart(context.config, context.public.scaling_config)
         self._places: list[requests.WorkerPlace] = []
         self._distant: list[int] = []  # the hosts that do not see the run directory
         self._context = context
@@ -224,6 +231,14 @@ class Launch:
         sent = self._transfer.push_to_all(folder, self._distant)
         return {host: sent.get(host, str(folder)) for host in range(len(self._agents.hosts))}
 
+    def _hand_out_jobs_own(self) -> dict[int, JobCheckpoint]:
+        try:
+            return self._context.job_checkpoints.hand_out(self._agents, self._transfer)
+        except (OSError, CallError) as error:
+            self._agents.check_cancelled()
+            self._notify(f"warning: not every host has the job's own checkpoint: {error}")
+            return {}
+
     def _go_without_checkpoint(self) -> None:
         """All ranks must start alike, and none afresh over earlier work. Only `Progress` has another way to go on."""
         self.cannot_resume = ControllerError(
@@ -278,6 +293,8 @@ class Launch:
                 store_is_first=bool(store and store.host == 0),
                 servers=servers,
                 connect_error=connect_error,
+                may_restart=self.may_restart,
+                resumes_trainers=self._context.resumes_trainers,
             )
             for rank, (host, local_rank, gpus) in enumerate(slots)
         ]
@@ -293,7 +310,7 @@ class Launch:
         storage = b""
         with contextlib.suppress(Exception):  # a custom file system need not pickle
             storage = pickle.dumps(context.run.storage)
-        asked = {}
+        asked, job_checkpoints = {}, self._hand_out_jobs_own()
         for host, group in itertools.groupby(places, lambda place: place.node_rank):
             on_host = list(group)
             packed = {place.rank: shards.packed_for(place.rank) for place in on_host}
@@ -308,6 +325,7 @@ class Launch:
                 job=job,
                 inputs=pickle.dumps(JobInputs(storage, context.inputs.metadata, packed, files)),
                 is_command=self._job.finds_workers,
+                job_checkpoint=job_checkpoints.get(host),
             )
         return asked
 

@@ -12,9 +12,8 @@ from concurrent import futures
 from typing import Any
 
 from trainwire._agent.protocol import events
-from trainwire._agent.protocol.events import Resumed
 from trainwire._background import InOrder
-from trainwire._net.explain.words import count, listing
+from trainwire._net.explain.words import listing
 from trainwire._run.storage.event_log import UNPRINTED
 from trainwire._run.storage.files import manifest_totals
 from trainwire._run.storage.index import Entry
@@ -25,13 +24,13 @@ from trainwire._run.view.console import Console
 from trainwire._run.view.summary import SummaryKeeper
 from trainwire._run.view.usage_log import UsageLog
 from trainwire._supervisor.debugging import DebuggerPrompts
+from trainwire._supervisor.resumptions import Resumptions
 
 _LAST_LINES = 15
 _WRITE_EVERY_S = 0.01
 _LOOK_EVERY_S = 0.5
 _LAST_SAVE_S = 3.0
 _MAX_BACKLOG = 100_000  # lines
-_SOURCES = {"memory": "a surviving rank's memory", "snapshot": "a snapshot in memory", "checkpoint": "a checkpoint"}
 
 
 class Recorder:
@@ -49,7 +48,7 @@ class Recorder:
         self._has_reports = False
         self._logged = itertools.count()
         self.prompts = DebuggerPrompts(self._prompt, self.notify)
-        self._resumptions = Resumptions()
+        self.resumptions = Resumptions()
         self._usage = UsageLog(self.note, 0)
         self._last_lines: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=_LAST_LINES))
         self.lock = threading.RLock()  # the loop holds it around each batch of `record` and `record_report`
@@ -120,10 +119,12 @@ class Recorder:
                 self._usage.hear(host, event)
             case events.Annotated():
                 self.notify(f"rank {rank} notes {event.text}")
-            case events.Warned():
-                self.notify(f"warning: {event.text}")
+            case events.Said():
+                self.notify(event.text)
             case events.Resumed():
-                self.note("resumed", **self._resumptions.log_fields(event))
+                self.note("resumed", **self.resumptions.hear_resumed(event))
+            case events.Stepped() if fields := self.resumptions.hear_stepped(event):
+                self.note("resumed", **fields)
             case events.Loaded():
                 log.append("worker_started", rank=rank, host=host, pid=event.pid)
             case events.Returned():
@@ -186,28 +187,3 @@ class Recorder:
 
 def _speaker(rank: int | None, host: str) -> str:
     return host if rank is None else f"rank {rank}"
-
-
-class Resumptions:
-    """Says where a job that uses `Progress` goes on, and what the fault has cost."""
-
-    def __init__(self) -> None:
-        self._first_at: float | None = None  # when the run began its first step
-
-    def log_fields(self, resumed: Resumed) -> dict[str, Any]:
-        steps, seconds, text = resumed.steps_lost, resumed.seconds_lost, ""
-        if resumed.source != "start":
-            text = f"resumed at step {resumed.step} from {_SOURCES[resumed.source]}"
-        elif self._first_at is not None:
-            text, seconds = "starting again at step 0, since no state is left", time.monotonic() - self._first_at
-        elif resumed.snapshot_every:
-            text = (
-                f"no other rank has a copy of the state, so it gets a snapshot every "
-                f"{count(resumed.snapshot_every, 'step')}; a fault costs the steps since the last one that is whole"
-            )
-        if seconds:
-            lost = "" if steps is None else f" and {count(steps, 'step')}"
-            text += f"; the fault cost {seconds:.1f} s{lost}"
-        self._first_at = self._first_at or time.monotonic()
-        fields = {"step": resumed.step, "source": resumed.source, "steps_lost": steps, "seconds_lost": seconds}
-        return fields | {"text": text} if text else fields

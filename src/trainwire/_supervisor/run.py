@@ -21,6 +21,7 @@ from trainwire._agent.worker.jobs import Job, WatchedJob
 from trainwire._agent.worker.specs import Framework
 from trainwire._background import T, in_background
 from trainwire._boot._trainwire_ddp.settings import variables_for_workers
+from trainwire._boot._trainwire_trainers import is_auto_resume_allowed
 from trainwire._debug import start_debug_log_if_asked
 from trainwire._errors import ControllerError, PreemptionError, TrainingFailedError
 from trainwire._hosts import slurm_allocation as slurm
@@ -33,13 +34,16 @@ from trainwire._net.settings import forwarded_variables
 from trainwire._net.timing import TimedLink
 from trainwire._run.config import RunConfig, ScalingConfig
 from trainwire._run.config.checks import spell
+from trainwire._run.storage.index import ANY_TRAINER
 from trainwire._run.storage.result import Result, result_of
 from trainwire._run.storage.run_directory import NETWORK_FILE, STOP_REQUEST_FILE, RunDirectory
 from trainwire._run.view.console import BystanderConsole, Console
 from trainwire._supervisor.agents import PlacedHost
 from trainwire._supervisor.callbacks import TrainRunContext, around_run
+from trainwire._supervisor.checkpoints.jobs_own import JobCheckpoints
 from trainwire._supervisor.checkpoints.validator import Validator
 from trainwire._supervisor.context import Inputs, RunContext
+from trainwire._supervisor.launch import may_restart
 from trainwire._supervisor.loop import Supervisor
 from trainwire._supervisor.project.pulling import limit_bytes, pull
 from trainwire._supervisor.project.record import earlier_launch, recording_launch
@@ -98,6 +102,7 @@ def open_run(
         may_be_requeued = slurm.is_batch_script() and (choice.allocation or inputs.provided or slurm.is_task())
         if is_kept and not config.name and may_be_requeued and (job_id := slurm.surrounding_job()):
             config = replace(config, name=name_in_job(job_id, inputs.train_loop_config, console.notify))
+        resumes = is_auto_resume_allowed(os.environ) and bool(config.name or may_restart(config, scaling))
         unspecified = ("workers", "gpus") if inputs.has_no_size and provider.decides_size else inputs.unspecified
         scaling = held.enter_context(contextlib.closing(provider)).open(scaling, unspecified)
         run = RunDirectory(config.storage_path, config.name, config.storage_filesystem, console.notify)
@@ -112,7 +117,9 @@ def open_run(
             job.script_folder, str(run.place), recorder.notify, provider.is_shared, had_shared_copy, selection
         )
         project.take_snapshot()
-        context = RunContext(job, inputs, public, run, recorder, provider, project, choice.name)
+        context = RunContext(
+            job, inputs, public, run, recorder, provider, project, choice.name, JobCheckpoints(recorder.notify), resumes
+        )
         last_lines: list[str] = []
         held.enter_context(_noting_end(context, signals, last_lines))
         size = count(scaling.max_workers, "worker")
@@ -150,7 +157,9 @@ def watch_command(provider: HostProvider, measured: tuple[NetworkVerdict, TimedL
         public = TrainRunContext(secrets.token_hex(16), config, one_on_each_host, None, str(run.path))
         job, inputs = WatchedJob(Framework()), Inputs(measured=measured)
         project = Project(None, str(run.place), recorder.notify, False, False)
-        context = RunContext(job, inputs, public, run, recorder, provider, project, "exec")
+        context = RunContext(
+            job, inputs, public, run, recorder, provider, project, "exec", JobCheckpoints(recorder.notify)
+        )
         held.enter_context(contextlib.closing(Supervisor(context, queue.SimpleQueue()))).run_until()
 
 
@@ -243,6 +252,14 @@ def _await_storage(context: RunContext, signals: SignalCatcher, work: Callable[[
 
 def _result(context: RunContext, signals: SignalCatcher) -> Result:
     checkpoints, recorder = context.run.checkpoints, context.recorder
+    # The job has finished, so the same name trains afresh, as the plain launcher would.
+    done = [
+        one for one in checkpoints.entries if one.series in context.series_in_use and one.series.startswith(ANY_TRAINER)
+    ]
+    if done:
+        _await_storage(context, signals, lambda: checkpoints.remove(done))
+        for entry in done:
+            recorder.note("checkpoint_removed", name=entry.name, reason="finished")
     keep, value = context.config.checkpoint_config, _load_return_value(recorder)
     build = functools.partial(result_of, checkpoints.store, checkpoints.entries, keep, recorder.last_metrics)
     return _await_storage(context, signals, lambda: build(return_value=value))

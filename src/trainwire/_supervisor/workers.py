@@ -30,7 +30,7 @@ from trainwire._agent.protocol.requests import RemoveFolder
 from trainwire._background import Spawn, in_background
 from trainwire._errors import ControllerError
 from trainwire._net.explain.words import ranks
-from trainwire._run.storage.index import Entry
+from trainwire._run.storage.index import ANY_TRAINER, Entry
 from trainwire._supervisor.agents import Agents
 from trainwire._supervisor.checkpoints.saver import CheckpointSaver
 from trainwire._supervisor.checkpoints.transfer import FileTransfer
@@ -42,6 +42,8 @@ from trainwire._supervisor.launch import Launch
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.failures import CLEAN_EXIT, Failure, Fault, known_error
 from trainwire._supervisor.lifecycle.state import Phase, State
+
+_FIRST_STEP_S = 60.0
 
 
 class WorkerMonitor:
@@ -58,6 +60,7 @@ class WorkerMonitor:
         self.requests = WorkerRequests(agents, self._transfer, context, self._wake)
         self._recorder = context.recorder
         self._recorder.expect_hosts(len(agents.hosts))
+        self._recorder.resumptions.begin_attempt()
         self._job = context.job
         self._pieces_moved = 0
         self._is_output_paused = False
@@ -144,12 +147,21 @@ class WorkerMonitor:
             is_in_outage = state.is_in_outage or state.now < state.links.retry_until
             self.hangs.tick(state.now, idle=self.requests.idle.keys(), is_excused=is_excused, is_in_outage=is_in_outage)
             self.report_check.check_checkpoints(self.saver.aligner, state.now, is_excused)
-            if state.counts.failed_at is not None and self.hangs.has_stepped:
+            if state.counts.failed_at is not None and self._has_stepped(state):
                 yield m.Reached("stepped")
 
     def failure(self, rank: int | None, host: str, event: events.Raised | events.Exited) -> Failure:
         lines = self._recorder.last_lines(rank, host)
         return Failure(rank, host, event, lines, known_error(event, lines))
+
+    def _has_stepped(self, state: State) -> bool:
+        """Where an optimizer's steps can be seen, other signs of life count only if the job seems to have none."""
+        seen = self._recorder.resumptions
+        if seen.has_stepped or seen.had_stepped:
+            return seen.has_stepped
+        may_have_optimizer = self._job.finds_workers or self._job.framework.needed_module() == "torch"
+        is_settled = bool(self.hangs.reports) or not may_have_optimizer or state.waited >= _FIRST_STEP_S
+        return self.hangs.has_stepped and is_settled
 
     def _hear(self, rank: int | None, host: str, event: events.Event) -> Iterator[object]:
         if self._job.is_judged_by_exit_code and event == CLEAN_EXIT and rank in self.saver.aligner.made:
@@ -197,6 +209,8 @@ class WorkerMonitor:
                 yield m.Reached("keeps_state", rank)
             case events.Resumed(source="start") if self.launch.cannot_resume:
                 raise self.launch.cannot_resume
+            case events.Saving() if self.launch.may_restart and self._context.provider.carries_files:
+                self._context.job_checkpoints.hear(rank, event, self.agents, self._transfer)
             case events.Advanced():
                 yield m.Reached("advanced", rank)
             case events.Connected() if not is_found:
@@ -214,6 +228,7 @@ class WorkerRequests:
         self._agents = agents
         self._transfer = transfer
         self._checkpoints = context.run.checkpoints
+        self._series_in_use = context.series_in_use
         self._note_damage = context.note_damage
         self._latest: dict[str, Future[Any]] = {}  # by series
         self._wake = wake
@@ -227,7 +242,11 @@ class WorkerRequests:
         match question:
             case Meet():
                 self._at_barrier[rank] = (number, question)
+            case ListCheckpoints(_, series) if series == ANY_TRAINER:
+                entries = [entry for entry in self._checkpoints.entries if entry.series.startswith(series)]
+                self.answer_later(rank, number, in_background(self._list, entries[-1:]))
             case ListCheckpoints(_, series) if series:
+                self._series_in_use.add(series)
                 if series not in self._latest:
                     self._latest[series] = in_background(self._list_latest_intact, series)
                 self.answer_later(rank, number, self._latest[series])

@@ -1,33 +1,54 @@
-"""`Progress` for Lightning's Trainer. It leans on private names of the fit loop, which has no public way in."""
+"""Resumes Lightning's Trainer. It leans on private names of the fit loop, and stays out where one is missing."""
 
 from __future__ import annotations
 
-import copy
+import contextlib
+import functools
+import importlib
+import inspect
 import os
-import warnings
-from collections.abc import Callable, Iterator
+import signal
+import sys
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from torch.utils.data import DataLoader
+import torch
 
+from trainwire._agent.worker.session import own_session
 from trainwire.lightning._library import pl
-from trainwire.torch._progress.data import STEP, LoaderPass
+from trainwire.lightning._state import FitLoopState, continue_loggers
 from trainwire.torch._progress.loops import SAVE_EVERY, SNAPSHOT_EVERY
-from trainwire.torch._progress.objects import StatefulObjects
-from trainwire.torch._progress.recovery import Recovery, check_options
-from trainwire.torch._progress.state import LoopPosition
+from trainwire.torch._progress.recovery import ProgressOptions, check_options
+from trainwire.torch._trainers.adapting import Patches, data_identity, is_nested, stay_out
+from trainwire.torch._trainers.data import DataPlace
+from trainwire.torch._trainers.objects import TrainedObjects, describe_weights, engine_obstacle
+from trainwire.torch._trainers.points import AFTER_UPDATE, AT_END
+from trainwire.torch._trainers.recovery import TrainerRecovery
+from trainwire.torch._trainers.search import Training
+
+_STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"}
+_MOST_BEST = 5
+_NEEDED = (
+    "fit_loop.on_advance_start",
+    "fit_loop.on_iteration_done",
+    "fit_loop.epoch_loop.automatic_optimization._training_step",
+    "fit_loop.epoch_loop._batches_that_stepped",
+    "fit_loop.epoch_loop._results",
+    "_checkpoint_connector._restore_modules_and_callbacks",
+    "_signal_connector._original_handlers",
+    "_teardown",
+)
 
 
 class ProgressCallback(pl.Callback):
-    """After a restart, `trainer.fit()` goes on at the batch that failed, with no checkpoint code.
+    """Makes `trainer.fit()` resume as it does by itself under `trainwire run`, and adds regular checkpoints.
 
     ```py
     trainer = Trainer(callbacks=[ProgressCallback()])
     ```
 
-    It serves DDP and a single device, and does nothing under other strategies. The arguments are those of
-    `trainwire.torch.Progress`.
+    The arguments are those of `trainwire.torch.Progress`.
     """
 
     def __init__(
@@ -38,140 +59,231 @@ class ProgressCallback(pl.Callback):
         directory: str | os.PathLike[str] | None = None,
     ) -> None:
         self._options = check_options(save_every, snapshot_every, directory)
-        self._recovery: Recovery | None = None
-        self._target: LoopPosition | None = None  # until its batch begins
-        self._step = 0
-        self._pass: LoaderPass | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_recovery": None, "_pass": None}
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        """Follows this call of `fit`, unless `trainwire run` does so already."""
+        if stage == "fit":
+            _follow(trainer)
 
-    def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        """Loads the state, if there is one to go on from."""
-        is_served = isinstance(trainer.strategy, pl.strategies.DDPStrategy | pl.strategies.SingleDeviceStrategy)
-        if not is_served or isinstance(trainer.strategy, pl.strategies.DeepSpeedStrategy):
-            warnings.warn(f"ProgressCallback does nothing under {type(trainer.strategy).__name__}.", stacklevel=1)
-            return
-        given = {"model": pl_module, "scaler": getattr(trainer.precision_plugin, "scaler", None)}
-        given |= {f"optimizer{number or ''}": one for number, one in enumerate(trainer.optimizers)}
-        given |= {f"scheduler{number or ''}": one.scheduler for number, one in enumerate(trainer.lr_scheduler_configs)}
-        self._recovery = Recovery(self._options, {}, can_go_back=False)
-        self._recovery.attach(StatefulObjects(given | {"trainer": _FitLoopState(trainer)}, alike=["trainer"]))
-        self._target = self._recovery.mark.position if self._recovery.mark else None
-        self._step = self._target.step if self._target else 0
 
-    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        """Takes over the training loader, in order to skip the batches that are done."""
-        if not self._take_over_loader(trainer) and self._target and self._target.item:
-            warnings.warn(
-                "ProgressCallback can skip batches only in one DataLoader, so some will repeat.", stacklevel=1
+def follow(trainer: Any, call_setup_hook: Callable[[], None]) -> None:
+    """The ranks are connected by now, and the loggers have yet to start."""
+    _follow(trainer)
+    call_setup_hook()
+
+
+def _follow(trainer: Any) -> None:
+    if "_teardown" in vars(trainer):
+        return
+    options = next((one._options for one in trainer.callbacks if isinstance(one, ProgressCallback)), None)
+    with Patches() as patches:
+        obstacle = "" if (is_inner := patches.enter_context(is_nested())) else _obstacle(trainer)
+        if obstacle:
+            stay_out(obstacle, trainer.is_global_zero)
+        elif not (is_inner or _is_tuning(trainer)):
+            recovery = patches.enter_context(contextlib.closing(TrainerRecovery(_training(trainer), options)))
+            _FollowedLoop(trainer, recovery, patches.pop_all(), options)
+
+
+class _FollowedLoop:
+    """Wraps the methods of the trainer's loops for one call of `fit`."""
+
+    def __init__(
+        self, trainer: Any, recovery: TrainerRecovery, patches: Patches, options: ProgressOptions | None
+    ) -> None:
+        self._trainer, self._recovery, self._patches, self._options = trainer, recovery, patches, options
+        self._muted = patches.enter_context(Patches())
+        self._state = FitLoopState(trainer)
+        self._data = DataPlace([trainer.lightning_module, *trainer.callbacks])
+        self._objects: TrainedObjects | None = None
+        self._is_between_updates = True
+        self._has_sigterm = False
+        if recovery.found:
+            continue_loggers(trainer, recovery.found.trackers)
+        if recovery.job_checkpoint:
+            restore = "_restore_modules_and_callbacks"
+            patches.wrap(
+                trainer._checkpoint_connector, restore, lambda real, _, *more: real(recovery.job_checkpoint, *more)
             )
+        patches.wrap(trainer.fit_loop, "run", self._run)
+        patches.wrap(trainer, "_teardown", self._end)
 
-    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        """Takes over a loader that Lightning has made anew."""
-        self._take_over_loader(trainer)
+    def _end(self, real: Callable[[], None]) -> None:
+        try:
+            self._patches.close()
+        finally:
+            real()
 
-    def on_train_batch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, index: int) -> None:
-        """Seeds the step, and notes the place."""
-        if not (recovery := self._recovery):
-            return
-        if self._target:
-            self._target = None
-            recovery.load_small_state()
-        recovery.seeds.reseed(STEP, self._step, 1)
-        position = LoopPosition(self._step, epoch=trainer.current_epoch, item=index)
-        recovery.begin_step(self._pass.with_sizes(position) if self._pass else position)
-        is_read_ahead = trainer.num_training_batches == float("inf")
-        if self._pass and not is_read_ahead and (state := self._pass.state()):
-            recovery.note_data(state)
+    def _run(self, real: Callable[[], None]) -> None:
+        trainer, patches = self._trainer, self._patches
+        fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        engine = getattr(trainer.strategy, "deepspeed_engine", None)
+        if engine and (obstacle := engine_obstacle(engine)):
+            stay_out(obstacle, trainer.is_global_zero)
+            return real()
+        package = type(fit_loop).__module__.rpartition(".")[0]
+        patches.wrap(importlib.import_module(f"{package}.fetchers")._DataFetcher, "__iter__", self._begin_pass)
+        patches.wrap(fit_loop, "on_advance_start", self._begin_epoch)
+        patches.wrap(fit_loop, "on_run_end", self._finish)
+        patches.wrap(epoch_loop, "advance", self._advance)
+        patches.wrap(epoch_loop.automatic_optimization, "run", self._optimize)
+        patches.wrap(epoch_loop.automatic_optimization, "_training_step", self._note_outputs)
+        patches.wrap(trainer, "save_checkpoint", self._save_checkpoint)
+        try:
+            return real()
+        except BaseException as error:
+            self._recovery.fail(error)
+            raise
 
-    def on_train_batch_end(self, *_: Any) -> None:
-        """Notes that the step is done."""
-        if self._recovery:
-            self._recovery.end_step(self._step)
-            self._recovery.end_loop("finished")
-            self._step += 1
+    def _begin_pass(self, real: Callable[[Any], Any], fetcher: Any) -> Any:
+        if fetcher is self._trainer.fit_loop._data_fetcher:
+            self._data.begin_pass(fetcher.combined_loader.flattened)
+        return real(fetcher)
 
-    def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        """Writes the last checkpoint."""
-        if self._recovery:
-            self._recovery.end_training("finished")
+    def _begin_epoch(self, real: Callable[[], None]) -> None:
+        trainer, recovery = self._trainer, self._recovery
+        if not self._objects:
+            self._attach()
+        if (target := recovery.target) and target.part == AT_END:
+            recovery.restore()
+            if trainer.fit_loop.done:
+                raise StopIteration
+        elif target:
+            self._state.go_to_epoch(recovery.saved_loop)
+        real()
 
-    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
-        """Writes the last checkpoint, if all ranks have got equally far."""
-        if self._recovery:
-            self._recovery.note_broken_step()
-            self._recovery.end_training("failed")
-
-    def _take_over_loader(self, trainer: pl.Trainer) -> bool:
-        combined = trainer.fit_loop._combined_loader
-        loader, *others = combined.flattened
-        if not self._recovery or others or not isinstance(loader, DataLoader):
-            return False
-        recovery = self._recovery
-
-        def one_pass() -> Iterator[Any]:
-            start = self._target or LoopPosition(self._step, epoch=trainer.current_epoch)
-            self._pass = LoaderPass(loader, start._replace(is_resized=False), recovery, is_counted=True)
-            for _, batch in self._pass:
-                yield batch
-
-        combined.flattened = [_Loader(loader, one_pass)]
-        iter(trainer.fit_loop._data_fetcher)
-        return True
-
-
-class _Loader:
-    def __init__(self, loader: DataLoader[Any], one_pass: Callable[[], Iterator[Any]]) -> None:
-        self._loader = loader
-        self._one_pass = one_pass
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._loader, name)
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._one_pass()
-
-
-class _FitLoopState:
-    """The fit loop's, as they were before the current batch was fetched, and the callbacks' states."""
-
-    def __init__(self, trainer: pl.Trainer) -> None:
-        self._trainer = trainer
-        self._is_loaded = False
-
-    def state_dict(self) -> dict[str, Any]:
-        loops = self._trainer.fit_loop.state_dict()
-        loops["state_dict"].pop("combined_loader", None)
-        batches = loops["epoch_loop.batch_progress"]
-        batches["is_last_batch"] = False
-        for counts in (batches["total"], batches["current"]):
-            counts["ready"] = counts["started"]
-        callbacks = {callback.state_key: callback.state_dict() for callback in self._trainer.callbacks}
-        return {"state": (loops, copy.deepcopy(callbacks))}  # a tuple is one entry of a checkpoint
-
-    def given(self) -> dict[str, Any]:
-        """The callbacks' numbers, such as a patience, unless they come from a checkpoint."""
-        numbers = {
-            callback.state_key: {key: one for key, one in callback.state_dict().items() if type(one) in (int, float)}
-            for callback in ([] if self._trainer.ckpt_path else self._trainer.callbacks)
+    def _attach(self) -> None:
+        trainer, recovery, module = self._trainer, self._recovery, self._trainer.lightning_module
+        engine = getattr(trainer.strategy, "deepspeed_engine", None)
+        optimizers = {f"optimizer{number or ''}": one for number, one in enumerate(trainer.optimizers)}
+        settings = {
+            f"scheduler{number or ''}": one.scheduler for number, one in enumerate(trainer.lr_scheduler_configs)
         }
-        return {"state": ({}, numbers)}
+        settings["scaler"] = getattr(trainer.precision_plugin, "scaler", None)
+        self._objects = TrainedObjects(_modules(trainer), optimizers, settings, engine)
+        self._state.begin_training()
+        if recovery.found and trainer.global_step > recovery.found.step and not recovery.is_from_memory:
+            recovery.forget_state()  # the script has loaded a later checkpoint
+        sizes = _sizes(trainer, with_workers=self._options is not None)
+        recovery.attach(self._objects, self._state, self._data, trainer.model, sizes, module.automatic_optimization)
+        self._put_off_lightnings_handler()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        (loops, callbacks), fit_loop = state["state"], self._trainer.fit_loop
-        if self._is_loaded:  # the first batch begins, and from here on this epoch is to be like any other
-            fit_loop.epoch_loop.on_load_checkpoint(loops["epoch_loop.state_dict"])
-            fit_loop.on_iteration_done()
-            return
-        self._is_loaded = True
-        self._trainer._checkpoint_connector._loaded_checkpoint = {}  # that of `ckpt_path` is older
-        fit_loop.load_state_dict(loops)
-        for callback in self._trainer.callbacks:
-            if callbacks.get(callback.state_key):
-                callback.load_state_dict(callbacks[callback.state_key])
+    def _put_off_lightnings_handler(self) -> None:
+        """It would end the job before the ranks have agreed on a step at which to save."""
+        before = self._trainer._signal_connector._original_handlers.get(signal.SIGTERM)
+        if own_session() and self._recovery.saves_on_notice and before is signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            self._has_sigterm = True
+
+    def _advance(self, real: Callable[[Any], None], fetcher: Any) -> None:
+        trainer, recovery, data = self._trainer, self._recovery, self._data
+        loop, engine = trainer.fit_loop.epoch_loop, self._objects and self._objects.engine
+        if target := recovery.target:
+            recovery.go_to_data(lambda: iter(fetcher), target.item, trainer.current_epoch == 0)
+            fetcher.fetched = target.item + len(getattr(fetcher, "batches", ()))
+            fetcher.done |= fetcher.length is not None and fetcher.fetched >= fetcher.length
+            if target.part == AFTER_UPDATE:
+                self._state.go_to_batch(recovery.saved_loop)
+            else:
+                recovery.restore()
+        is_clean = not engine.micro_steps % engine.gradient_accumulation_steps() if engine else self._is_between_updates
+        if is_clean and not (recovery.target or loop.restarting):
+            recovery.before_step(trainer.global_step, trainer.current_epoch)
+            trainer._signal_connector.received_sigterm |= self._has_sigterm and recovery.has_notice
+        data.before_fetch()
+        data.taken += 1
+        step = trainer.global_step
+        real(fetcher)
+        self._is_between_updates = trainer.global_step > step  # a module that optimizes by itself may accumulate too
+
+    def _optimize(self, real: Callable[..., Any], *arguments: Any) -> Any:
+        if self._recovery.target:  # its update has been made, and the library goes on with what follows that
+            self._recovery.restore()
+            self._trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.increment_completed()
+            outputs = self._state.outputs
+        else:
+            outputs = real(*arguments)
+            self._recovery.after_update()
+        self._state.outputs = {}
+        return outputs
+
+    def _note_outputs(self, real: Callable[..., Any], *arguments: Any) -> Any:
+        result = real(*arguments)
+        self._state.outputs = {} if result.loss is None else result.asdict()
+        return result
+
+    def _finish(self, real: Callable[[], None]) -> None:
+        if self._objects:
+            self._recovery.finish(self._trainer.global_step, self._trainer.current_epoch)
+        real()
+
+    def _save_checkpoint(self, real: Callable[..., None], filepath: Any, *more: Any, **named: Any) -> None:
+        trainer, is_weights_only = self._trainer, more[0] if more else named.get("weights_only")
+
+        def best() -> list[str]:
+            return [path for one in trainer.checkpoint_callbacks for path in getattr(one, "best_k_models", ())][
+                -_MOST_BEST:
+            ]
+
+        with self._recovery.saving(os.fspath(filepath), trainer.global_step, not is_weights_only, best):
+            real(filepath, *more, **named)
+
+
+def _obstacle(trainer: Any) -> str:
+    try:
+        for path in _NEEDED:
+            functools.reduce(getattr, path.split("."), trainer)
+    except AttributeError:
+        return f"Lightning {sys.modules[type(trainer.fit_loop).__module__.partition('.')[0]].__version__}"
+    session, device = own_session(), trainer.strategy.root_device.type
+    kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+    takes_iterator = "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters
+    obstacles = {
+        type(trainer.strategy).__name__: not kinds & _STRATEGIES,
+        f"a device of the type {device}": device not in ("cpu", "cuda"),
+        "a training_step that takes dataloader_iter": takes_iterator,
+        "a trainer that does not span the run's workers": session and session.spec.world_size != trainer.world_size,
+    }
+    return next((name for name, applies in obstacles.items() if applies), "")
+
+
+def _is_tuning(trainer: Any) -> bool:
+    """Such a trial runs the fit loop again and again, and puts everything back."""
+    finders = {"LearningRateFinder", "BatchSizeFinder"}
+    return bool(trainer.fast_dev_run) or any(
+        kind.__name__ in finders for one in trainer.callbacks for kind in type(one).__mro__
+    )
+
+
+def _training(trainer: Any) -> Training:
+    module, source = trainer.lightning_module, trainer.fit_loop._data_source.instance
+    numbers = {name: value for name, value in dict(module.hparams).items() if isinstance(value, int | float)}
+    settings = {f"the hyperparameter {name}": str(value) for name, value in numbers.items()}
+    settings |= {"the module": type(module).__name__, "accumulate_grad_batches": str(trainer.accumulate_grad_batches)}
+    settings |= describe_weights(module)
+    data = data_identity(getattr(source, "dataset", None))
+    stage = (trainer.default_root_dir, sys.argv[1:], trainer.max_steps, trainer.max_epochs, data)
+    return Training(settings, ascii(stage), os.fspath(trainer.ckpt_path or ""))
+
+
+def _sizes(trainer: Any, with_workers: bool) -> dict[str, object]:
+    """The place in the data depends on these."""
+    loader = trainer.fit_loop._combined_loader.flattened[0]
+    size = getattr(loader, "batch_size", None) or getattr(getattr(loader, "batch_sampler", None), "batch_size", 0)
+    sizes: dict[str, object] = (
+        {"the batch size, over all workers,": size * trainer.world_size} if with_workers else {"the batch size": size}
+    )
+    with contextlib.suppress(TypeError, AttributeError, NotImplementedError):
+        sizes["the length of the data"] = len(loader.dataset)
+    return sizes
+
+
+def _modules(trainer: Any) -> dict[str, torch.nn.Module]:
+    """Beside the model, a callback may hold one that follows it, such as an average."""
+    others = {
+        f"callback{number} {name}": value
+        for number, callback in enumerate(trainer.callbacks)
+        for name, value in vars(callback).items()
+        if isinstance(value, torch.nn.Module) and value is not trainer.lightning_module
+    }
+    return {"model": trainer.lightning_module, **others}

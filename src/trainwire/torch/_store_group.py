@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from trainwire._agent.worker.session import own_session
+from trainwire._boot._trainwire_launchers import HOSTS_VARIABLE
 from trainwire._boot._trainwire_torch import default_store
 
 T = TypeVar("T")
@@ -22,7 +23,7 @@ T = TypeVar("T")
 class StoreGroup:
     """The ranks of one `Progress`."""
 
-    def __init__(self, serial: int, is_needed: bool) -> None:
+    def __init__(self, serial: int | str, is_needed: bool) -> None:
         """Where nothing is kept, each rank is a group of one."""
         self.rank, self.size = 0, 1
         self._store: Any = dist.HashStore()
@@ -84,7 +85,8 @@ class StoreGroup:
 
 def _this_attempt() -> int:
     """Our store is new in each attempt. torchrun's is not, and its hosts count their restarts differently."""
-    if own_session():
+    is_below_torchrun = HOSTS_VARIABLE in os.environ and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    if own_session() and not is_below_torchrun:
         return 0
     number = torch.tensor(secrets.randbits(62), device="cuda" if dist.get_backend() == "nccl" else "cpu")
     dist.broadcast(number, 0)

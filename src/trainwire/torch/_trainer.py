@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trainwire._agent.worker.forking import import_torch_for_workers
+from trainwire._agent.worker.forking import import_torch_for_workers, tell_libraries_the_rank
 from trainwire._agent.worker.specs import START_TIMEOUT_S, Framework, WorkerSpec
 from trainwire._agent.worker.threads import start_thread
 from trainwire._boot._trainwire_ddp.settings import FAST_VARIABLE
@@ -160,6 +160,7 @@ class TorchScript(Torch):
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
         os.environ.setdefault(FAST_VARIABLE, "1")
         pin_frameworks()
+        tell_libraries_the_rank(spec.rank, spec.local_rank)
         if store_fd is not None:
             _start_store(spec, store_fd, self.timeout_s, on_demand=not self.uses_torch)
 
@@ -173,9 +174,9 @@ class TorchScript(Torch):
 # What the fork server imports once for all of a host's workers.
 
 
-def preload() -> bool:
+def preload(*libraries: str) -> bool:
     # The first optimizer or DDP model imports torch._dynamo, which takes as long as torch itself.
-    return import_torch_for_workers(_PROCESS_GROUP, "torch._dynamo")
+    return import_torch_for_workers(_PROCESS_GROUP, "torch._dynamo", libraries=libraries)
 
 
 def preload_without_dynamo() -> bool:

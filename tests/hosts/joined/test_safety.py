@@ -40,7 +40,7 @@ from trainwire._supervisor.pickling import pack_function
 from trainwire.collective import _plain_if_possible
 
 LENGTH = struct.Struct("!Q")
-PLACE = requests.WorkerPlace(0, 0, 1, 2, 0, 1, 1, 2, (1, 1), (), False, Pin((), {}), "", 0, True, (), "")
+PLACE = requests.WorkerPlace(0, 0, 1, 2, 0, 1, 1, 2, (1, 1), (), False, Pin((), {}), "", 0, True, (), "", False, False)
 PREPARE = requests.Prepare(None, 1, False, b"")
 
 

@@ -31,6 +31,7 @@ from trainwire._background import in_background
 from trainwire._boot import _trainwire_launchers
 from trainwire._boot._trainwire_launchers import HOSTS_VARIABLE, CommandHosts, offered_rank
 from trainwire._boot._trainwire_ranks import AGENT_VARIABLE, AgentHere
+from trainwire._boot._trainwire_trainers import FOLLOW_VARIABLE
 from trainwire._boot._trainwire_watch import CLAIM_VARIABLE, WATCHER_VARIABLE
 
 _STILL_RUNNING = "trainwire: the command has ended, and the run lasts until the workers that it has left have ended too"
@@ -243,6 +244,7 @@ def _environment(job: CommandJob, spec: WorkerSpec, environ: Mapping[str, str]) 
     }
     variables = {prefix + name: str(value) for name, value in layout.items() for prefix in ("", "PET_")}
     variables |= {HOSTS_VARIABLE: json.dumps(hosts), "TORCHELASTIC_RESTART_COUNT": str(spec.attempt)}
+    variables[FOLLOW_VARIABLE] = str(int(spec.resumes_trainers))
     if spec.world_size > 1:
         variables["FORCE_TORCHRUN"] = "1"  # or LLaMA-Factory ignores the others on a host with fewer than two GPUs
     if job.is_python and spec.world_size == spec.node_count > 1:

@@ -18,7 +18,7 @@ from trainwire._errors import PreemptionInfo
 MAX_RANKS = 100_000
 NEEDS_SECRET = "needs TRAINWIRE_SECRET on every host"
 Stream = Literal["stdout", "stderr"]
-Source = Literal["start", "memory", "snapshot", "checkpoint"]
+Source = Literal["start", "memory", "snapshot", "checkpoint", "script"]  # script: by the job's own code
 
 
 class _WorkerMessage(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -133,8 +133,37 @@ class Advanced(_WorkerMessage, frozen=True):
     """`Progress` has got past the step at which it resumed."""
 
 
-class Warned(_WorkerMessage, frozen=True):
+class Said(_WorkerMessage, frozen=True):
+    """For the user, as a line of trainwire's own."""
+
     text: str
+
+
+class Stepped(_WorkerMessage, frozen=True):
+    """How far a worker's optimizers have got. It comes after the first step, and then with heartbeats."""
+
+    made: int  # by this process
+    first: int | None  # the number of the first, if an optimizer's state tells
+    weights: int  # a checksum of a few, after the first
+
+
+class JobCheckpoint(msgspec.Struct, frozen=True, array_like=True):
+    """One that the job's library writes by itself."""
+
+    path: bytes
+    serial: int  # of its training, as are the stage and the step
+    stage: int
+    step: int
+    time: float
+    is_resumable: bool  # it has more than the weights
+
+
+class Saving(_WorkerMessage, frozen=True):
+    """From each rank, before and after its part of such a checkpoint."""
+
+    checkpoint: JobCheckpoint
+    is_done: bool
+    best: tuple[bytes, ...] = ()  # those that the job may load again at its end
 
 
 class Holding(_WorkerMessage, frozen=True):
@@ -382,7 +411,7 @@ class PauseOutput(_WorkerMessage, frozen=True):
     is_paused: bool
 
 
-_OfProgress = KeepsState | Resumed | Advanced | Warned | Holding
+_OfProgress = KeepsState | Resumed | Advanced | Said | Holding | Stepped | Saving
 Message = (
     _OfProgress
     | Loaded

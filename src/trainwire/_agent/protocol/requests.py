@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec import Raw, Struct
 
-from trainwire._agent.protocol.events import Order
+from trainwire._agent.protocol.events import JobCheckpoint, Order
 from trainwire._agent.protocol.project import ProjectManifest
 from trainwire._net import messages
 from trainwire._net.report import PortRange
@@ -73,6 +73,48 @@ class EmptyCache(_AgentMessage):
 OfResults = ListResults | DigestResults | ReadResults | RemoveWorkspace | MeasureCache | EmptyCache
 
 
+class DescribeCheckpoint(_AgentMessage):
+    """One that the job's library has written. Here and below, the path may be the driver's or the host's."""
+
+    path: bytes
+
+
+class CheckpointFiles(Struct, frozen=True):
+    path: bytes  # as the driver would have it
+    here: bytes
+    is_file: bool
+    files: dict[bytes, tuple[int, int]]  # the size of each, and when it was changed
+
+
+class MeasureRoom(_AgentMessage):
+    folder: bytes
+
+
+class SendFolder(_AgentMessage):
+    """To the host that has made this offer. Like the next two, it is asked again until the answer is true."""
+
+    folder: bytes
+    ip: str
+    port: int
+    secret: bytes
+
+
+class PlaceCheckpoint(_AgentMessage):
+    token: bytes
+    path: bytes
+    is_file: bool
+    sources: list[tuple[bytes, list[bytes]]]  # folders, and the files to take from each
+
+
+class WithdrawCheckpoint(_AgentMessage):
+    token: bytes
+    path: bytes
+    keeps_files: bool  # under another name
+
+
+OfJobCheckpoint = DescribeCheckpoint | MeasureRoom | SendFolder | PlaceCheckpoint | WithdrawCheckpoint
+
+
 class Sources(Struct, frozen=True):
     """Where the driver imports the user's own modules from."""
 
@@ -87,7 +129,7 @@ class Prepare(_AgentMessage):
     threads: int  # 0: the job decides
     has_port_range: bool
     staging: bytes
-    # MODULE or MODULE:FUNCTION. That function, by default `preload`, says whether the process may still fork.
+    # MODULE or MODULE:FUNCTION, and its arguments. That function, by default `preload`, says whether it may still fork.
     preload: str = ""
     variables: dict[str, str] = {}
     cwd: bytes = b""
@@ -164,6 +206,8 @@ class WorkerPlace:
     store_is_first: bool  # whether rank 0 holds the store
     servers: tuple[str, ...]  # TensorFlow's, by rank
     connect_error: str  # see `inherited_variables`
+    may_restart: bool  # after a fault, so state is worth keeping in memory
+    resumes_trainers: bool  # those of Transformers and Lightning, with no code
 
 
 class StartWorkers(_AgentMessage):
@@ -177,6 +221,7 @@ class StartWorkers(_AgentMessage):
     job: bytes = b""  # an opaque payload, as are its `JobInputs`
     inputs: bytes = b""
     is_command: bool = False  # the job starts its workers itself
+    job_checkpoint: JobCheckpoint | None = None  # the newest, which every host has by now
 
 
 class Conclude(_AgentMessage):
@@ -241,6 +286,7 @@ Request = (
     | OpenWorkspace
     | FillWorkspace
     | OfResults
+    | OfJobCheckpoint
     | Prepare
     | OpenStore
     | ReservePorts

@@ -272,9 +272,9 @@ class _DriversCheckpoint(_RanksCheckpoint):
         return Checkpoint, (self.path, pickle.loads(self._remote_storage).filesystem if self._remote_storage else None)
 
 
-def latest_of_series(series: str) -> Checkpoint | None:
+def latest_of_series(series: str) -> ReportedCheckpoint | None:
     """For `Progress`."""
-    return next((listed.checkpoint for listed in _list_checkpoints("Progress", None, series)), None)
+    return next(iter(_list_checkpoints("Progress", None, series)), None)
 
 
 def _list_checkpoints(caller: str, seconds: float | None, series: str = "") -> list[ReportedCheckpoint]:

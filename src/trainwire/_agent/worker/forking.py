@@ -7,7 +7,9 @@ import ctypes
 import glob
 import importlib
 import os
+import pkgutil
 import sys
+import threading
 from collections.abc import Callable, Sequence
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
@@ -33,13 +35,34 @@ def import_for_workers(modules: Sequence[str], reseed: Callable[[], object] = la
     return not gpus_have_started()
 
 
-def import_torch_for_workers(*more: str) -> bool:
+def import_torch_for_workers(*more: str, libraries: Sequence[str] = ()) -> bool:
+    """`libraries`: dotted names that the script imports from those that are built on PyTorch."""
     is_ours = _NVML_CHECK not in os.environ
     os.environ.setdefault(_NVML_CHECK, "1")  # so that an import which asks for GPUs does not start CUDA
     may_fork = import_for_workers(("torch", *more), lambda: sys.modules["torch"].default_generator.seed())
+    may_fork = may_fork and (not libraries or sys.platform != "linux" or _import_libraries(libraries))
     if is_ours:
         del os.environ[_NVML_CHECK]
     return may_fork
+
+
+def _import_libraries(names: Sequence[str]) -> bool:
+    for name in names:
+        try:
+            pkgutil.resolve_name(name.removesuffix(".*"))
+        except AttributeError:  # the script may not get that far
+            continue
+        except Exception:  # the worker meets it again, with the script's line
+            return False
+    # DeepSpeed reads a worker's variables as it is imported, and no thread outlives a fork.
+    return not ("deepspeed" in sys.modules or threading.active_count() > 1 or gpus_have_started())
+
+
+def tell_libraries_the_rank(rank: int, local_rank: int) -> None:
+    """These read it as they are imported, which may have been before the fork."""
+    for name, own in (("lightning_utilities.core.rank_zero", rank), ("torchmetrics.utilities.prints", local_rank)):
+        if module := sys.modules.get(name):
+            module.rank_zero_only.rank = own
 
 
 def gpus_have_started() -> bool:

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+import secrets
 import time
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from trainwire._agent.protocol.events import Frame, heartbeat_from, recorded_from
+from msgspec.structs import replace
+
+from trainwire._agent.protocol.events import Frame, Stepped, heartbeat_from, recorded_from
 from trainwire._agent.worker.link import AgentPipe
 from trainwire._agent.worker.specs import WorkerSpec
 from trainwire._boot._trainwire_hooks import when_imported
@@ -17,6 +23,7 @@ from trainwire._boot._trainwire_sampler import Sampler
 from trainwire._boot._trainwire_stacks import DUMP_SIGNAL, stack_frame, trimmed
 
 _DUMP_S = 0.5
+_SAMPLED = 256
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
@@ -25,6 +32,8 @@ class HeartbeatSender:
         """Make it in the main thread."""
         self._link = link
         self._sampler = Sampler(has_peers=spec.world_size > 1, has_gpu=bool(spec.gpus))
+        self._sampler.on_first_step = self._tell_of_first_step
+        self._stepped: Stepped | None = None
         self._recorder: CollectiveSender | None = None
         if spec.world_size > 1:
             when_imported("torch.distributed", self._start_recording)
@@ -34,14 +43,33 @@ class HeartbeatSender:
         now, link = time.monotonic(), self._link
         if now >= self._sampler.due and (fields := self._sampler.sample(now, link.waits_in, link.bytes_sent)):
             link.send(heartbeat_from({**fields, "bytes_stored": bytes_stored, "times_warned": times_warned}))
+            self.tell_of_steps()
         if self._recorder:
             self._recorder.poll(now)
         return max(0.01, self._sampler.due - time.monotonic())
 
     def finish(self, error: BaseException | None) -> None:
         """The user's code has returned, or raised `error`."""
+        self.tell_of_steps()
         if self._recorder:
             self._recorder.finish(error)
+
+    def tell_of_steps(self) -> None:
+        if self._stepped and (made := self._sampler.steps_made) > self._stepped.made:
+            self._stepped = replace(self._stepped, made=made)
+            self._link.send(self._stepped)
+
+    def _tell_of_first_step(self, optimizer: Any) -> None:
+        first, weights = None, 0
+        with contextlib.suppress(Exception):  # it only looks, at an object of the job's
+            group = optimizer.param_groups[0]
+            state: dict[str, Any] = next(iter(optimizer.state.values()), {})
+            if (count := state.get("step", group.get("step"))) is not None:
+                first = int(count) - 1
+            elif type(weight := group["params"][0].detach()).__name__ == "Tensor":
+                weights = zlib.crc32(ascii(weight.flatten()[:_SAMPLED].tolist()).encode())
+        self._stepped = Stepped(1, first, weights or secrets.randbits(32))
+        self._link.send(self._stepped)
 
     def _start_recording(self, _module: object) -> None:
         self._recorder = CollectiveSender(lambda fields: self._link.send(recorded_from(fields)))

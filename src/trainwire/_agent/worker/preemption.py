@@ -227,6 +227,16 @@ class PreemptionNotice:
             self._agreement.wait()
         return self._agreed.info if self._agreed and self._is_due else None
 
+    def note_taken(self) -> None:
+        """Our own code saves because of the notice, and the job may then end."""
+        self._link.send(TookNotice(by_handler=False))
+
+    def stop_polling(self) -> None:
+        """Our own code will ask no more. Unless the job does, a notice need not wait for it."""
+        if self.times_warned is None and not self._agreement:
+            self._calls = 0
+            self.stop_putting_off()
+
     def put_off_sigterm(self) -> None:
         """Only for code that checkpoints or asks: a Python handler cannot end a worker that is stuck in C."""
         self.handlers.put_off_sigterm()

@@ -32,6 +32,7 @@ from trainwire._agent.worker.slurm import number_as_task
 from trainwire._agent.worker.specs import Framework, WorkerSpec
 from trainwire._boot._trainwire_metrics import follow_loggers
 from trainwire._boot._trainwire_stacks import allow_dumps
+from trainwire._boot._trainwire_trainers import follow_trainers
 from trainwire._boot._trainwire_watch import WATCHER_VARIABLE
 from trainwire._debug import start_debug_log_if_asked
 from trainwire._net.ports import obey_rules
@@ -63,6 +64,8 @@ def open_session(
     session.reporter.scratch = scratch
     keep_to_snapshot(spec.project_files, scratch, link.send)
     follow_loggers(lambda metrics: link.send(Logged(time.time(), to_plain(metrics))))
+    if spec.resumes_trainers:
+        follow_trainers()
     if spec.state_key:  # without a secret, host 0 is not trusted to type code for this one
         prompt_through(link)
     return session

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from trainwire._agent.protocol.events import Order
 from trainwire._agent.worker.heartbeat import HeartbeatSender
 from trainwire._agent.worker.held_memory import HeldMemory
 from trainwire._agent.worker.link import AgentPipe
@@ -34,7 +35,11 @@ class Session:
         """Returns the id of the listening thread."""
         global _active
         _active = self
-        return self.link.listen(self.preemption.obey, self._tick)
+        return self.link.listen(self._obey, self._tick)
+
+    def _obey(self, order: Order) -> None:
+        self.heartbeat.tell_of_steps()  # any of these may end it
+        self.preemption.obey(order)
 
     def _tick(self) -> float:
         self.preemption.handlers.tell_of_sigterm()

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainwire._agent.protocol.events import JobCheckpoint
 from trainwire._agent.protocol.requests import StartWorkers, WorkerPlace
 from trainwire._agent.worker.edits import ProjectFiles
 from trainwire._boot import _trainwire_hooks, _trainwire_nccl, _trainwire_torch
@@ -46,6 +47,7 @@ class WorkerSpec(WorkerPlace):
     metadata: dict[str, Any]
     shards: dict[str, bytes]
     project_files: ProjectFiles
+    job_checkpoint: JobCheckpoint | None
     state_key: bytes = field(repr=False)  # signs state that hosts send each other; empty without a secret
 
     @classmethod
@@ -61,6 +63,7 @@ class WorkerSpec(WorkerPlace):
             metadata=inputs.metadata,
             shards=inputs.shards.get(place.rank, {}),
             project_files=inputs.project_files,
+            job_checkpoint=request.job_checkpoint,
             state_key=request.state_key,
         )
 

@@ -14,7 +14,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
@@ -22,10 +22,24 @@ MAX_BYTES = 1 << 20
 # Too large to read each time. Importing them sets nothing that PyTorch's import reads.
 BUILT_ON_TORCH = frozenset(
     {"accelerate", "lightning", "pytorch_lightning", "torchmetrics", "torchvision", "transformers"}
-    | {"torchdata", "torchft"}
+    | {"peft", "torchdata", "torchft", "trl"}
 )
+# These take seconds to import, and are imported ahead of a script that does so at its top.
+SLOW_TO_IMPORT = frozenset({"accelerate", "datasets", "lightning", "peft", "pytorch_lightning", "transformers", "trl"})
 HARMLESS = frozenset(
-    {"click", "huggingface_hub", "matplotlib", "numpy", "pandas", "PIL", "psutil", "requests", "rich", "safetensors"}
+    {
+        "click",
+        "datasets",
+        "huggingface_hub",
+        "matplotlib",
+        "numpy",
+        "pandas",
+        "PIL",
+        "psutil",
+        "requests",
+        "rich",
+        "safetensors",
+    }
     | {"scipy", "tokenizers", "tqdm", "trainwire", "typing_extensions", "yaml"}
 )
 _ENVIRON = frozenset({"environ", "environb"})
@@ -44,6 +58,7 @@ class Scan:
     uses_torch: bool = False  # as far as the scan got
     has_imported_torch: bool = False  # for certain, and ahead of the obstacle
     obstacle: str = ""  # the first thing that could change an import
+    libraries: list[str] = field(default_factory=list)  # the dotted names in slow ones that it uses before that
 
 
 class _ObstacleError(Exception):
@@ -79,6 +94,7 @@ class _Scanner:
             self.scan.obstacle = str(obstacle)
         if hiding := _hiding_standard_modules(sys.path[0]):
             self.scan.obstacle, self.scan.has_imported_torch = f"{hiding[0]} hides a standard module", False
+            self.scan.libraries.clear()
 
     def read(self, path: Path, package: str, is_certain: bool) -> None:
         """`is_certain`: no condition or function stands between the start of the script and this file."""
@@ -93,6 +109,15 @@ class _Scanner:
                     raise _ObstacleError(f"{path}:{getattr(node, 'lineno', 0)} uses {word}")
                 for name in _imported_by(node, package):
                     self.follow(name, is_certain and node is statement)
+        self._note_attributes(tree)
+
+    def _note_attributes(self, tree: ast.Module) -> None:
+        """Transformers and TRL import a class only when it is first used."""
+        aliases = [alias for node in tree.body if isinstance(node, ast.Import) for alias in node.names]
+        packages = {alias.asname or alias.name: alias.name for alias in aliases if alias.name in self.scan.libraries}
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id in packages:
+                self.scan.libraries.append(f"{packages[node.value.id]}.{node.attr}")
 
     def follow(self, name: str, is_certain: bool, is_target: bool = False) -> None:
         """The last parts of `name` need not be modules."""
@@ -102,6 +127,8 @@ class _Scanner:
         if top in {"torch", *BUILT_ON_TORCH, *HARMLESS} and not is_target and _is_installed(top):
             self.scan.uses_torch |= top not in HARMLESS
             self.scan.has_imported_torch |= top == "torch" and is_certain
+            if top in SLOW_TO_IMPORT and is_certain:
+                self.scan.libraries.append(name)
             return
         parts, folders = name.split("."), None
         for depth in range(1, len(parts) + 1):

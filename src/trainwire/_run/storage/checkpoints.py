@@ -144,6 +144,12 @@ class Checkpoints:
                 self.store.remove(entry)
             return True
 
+    def remove(self, entries: list[Entry]) -> None:
+        with self.committing:
+            before = self.entries
+            self._save([entry for entry in before if entry not in entries])
+            self._remove_dropped(before)
+
     def add_validation(
         self, entry: Entry, status: ReportedCheckpointStatus, metrics: dict[str, Any], keep: CheckpointConfig
     ) -> list[Entry]:

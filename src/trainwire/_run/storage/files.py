@@ -31,9 +31,15 @@ class Piece(msgspec.Struct, frozen=True):
 
 
 def read_pieces(folder: Path) -> Iterator[Piece]:
+    """A file is read as a folder that holds only itself."""
+
     def fail(error: OSError) -> None:
         raise error
 
+    if folder.is_file():
+        yield Piece(b".")
+        yield from file_pieces(folder, os.fsencode(folder.name))
+        return
     for parent, _, names in os.walk(folder, onerror=fail, followlinks=True):
         relative = Path(parent).relative_to(folder)
         # The folder itself is mostly a temporary one, whose mode says nothing of who may read the files.

@@ -24,6 +24,7 @@ INDEX_FILE = "checkpoints.json"
 FORMAT = 1
 PAGED_FORMAT = 2
 LOGGED = ("checkpoint", "checkpoint_removed", "checkpoint_validated")  # the events that `index_from_log` needs
+ANY_TRAINER = "trainer-"  # begins the series of a trainer that resumes with no code
 _PAGE_ENTRIES = 50
 _PageName = Annotated[str, msgspec.Meta(pattern=r"^\.checkpoints-[0-9a-f]+\.json$")]
 
@@ -41,8 +42,8 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def series(self) -> str:
-        """Empty for one that the script reported. `Progress` keeps two of its own, which take turns."""
-        return self.name[:-2] if re.fullmatch(r"progress\d*-[ab]", self.name) else ""
+        """Empty for one that the script reported. `Progress` and a trainer keep two each, which take turns."""
+        return self.name[:-2] if re.fullmatch(r"(progress\d*|trainer-[0-9a-f]{8})-[ab]", self.name) else ""
 
     def __post_init__(self) -> None:
         if not self.name or any(

@@ -66,7 +66,19 @@ def in_full(history: History) -> dict[str, Any]:
         "ranks": [_rank(worker) for _, worker in sorted(run.workers.items())],
         "attempts": [_attempt(attempt) for attempt in run.attempts],
         "failures": [
-            _fields(incident, "time", "attempt", "kind", "rank", "host", "summary", "detail", "recovery_seconds")
+            _fields(
+                incident,
+                "time",
+                "attempt",
+                "kind",
+                "rank",
+                "host",
+                "summary",
+                "detail",
+                "recovery_seconds",
+                "resumed_at_step",
+                "steps_lost",
+            )
             for incident in run.incidents
         ],
         "checkpoints": [_fields(saved, "name", "time", "bytes", "metrics") for saved in run.checkpoints.values()],

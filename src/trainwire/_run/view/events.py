@@ -146,6 +146,8 @@ class Recovered(Event, frozen=True):
 
 class ProgressResumed(Event, frozen=True, tag="resumed"):
     source: str = ""
+    step: int | None = None
+    steps_lost: int | None = None
     seconds_lost: Seconds | None = None
     text: str = ""
 

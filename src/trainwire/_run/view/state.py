@@ -73,6 +73,8 @@ class Incident(Struct):
     host: str | None = None
     detail: str = ""
     recovery_seconds: float | None = None
+    resumed_at_step: int | None = None
+    steps_lost: int | None = None
 
 
 class Goodput(Struct):
@@ -106,7 +108,11 @@ class Goodput(Struct):
 
     def resume(self, event: events.ProgressResumed, now: float) -> None:
         self.stop(now)
-        if not self._has_progress or (event.source == "start" and event.seconds_lost is None):
+        if event.source == "loop":  # only its optimizer was seen, so more may have been lost
+            self.is_exact = False
+            if event.seconds_lost is not None:
+                self._discard_from(now - event.seconds_lost)
+        elif not self._has_progress or (event.source == "start" and event.seconds_lost is None):
             self._has_progress = self.is_exact = True
             self._spans, self._older_s = [], 0.0
         elif event.seconds_lost is not None:
@@ -264,6 +270,8 @@ class RunState(Struct):
                 failure.recovery_seconds = event.seconds
             case events.ProgressResumed():
                 self.goodput.resume(event, self.last_event)
+                if (failure := self.last_failure) and failure.recovery_seconds is None:
+                    failure.resumed_at_step, failure.steps_lost = event.step, event.steps_lost
             case events.Steps():
                 self.steps = event
             case events.UsageMeasured():

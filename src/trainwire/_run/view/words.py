@@ -131,12 +131,18 @@ def recovery(run: RunState, incident: Incident) -> str:
     if incident.kind == RESIZED:
         return "restarted"
     if incident.recovery_seconds is not None:
-        return f"recovered in {duration(incident.recovery_seconds)}"
+        return f"recovered in {duration(incident.recovery_seconds)}{_loss(incident)}"
     if run.is_only_watched:
         return "restarted by its launcher" if incident.attempt < run.attempt.number else "left to its launcher"
     if incident is not run.last_failure or (incident.attempt < run.attempt.number and run.phase == TRAIN):
         return "restarted"
     return "recovering" if run.is_live else "not recovered"
+
+
+def _loss(incident: Incident) -> str:
+    if not incident.steps_lost:
+        return ""
+    return f", but back at step {incident.resumed_at_step} with {count(incident.steps_lost, 'step')} lost"
 
 
 def culprit(incident: Incident) -> str:

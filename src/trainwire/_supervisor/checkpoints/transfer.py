@@ -66,6 +66,18 @@ class FileTransfer:
         sending = {host: in_background(self.push, host, source) for host in hosts}
         return {host: sent.result() for host, sent in sending.items()}
 
+    def copy_between(self, host: int, folder: bytes, other: int, target: str) -> str:
+        """From one host to another, directly where they can connect. Returns where the copy lies."""
+        if other in self.addresses:
+            with contextlib.suppress(CallError):
+                offer = self._offer(other, os.fsencode(target), sends=False)
+                self._agents.call_until_done(host, requests.SendFolder(folder, offer.ip, offer.port, offer.secret))
+                return target
+            target += ".again"  # the first try may still be writing
+        for batch in _batches(self._read_through_agent(host, folder)):
+            self._agents.call(other, requests.WritePieces(os.fsencode(target), batch))
+        return target
+
     def send_through_agent(self, host: int, pieces: Iterator[Piece], target: str) -> None:
         with self._turns:
             self._write_through_agent(host, pieces, target)

@@ -34,6 +34,7 @@ from trainwire._agent.worker.threads import start_thread
 from trainwire._agent.worker.uploader import Upload
 from trainwire._background import Notify
 from trainwire._run.storage.checkpoint import Checkpoint
+from trainwire._run.storage.index import ANY_TRAINER
 from trainwire._run.storage.paths import write_atomically
 from trainwire.torch._progress.objects import are_same, sample
 from trainwire.torch._progress.serialization import Meshes, freeze, unpack
@@ -53,8 +54,9 @@ _ALL_COME_S = 1800.0
 _NEXT_STEP_S = 5.0  # how long Ctrl-C is put off
 _SHARE_OF_TIME = 0.02
 
-_FORMAT = b"trainwire progress, format 2\n"
-_READABLE = (_FORMAT, b"trainwire progress, format 1\n")  # which lacks only fields that have defaults
+_FORMAT = b"trainwire progress, format 3\n"
+# Format 1 lacks fields that have defaults. Before format 3, a callback's state had another form: see `_trainers`.
+_READABLE = (_FORMAT, b"trainwire progress, format 2\n", b"trainwire progress, format 1\n")
 _KEPT = 2
 
 _directories: list[Path] = []  # those of this process, once for each `Progress`
@@ -82,7 +84,7 @@ class Checkpointer:
         self._steps = steps
         self._is_loaded = is_loaded
         self._is_warned = False
-        if (obstacle := self._obstacle()) and every:
+        if (obstacle := series.obstacle(bool(steps.models))) and every:
             tell(f"Progress writes no checkpoints: {obstacle}")
         self._can_save = bool(session or series.directory) and not obstacle
         self._schedule = SaveSchedule(every if self._can_save else None, group, first_step)
@@ -118,16 +120,6 @@ class Checkpointer:
         self._at_exit(has_failed=False)
         self.final = None
         self._series.finish()
-
-    def _obstacle(self) -> str:
-        if not self._session or self._session.spec.state_key:
-            return ""
-        cut_off = self._group.gather(self._series.is_cut_off, bool)
-        if self._series.meshes:
-            return "for a sharded model, that needs TRAINWIRE_SECRET on every host"
-        if cut_off[0] or (any(cut_off) and not self._steps.models):
-            return "without DDP, that needs TRAINWIRE_SECRET on every host, or a shared disk"
-        return ""
 
     def _save(self, state: TrainingState, is_last: bool = False) -> None:
         self._steps.updates.collectives.confirm_together()
@@ -167,22 +159,23 @@ def parse_interval(value: Any) -> int | timedelta | None:
 class SaveSchedule:
     """Clocks differ, so the first rank to reach an agreed step decides whether to save, or when to ask again."""
 
-    def __init__(self, every: int | timedelta | None, group: StoreGroup, step: int) -> None:
+    def __init__(self, every: int | timedelta | None, group: StoreGroup, step: int, name: str = "save") -> None:
+        self._name = name
         self._every = every
         self._group = group
         self._start = (step, time.monotonic())
-        self._due = (step // every + 1) * every if isinstance(every, int) else step + 1
+        self.due = (step // every + 1) * every if isinstance(every, int) else step + 1
 
     def is_due(self, step: int, saved_at: float) -> bool:
-        if self._every is None or step < self._due:
+        if self._every is None or step < self.due:
             return False
         if isinstance(self._every, int):
-            self._due = (step // self._every + 1) * self._every
+            self.due = (step // self._every + 1) * self._every
             return True
         steps, left_s = step - self._start[0], saved_at + self._every.total_seconds() - time.time()
         half_way = int(left_s * steps / (time.monotonic() - self._start[1]) / 2)
-        wait = self._group.decide(f"save/{step}", max(1, min(half_way, steps)) if left_s > 0 else 0)
-        self._due = step + max(1, wait)
+        wait = self._group.decide(f"{self._name}/{step}", max(1, min(half_way, steps)) if left_s > 0 else 0)
+        self.due = step + max(1, wait)
         return wait == 0
 
 
@@ -357,8 +350,13 @@ class DeferredInterrupt:
         self._group = group
         self._pid = os.getpid()
         self._is_listening = False
+        self._step_began, self._longest_step_s = 0.0, 0.0
 
-    def put_off(self) -> None:
+    def put_off(self, for_whole_steps: bool = False) -> None:
+        """At each step. `for_whole_steps`: however long they take, since nothing can be saved in between."""
+        if for_whole_steps:
+            now = time.monotonic()
+            self._step_began, self._longest_step_s = now, max(self._longest_step_s, now - (self._step_began or now))
         if not (self._is_listening or self.has_come) and threading.current_thread() is threading.main_thread():
             self._is_listening = True
             if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
@@ -384,7 +382,7 @@ class DeferredInterrupt:
         start_thread(self._insist)
 
     def _insist(self) -> None:
-        time.sleep(_NEXT_STEP_S)
+        time.sleep(_NEXT_STEP_S + 3 * self._longest_step_s)
         if self.is_pending and not self.is_saving:
             signal_main_thread(signal.SIGINT)
 
@@ -408,12 +406,13 @@ class CheckpointSeries:
         serial: int,
         meshes: Meshes,
         warn: Notify,
+        name: str = "",
     ) -> None:
         # No file leaves a host that shares neither a secret nor a disk with the first.
         self.is_cut_off = bool(session and not (directory or session.spec.staging or session.spec.state_key))
         self._warn = warn
         self._session = session
-        self._series = f"progress{serial or ''}"
+        self._series = name or f"progress{serial or ''}"
         self._is_first = serial == 0
         self.directory = directory and _own_part_of(directory)
         self.meshes = meshes
@@ -425,6 +424,31 @@ class CheckpointSeries:
         if directory and not session:  # the last one may be written as Python exits, when this import would fail
             importlib.import_module("torch.distributed.checkpoint")
 
+    def obstacle(self, is_replicated: bool) -> str:
+        """Why none can be written. Every rank calls it."""
+        if not self._session or self._session.spec.state_key:
+            return ""
+        cut_off = self._group.gather(self.is_cut_off, bool)
+        if self.meshes:
+            return "for a sharded model, that needs TRAINWIRE_SECRET on every host"
+        if cut_off[0] or (any(cut_off) and not is_replicated):
+            return "without DDP, that needs TRAINWIRE_SECRET on every host, or a shared disk"
+        return ""
+
+    def newest_metrics(self) -> dict[str, Any] | None:
+        """Of the checkpoint that `load` would read, if there is one. Every rank calls it."""
+        if self.directory:
+            return {} if self._group.gather(bool(self._whole_steps()), bool)[0] else None
+        listed = latest_of_series(self._series) if self._session else None
+        if not listed and self._given_folder():
+            return {}
+        return listed.metrics if listed else None
+
+    def metrics_of_others(self) -> list[dict[str, Any]]:
+        """Of the run's checkpoints of other trainers."""
+        listed = latest_of_series(ANY_TRAINER) if self._session else None
+        return [listed.metrics] if listed else []
+
     def load(self) -> TrainingState | None:
         """Every rank calls it."""
         if self.directory:
@@ -432,14 +456,12 @@ class CheckpointSeries:
             return self._read(self.directory / f"step-{step}") if step >= 0 else None
         if not self._session:
             return None
-        if checkpoint := latest_of_series(self._series):
-            with checkpoint.as_directory() as folder:
+        if listed := latest_of_series(self._series):
+            with listed.checkpoint.as_directory() as folder:
                 return self._read(Path(folder))
-        given = self._session.spec.resume_from
-        is_ours = given and self._is_first and _rank_file(Path(given), 0).exists()
-        return self._read(Path(given)) if is_ours else None
+        return self._read(given) if (given := self._given_folder()) else None
 
-    def save(self, state: TrainingState, is_replicated: bool, is_last: bool) -> None:
+    def save(self, state: TrainingState, is_replicated: bool, is_last: bool, more: Mapping[str, str] = {}) -> None:
         """Every rank calls it. It first waits for the checkpoint before, and returns once the tensors are copied.
 
         The last one is stored by then, since the script may end at any moment.
@@ -472,7 +494,7 @@ class CheckpointSeries:
             reporter, name = self._session.reporter, f"{self._series}-{'ab'[state.saves % _KEPT]}"
             index = max(self._group.gather(reporter.flush(), int))  # the script may report on one rank only
             upload = Upload(_BeingWritten(folder, writing), True, name, automatic_index=index)
-            reporter.report_checkpoint(place, ("", 0), upload, not is_last, None)
+            reporter.report_checkpoint({**place, **more}, ("", 0), upload, not is_last, None)
         elif is_last:
             with contextlib.suppress(RuntimeError):  # rank 0 has left, with the store
                 self._group.gather(None, None)  # a launcher ends all ranks once one has failed
@@ -484,6 +506,10 @@ class CheckpointSeries:
         if writing := self._writing:
             self._writing = None
             writing.result()
+
+    def _given_folder(self) -> Path | None:
+        given = self._session.spec.resume_from if self._session else ""
+        return Path(given) if given and self._is_first and _rank_file(Path(given), 0).exists() else None
 
     def _make_room(self, step: int) -> bool:
         """False if the directory has that step already. Writing over it could leave no checkpoint that is whole."""

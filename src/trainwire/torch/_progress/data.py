@@ -45,8 +45,7 @@ class Resumable(Protocol):
 class LoaderPass:
     """One pass over a loader, from any batch on, with the same random numbers as if none had been skipped."""
 
-    def __init__(self, loader: Any, start: LoopPosition, recovery: Resumable, is_counted: bool = False) -> None:
-        """`is_counted`: a library counts the batches, so the rest of the pass must have as many as it had."""
+    def __init__(self, loader: Any, start: LoopPosition, recovery: Resumable) -> None:
         self._wrapper = loader if isinstance(loader, DeviceLoader) else None
         self._loader: Any = loader.wrapped if isinstance(loader, DeviceLoader) else loader
         self._first_step = start.step - start.item
@@ -74,7 +73,7 @@ class LoaderPass:
         self._is_ahead = self._prefetches or (self._is_indexed and self._loader.num_workers > 0)
         replayed = recovery.replayed
         is_replayed = replayed is not None and replayed.inner_loop == start.inner_loop
-        self._start = self._fitted(start, is_counted) if start.item or is_replayed else start
+        self._start = self._fitted(start) if start.item or is_replayed else start
         self._replayed = replayed if is_replayed and self._start.is_resized else None
 
     def __iter__(self) -> Iterator[tuple[LoopPosition, Any]]:
@@ -97,13 +96,7 @@ class LoaderPass:
             return self._first_seeds, self._loader.state_dict()
         return (self._first_seeds, None) if self._generators else None
 
-    def with_sizes(self, position: LoopPosition) -> LoopPosition:
-        """For a library that counts the batches itself."""
-        samples, (batch_size, dataset_size) = position.item * self._samples_a_step, self._sizes
-        after = samples + self._samples_a_step
-        return position._replace(samples=samples, samples_after=after, batch_size=batch_size, dataset_size=dataset_size)
-
-    def _fitted(self, start: LoopPosition, is_counted: bool) -> LoopPosition:
+    def _fitted(self, start: LoopPosition) -> LoopPosition:
         """The place in a loader that may have changed since."""
         (batch_size, dataset_size), refuse = self._sizes, self._recovery.refuse
         may_be_a_share = self._recovery.is_resized and self._share is None
@@ -113,11 +106,9 @@ class LoaderPass:
         is_by_samples = has > 0 and self._loader.batch_sampler is not self._share
         if is_by_samples and not had:  # format 1 counted samples only for a DistributedSampler
             return start._replace(samples=start.item * has)
-        if is_by_samples and is_counted and had != has:
-            refuse(f"the batch size, over all workers, has changed from {had} to {has} within an epoch")
-        elif is_by_samples and had != has:
+        if is_by_samples and had != has:
             return start._replace(is_resized=True)
-        elif not is_by_samples and batch_size and start.batch_size not in (0, batch_size):
+        if not is_by_samples and batch_size and start.batch_size not in (0, batch_size):
             refuse(
                 f"the batch size has changed from {start.batch_size} to {batch_size} within an epoch, and this loader "
                 "cannot skip by samples"

@@ -88,6 +88,7 @@ class Progress:
     def epochs(self, count: int) -> Iterator[int]:
         """Yields the numbers from 0 to `count - 1`, but for epochs that are done. Use `batches` or `steps` inside."""
         count, loop = check_count("Progress.epochs({!r})", count, 0), self._next_loop()
+        self._recovery.numbers.enter(_caller())
         if self._target and loop < self._target.loop:
             return
         how: LoopExit = "failed"
@@ -119,6 +120,7 @@ class Progress:
         """
         from trainwire.torch._progress.data import LoaderPass
 
+        self._recovery.numbers.enter(_caller())
         start, is_done = self._enter_loop()
         if not (is_done or start.is_over):
             how: LoopExit = "failed"
@@ -145,6 +147,7 @@ class Progress:
         from trainwire.torch._progress.data import STEP
 
         count = check_count("Progress.steps({!r})", count, 0)
+        self._recovery.numbers.enter(_caller())
         start, is_done = self._enter_loop()
         if not is_done:
             how: LoopExit = "failed"
@@ -184,7 +187,7 @@ class Progress:
         self._target = None
         if start.inner_loop > target.inner_loop:
             return start, False
-        self._recovery.load_small_state()
+        self._recovery.load_small_state(is_last=True)
         return target, False
 
     def _begin_step(self, position: LoopPosition) -> None:

@@ -93,9 +93,9 @@ class InMemoryState:
             if not self._steps.objects.optimizers:  # then nothing tells when the weights change
                 self._periodic.await_copy()
 
-    def note_data(self, data: bytes, is_forward_over: bool) -> None:
+    def note_data(self, data: bytes) -> None:
         if self._just_in_time:
-            self._just_in_time.note_data(data, is_forward_over)
+            self._just_in_time.note_data(data)
 
     def await_copy(self) -> None:
         if self._periodic:
@@ -158,9 +158,9 @@ class JustInTimeSnapshot:
         if is_new and self._marks == 3:  # by now every rank has a mark of this attempt
             self._held.drop_inherited()
 
-    def note_data(self, data: bytes, is_forward_over: bool) -> None:
+    def note_data(self, data: bytes) -> None:
         self._data = data
-        if is_forward_over or not self._hooks:
+        if not self._hooks:
             self.after_forward()
 
     def after_forward(self) -> None:

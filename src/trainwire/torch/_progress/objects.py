@@ -19,6 +19,7 @@ from trainwire._background import Notify
 from trainwire.torch._progress.serialization import Meshes, bytes_of, is_sharded, local_part, pack
 from trainwire.torch._randomness import is_generator
 
+LOOP_NUMBERS = "the loop's numbers"  # which no argument can be called
 _SMALL_BYTES = 1 << 18
 _SAMPLED = 32
 _SAME_ON_ALL_RANKS = (lr_scheduler.LRScheduler, lr_scheduler.ReduceLROnPlateau, torch.amp.GradScaler)
@@ -34,18 +35,15 @@ class StatefulObjects:
     """Sorted by how they change. Large ones are read only when they are saved, and small ones before each step."""
 
     def __init__(self, given: Mapping[str, Any], alike: Collection[str] = ()) -> None:
-        """`alike` names small objects that all ranks have alike, and whose `state_dict()` is a copy.
-
-        Such an object also has `given()`: that state, with only the parts that the script sets.
-        """
+        """`alike` names small objects that all ranks have alike, whatever their classes."""
         self.generators: list[object] = []
         self.modules: dict[str, torch.nn.Module] = {}
         self.optimizers: dict[str, Optimizer] = {}
         self.own: dict[str, Any] = {}
+        self.loop_numbers: Callable[[], dict[str, Any]] = dict
         self._wrapped_optimizers: dict[str, Optimizer] = {}
         self._alike: dict[str, Any] = {}
         self._other_large: dict[str, Any] = {}
-        self._trainers = set(alike)
         for name, value in given.items():
             self._sort(name, value, name in alike)
         self.trained = {id(weight): weight for weight in _weights_of(self._wrapped_optimizers.values())}
@@ -86,8 +84,7 @@ class StatefulObjects:
     def given_states(self, with_large: bool = True) -> tuple[dict[str, Any], dict[str, Any]]:
         """Where the script's own values are: the settings, and the states of its other objects."""
         others = self.own | (self._other_large if with_large else {})
-        settings = self.settings() | {name: self._alike[name].given() for name in self._trainers}
-        return settings, {name: value.state_dict() for name, value in others.items()}
+        return self.settings(), {name: value.state_dict() for name, value in others.items()}
 
     def other_large(self, states: Mapping[str, Any]) -> dict[str, Any]:
         return {name: state for name, state in states.items() if name in self._other_large}
@@ -95,12 +92,8 @@ class StatefulObjects:
     def large(self) -> dict[str, Any]:
         """The objects' own tensors, under the names that `torch.distributed.checkpoint.state_dict` gives them."""
         modules = {name: module.state_dict() for name, module in self.modules.items()}  # FSDP2 first shards again
-        names = {id(weight): name for module in self.modules.values() for name, weight in module.named_parameters()}
-        return (
-            modules
-            | {name: _by_weight_name(optimizer, names) for name, optimizer in self.optimizers.items()}
-            | {name: value.state_dict() for name, value in self._other_large.items()}
-        )
+        others = {name: value.state_dict() for name, value in self._other_large.items()}
+        return modules | self._optimizer_states() | others
 
     def load_large(self, states: Mapping[str, Any]) -> None:
         for name, value in (self.modules | self.optimizers | self._other_large).items():
@@ -123,7 +116,10 @@ class StatefulObjects:
                 group.update(saved)
 
     def frozen_own(self, freeze: Callable[[Any], bytes]) -> bytes:
-        return freeze({name: value.state_dict() for name, value in self.own.items()}) if self.own else b""
+        states = {name: value.state_dict() for name, value in self.own.items()}
+        if numbers := self.loop_numbers():
+            states[LOOP_NUMBERS] = numbers
+        return freeze(states) if states else b""
 
     def load_own(self, states: Mapping[str, Any]) -> None:
         for name, value in self.own.items():
@@ -150,6 +146,10 @@ class StatefulObjects:
                 self.modules[name].load_state_dict(state, strict=False)
             else:
                 self._other_large[name].load_state_dict(copy.deepcopy(state))  # it may keep what it is given
+
+    def _optimizer_states(self) -> dict[str, Any]:
+        names = {id(weight): name for module in self.modules.values() for name, weight in module.named_parameters()}
+        return {name: _by_weight_name(optimizer, names) for name, optimizer in self.optimizers.items()}
 
     def _sort(self, name: str, value: Any, is_alike: bool) -> None:
         if value is None or isinstance(value, DataLoader):  # `batches` keeps a loader's place
@@ -243,7 +243,7 @@ class ValueChanges:
         self._tell = tell
         settings, others = objects.given_states()
         self._settings = _values(settings, with_tensors=True)
-        self._values = self._settings | {name: one for name, one in _values(others).items() if not _is_time(one)}
+        self._values = self._settings | {name: one for name, one in _values(others).items() if not is_time(one)}
         self._fixed = {name: str(value) for name, value in fixed.items()}
         self._fixed |= {f"the class of {name}": kind for name, kind in objects.classes.items()}
         self.given = _texts(self._values) | self._fixed
@@ -288,7 +288,7 @@ class ValueChanges:
         """
         values, loaded, changed = self._small_values(), self._loaded, []
         now = _texts(values)
-        edited = [name for name in now if loaded.get(name, now[name]) != now[name] and not _is_time(values[name])]
+        edited = [name for name in now if loaded.get(name, now[name]) != now[name] and not is_time(values[name])]
         if any(name.endswith(".last_epoch") for name in edited):  # it has stepped a scheduler, as at every start
             return {}
         for name in edited:
@@ -383,7 +383,7 @@ def _text(value: Any) -> str:
     return repr(value).removesuffix(".0")
 
 
-def _is_time(value: object) -> bool:
+def is_time(value: object) -> bool:
     """A reading of a clock differs at each start, though nobody has changed it."""
     if isinstance(value, bool) or not isinstance(value, int | float):
         return False

@@ -1,4 +1,4 @@
-"""Chooses and loads the state to go on from, for `Progress` and the callbacks, and passes their steps on."""
+"""Chooses and loads the state to go on from, for `Progress`, and passes its steps on."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import sys
 import time
 import traceback
 import zlib
-from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +20,8 @@ from trainwire._run.config import check_count
 from trainwire.torch._progress.checkpoints import Checkpointer, CheckpointSeries, parse_interval
 from trainwire.torch._progress.data import StepSeeds
 from trainwire.torch._progress.memory import InMemoryState
-from trainwire.torch._progress.objects import StatefulObjects, ValueChanges, Values, with_values
+from trainwire.torch._progress.objects import LOOP_NUMBERS, StatefulObjects, ValueChanges, Values, with_values
+from trainwire.torch._progress.plain_values import LoopNumbers
 from trainwire.torch._progress.serialization import Meshes
 from trainwire.torch._progress.state import LoopExit, LoopPosition, Origin, RunHistory, TrainingState
 from trainwire.torch._progress.steps import StepReplay, StepTracker, replicating_models
@@ -46,12 +46,28 @@ def check_options(save_every: object, snapshot_every: int, directory: str | os.P
     )
 
 
+def next_serial() -> int:
+    """Numbers the script's `Progress` objects and callbacks."""
+    return next(_serials)
+
+
+def warn(text: str) -> None:
+    say(f"warning: {text}")
+
+
+def say(text: str) -> None:
+    if session := own_session():
+        session.link.send(events.Said(text))
+    else:
+        print(f"trainwire: {text}", file=sys.stderr)
+
+
 class Recovery:
     """Making one finds the state to go on from, and `attach` loads it. Every rank does both, and waits for the rest."""
 
     seeds: StepSeeds
 
-    def __init__(self, options: ProgressOptions, meshes: Meshes, can_go_back: bool = True) -> None:
+    def __init__(self, options: ProgressOptions, meshes: Meshes) -> None:
         global _current
         if _current:
             _current.close()
@@ -60,7 +76,7 @@ class Recovery:
         self._run_id = session.spec.run_id if session else ""
         self._origin = _origin()
         self._codec = RecordCodec(session.spec.state_key if session else secrets.token_bytes(), meshes)
-        self._found = found = self._find(meshes, can_go_back)
+        self._found = found = self._find(meshes)
         self._source: events.Source = found.source if found else "start"
         self.mark = found.state.mark if found else None  # the one to go on from
         # After a restart, the script is the one that made the state.
@@ -81,16 +97,17 @@ class Recovery:
         """The last step that runs again only in order to be finished."""
         return self._steps.replay.updated.position if self._steps.replay else None
 
-    def attach(self, objects: StatefulObjects, fixed: Mapping[str, object] | None = None) -> None:
-        """`fixed`: values of the script's with which the state stands or falls, by name."""
+    def attach(self, objects: StatefulObjects) -> None:
         global _current
         found, self._found, group = self._found, None, self._group  # or it would be a second copy for good
         state = found.state if found else None
         self._objects = objects
+        self.numbers = LoopNumbers()
+        objects.loop_numbers = self.numbers.state_dict
         self._is_announced = self._has_advanced = False
         self._done_before: int | None = None  # the steps that an earlier run made, until this one makes another
         self.seeds = StepSeeds(objects.generators)
-        self._changes = changes = ValueChanges(objects, fixed or {}, self.refuse, self._tell)
+        self._changes = changes = ValueChanges(objects, {}, self.refuse, self._tell)
         saves, saved_at = (state.saves, state.saved_at) if state else (0, time.time())
         history = RunHistory(group.size, self._run_id, self._origin, saves, saved_at, changes.given, changes.edits)
         models = replicating_models(objects, group.size)
@@ -122,11 +139,12 @@ class Recovery:
         if self._checkpointer.final:
             self._checkpointer.final.begin_epoch()
 
-    def load_small_state(self) -> None:
+    def load_small_state(self, is_last: bool = False) -> None:
         """Again just before the first step, since the top of an epoch's loop has run once more."""
         if self.mark:
             self._objects.load_settings(self.mark.settings)
-            self._objects.load_own(self.thaw(self.mark.own) or {})
+            self._objects.load_own(own := self.thaw(self.mark.own) or {})
+            self.numbers.load_state_dict(own.get(LOOP_NUMBERS, {}), is_last)
             self._steps.buffers.load(self.mark.buffers)
 
     def thaw(self, frozen: bytes) -> Any:
@@ -148,11 +166,11 @@ class Recovery:
                 self._memory.snapshot_if_due(position)
             self._checkpointer.save_if_due(position)
 
-    def note_data(self, state: object, is_forward_over: bool = False) -> None:
+    def note_data(self, state: object) -> None:
         """What this rank needs, beside the position, to go on after the step that is under way."""
         self._steps.data = self._codec.freeze(state)
         if self._memory:
-            self._memory.note_data(self._steps.data, is_forward_over)
+            self._memory.note_data(self._steps.data)
 
     def end_step(self, step: int) -> None:
         self._steps.end_step(step)
@@ -195,10 +213,7 @@ class Recovery:
         self._tell(f"{reason}. Progress goes on from its state as that is.")
 
     def warn(self, text: str) -> None:
-        if self._session:
-            self._session.link.send(events.Warned(text))
-        else:
-            print(f"trainwire: warning: {text}", file=sys.stderr)
+        warn(text)
 
     def close(self) -> None:
         """The script has made another."""
@@ -206,23 +221,24 @@ class Recovery:
         _current = None
         self._checkpointer.close()
         self._steps.updates.close()
+        self.numbers.leave()
         self.end_loop()
         if self._memory:
             self._memory.close()
 
-    def _find(self, meshes: Meshes, can_go_back: bool) -> RestoredState | None:
-        serial, session, directory = next(_serials), self._session, self._options.directory
+    def _find(self, meshes: Meshes) -> RestoredState | None:
+        serial, session, directory = next_serial(), self._session, self._options.directory
         self._group = group = StoreGroup(serial, is_needed=bool(session or directory))
         self._series = CheckpointSeries(session, directory, group, serial, meshes, self.warn)
         self._memory = memory = InMemoryState(session, group, self._codec, serial, self.warn) if session else None
-        if memory and (found := from_memory(memory.transfer, group.rank, group.size, can_go_back)):
+        if memory and (found := from_memory(memory.transfer, group.rank, group.size)):
             return found
         state = self._series.load()
         is_anothers, goes_back = map(all, zip(*group.gather(self._judge(state), tuple[bool, bool]), strict=True))
         if is_anothers:
             if memory:
                 memory.transfer.close()
-            return self._find(meshes, can_go_back)
+            return self._find(meshes)
         if not state:
             return None
         state = state._replace(saved_at=time.time())
@@ -325,7 +341,7 @@ class Recovery:
         if self._session:
             self._session.link.send(events.Resumed(step, self._source, steps_lost, seconds, every))
         elif self.mark:
-            print(f"trainwire: resumed at step {step} from {self._series.directory}", file=sys.stderr)
+            say(f"resumed at step {step} from {self._series.directory}")
 
 
 def _at_last_step(state: TrainingState) -> RestoredState:

@@ -394,7 +394,9 @@ class ModuleBuffers:
         return [owner[name] for owner, name in self._places]
 
 
-def replicating_models(objects: StatefulObjects, world_size: int) -> list[DistributedDataParallel]:
+def replicating_models(
+    objects: StatefulObjects, world_size: int, candidates: Iterable[Any] = ()
+) -> list[DistributedDataParallel]:
     """Empty unless they cover all that the optimizers train. The script may have given only the models inside them."""
     if world_size == 1 or not objects.trained or objects.meshes or objects.has_optimizer_by_rank:
         return []
@@ -402,7 +404,9 @@ def replicating_models(objects: StatefulObjects, world_size: int) -> list[Distri
         return []
     order = {weight: number for number, weight in enumerate(objects.trained)}
     found, covered = {}, set()
-    for model in [value for value in gc.get_objects() if issubclass(type(value), DistributedDataParallel)]:
+    for model in [
+        value for value in candidates or gc.get_objects() if issubclass(type(value), DistributedDataParallel)
+    ]:
         trained = {id(weight) for weight in _reduced(model)} & order.keys()
         if trained and model.process_group.size() == world_size:
             found[min(map(order.__getitem__, trained))] = model

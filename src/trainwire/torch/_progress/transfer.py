@@ -69,6 +69,8 @@ class RecordLabel(msgspec.Struct, frozen=True, array_like=True):
     updates: int = 0
     earlier_step: int = -1
     checksum: int = 0
+    is_shared: bool = False  # a trainer's: its weights serve every rank
+    note: str = ""  # a trainer's
 
 
 class RecordFront(NamedTuple):
@@ -85,7 +87,7 @@ class RecordCodec:
 
     def __init__(self, key: bytes, meshes: Meshes) -> None:
         self.key = key
-        self._meshes = meshes
+        self.meshes = dict(meshes)
 
     def pack(self, state: Any) -> PackedState:
         return pack(state, may_pickle=bool(self.key))
@@ -108,7 +110,7 @@ class RecordCodec:
 
     def read(self, read_into: ReadInto) -> Any:
         skeleton = self.read_front(read_into).skeleton
-        return unpack(skeleton, bool(self.key), self._meshes, lambda _, tensor: fill(local_part(tensor), read_into))
+        return unpack(skeleton, bool(self.key), self.meshes, lambda _, tensor: fill(local_part(tensor), read_into))
 
     def freeze(self, part: Any) -> bytes:
         """For the small parts of a record, which are copied at once."""
@@ -116,7 +118,7 @@ class RecordCodec:
 
     def thaw(self, frozen: bytes, is_own: bool) -> Any:
         """`is_own`: it comes from the user's storage, not from another host."""
-        return unpack(frozen, is_own or bool(self.key), self._meshes)
+        return unpack(frozen, is_own or bool(self.key), self.meshes)
 
     def refreeze(self, frozen: bytes, is_own: bool) -> bytes:
         """Before it is passed on. Or a peer's bytes could get into a checkpoint unread, where they would be trusted."""
@@ -126,8 +128,12 @@ class RecordCodec:
 class HeldRecords:
     """This host's records: those that earlier workers left, and this worker's own."""
 
-    def __init__(self, memory: HeldMemory, codec: RecordCodec, serial: int, attempt: int, warn: Notify) -> None:
+    def __init__(
+        self, memory: HeldMemory, codec: RecordCodec, serial: int, attempt: int, warn: Notify, is_in_order: bool = True
+    ) -> None:
+        """`is_in_order`: records with a lower serial number are of stages that are over."""
         self.inherited: dict[RecordLabel, int] = {}
+        self.other_notes: list[str] = []
         self.reached = (-1, 0)  # the latest attempt that made a step here, and the furthest step that it began
         self._memory = memory
         self._serial = serial
@@ -138,7 +144,7 @@ class HeldRecords:
         self._reached_map: mmap.mmap | None = None
         self._slots: dict[tuple[str, int, int], int] = {}
         for fd in memory.inherited:
-            if self._look_at(fd, codec) <= serial:
+            if (owner := self._look_at(fd, codec)) in (-1, serial) or (is_in_order and owner < serial):
                 self._stale.append(fd)
 
     def write(self, label: RecordLabel, front: bytes, body: Sequence[Any] | Iterator[Any] = ()) -> int:
@@ -184,6 +190,15 @@ class HeldRecords:
         for fd in [fd for fd in self._stale if fd not in needed]:
             os.ftruncate(fd, 0)
 
+    def keep_only(self, point: int | None) -> None:
+        """For a trainer: of the inherited records, those of the point that it goes on from."""
+        needed = {fd for label, fd in self.inherited.items() if point in (label.updates, label.earlier_step)}
+        for fd in set(self._stale) - needed - {self._reached_file}:
+            os.ftruncate(fd, 0)
+
+    def discard(self, label: RecordLabel) -> None:
+        os.pwrite(self._file(label.kind, label.rank, label.slot), bytes(_PREFIX.size), 0)
+
     def drop_inherited(self) -> None:
         while self._stale:
             os.ftruncate(self._stale.pop(), 0)
@@ -199,7 +214,7 @@ class HeldRecords:
             used, most = memory_in_use()
             if more > (most - used) / 2:
                 self._warn(
-                    f"Progress keeps no state in the memory of {socket.gethostname()}: {more / 1e9:.1f} GB is over "
+                    f"no state is kept in the memory of {socket.gethostname()}: {more / 1e9:.1f} GB is over "
                     "half of what is free. A restart may go back to the last checkpoint."
                 )
                 raise NoRoomError
@@ -222,6 +237,8 @@ class HeldRecords:
             return -1
         if label.serial == self._serial:
             self.inherited[label] = fd
+        elif label.note and label.kind != "own":
+            self.other_notes.append(label.note)
         return label.serial
 
 
@@ -395,6 +412,11 @@ class StateTransfer:
         return list(self._holders)
 
     @property
+    def last_attempt(self) -> int:
+        """That made a step, as far as the hosts know. -1 if none did."""
+        return max(member.reached for member in self._members)[0]
+
+    @property
     def reached(self) -> int | None:
         """The furthest step that the last attempt began, if any host knows."""
         attempt, step = max(member.reached for member in self._members)
@@ -408,6 +430,8 @@ class StateTransfer:
     def read_whole(self, newest: RecordLabel) -> Any:
         """Any copy of that state will do. It crosses the network only to hosts that have none, and once to each."""
         copies = [label for label in self._holders if _is_same_state(label, newest)]
+        if newest.kind == "snapshot":  # only that rank's has the weights
+            copies = [newest]
         if here := next((label for label in copies if label in self._held.inherited), None):
             return self.read(here)
         first = self._ranks_on[self._host][0]
@@ -459,11 +483,11 @@ class RestorePlan(NamedTuple):
     forward: RecordLabel | None = None
 
 
-def choose_plan(held: Collection[RecordLabel], rank: int, world_size: int, can_go_back: bool) -> RestorePlan | None:
+def choose_plan(held: Collection[RecordLabel], rank: int, world_size: int) -> RestorePlan | None:
     """What this rank goes on from. Every rank comes to the same answer."""
     whole = [label for label in held if label.kind == "whole"]
     if whole:
-        return _from_survivor(max(whole, key=_newness), held, rank, world_size, can_go_back)
+        return _from_survivor(max(whole, key=_newness), held, rank, world_size)
     snapshots: dict[tuple[int, int], dict[int, RecordLabel]] = defaultdict(dict)
     for label in held:
         if label.kind == "snapshot" and label.world_size == world_size:
@@ -477,14 +501,12 @@ def by_rank(held: Collection[RecordLabel], kind: str, step: int, world_size: int
     return {label.rank: label for label in sorted(found, key=_newness)}
 
 
-def _from_survivor(
-    state: RecordLabel, held: Collection[RecordLabel], rank: int, world_size: int, can_go_back: bool
-) -> RestorePlan:
+def _from_survivor(state: RecordLabel, held: Collection[RecordLabel], rank: int, world_size: int) -> RestorePlan:
     """A rank may have died before it finished a step that the others did. If it has objects of its own, all go back."""
     size = state.world_size
     now, before = by_rank(held, "own", state.step, size), by_rank(held, "own", state.earlier_step, size)
     differ = any(len({label.checksum for label in own.values()}) > 1 for own in (now, before))
-    goes_back = can_go_back and world_size == size and len(now) < size and len(before) == size and differ
+    goes_back = world_size == size and len(now) < size and len(before) == size and differ
     step = state.earlier_step if goes_back else state.step
     own, forward = before if goes_back else now, by_rank(held, "forward", step, size)
     return RestorePlan(state, goes_back, own.get(rank), forward.get(rank))
@@ -502,8 +524,8 @@ class RestoredState(NamedTuple):
     buffers_after: bytes = b""  # this rank's, after the step that is to be finished
 
 
-def from_memory(transfer: StateTransfer, rank: int, world_size: int, can_go_back: bool) -> RestoredState | None:
-    if not (chosen := choose_plan(transfer.labels, rank, world_size, can_go_back)):
+def from_memory(transfer: StateTransfer, rank: int, world_size: int) -> RestoredState | None:
+    if not (chosen := choose_plan(transfer.labels, rank, world_size)):
         return None
     if chosen.state.kind == "snapshot":
         return RestoredState(transfer.read(chosen.state), "snapshot", chosen.state)

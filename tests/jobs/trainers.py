@@ -31,7 +31,7 @@ STEPS = GIVEN.get("steps", 24)
 
 def at(place, step):
     if place == "forward":
-        print(f"STEP {RANK} {step}", flush=True)
+        print(f"STEP {RANK} {step}\n", end="", flush=True)
         time.sleep(GIVEN.get("pause", 0))
     if RANK in FAULT.get("ranks", ()) and place == FAULT["at"] and step >= FAULT["step"]:
         FAULT["ranks"] = ()
@@ -48,9 +48,11 @@ def die():
 
 
 def digest(model):
+    if GIVEN.get("zero") == 3:
+        return hashlib.sha1(b"".join(one.ds_tensor.cpu().numpy().tobytes() for one in model.parameters())).hexdigest()
     tensors = [one.full_tensor() if hasattr(one, "full_tensor") else one for one in model.parameters()]
     tensors = [one for one in tensors if one.is_floating_point()] + list(model.buffers())
-    return hashlib.sha1(b"".join(one.detach().float().numpy().tobytes() for one in tensors)).hexdigest()[:12]
+    return hashlib.sha1(b"".join(one.detach().float().cpu().numpy().tobytes() for one in tensors)).hexdigest()[:12]
 
 
 class Faults(transformers.TrainerCallback):
@@ -89,6 +91,18 @@ def tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special)
 
 
+def deepspeed_options(stage):
+    if not GIVEN.get("gpu"):  # DeepSpeed runs on CPUs, but Accelerate counts its ranks only on a device
+        import accelerate
+
+        accelerate.PartialState._prepare_backend = lambda *_: ("gloo", accelerate.DistributedType.MULTI_CPU)
+    sizes = dict.fromkeys(
+        ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto"
+    )
+    zero = {"stage": stage, "stage3_gather_16bit_weights_on_model_save": True}
+    return {"deepspeed": {"zero_optimization": zero, **sizes}, "use_cpu": False}
+
+
 def with_transformers():
     transformers.set_seed(0)
     options = {"max_steps": STEPS, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
@@ -103,6 +117,10 @@ def with_transformers():
         "num_attention_heads": 2,
     }
     data, words = texts(), tokenizer()
+    if stage := GIVEN.get("zero"):
+        options |= deepspeed_options(stage)
+    elif GIVEN.get("strategy") == "fsdp2" and GIVEN.get("gpu"):
+        options |= {"fsdp": True, "fsdp_config": {"version": 2}}
     if GIVEN.get("lora"):
         import peft
         import trl
@@ -118,6 +136,19 @@ def with_transformers():
         trainer = trl.SFTTrainer(
             model, trl.SFTConfig("out", **options), None, data, data.take(8), words, peft_config=lora
         )
+    elif GIVEN.get("strategy") == "fsdp2":
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(**size)).save_pretrained(base := tempfile.mkdtemp())
+        # On CPUs, Accelerate offers no FSDP, and Transformers' own sharding does.
+        sharding = (
+            {}
+            if GIVEN.get("gpu")
+            else {"distributed_config": transformers.distributed.DistributedConfig(fsdp_size=SIZE)}
+        )
+        arguments = transformers.TrainingArguments("out", **options, save_only_model=bool(sharding))
+        model = transformers.AutoModelForCausalLM.from_pretrained(base, attention_dropout=0.1, **sharding)
+        data = data.map(lambda row: words(row["text"]), remove_columns=["text"])
+        collator = transformers.DataCollatorForLanguageModeling(words, mlm=False)
+        trainer = Trainer(model, arguments, collator, data, data.take(8))
     else:  # its collator draws random numbers
         model = transformers.BertForMaskedLM(transformers.BertConfig(**size, max_position_embeddings=16))
         data = data.map(lambda row: words(row["text"]), remove_columns=["text"])
@@ -144,9 +175,10 @@ def with_transformers():
         print("OFFERED", RANK, last, sorted(os.listdir(last)) if last else [], flush=True)
     result = trainer.train(resume_from_checkpoint=last)
     at("end", result.global_step)
-    timed = ("runtime", "per_second")
+    # Under ZeRO-3, the count of operations depends on which weights happen to be gathered.
+    varying = ("runtime", "per_second", *["total_flos"] * (GIVEN.get("zero") == 3))
     log = [
-        {name: value for name, value in entry.items() if not name.endswith(timed)}
+        {name: value for name, value in entry.items() if not name.endswith(varying)}
         for entry in trainer.state.log_history
     ]
     return {"weights": digest(trainer.model), "step": result.global_step, "loss": result.training_loss, "log": log}
@@ -279,3 +311,4 @@ def with_lightning():
 outcome = with_lightning() if GIVEN["library"] == "lightning" else with_transformers()
 if RANK == 0:
     print("RESULT", json.dumps(outcome), flush=True)
+time.sleep(0.2)  # under torchrun, a thread of Gloo that is still busy as Python exits aborts it

@@ -100,13 +100,15 @@ class _FollowedLoop:
         self._has_sigterm = False
         if recovery.found:
             continue_loggers(trainer, recovery.found.trackers)
-        if recovery.job_checkpoint:
-            restore = "_restore_modules_and_callbacks"
-            patches.wrap(
-                trainer._checkpoint_connector, restore, lambda real, _, *more: real(recovery.job_checkpoint, *more)
-            )
+        # A later checkpoint of the script's would be loaded in vain, and could make Lightning skip the loop.
+        given = os.path.basename(trainer.ckpt_path or "")
+        if recovery.job_checkpoint or (recovery.is_from_memory and recovery.found and given != recovery.found.given):
+            patches.wrap(trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._load_instead)
         patches.wrap(trainer.fit_loop, "run", self._run)
         patches.wrap(trainer, "_teardown", self._end)
+
+    def _load_instead(self, real: Callable[..., None], given: object, *more: Any) -> None:
+        real(self._recovery.job_checkpoint or None, *more)
 
     def _end(self, real: Callable[[], None]) -> None:
         try:
@@ -189,7 +191,9 @@ class _FollowedLoop:
         is_clean = not engine.micro_steps % engine.gradient_accumulation_steps() if engine else self._is_between_updates
         if is_clean and not (recovery.target or loop.restarting):
             recovery.before_step(trainer.global_step, trainer.current_epoch)
-            trainer._signal_connector.received_sigterm |= self._has_sigterm and recovery.has_notice
+            if self._has_sigterm and recovery.has_notice and (session := own_session()):
+                session.preemption.note_taken()
+                trainer._signal_connector.received_sigterm = True
         data.before_fetch()
         data.taken += 1
         step = trainer.global_step

@@ -11,7 +11,7 @@ from typing import Any
 
 from trainwire.torch._progress.plain_values import ChangedAttributes, is_plain
 
-_METRICS_OF_CONNECTOR = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
+_OF_CONNECTOR = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "_first_loop_iter", "_current_fx")
 _OF_RESULT = ("value", "cumulated_batch_size", "_forward_cache", "has_reset", "_update_count", "_computed")
 _OF_MODULE = ("training", "_current_fx_name", "_metric_attributes")
 
@@ -44,7 +44,7 @@ class FitLoopState:
             "should_stop": trainer.should_stop,
             "outputs": self.outputs,
             "results": {key: _result_state(result) for key, result in epoch_loop._results.items()},
-            "metrics": {name: getattr(trainer._logger_connector, name) for name in _METRICS_OF_CONNECTOR},
+            "metrics": {name: getattr(trainer._logger_connector, name) for name in _OF_CONNECTOR},
             "callbacks": {name: state for name, state in states.items() if state},
             "given": self._given,
             "attributes": {name: owner.state_dict() for name, owner in self._owners.items()},

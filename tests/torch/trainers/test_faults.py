@@ -1,6 +1,7 @@
 """An unchanged job ends as under torchrun, bit for bit, wherever it is killed."""
 
 import csv
+import importlib.util
 
 import pytest
 
@@ -17,6 +18,10 @@ EVERYWHERE = [
     kill([1], "end", 0),
 ]
 slow = pytest.mark.slow
+
+
+def with_(package):
+    return [slow, pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}")]
 
 
 def rows_in(folder):
@@ -54,6 +59,12 @@ def test_a_lightning_model_loses_no_step_and_no_row_of_its_log(tmp_path):
     [
         pytest.param(2, {"library": "lightning", "strategy": "fsdp2"}, id="fsdp2"),
         pytest.param(1, {"library": "transformers"}, id="one-device"),
+        pytest.param(2, {"library": "transformers", "strategy": "fsdp2"}, id="fsdp2-transformers", marks=slow),
+        pytest.param(2, {"library": "transformers", "zero": 2, "lora": True}, id="zero-2", marks=with_("deepspeed")),
+        pytest.param(2, {"library": "transformers", "zero": 3}, id="zero-3", marks=with_("deepspeed")),
+        pytest.param(
+            2, {"library": "transformers", "lora": True, "quantized": True}, id="qlora", marks=with_("bitsandbytes")
+        ),
         pytest.param(1, {"library": "lightning", "loader": {"num_workers": 2}}, id="drawing-in-loaders", marks=slow),
         pytest.param(3, {"library": "transformers"}, id="three-ranks", marks=slow),
         pytest.param(3, {"library": "lightning"}, id="three-ranks-lightning", marks=slow),

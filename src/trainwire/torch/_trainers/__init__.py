@@ -6,5 +6,5 @@ a point with no work done, and the state is put in there. So the library itself 
 - `recovery` is what each library's adapter calls, and `search` finds the state that is this trainer's own.
 - `points` keeps the last points for a restart, in the records and snapshots of `_progress`.
 - `objects` reads and loads weights and optimizers, and `data` keeps the generators and the place in the data.
-- `adapting` has what the adapters share, and `upgrade` reads the checkpoints of formats 1 and 2.
+- `adapting` has what the adapters share, and `upgrade` reads the checkpoints of format 1.
 """

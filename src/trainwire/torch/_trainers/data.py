@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -83,8 +82,8 @@ class DataPlace:
             self._write(state["first"])
             if count:
                 next(batches, None)
-        for _ in itertools.islice(batches, max(count - 1 - sum(skipped), 0)):
-            pass
+        for _ in range(count - 1 - sum(skipped)):  # not by iterating, at which Lightning's fetcher starts again
+            next(batches, None)
         self._is_repeating = False
         self._find_generators()
         self._write(latest)

@@ -390,7 +390,6 @@ class TrainerRecovery:
         if not preemption or self.has_notice or not preemption.poll():
             return False
         self.has_notice = True
-        preemption.note_taken()
         return True
 
     def _save(self, point: Point, is_last: bool) -> None:

@@ -1,11 +1,11 @@
-"""Reads what a `ProgressCallback` stored in formats 1 and 2, which hold neither generators nor a kind of point."""
+"""Reads what a `ProgressCallback` stored in format 1, which holds neither generators nor a kind of point."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from trainwire.torch._progress.state import LoopPosition, TrainingState
-from trainwire.torch._trainers.points import AFTER_UPDATE, BEFORE_STEP
+from trainwire.torch._trainers.points import BEFORE_STEP
 
 
 def is_old(state: TrainingState) -> bool:
@@ -14,16 +14,16 @@ def is_old(state: TrainingState) -> bool:
 
 def upgraded(state: TrainingState, own_loss: Any) -> tuple[TrainingState, dict[str, Any], Any]:
     """Returns the state, its loop's own part and what its ranks share, in today's form."""
+    if state.is_past_mark:
+        raise ValueError("ProgressCallback cannot go on from an older checkpoint that was made in mid-step.")
     settings, position = dict(state.mark.settings), state.mark.position
-    old, kind = settings.pop("trainer"), AFTER_UPDATE if state.is_past_mark else BEFORE_STEP
-    if "logged_at" in old:
+    if "logged_at" in (old := settings.pop("trainer")):
         loop, shared = _of_transformers(old, own_loss)
-        position = LoopPosition(position.step, part=kind, item=-1)
+        position = LoopPosition(position.step, part=BEFORE_STEP)
     else:
-        last = state.updated.position if state.is_past_mark else position
-        loop, shared = _of_lightning(old, last.item - position.item, kind), None
+        loop, shared = _of_lightning(old), None
         steps = loop["progress"]["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"]
-        position = LoopPosition(steps["total"]["completed"], epoch=position.epoch, part=kind, item=last.item)
+        position = LoopPosition(steps["total"]["completed"], epoch=position.epoch, part=BEFORE_STEP, item=position.item)
     given = {name: text for name, text in (state.given or {}).items() if not name.startswith("trainer.")}
     mark = state.mark._replace(position=position, settings=settings)
     return state._replace(mark=mark, given=given or None), loop, shared
@@ -39,14 +39,7 @@ def _of_transformers(old: dict[str, Any], own_loss: Any) -> tuple[dict[str, Any]
     return {"state": values, "loss": loss, "attributes": {"trainer": {"_globalstep_last_logged": logged_at}}}, history
 
 
-def _of_lightning(old: dict[str, Any], accumulated: int, kind: int) -> dict[str, Any]:
+def _of_lightning(old: dict[str, Any]) -> dict[str, Any]:
     progress, callbacks = old["state"]
-    for counts in (progress["epoch_loop.batch_progress"][part] for part in ("total", "current")):
-        counts.update(dict.fromkeys(counts, counts["completed"] + accumulated))
-        if kind == AFTER_UPDATE:
-            counts["ready"] = counts["started"] = counts["completed"] + 1
-    if kind == AFTER_UPDATE:
-        for counts in progress["epoch_loop.automatic_optimization.optim_progress"]["optimizer"]["step"].values():
-            counts["ready"] += 1
     stepped = progress["epoch_loop.state_dict"]["_batches_that_stepped"]
     return {"progress": progress, "stepped": stepped, "callbacks": callbacks}

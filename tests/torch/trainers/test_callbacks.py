@@ -1,13 +1,12 @@
-import json
-import os
-import subprocess
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support import JOBS, events_of
-from tests.torch.progress.jobs import result_in
+from tests.torch.trainers.small import TRAIN
 
+DATA = Path(__file__).parents[2] / "data"
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -20,16 +19,18 @@ def test_lightning_goes_on_in_mid_epoch(tmp_path):
 
     from trainwire.lightning import ProgressCallback
 
+    made = []
+
     class Model(lightning.LightningModule):
         def __init__(self, stop_at, rate):
             super().__init__()
             self.layers = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Dropout())
-            self.stop_at, self.rate, self.seen = stop_at, rate, []
+            self.stop_at, self.rate = stop_at, rate
 
         def training_step(self, batch, index):
             if self.global_step == self.stop_at:
                 raise Fault
-            self.seen.append((self.global_step, index, batch.tolist()))
+            made.append((self.global_step, index, batch.tolist()))
             self.log("step", float(self.global_step))
             return self.layers(batch).square().sum()
 
@@ -39,13 +40,14 @@ def test_lightning_goes_on_in_mid_epoch(tmp_path):
 
     def fit(directory, stop_at=None, epochs=3, rate=0.001, batch_size=2, patience=50):
         torch.manual_seed(0)
+        made.clear()
         model, data = Model(stop_at, rate), torch.utils.data.DataLoader(torch.randn(10, 2), batch_size, shuffle=True)
         stopping = lightning.pytorch.callbacks.EarlyStopping("step", patience=patience)
         callbacks = [stopping, ProgressCallback(save_every=7, directory=directory)]
         quiet = {"logger": False, "enable_checkpointing": False, "enable_model_summary": False}
         lightning.Trainer(max_epochs=epochs, accelerator="cpu", callbacks=callbacks, **quiet).fit(model, data)
         assert stopping.patience == patience
-        return model.seen, model.layers[0].weight.tolist()
+        return list(made), model.layers[0].weight.tolist()
 
     seen, weights = fit(None)
     with pytest.raises(Fault):
@@ -54,10 +56,10 @@ def test_lightning_goes_on_in_mid_epoch(tmp_path):
 
     with pytest.raises(ValueError, match=r"optimizer\[0\].lr from 0.001 to 0.5"):
         fit(tmp_path, epochs=4, rate=0.5)
-    with pytest.raises(ValueError, match="batch size, over all workers, has changed from 2 to 5"):
+    with pytest.raises(ValueError, match="batch size, over all workers, from 2 to 5"):
         fit(tmp_path, epochs=4, batch_size=5)
     seen, weights = fit(None, epochs=4)
-    assert fit(tmp_path, epochs=4, patience=60) == (seen[14:], weights)  # from the end of the shorter run
+    assert fit(tmp_path, epochs=4, patience=60) == (seen[15:], weights)  # from the end of the shorter run
 
 
 def test_transformers_goes_on_in_mid_epoch_with_the_same_log(tmp_path):
@@ -105,35 +107,13 @@ def test_transformers_goes_on_in_mid_epoch_with_the_same_log(tmp_path):
         fit(tmp_path / "short", 3, **short)
     assert fit(tmp_path / "short", max_steps=6, **short)[0] == 3
     first, curve, weights = fit(tmp_path / "short", logging_steps=7, **short)
-    assert (first, [step for step, _ in curve], weights) == (5, [2, 4, 7, 14], fit(None, **short)[2])
+    assert (first, [step for step, _ in curve], weights) == (6, [2, 4, 6, 7, 14], fit(None, **short)[2])
 
 
-def run(storage, **settings):
-    command = ["trainwire", "run", "--workers=2", "--name=run", f"--storage-path={storage}", "--max-restarts=9"]
-    command += [JOBS / "progress_frameworks.py", json.dumps(settings)]
-    ended = subprocess.run(command, capture_output=True, text=True, env=os.environ, timeout=280)
-    assert ended.returncode == 0, ended.stdout + ended.stderr
-    return result_in(ended.stdout), [one["source"] for one in events_of(storage / "run", "resumed")[1:]]
-
-
-def test_lightning_survives_kills_with_the_same_weights(tmp_path):
-    faults = [
-        {"ranks": [0], "at": "forward", "after": 3},
-        {"ranks": [1], "at": "validation"},
-        {"ranks": [0], "at": "updated", "after": 5},
-        {"ranks": [1], "at": "forward", "after": 4},
-    ]
-    unbroken, _ = run(tmp_path / "a", library="lightning", faults=[])
-    assert run(tmp_path / "b", library="lightning", faults=faults) == (unbroken, ["memory"] * 4)
-
-
-def test_a_transformers_fine_tune_survives_three_kills_with_the_same_loss_curve(tmp_path):
-    faults = [
-        {"ranks": [0], "at": "forward", "after": 3},
-        {"ranks": [1], "at": "updated", "after": 6},
-        {"ranks": [0], "at": "logged", "after": 4},
-    ]
-    settings = {"library": "transformers", "model": "sentence-transformers/all-MiniLM-L6-v2", "output": str(tmp_path)}
-    unbroken, _ = run(tmp_path / "a", faults=[], **settings)
-    print(unbroken)
-    assert run(tmp_path / "b", faults=faults, **settings) == (unbroken, ["memory"] * 3)
+@pytest.mark.parametrize("library", ["lightning", "transformers"])
+def test_a_checkpoint_of_format_1_goes_on_with_its_weights_and_counts(tmp_path, library):
+    """The same job has written it at step 3."""
+    shutil.copytree(DATA / "callback-format-1" / library, tmp_path / "saved")
+    made, weights = TRAIN[library](tmp_path / "saved", tmp_path)
+    assert made == [3, 4, 5]
+    assert weights == TRAIN[library](None, tmp_path)[1]

@@ -1,4 +1,4 @@
-"""resuming_job.py STEPS KILL_AT: a LoRA fine-tune of SmolLM2-135M with TRL, which saves and loads its own checkpoints."""
+"""resuming_job.py STEPS KILL_AT: TRL fine-tunes SmolLM2-135M with LoRA, and saves and loads its own checkpoints."""
 
 import contextlib
 import glob
@@ -21,7 +21,7 @@ class Clock(transformers.TrainerCallback):
     def on_step_begin(self, args, state, control, **_):
         say("BEGAN", time.time())
         if IS_FIRST and (args.process_index, state.global_step) == (1, KILL_AT):
-            print("KILLED", time.time(), flush=True)
+            print(f"KILLED {time.time()}\n", end="", flush=True)
             os.kill(os.getpid(), 9)
 
     def on_pre_optimizer_step(self, *_, **__):

@@ -31,10 +31,20 @@ class TrainedObjects(StatefulObjects):
         self.engine = engine
         with_weights = {name: one for name, one in modules.items() if next(one.parameters(), None) is not None}
         super().__init__({**with_weights, **({} if engine else optimizers), **settings}, alike=settings.keys())
+        parts = [part for module in self.modules.values() for part in module.modules()]
+        self._sharded: list[Any] = [
+            one for one in parts if any(kind.__name__ == "FSDPModule" for kind in type(one).__mro__)
+        ]
         self._reshard()
+        self._weights = _named_weights(self.modules)
         self._first_trained = self._trained_now()
+        floats = [
+            [one for one in some if one.is_floating_point()]
+            for some in (self.trained.values(), *self._untrained.values())
+        ]
+        self._ends = [some[:1] + some[-1:] for some in floats]
         self._frozen_at_start = {
-            key: fingerprint([weight]) for key, weight in self._weights() if id(weight) not in self._first_trained
+            key: fingerprint([weight]) for key, weight in self._weights if id(weight) not in self._first_trained
         }
 
     @property
@@ -45,21 +55,21 @@ class TrainedObjects(StatefulObjects):
     @property
     def bytes_to_keep(self) -> int:
         """A guess, for before the optimizer has its state."""
-        return 3 * sum(local_part(weight).nbytes for _, weight in self._weights() if id(weight) in self._first_trained)
+        return 3 * sum(local_part(weight).nbytes for _, weight in self._weights if id(weight) in self._first_trained)
 
     def sample(self) -> list[torch.Tensor]:
         """It shows that something other than an optimizer has changed the weights."""
-        return [*sample(self.trained.values()), *(one for some in self.sample_untrained().values() for one in some)]
+        return [values for ends in self._ends for values in sample(ends)]
 
     def large(self) -> dict[str, Any]:
         self._reshard()
         states: dict[str, Any] = {name: _saved_buffers(module) for name, module in self.modules.items()}
         trained = self._trained_now()
-        for (name, key), weight in self._weights():
+        for (name, key), weight in self._weights:
             if id(weight) in trained or self._frozen_at_start.get((name, key)) != fingerprint([weight]):
                 states[name][key] = weight.detach()
         states |= self._optimizer_states()
-        frozen = tuple(key for key, weight in self._weights() if not weight.requires_grad)
+        frozen = tuple(key for key, weight in self._weights if not weight.requires_grad)
         if set(frozen) != self._frozen_at_start.keys():
             states["frozen"] = (frozen,)  # a tuple is one entry of a checkpoint
         return states | ({"engine": (_engine_state(self.engine),)} if self.engine else {})
@@ -68,7 +78,7 @@ class TrainedObjects(StatefulObjects):
     def load_large(self, states: Mapping[str, Any]) -> None:
         self._reshard()
         frozen = set(map(tuple, states["frozen"][0])) if "frozen" in states else None
-        for (name, key), weight in self._weights():
+        for (name, key), weight in self._weights:
             if frozen is not None and weight.is_floating_point():
                 weight.requires_grad_((name, key) not in frozen)
             if key in states.get(name, ()):
@@ -85,19 +95,10 @@ class TrainedObjects(StatefulObjects):
 
     def _regroup(self, optimizer: torch.optim.Optimizer, saved: list[dict[str, Any]]) -> None:
         """A callback may have given the optimizer more weights, in an epoch that is not run again."""
-        weights = {key: weight for (_, key), weight in self._weights()}
+        weights = {key: weight for (_, key), weight in self._weights}
         is_same = [len(group["params"]) for group in optimizer.param_groups] == [len(one["params"]) for one in saved]
         if not is_same and all(key in weights for group in saved for key in group["params"]):
             optimizer.param_groups = [group | {"params": [weights[key] for key in group["params"]]} for group in saved]
-
-    def _weights(self) -> list[tuple[tuple[str, str], torch.Tensor]]:
-        """But for those that ZeRO-3 has partitioned, which are in its optimizer's state."""
-        found = {
-            id(weight): ((name, key), weight)
-            for name, module in reversed(self.modules.items())
-            for key, weight in module.named_parameters()
-        }
-        return [one for one in found.values() if not hasattr(one[1], "ds_id")]
 
     def _trained_now(self) -> set[int]:
         groups = [group for optimizer in self._wrapped_optimizers.values() for group in optimizer.param_groups]
@@ -106,10 +107,8 @@ class TrainedObjects(StatefulObjects):
 
     def _reshard(self) -> None:
         """After an evaluation, FSDP2's modules may still show their whole weights."""
-        for module in self.modules.values():
-            for part in module.modules():
-                if any(kind.__name__ == "FSDPModule" for kind in type(part).__mro__):
-                    part.reshard()  # type: ignore[operator]
+        for part in self._sharded:
+            part.reshard()
 
 
 def describe_weights(model: torch.nn.Module) -> dict[str, str]:
@@ -134,6 +133,16 @@ def fingerprint(weights: Iterable[torch.Tensor]) -> int:
             values = values.reshape(-1)
             checksum = zlib.crc32(bytes_of(values[:: (len(values) // _SAMPLED) | 1].clone()), checksum)
     return checksum
+
+
+def _named_weights(modules: Mapping[str, torch.nn.Module]) -> list[tuple[tuple[str, str], torch.Tensor]]:
+    """But for those that ZeRO-3 has partitioned, which are in its optimizer's state."""
+    found = {
+        id(weight): ((name, key), weight)
+        for name, module in reversed(list(modules.items()))
+        for key, weight in module.named_parameters()
+    }
+    return [one for one in found.values() if not hasattr(one[1], "ds_id")]
 
 
 def _saved_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -43,7 +43,8 @@ class Budget(NamedTuple):
 
 
 RECORDS = Budget(0.005, 2.0)
-SNAPSHOTS = Budget(0.004, 0.3)
+SNAPSHOTS = {True: Budget(0.002, 0.3), False: Budget(0.008, 0.3)}  # by whether there are records too
+_QUICK_S = 0.015  # only such snapshots have the allowance
 
 
 class Point(NamedTuple):
@@ -195,7 +196,9 @@ class Snapshots:
 
     def is_due_at_end(self) -> bool:
         """So that a fault in what follows, such as another training, does not repeat any of this one."""
-        is_affordable = self._every or SNAPSHOTS.pays_at(self._mean_s() / 2) < time.time() - self._began
+        is_affordable = (
+            self._every or SNAPSHOTS[self._is_shared].pays_at(self._mean_s() / 2) < time.time() - self._began
+        )
         if not self._memory.group.decide("snapshot/end", bool(is_affordable)):
             return False
         deadline = time.monotonic() + _AWAIT_PEERS_S
@@ -241,4 +244,6 @@ class Snapshots:
         return self._memory.group.count("snapshot-microseconds") / 1e6 / self._taken if self._taken else self._guess_s
 
     def _affordable_at(self) -> float:
-        return self._began + SNAPSHOTS.pays_at(self._mean_s() * (self._taken + 1))
+        budget, mean_s = SNAPSHOTS[self._is_shared], self._mean_s()
+        budget = budget if mean_s < _QUICK_S else budget._replace(allowance_s=0)
+        return self._began + budget.pays_at(mean_s * (self._taken + 1))

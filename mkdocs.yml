@@ -49,6 +49,7 @@ nav:
       - security.md
   - Bring your job:
       - your-command.md
+      - resuming.md
       - from-torchrun.md
       - from-ray.md
       - launchers.md

@@ -11,7 +11,7 @@ from types import FrameType
 from ._trainwire_stacks import OUR_FOLDER, is_users, short_name
 from ._trainwire_torch import count_groups
 
-COMPUTE, DATA, CHECKPOINT, WAIT = "compute", "data", "checkpoint", "wait"
+COMPUTE, DATA, CHECKPOINT, WAIT, SLEEP = "compute", "data", "checkpoint", "wait", "sleep"
 BACKWARD = "backward"
 
 _COLLECTIVE = re.compile(r"all_|barrier|broadcast|reduce|gather|scatter|send|recv|monitored_barrier")
@@ -23,6 +23,7 @@ _PEER_WAITS = {
     "_sync_params_and_buffers": "DDP",
 }
 _OUR_WAITS = {"_expect": BACKWARD, "await_all": "the outer step"}
+_SLEEPS = re.compile(r"\bsleep\(")
 _WAITS_ON_HANDLE = re.compile(r"\.wait\(")
 
 # These match "file:function". A library's own frame settles the matter, whatever is called from it.
@@ -52,7 +53,7 @@ def waits_in(frame: FrameType) -> str:
 
 
 def activity_of(innermost: FrameType) -> tuple[str, str]:
-    """What the thread does, and the user's innermost line. WAIT holds only if the thread is asleep."""
+    """What the thread does, and the user's innermost line. WAIT and SLEEP hold only if the thread is asleep."""
     certain, likely, line, in_model = "", "", "", False
     frame: FrameType | None = innermost
     while frame:
@@ -73,7 +74,14 @@ def activity_of(innermost: FrameType) -> tuple[str, str]:
         return certain, line
     if count_groups() and _may_await_peers(innermost.f_code.co_filename, innermost.f_lineno):
         return WAIT, line
-    return (likely if likely and not in_model else COMPUTE), line
+    if likely and not in_model:
+        return likely, line
+    return (SLEEP if _calls_sleep(innermost.f_code.co_filename, innermost.f_lineno) else COMPUTE), line
+
+
+@functools.lru_cache(maxsize=1024)
+def _calls_sleep(file: str, line: int | None) -> bool:
+    return bool(line and _SLEEPS.search(linecache.getline(file, line)))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -17,6 +17,7 @@ from typing import Any
 ADDRESS_VARIABLE = "TRAINWIRE_ADDRESS"
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_file_listeners: dict[str, list[Callable[..., None]]] = {}
 
 
 def pin_frameworks() -> None:
@@ -42,6 +43,19 @@ def when_imported(name: str, then: Callable[[Any], None]) -> None:
         then(sys.modules[name])
     else:
         sys.meta_path.insert(0, _ImportWatch(name, then))
+
+
+def on_file_event(event: str, hear: Callable[..., None]) -> None:
+    """Calls `hear` with the arguments of Python's audit event, such as "open". One hook serves all."""
+
+    def hear_event(name: str, arguments: tuple[Any, ...]) -> None:
+        if name in _file_listeners:
+            for listener in _file_listeners[name]:
+                listener(*arguments)
+
+    if not _file_listeners:
+        sys.addaudithook(hear_event)
+    _file_listeners.setdefault(event, []).append(hear)
 
 
 class _ImportWatch:

@@ -17,7 +17,16 @@ from types import FrameType
 from typing import Any
 
 from ._trainwire_flight_recorder import DdpModels, read_gradient_sums, read_groups, read_status, read_transfer
-from ._trainwire_stacks import StackFrame, blocks_around, is_users, stack_frame, trimmed
+from ._trainwire_stacks import (
+    LOOPS,
+    StackFrame,
+    blocks_around,
+    break_in_loop,
+    is_users,
+    short_name,
+    stack_frame,
+    trimmed,
+)
 from ._trainwire_torch import PEER_ERRORS, count_all_collectives
 
 _LOOK_EVERY_S = 0.5
@@ -34,9 +43,10 @@ _SA_RESETHAND = 0x80000000
 class CollectiveSender:
     """`send` gets plain data in the form of `records.Records`. Nothing here raises."""
 
-    def __init__(self, send: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(self, send: Callable[[dict[str, Any]], None], batches_in_epoch: Callable[[], int]) -> None:
         """Make it once `torch.distributed` is imported."""
         self._send = send
+        self._batches_in_epoch = batches_in_epoch
         self._pid = os.getpid()
         self._main = threading.main_thread().ident or 0
         self._abort = AbortDelay()
@@ -103,6 +113,7 @@ class CollectiveSender:
         return {
             **read_records(occasion, stack),
             "unused_parameters": self._models.unused_parameters() if _is_past_backward(occasion, stack) else [],
+            "batches": self._batches_in_epoch(),
             "has_other_threads": self._has_other_threads(),
         }
 
@@ -132,8 +143,10 @@ def read_records(occasion: str, stack: list[tuple[FrameType, int]]) -> dict[str,
             own = [*frames, *own]
         call.update(_origin(own), stack=stacks.setdefault(tuple(trimmed(own)), len(stacks)))
     lines = {(frame.file, frame.line) for one in stacks for frame in one if frame.is_users}
+    loops = {(file, opened) for file, line in lines for kind, opened in blocks_around(file, line) if kind in LOOPS}
     dist = sys.modules["torch.distributed"]
     return {
+        "breaks": {f"{short_name(file)}:{line}": end for file, line in loops if (end := break_in_loop(file, line))},
         "occasion": occasion,
         "rank": dist.get_rank() if dist.is_initialized() else None,
         "world_size": dist.get_world_size() if dist.is_initialized() else None,

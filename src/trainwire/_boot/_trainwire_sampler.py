@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import glob
 import os
 import sys
@@ -13,8 +14,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from ._trainwire_activity import BACKWARD, CHECKPOINT, COMPUTE, WAIT, activity_of, waits_in
+from ._trainwire_activity import BACKWARD, CHECKPOINT, COMPUTE, DATA, SLEEP, WAIT, activity_of, waits_in
 from ._trainwire_hooks import when_imported
+from ._trainwire_loader_dumps import LoaderDumps
 from ._trainwire_stacks import stack_from
 from ._trainwire_torch import count_all_collectives, count_groups, ddp_setting, uses_gpu
 
@@ -23,6 +25,7 @@ _SAMPLE_S = 0.15
 # A sample holds up every rank of a job in lock-step. So once a first verdict is possible, a job that moves gets fewer.
 _FIRST_VERDICT_S = 22.0
 _THINNING = 4
+_LONG_LOAD_S = 8.0
 _GOLDEN = 0.618034  # spaces the samples unevenly, so that they cannot fall into step with the loop
 _IDLE_CPU_S = 0.0002  # between two samples
 _QUIET_CPU = 0.03  # Gloo's event loop wakes often even when nothing moves
@@ -34,7 +37,7 @@ _MAX_HELPERS_ASKED = 8
 
 
 class Sampler:
-    def __init__(self, has_peers: bool, has_gpu: bool = False) -> None:
+    def __init__(self, has_peers: bool, has_gpu: bool = False, count_all_reduces: Callable[[], int] = int) -> None:
         """Make it in the main thread."""
         self.due = time.monotonic()
         self.on_first_step: Callable[[Any], None] | None = None  # it gets the optimizer
@@ -55,7 +58,13 @@ class Sampler:
         self._asleep: Counter[str] = Counter()
         self._lines: Counter[str] = Counter()
         self._steps: dict[int, int] = {}  # by optimizer
-        self._earlier_steps = 0
+        self._earlier_steps = self._steps_at_load = 0
+        self._count_all_reduces, self._all_reduces = count_all_reduces, 0
+        self._collecting_s = self._collecting_since = 0.0
+        self.loader_dumps = LoaderDumps()
+        self._loading_since: float | None = None
+        self._loader_frames: list[Any] | None = None  # of the present wait for a batch
+        gc.callbacks.append(self._time_collection)
         # PyTorch itself may be half imported now.
         when_imported("torch.optim", lambda _: when_imported("torch.compiler", self._count_steps))
 
@@ -87,6 +96,7 @@ class Sampler:
             "still_s": now - self._moved,
             "blocked_s": self._blocked_s(wait, now, own_bytes),
             "time_use": self._take_time_use(now),
+            "loader_frames": self._look_into_loader(now),
         }
         self._sent_at = now
         return fields
@@ -104,6 +114,21 @@ class Sampler:
             is_compiling = compiler.is_compiling
             sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(count)
 
+    def _time_collection(self, phase: str, _info: object) -> None:
+        """A collection holds the GIL, so no sample ever falls into one."""
+        if phase == "start":
+            self._collecting_since = time.monotonic()
+        else:
+            self._collecting_s += time.monotonic() - self._collecting_since
+
+    def _look_into_loader(self, now: float) -> list[Any]:
+        """Once in a long wait, since the signal by which it asks may cut a system call short."""
+        if self._loading_since is None or now - self._loading_since < _LONG_LOAD_S:
+            self._loader_frames = None
+        elif self._loader_frames is None:
+            self._loader_frames = self.loader_dumps.find_hang()
+        return self._loader_frames or []
+
     def _note_movement(self, frame: FrameType, collectives: int | None, now: float) -> None:
         position = (id(frame.f_code), frame.f_lasti, frame.f_back and frame.f_back.f_lasti, collectives)
         cpu = time.clock_gettime(self._clock) if self._clock else time.process_time() - time.thread_time()
@@ -117,12 +142,15 @@ class Sampler:
         """Returns `wait` if the thread does sleep there."""
         activity, line = activity_of(frame)
         is_asleep = self._cpu_use.is_main_asleep()
-        if activity == WAIT and not is_asleep:
+        if activity in (WAIT, SLEEP) and not is_asleep:
             activity = COMPUTE
         if wait == BACKWARD and (not is_asleep or self._cpu_use.is_helper_running()):
             wait = ""
         if wait and activity != CHECKPOINT:
             activity = WAIT
+        is_same_wait = activity == DATA and is_asleep and self.steps_made == self._steps_at_load
+        self._loading_since = (self._loading_since or time.monotonic()) if is_same_wait else None
+        self._steps_at_load = self.steps_made
         (self._asleep if is_asleep else self._awake)[activity] += weight
         if line and activity != WAIT:
             self._lines[f"{activity} {line}"] += weight
@@ -134,7 +162,11 @@ class Sampler:
         self._earlier_steps += max(list(steps.values()), default=0)
         if steps and not self._has_stepped:
             self._has_stepped, self._thin_from = True, now + _FIRST_VERDICT_S
+        collecting_s, self._collecting_s = self._collecting_s, 0.0
+        all_reduces, self._all_reduces = self._all_reduces, self._count_all_reduces()
         use = {
+            "collecting_s": collecting_s,
+            "all_reduces": max(self._all_reduces - all_reduces, 0),
             "seconds": now - self._sent_at,
             "steps": max(list(steps.values()), default=0),
             "awake": dict(self._awake),

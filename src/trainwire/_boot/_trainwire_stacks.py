@@ -8,6 +8,7 @@ import linecache
 import os
 import re
 import signal
+import sys
 import sysconfig
 from collections.abc import Sequence
 from types import FrameType
@@ -17,7 +18,10 @@ OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.se
 # Not SIGUSR1 or SIGUSR2, which Slurm and Lightning use.
 DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGURG + 3) - 3
 _MAX_FRAMES = 24
+_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _LOOP = re.compile(r"(async\s+)?(for|while)\b")
+_BREAK = re.compile(r"(^|:\s*)break$")
+LOOPS = ("batches", "loop")
 _BATCHES = re.compile(r"batch|loader", re.IGNORECASE)
 _BRANCH = re.compile(r"(if|elif|else)\b")
 _RANK = re.compile(r"rank|is_(main|master|chief|leader|global_zero)|main_process", re.IGNORECASE)
@@ -45,6 +49,11 @@ def allow_dumps(fd: int) -> None:
     faulthandler.register(DUMP_SIGNAL, fd, all_threads=True)
 
 
+def frames_in_dump(text: str) -> list[StackFrame]:
+    """Of one thread, as `faulthandler` has written it. Innermost last."""
+    return [stack_frame(name, int(line), function) for name, line, function in _DUMPED_FRAME.findall(text)][::-1]
+
+
 def stack_frame(file: str, line: int, function: str) -> StackFrame:
     return StackFrame(_printable(file), line, function, is_users(file))
 
@@ -61,8 +70,17 @@ def _printable(file: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def is_users(file: str) -> bool:
-    installed = file.startswith((OUR_FOLDER, "<frozen", sysconfig.get_path("stdlib"))) or "-packages/" in file
-    return not installed
+    """Code that a library has generated, as `dataclasses` does, has no file. Nor has that of `python -c`."""
+    if file.startswith("<"):
+        return file.startswith(("<stdin", "<ipython")) or (
+            file == "<string>" and sys.argv[:1] == ["-c"] and _is_typed()
+        )
+    return not (file.startswith((OUR_FOLDER, sysconfig.get_path("stdlib"))) or "-packages/" in file)
+
+
+def _is_typed() -> bool:
+    """A fork server is started with `-c` too."""
+    return "trainwire._agent.fork_server" not in sys.modules
 
 
 def trimmed(frames: Sequence[StackFrame]) -> list[StackFrame]:
@@ -100,6 +118,21 @@ def blocks_around(file: str, line: int) -> list[tuple[str, int]]:
         elif _BRANCH.match(text):
             blocks.append(("rank" if _tests_rank(statements[index:]) else "branch", number))
     return blocks[::-1]
+
+
+@functools.lru_cache(maxsize=1024)
+def break_in_loop(file: str, line: int) -> int:
+    """The line of the first `break` that leaves the loop which opens at that line, or 0."""
+    lines = linecache.getlines(file)
+    depth = len(lines[line - 1]) - len(lines[line - 1].lstrip())
+    for number, whole in enumerate(lines[line:], start=line + 1):
+        text = whole.partition("#")[0].strip()
+        if text and text[0] not in ")]}" and len(whole) - len(whole.lstrip()) <= depth:
+            break
+        loops = [opened for kind, opened in blocks_around(file, number) if kind in LOOPS] if _BREAK.search(text) else []
+        if loops[-1:] == [line]:
+            return number
+    return 0
 
 
 def _statements_upwards(file: str, line: int) -> list[tuple[int, int, str]]:

@@ -96,6 +96,7 @@ class WatchedWorker:
     def __init__(self, has_peers: bool) -> None:
         from ._trainwire_sampler import Sampler
         from ._trainwire_stacks import allow_dumps
+        from ._trainwire_training.watch import TrainingWatch
 
         self._socket = call_watcher()
         # Python closes its sockets on the way out. This copy tells the watcher when the process is really gone.
@@ -107,7 +108,8 @@ class WatchedWorker:
         self._place: object = ()
         self._sending = threading.RLock()
         self._sampling = threading.Lock()
-        self._sampler = Sampler(has_peers)
+        self._training = TrainingWatch(lambda fields: self._send("observed", fields), has_peers)
+        self._sampler = Sampler(has_peers, count_all_reduces=self._training.count_all_reduces)
         atexit.register(self._say_goodbye)
         self._recorder: CollectiveSender | None = None
         if has_peers:  # after the goodbye is registered, so that its last records go out before that
@@ -124,7 +126,7 @@ class WatchedWorker:
     def _start_recording(self, _module: Any) -> None:
         from ._trainwire_records import CollectiveSender
 
-        self._recorder = CollectiveSender(lambda fields: self._send("records", fields))
+        self._recorder = CollectiveSender(lambda fields: self._send("records", fields), self._training.batches_in_epoch)
 
     def _keep_sampling(self) -> None:
         self._send("thread", {"id": threading.get_native_id()})
@@ -138,9 +140,14 @@ class WatchedWorker:
 
     def _say_goodbye(self) -> None:
         error = getattr(sys, "last_value", None)  # set for an exception that nothing caught
+        self._training.finish()
         if isinstance(error, BaseException):
             lines = traceback.format_exception(type(error), error, error.__traceback__)
-            self._send("raised", {"summary": lines[-1].strip()[:1000], "traceback": "".join(lines)[-_MAX_TRACEBACK:]})
+            in_loader, text = self._sampler.loader_dumps.explain(lines[-1].strip(), "".join(lines))
+            self._send(
+                "raised",
+                {"summary": lines[-1].strip()[:1000], "traceback": text[-_MAX_TRACEBACK:], "in_loader": in_loader},
+            )
         else:
             self._send("returned", {})
         if self._is_open:

@@ -14,6 +14,8 @@ def _start() -> None:
     package = sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
     package.__path__ = [here]
     importlib.import_module(f"{_PACKAGE}._trainwire_hooks").pin_frameworks()
+    if "TRAINWIRE_LOADER_DUMPS" in os.environ and "--multiprocessing-fork" in getattr(sys, "argv", ()):
+        importlib.import_module(f"{_PACKAGE}._trainwire_loader_dumps").prepare_loader_processes()
     if "TRAINWIRE_COMMAND_HOSTS" in os.environ:
         importlib.import_module(f"{_PACKAGE}._trainwire_ranks").find_rank()
     elif "TRAINWIRE_WATCHER" in os.environ:

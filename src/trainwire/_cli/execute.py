@@ -12,7 +12,9 @@ from trainwire._cli.options import (
     add_gradient_options,
     add_host_options,
     add_network_options,
+    add_on_wrong_option,
     apply_gradient_options,
+    apply_on_wrong_option,
     command_words,
     flags_of,
     network_config,
@@ -41,6 +43,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="kill the workers after this long without progress (default: only say why)",
     )
+    add_on_wrong_option(watching)
     watching.add_argument("--no-watch", action="store_true", help="give no verdicts, and keep no run directory")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.set_defaults(run=run)
@@ -54,10 +57,13 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("give a command, as in: trainwire exec -- torchrun ... train.py")
     if arguments.no_watch and arguments.hang_timeout:
         raise ValueError("--hang-timeout needs the watcher, which --no-watch turns off")
+    if arguments.no_watch and arguments.on_wrong == "fail":
+        raise ValueError("--on-wrong fail needs the watcher, which --no-watch turns off")
     limits = FailureConfig(hang_timeout_s=arguments.hang_timeout)
     config = RunConfig(arguments.name, arguments.storage_path, failure_config=limits)
     is_watched = sys.platform == "linux" and not arguments.no_watch
     apply_gradient_options(arguments)
+    apply_on_wrong_option(arguments)
     try:
         exec_command(
             command,
@@ -74,5 +80,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _watch_options(arguments: argparse.Namespace) -> list[str]:
     given = {"name": arguments.name, "storage-path": arguments.storage_path, "hang-timeout": arguments.hang_timeout}
+    given["on-wrong"] = arguments.on_wrong
     options = [f"--{name}={value}" for name, value in given.items() if value]
     return ["--no-watch"] if arguments.no_watch else options

@@ -45,7 +45,7 @@ def build_parser() -> argparse.ArgumentParser:
     for module in (run, execute, plan, doctor):
         add(module.NAME, module.HELP, module.add_to, module.__doc__)
     add("status", "list recent runs, or say what each rank of one is doing", status.add_status)
-    add("why", "say why a run is stuck or slow", status.add_why)
+    add("why", "say why a run is stuck, slow or wrong", status.add_why)
     add("logs", "print a run's output", status.add_logs)
     add("show", "sum up a run or compare runs, as text or as a web page", status.add_show)
     add(prometheus.NAME, prometheus.HELP, prometheus.add_to, prometheus.__doc__)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainwire import _printing
 from trainwire._boot._trainwire_ddp import settings
+from trainwire._boot._trainwire_training.watch import ON_WRONG, ON_WRONG_VARIABLE, on_wrong
 from trainwire._run.config import ENGINES, RENDEZVOUS_TIMEOUT_S, STRATEGIES, NetworkConfig, ScalingConfig
 from trainwire._run.config.checks import read_small_file
 from trainwire._run.config.hosts import read_hostfile
@@ -148,6 +149,25 @@ def network_config(arguments: argparse.Namespace) -> NetworkConfig:
         outside_address=parse_outside(arguments.outside_address, "--outside-address"),
         tunnel=getattr(arguments, "tunnel", False),
     )
+
+
+def add_on_wrong_option(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--on-wrong",
+        type=str.lower,
+        choices=ON_WRONG,
+        help=(
+            "what to do if training is wrong, as when replicas drift apart: warn, end the job, "
+            "or not look (default: warn)"
+        ),
+    )
+
+
+def apply_on_wrong_option(arguments: argparse.Namespace) -> None:
+    """It travels as a variable."""
+    if arguments.on_wrong:
+        os.environ[ON_WRONG_VARIABLE] = arguments.on_wrong
+    on_wrong(os.environ)  # refuses a malformed one before anything starts
 
 
 # The options for how DDP's gradients are added up.

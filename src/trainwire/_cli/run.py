@@ -16,11 +16,13 @@ from trainwire._cli.options import (
     add_gradient_options,
     add_include_option,
     add_network_options,
+    add_on_wrong_option,
     add_scaling_options,
     add_ssh_options,
     add_torchrun_options,
     add_tunnel_option,
     apply_gradient_options,
+    apply_on_wrong_option,
     command_words,
     host_settings,
     network_config,
@@ -101,6 +103,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="keep only the newest N of the checkpoints that the job reports (default: all)",
     )
+    add_on_wrong_option(parser)
     add_include_option(parser)
     parser.add_argument("--code-from", help=argparse.SUPPRESS)  # for `resume`
     parser.add_argument(
@@ -154,6 +157,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.no_auto_resume:
         os.environ[RESUME_VARIABLE] = "0"
     apply_gradient_options(arguments)
+    apply_on_wrong_option(arguments)
     scaling = scaling_config(arguments)
     timeout_s = _shutdown_timeout(arguments.shutdown_timeout)
     signals = arguments.signals_to_handle or os.environ.get("PET_SIGNALS_TO_HANDLE") or _SIGNALS

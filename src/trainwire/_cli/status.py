@@ -113,7 +113,7 @@ def add_why(parser: argparse.ArgumentParser) -> None:
 
 
 def _why(arguments: argparse.Namespace) -> int:
-    """Says why a run is stuck or slow: the present verdict for a live run, and the last one for a run that has ended.
+    """Says why a run is stuck, slow or wrong: the present verdict for a live run, and the last for one that has ended.
     Given a copy of a run's `stuck.json`, it works the verdict out again from the records in it."""
     from trainwire._run.view import documents, words
     from trainwire._run.view.history import History
@@ -130,18 +130,23 @@ def _why(arguments: argparse.Namespace) -> int:
 
 
 def _of_run(run: RunState) -> dict[str, Any]:
-    from trainwire._run.view.documents import steps_fields, stuck_fields
+    """What has ended the run or stops it comes first, then what is wrong, and advice on speed last."""
+    from trainwire._run.view.documents import steps_fields, stuck_fields, wrong_fields
 
-    answer: dict[str, Any] = {"name": run.start.name, "state": run.state}
+    findings = [wrong_fields(finding) for finding in run.wrong]
+    answer: dict[str, Any] = {"name": run.start.name, "state": run.state, "wrong": findings}
+    failure = run.error.partition("\n")[0]
     if run.stuck:
-        return answer | {"verdict": "stuck"} | stuck_fields(run.stuck)
-    if run.steps:
+        answer |= {"verdict": "stuck"} | stuck_fields(run.stuck)
+    elif findings:
+        answer |= {"verdict": "wrong"} | findings.pop(0)
+        answer["wrong"] = [wrong_fields(finding) for finding in run.wrong]
+    elif run.steps:
         answer |= {"verdict": "fine" if run.steps.cause == "fine" else "slow"} | steps_fields(run.steps)
     else:
-        answer |= {"verdict": None, "text": _NOT_YET if run.may_be_live else _NEVER}
-    if failure := run.error.partition("\n")[0]:
-        answer["text"] += f"\nThe run failed: {failure}"
-    return answer
+        answer |= {"verdict": None, "text": "" if failure else _NOT_YET if run.may_be_live else _NEVER}
+    opening = f"The run failed: {failure}" if failure and not (run.stuck or failure.startswith("Wrong")) else ""
+    return answer | {"text": "\n\n".join(filter(None, [opening, answer["text"], *(one["text"] for one in findings)]))}
 
 
 def _replayed(file: Path) -> dict[str, Any]:

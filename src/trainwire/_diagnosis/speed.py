@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from trainwire._agent.protocol.events import TimeUse
-from trainwire._boot._trainwire_activity import CHECKPOINT, COMPUTE, DATA
+from trainwire._boot._trainwire_activity import CHECKPOINT, COMPUTE, DATA, SLEEP
 from trainwire._boot._trainwire_ddp.settings import suggest
 from trainwire._diagnosis.time_split import Observed, TimeSplit, mean, split_by_rank
 from trainwire._net.explain.words import count, listing, ranks, speed
@@ -25,8 +25,12 @@ _WORDS = {
     "peers": "waiting for a slower rank",
     "network": "waiting for the network",
     "checkpoint": "saving checkpoints",
+    "collecting": "collecting garbage",
+    "sleep": "asleep",
 }
-Kind = Literal["fine", "link", "network", "data", "compute", "threads", "checkpoints"]
+Kind = Literal[
+    "fine", "link", "network", "data", "compute", "threads", "checkpoints", "accumulation", "garbage", "sleep"
+]
 _WORTH_SAYING = 0.15  # of the time
 _FULL = 0.6
 _MISMEASURED = 1.25
@@ -59,7 +63,7 @@ class SlowVerdict:
     def _busy_alone(self, rank: int, workers: int) -> float:
         """The share of the present step that the rank's own work would take, with no other host on its machine."""
         split, use = self.splits[rank], self.observed.uses[rank]
-        own = split.compute + split.data + split.checkpoint
+        own = 1 - split.peers - split.network
         if use.on_gpu or not use.running_s:
             return own
         running, awake = use.running_s / use.seconds, (use.running_s + use.queued_s) / use.seconds
@@ -161,13 +165,45 @@ class SlowCauses:
 
     def main(self) -> Cause:
         found = (self._threads(), self._checkpoints(), self._data(), self._slow_ranks(), self._busy_host())
-        own = max(filter(None, (*found, self._fewer_steps())), key=lambda cause: cause.loss)
-        network = self._network()
+        own = max(
+            filter(None, (*found, self._fewer_steps(), self._garbage(), self._sleep())), key=lambda cause: cause.loss
+        )
+        network = self._accumulation() or self._network()
         # Unless a link is full, slow collectives may only be a side effect, and there is less to do about them.
-        weight = 1.0 if network.kind == "link" else 0.5
+        weight = 1.0 if network.kind in ("link", "accumulation") else 0.5
         if own.loss >= max(weight * network.loss, _WORTH_SAYING):
             return own
         return network if network.loss >= _WORTH_SAYING else Cause("fine", 0.0, "Little time is lost.", "")
+
+    def _accumulation(self) -> Cause | None:
+        """It comes before all else that could be said of the network, since its fix changes no result."""
+        use, share = self._uses[0], self._splits[0].network
+        if not use.steps or (times := round(use.all_reduces / use.steps)) < 2:
+            return None
+        saved = (share + min(split.peers for split in self._splits)) * (1 - 1 / times)
+        fix = (
+            "Make all but the last pass of a step under model.no_sync(). That gives the same result, "
+            f"at least {1 / (1 - saved):.1f} times as fast."
+        )
+        return Cause("accumulation", saved, f"Gradients are averaged {times} times for each step.", fix)
+
+    def _garbage(self) -> Cause:
+        """Ranks that collect at different steps each wait for the others' collections too."""
+        rank = max(range(len(self._splits)), key=lambda rank: self._splits[rank].collecting)
+        share, others = self._splits[rank].collecting, sum(split.collecting for split in self._splits)
+        loss = share + min(others - share, self._splits[rank].peers + self._splits[rank].network)
+        text = f"The time goes to garbage collection: Python's collector takes {share:.0%} of it on {self._who([rank])}"
+        text += ", and every rank waits for whichever is collecting." if len(self._splits) > 1 else "."
+        fix = (
+            "Call gc.freeze() once the data is loaded, "
+            "or gc.disable() and then gc.collect() at the same step on all ranks."
+        )
+        return Cause("garbage", loss, text, fix)
+
+    def _sleep(self) -> Cause:
+        rank = min(range(len(self._splits)), key=lambda rank: self._splits[rank].sleep)
+        text = f"The job sleeps {(share := self._splits[rank].sleep):.0%} of the time{self._where(rank, SLEEP)}."
+        return Cause("sleep", share, text, "", is_avoidable=False)
 
     def _network(self) -> Cause:
         share, link = self._splits[0].network, self._link
@@ -218,13 +254,16 @@ class SlowCauses:
         return Cause("data", shares[worst], text, fix, tuple(slow))
 
     def _slow_ranks(self) -> Cause | None:
-        shares = [split.compute for split in self._splits]
+        shares = [split.compute + split.sleep for split in self._splits]
         slow, excess = _stand_out(shares)
         worst = slow[0]
         # A rank that computes less only because it loads or saves more says nothing of this one.
         loss = min(excess, max(split.peers for split in self._splits) - self._splits[worst].peers)
         if loss <= 0:
             return None
+        if self._splits[worst].sleep - min(split.sleep for split in self._splits) > excess / 2:
+            text = f"{self._slower(slow)}: rank {worst} sleeps {self._splits[worst].sleep:.0%} of the time"
+            return Cause("sleep", loss, f"{text}{self._where(worst, SLEEP)}.", "Find what it waits for.", tuple(slow))
         text = f"{self._slower(slow)}, because of compute: rank {worst} "
         if self._has_neighbour(worst):
             return self._neighbour(worst, loss, text, tuple(slow))

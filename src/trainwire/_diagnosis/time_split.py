@@ -11,10 +11,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from trainwire._agent.protocol.events import TimeUse
-from trainwire._boot._trainwire_activity import CHECKPOINT, COMPUTE, DATA, WAIT
+from trainwire._boot._trainwire_activity import CHECKPOINT, COMPUTE, DATA, SLEEP, WAIT
 from trainwire._net.timing import TimedLink
 
 _MAX_LINES = 20
+_COLLECTING = "collecting"
 
 
 class TimeSplit(NamedTuple):
@@ -25,6 +26,8 @@ class TimeSplit(NamedTuple):
     peers: float
     network: float
     checkpoint: float
+    collecting: float = 0.0  # garbage
+    sleep: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ def total(uses: Sequence[TimeUse]) -> TimeUse:
         running_s=sum(use.running_s for use in uses),
         queued_s=sum(use.queued_s for use in uses),
         cpu_s=sum(use.cpu_s for use in uses),
+        collecting_s=sum(use.collecting_s for use in uses),
+        all_reduces=sum(use.all_reduces for use in uses),
         busy_threads=statistics.median_high(use.busy_threads for use in uses),
     )
 
@@ -64,7 +69,16 @@ def split_by_rank(observed: Observed) -> list[TimeSplit]:
         shares = _with_hidden_waits(shares, observed.link)
     network = min(share[WAIT] for share in shares)
     return [
-        TimeSplit(share[COMPUTE], share[DATA], share[WAIT] - network, network, share[CHECKPOINT]) for share in shares
+        TimeSplit(
+            share[COMPUTE],
+            share[DATA],
+            share[WAIT] - network,
+            network,
+            share[CHECKPOINT],
+            share[_COLLECTING],
+            share[SLEEP],
+        )
+        for share in shares
     ]
 
 
@@ -86,10 +100,12 @@ def _shares(use: TimeUse) -> dict[str, float]:
         awake_share = min((use.running_s + use.queued_s) / use.seconds, 1.0)
     else:
         awake_share = sum(use.awake.values()) / max(sum(use.awake.values()) + sum(use.asleep.values()), 1)
-    return {
-        activity: awake_share * _part(awake, activity) + (1 - awake_share) * _part(asleep, activity)
-        for activity in (COMPUTE, DATA, CHECKPOINT, WAIT)
+    collecting = min(use.collecting_s / use.seconds, awake_share)
+    shares = {
+        activity: (awake_share - collecting) * _part(awake, activity) + (1 - awake_share) * _part(asleep, activity)
+        for activity in (COMPUTE, DATA, CHECKPOINT, WAIT, SLEEP)
     }
+    return shares | {_COLLECTING: collecting}
 
 
 def _part(samples: dict[str, int], activity: str) -> float:

@@ -67,6 +67,7 @@ class RunContext:
     state_key: bytes = field(default_factory=secrets.token_bytes, repr=False)  # see `WorkerSpec`
     link_speeds: Speeds = field(default_factory=dict)
     slow_causes_told: set[str] = field(default_factory=set)
+    findings_told: set[tuple[str, ...]] = field(default_factory=set)
     ranks_with_progress: set[int] = field(default_factory=set)  # that have used `Progress`, in any attempt
     series_in_use: set[str] = field(default_factory=set)  # of checkpoints that workers have asked to resume from
     written_by_job: set[bytes] = field(default_factory=set)  # see `events.Wrote`

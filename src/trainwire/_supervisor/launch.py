@@ -20,6 +20,7 @@ from trainwire._agent.worker.specs import JobInputs, tf_config_of
 from trainwire._background import Notify
 from trainwire._boot._trainwire_ddp.settings import variables_for_workers
 from trainwire._boot._trainwire_nccl import network_in, sockets_warning
+from trainwire._boot._trainwire_training.watch import ON_WRONG_VARIABLE, on_wrong
 from trainwire._errors import ControllerError
 from trainwire._hosts.provider import number_devices
 from trainwire._net.check.rounds import add_collectives
@@ -193,7 +194,7 @@ class Launch:
                 has_port_range=bool(self._network.ports or self._network.tunnel or os.environ.get(PORTS_VARIABLE)),
                 staging=os.fsencode(self.staging),
                 preload=self._job.framework.preload,
-                variables=variables_for_workers(os.environ),
+                variables=variables_for_workers(os.environ) | {ON_WRONG_VARIABLE: on_wrong(os.environ)},
                 cwd=os.getcwdb(),
                 sources=sources,
                 reads_stdin=self._job.reads_stdin,

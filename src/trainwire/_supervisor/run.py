@@ -22,6 +22,7 @@ from trainwire._agent.worker.specs import Framework
 from trainwire._background import T, in_background
 from trainwire._boot._trainwire_ddp.settings import variables_for_workers
 from trainwire._boot._trainwire_trainers import is_auto_resume_allowed
+from trainwire._boot._trainwire_training.watch import on_wrong
 from trainwire._debug import start_debug_log_if_asked
 from trainwire._errors import ControllerError, PreemptionError, TrainingFailedError
 from trainwire._hosts import slurm_allocation as slurm
@@ -93,6 +94,7 @@ def open_run(
     choice, provider = inputs.provided or (select_engine(config.engine, config.hosts), None)
     forwarded_variables(os.environ)  # refuses a malformed setting before anything starts
     variables_for_workers(os.environ)
+    on_wrong(os.environ)
     limit_bytes(Path.cwd())
     with contextlib.ExitStack() as held:
         console = held.enter_context(contextlib.closing(Console(signals.caught)))
@@ -151,6 +153,7 @@ def watch_command(provider: HostProvider, measured: tuple[NetworkVerdict, TimedL
             console.notify(f"the job goes on without a run directory. {error}")
             run = RunDirectory(held.enter_context(tempfile.TemporaryDirectory(prefix="trainwire-")), None)
         held.callback(run.close)
+        console.repeat_findings(run.log)
         recorder = held.enter_context(contextlib.closing(Recorder(run, console, None)))
         recorder.save(NETWORK_FILE, to_json(measured[0]).encode())
         one_on_each_host = ScalingConfig(num_workers=len(provider.look().nodes))

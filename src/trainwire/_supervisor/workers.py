@@ -38,6 +38,7 @@ from trainwire._supervisor.context import RunContext
 from trainwire._supervisor.datasets import Shards
 from trainwire._supervisor.health.speed import SpeedWatch
 from trainwire._supervisor.health.supervised import ReportCheck, supervised_detector
+from trainwire._supervisor.health.wrong import WrongWatch
 from trainwire._supervisor.launch import Launch
 from trainwire._supervisor.lifecycle import messages as m
 from trainwire._supervisor.lifecycle.failures import CLEAN_EXIT, Failure, Fault, known_error
@@ -89,6 +90,9 @@ class WorkerMonitor:
         self.saver = CheckpointSaver(context, agents, self._transfer, self.launch.staging, self._wake)
         self.hangs = supervised_detector(context, agents, self._spawn, self._post)
         self.speed = SpeedWatch(agents.name_of_rank, context.recorder.note, context.slow_causes_told)
+        self.wrong = WrongWatch(
+            len(agents.host_of_rank), context.recorder.note, context.findings_told, self._job.is_only_watched
+        )
         patience_s = context.config.failure_config.hang_warning_s
         self.report_check = ReportCheck(self.hangs, agents, context.recorder.note, patience_s)
         self.saver.on_row = self.report_check.hear_row
@@ -128,6 +132,7 @@ class WorkerMonitor:
         self.saver.tick(bool(state.shutdown.signal), is_over)
         self.requests.tick(self.saver.first_unstored)
         self.hangs.now = state.now
+        yield from self.wrong.tick(state.now, is_over=state.phase is Phase.STOPPING)
         if self.pids and _printing.is_behind() != self._is_output_paused:
             self._is_output_paused = not self._is_output_paused
             self.agents.tell(range(state.size), events.PauseOutput(self._is_output_paused))
@@ -182,6 +187,8 @@ class WorkerMonitor:
                 self.launch.nccl_log.hear(host, event.text)
             case events.Heartbeat():
                 self.speed.hear_heartbeat(rank, event, self.hangs.now)
+            case events.Observed():
+                yield from self.wrong.hear(rank, event.observation, self.hangs.now)
             case events.Asked(number, events.Share() as share):
                 self.saver.receive(rank, number, share)
             case events.Asked(number, events.AgreeOnPreemption() as question):

@@ -122,6 +122,8 @@ class WorkerFinder:
                 self._send(worker, events.heartbeat_from(fields))
             case "records":
                 self._send(worker, events.recorded_from(fields))
+            case "observed":
+                self._send(worker, events.observed_from(fields))
             case "logged":
                 self._send(worker, events.Logged(time.time(), to_plain(fields)))
             case "alone":
@@ -140,8 +142,9 @@ class WorkerFinder:
             case "raised":
                 worker.has_said_goodbye = True
                 summary, text = valid_text(fields["summary"]), valid_text(fields["traceback"])
-                blames_peer = bool(PEER_ERRORS.search(summary))
-                self._send(worker, events.Raised(summary, text, None, blames_peer, self.oom.killed_lately()))
+                in_loader = valid_text(fields.get("in_loader", ""))
+                blames_peer = bool(PEER_ERRORS.search(summary)) and not in_loader
+                self._send(worker, events.Raised(summary, text, None, blames_peer, self.oom.killed_lately(), in_loader))
 
     def _introduce(self, worker: FoundWorker, rank: int, size: int) -> bool:
         """A process that only starts the real workers gives way to them. One with a session keeps its place."""

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from trainwire._agent.protocol.observations import Observation
 from trainwire._agent.protocol.records import Frame as Frame
 from trainwire._agent.protocol.records import Records
 from trainwire._errors import PreemptionInfo
@@ -82,6 +83,8 @@ class TimeUse(msgspec.Struct, frozen=True):
     machine: str = ""  # equal for hosts that share a kernel
     on_gpu: bool = False
     ddp_setting: str | None = None  # a flag that has DDP send fewer bytes, or nothing; None without DDP
+    collecting_s: float = 0.0  # in Python's garbage collector
+    all_reduces: int = 0  # backward passes in which DDP has averaged gradients
 
 
 class Heartbeat(_WorkerMessage, frozen=True):
@@ -95,6 +98,7 @@ class Heartbeat(_WorkerMessage, frozen=True):
     bytes_stored: int = 0
     time_use: TimeUse | None = None
     times_warned: int | None = None  # by get_preemption_info(), at the place that first was; None if it never asks
+    loader_frames: tuple[Frame, ...] = ()  # of a DataLoader's process for which it has long waited
 
 
 def heartbeat_from(fields: dict[str, Any]) -> Heartbeat:
@@ -113,6 +117,15 @@ class Recorded(_WorkerMessage, frozen=True):
 def recorded_from(fields: dict[str, Any]) -> Recorded:
     """From the recorder's plain data. Raises ValueError if that has another form."""
     return Recorded(msgspec.convert(fields, Records))
+
+
+class Observed(_WorkerMessage, frozen=True):
+    observation: Observation
+
+
+def observed_from(fields: dict[str, Any]) -> Observed:
+    """From the plain data of the checks. Raises ValueError if that has another form."""
+    return Observed(msgspec.convert(fields, Observation))
 
 
 class KeepsState(_WorkerMessage, frozen=True):
@@ -192,6 +205,7 @@ class Raised(_WorkerMessage, frozen=True):
     exception: bytes | None
     blames_peer: bool
     out_of_memory: bool = False  # the kernel had just killed some process on its host for memory
+    in_loader: str = ""  # what has happened to a process of its DataLoader, if that is the cause
 
 
 class Output(_WorkerMessage, frozen=True):
@@ -422,6 +436,7 @@ Message = (
     | Annotated
     | Heartbeat
     | Recorded
+    | Observed
     | Terminated
     | TookNotice
     | Asked

@@ -56,6 +56,8 @@ class Records(msgspec.Struct, frozen=True, omit_defaults=True):
     stacks: tuple[tuple[Frame, ...], ...] = ((),)  # the first is the main thread's
     blocks: dict[str, tuple[Block, ...]] = {}  # those around each "file:line", outermost first
     unused_parameters: tuple[str, ...] = ()
+    breaks: dict[str, int] = {}  # the line of a `break`, by the "name:line" of the loop that it leaves
+    batches: int = 0  # of the DataLoader that it has last trained on
     has_other_threads: bool = False  # that run the user's code
 
     def __post_init__(self) -> None:

@@ -12,7 +12,6 @@ import contextlib
 import io
 import os
 import pathlib
-import sys
 import tempfile
 import tokenize
 from collections.abc import Callable
@@ -23,6 +22,7 @@ from typing import Any
 
 from trainwire._agent.protocol.events import Wrote
 from trainwire._agent.protocol.project import digest_of
+from trainwire._boot._trainwire_hooks import on_file_event
 
 
 @dataclass(frozen=True)
@@ -94,13 +94,7 @@ def _redirect_reads(originals: _Originals) -> None:
 def _watch_writes(watched: set[str], send: Callable[[Wrote], None]) -> None:
     pid, names = os.getpid(), {os.path.basename(path) for path in watched}
 
-    def hear(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and arguments[2] & os.O_ACCMODE != os.O_RDONLY:
-            target = arguments[0]
-        elif event == "os.rename":
-            target = arguments[1]
-        else:
-            return
+    def hear(target: Any) -> None:
         with contextlib.suppress(OSError, TypeError, ValueError):  # a descriptor, or a path that the call will refuse
             target = os.fsdecode(target)
             if (
@@ -111,4 +105,5 @@ def _watch_writes(watched: set[str], send: Callable[[Wrote], None]) -> None:
                 watched.discard(path)
                 send(Wrote(os.fsencode(path)))
 
-    sys.addaudithook(hear)
+    on_file_event("open", lambda path, _, flags: hear(path) if flags & os.O_ACCMODE != os.O_RDONLY else None)
+    on_file_event("os.rename", lambda _, target, *__: hear(target))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import secrets
 import time
 import zlib
@@ -14,24 +13,26 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from trainwire._agent.protocol.events import Frame, Stepped, heartbeat_from, recorded_from
+from trainwire._agent.protocol.events import Frame, Stepped, heartbeat_from, observed_from, recorded_from
 from trainwire._agent.worker.link import AgentPipe
 from trainwire._agent.worker.specs import WorkerSpec
 from trainwire._boot._trainwire_hooks import when_imported
 from trainwire._boot._trainwire_records import CollectiveSender
 from trainwire._boot._trainwire_sampler import Sampler
-from trainwire._boot._trainwire_stacks import DUMP_SIGNAL, stack_frame, trimmed
+from trainwire._boot._trainwire_stacks import DUMP_SIGNAL, frames_in_dump, trimmed
+from trainwire._boot._trainwire_training.watch import TrainingWatch
 
 _DUMP_S = 0.5
 _SAMPLED = 256
-_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
 class HeartbeatSender:
     def __init__(self, spec: WorkerSpec, link: AgentPipe) -> None:
         """Make it in the main thread."""
         self._link = link
-        self._sampler = Sampler(has_peers=spec.world_size > 1, has_gpu=bool(spec.gpus))
+        self._training = TrainingWatch(lambda fields: link.send(observed_from(fields)), spec.world_size > 1)
+        self._sampler = Sampler(spec.world_size > 1, bool(spec.gpus), self._training.count_all_reduces)
+        self.explain_by_loader = self._sampler.loader_dumps.explain
         self._sampler.on_first_step = self._tell_of_first_step
         self._stepped: Stepped | None = None
         self._recorder: CollectiveSender | None = None
@@ -51,6 +52,7 @@ class HeartbeatSender:
     def finish(self, error: BaseException | None) -> None:
         """The user's code has returned, or raised `error`."""
         self.tell_of_steps()
+        self._training.finish()
         if self._recorder:
             self._recorder.finish(error)
 
@@ -72,7 +74,9 @@ class HeartbeatSender:
         self._link.send(self._stepped)
 
     def _start_recording(self, _module: object) -> None:
-        self._recorder = CollectiveSender(lambda fields: self._link.send(recorded_from(fields)))
+        self._recorder = CollectiveSender(
+            lambda fields: self._link.send(recorded_from(fields)), self._training.batches_in_epoch
+        )
 
 
 @dataclass(frozen=True)
@@ -92,5 +96,4 @@ def dump_stack(thread_id: int, file: Path) -> tuple[Frame, ...]:
         time.sleep(0.01)
         text = file.read_bytes()[seen:].decode(errors="replace")
     main = text.rstrip().rpartition("\n\n")[2]
-    found = [stack_frame(name, int(line), function) for name, line, function in _DUMPED_FRAME.findall(main)]
-    return tuple(Frame(*frame) for frame in trimmed(found[::-1]))
+    return tuple(Frame(*frame) for frame in trimmed(frames_in_dump(main)))

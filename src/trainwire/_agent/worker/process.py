@@ -19,6 +19,7 @@ from types import TracebackType
 from typing import Any
 
 import cloudpickle
+from msgspec.structs import replace
 
 from trainwire._agent.protocol.events import Connected, Loaded, Logged, NextCall, Raised, Returned
 from trainwire._agent.worker import context, ray_link  # noqa: F401 - or a handler could find `context` half imported
@@ -109,7 +110,7 @@ def run_worker(
             exit_code = error.code if isinstance(error.code, int) and error.code % 256 else 1
         else:
             job.show_error(error, _users_frames(error))
-    if (told := conclude(session, job.framework, outcome)) is not outcome:
+    if type(told := conclude(session, job.framework, outcome)) is not type(outcome):
         outcome, exit_code = told, 1
 
     if job.holds_exit_handlers():
@@ -120,6 +121,10 @@ def run_worker(
 
 def conclude(session: Session, framework: Framework, outcome: Returned | Raised) -> Returned | Raised:
     """Once the user's code has ended. Returns what the driver is told, which an upload may turn into a failure."""
+    if isinstance(outcome, Raised):
+        in_loader, text = session.heartbeat.explain_by_loader(outcome.summary, outcome.traceback)
+        if in_loader:
+            outcome = replace(outcome, traceback=valid_text(text), blames_peer=False, in_loader=valid_text(in_loader))
     with contextlib.suppress(KeyboardInterrupt):
         session.at_end(isinstance(outcome, Raised))
     try:

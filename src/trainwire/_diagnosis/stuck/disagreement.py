@@ -13,6 +13,7 @@ from trainwire._diagnosis.stuck.verdict import Cause, RuleMatch
 from trainwire._net.explain.words import listing, ranks
 
 _SAME_CALLS = "Make the same collective calls in the same order on every rank. Only the work around them may differ."
+_DECIDE_TOGETHER = "All ranks must share that decision. Average what it depends on with all_reduce, or broadcast it."
 _EVEN_BATCHES = (
     "Give every rank equally many batches, as DistributedSampler does, and skip none on one rank alone. "
     "With DDP, `with model.join():` around the loop also works."
@@ -54,6 +55,28 @@ def unused_parameters(lineup: Lineup) -> RuleMatch | None:
     )
 
 
+def lone_forward_pass(lineup: Lineup) -> RuleMatch | None:
+    """Some ranks call the DDP wrapper behind a test of the rank. It begins a forward pass by sending its buffers."""
+    sending = [
+        one
+        for one in lineup.waiting
+        if one.is_training and one.op in ("broadcast", "DDP") and not _is_making_model(one)
+    ]
+    others = [one for one in lineup.positions if one not in sending]
+    if not (sending and others and all(one.waits or one.seen.state == "returned" for one in others)):
+        return None
+    _, own, _ = _parted(sending[0], others[0])
+    if not (branch := next((scope for scope in own if scope.kind == "rank"), None)):
+        return None
+    explanation = (
+        f"{subject(sending, 'runs', 'run')} the model alone at {sending[0].place}, behind the test of the rank at "
+        f"{branch.place}. A forward pass through DDP begins by sending its buffers, such as BatchNorm's, to all ranks."
+    )
+    fix = "Call model.module there, or let every rank evaluate."
+    headline = f"only {who(sending)} {'calls' if len(sending) == 1 else 'call'} the DDP wrapper"
+    return RuleMatch("different-collective", sending, headline, explanation, fix, is_certain=True)
+
+
 def mismatch(lineup: Lineup) -> RuleMatch | None:
     """Members of a group have made different calls under one number."""
     for collective in sorted(lineup.collectives, key=lambda one: one.number):
@@ -93,6 +116,13 @@ def uneven_batches(
             left = subject(leavers, "has", "have") + (" finished" if has_finished else " gone on")
             still = f"{who(stayers)} {'is' if len(stayers) == 1 else 'are'} still in {where}"
             explanation = f"{left}, while {still}. Most likely {who(leavers)} had fewer batches, or skipped one."
+            if place := _break_taken(stayers[0], leavers[0]):
+                explanation = (
+                    f"{left}, while {still}. Most likely {who(leavers)} left the loop at the break at {place}."
+                )
+                return RuleMatch(
+                    "left-loop", leavers, headline, explanation, _DECIDE_TOGETHER, is_certain, [*one, *other]
+                )
             culprits = min(leavers, stayers, key=len)
             return RuleMatch(
                 "uneven-batches", culprits, headline, explanation, _EVEN_BATCHES, is_certain, [*one, *other]
@@ -187,6 +217,14 @@ def loop_left(stayer: RankPosition, leaver: RankPosition) -> Scope | None:
         return None
     may_be_skipped = any(scope.kind == "branch" for scope in own[own.index(loops[-1]) :]) and not stayer.is_training
     return None if may_be_skipped else loops[-1]
+
+
+def _break_taken(stayer: RankPosition, leaver: RankPosition) -> str:
+    """The place of a `break` in a loop that only `leaver` is past, unless its loader has run out earlier."""
+    if leaver.records.batches and leaver.records.batches != stayer.records.batches:
+        return ""
+    loops = [scope for scope in _parted(stayer, leaver)[1] if scope.place in stayer.records.breaks]
+    return f"{loops[0].file}:{stayer.records.breaks[loops[0].place]}" if loops else ""
 
 
 def _parted(one: RankPosition, other: RankPosition) -> tuple[list[Scope], list[Scope], list[Scope]]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from trainwire._diagnosis.stuck import disagreement
 from trainwire._diagnosis.stuck.disagreement import different_branch, rank_branch, split, subject, uneven_batches, who
 from trainwire._diagnosis.stuck.lineup import Lineup, RankPosition
-from trainwire._diagnosis.stuck.snapshot import StallSnapshot
+from trainwire._diagnosis.stuck.snapshot import StallSnapshot, place_of, users_frame
 from trainwire._diagnosis.stuck.verdict import RuleMatch, StallVerdict, how_it_died, to_verdict
 from trainwire._net.explain.words import listing
 
@@ -20,6 +20,7 @@ def analyse(snapshot: StallSnapshot) -> StallVerdict:
     lineup = Lineup(snapshot)
     rules = (
         disagreement.unused_parameters,
+        disagreement.lone_forward_pass,
         disagreement.mismatch,
         disagreement.oversized_message,
         _dead,
@@ -90,13 +91,14 @@ def _loading(lineup: Lineup) -> RuleMatch | None:
     late = _awaited(lineup, "running") if lineup.waiting else lineup.in_state("running")
     if not (loading := [one for one in late if one.seen.loading_s >= lineup.long_s]):
         return None
-    return RuleMatch(
-        "data-loader",
-        loading,
-        _waiting_for(lineup, loading),
-        f"{subject(loading, 'has', 'have')} waited {loading[0].seen.loading_s:.0f} s for a batch from the data loader.",
-        "Check the storage that it reads. DataLoader(num_workers=0) shows the line, and timeout= makes it an error.",
+    explanation = (
+        f"{subject(loading, 'has', 'have')} waited {loading[0].seen.loading_s:.0f} s for a batch from the data loader."
     )
+    fix = "Check the storage that it reads. DataLoader(num_workers=0) shows the line, and timeout= makes it an error."
+    if frame := users_frame(frames := loading[0].seen.loader_frames):
+        explanation += f" A process of that loader stands at {place_of(frames)} in {frame.function}."
+        fix = "Find what that line waits for. If it is a lock, the fork may have copied it while it was held."
+    return RuleMatch("data-loader", loading, _waiting_for(lineup, loading), explanation, fix)
 
 
 def _absent(lineup: Lineup) -> RuleMatch | None:

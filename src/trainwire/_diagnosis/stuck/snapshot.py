@@ -30,6 +30,7 @@ class RankState(msgspec.Struct, frozen=True, omit_defaults=True):
     loading_s: float = 0.0  # how long it has been in a data loader without a break
     exit_code: int = 0  # negative for a signal, and 0 if it is not known
     out_of_memory: bool = False
+    loader_frames: tuple[Frame, ...] = ()  # of a process of the DataLoader for which it waits
 
 
 class StallSnapshot(msgspec.Struct, frozen=True, kw_only=True):

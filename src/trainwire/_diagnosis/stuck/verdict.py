@@ -18,6 +18,7 @@ Cause = Literal[
     "different-shape",
     "different-dtype",
     "uneven-batches",
+    "left-loop",
     "unused-parameters",
     "group-deadlock",
     "send-receive-deadlock",

@@ -146,6 +146,8 @@ class Console:
             self.refresh()
         if isinstance(event, events.RunEnded) and event.status == "finished":
             self.notify(last_line(self._run))
+        elif isinstance(event, events.RunEnded) and self._run.wrong and event.status != "failed":
+            self.notify(findings_line(self._run))
 
 
 class BystanderConsole(Console):
@@ -155,6 +157,19 @@ class BystanderConsole(Console):
 
     def notify(self, text: str) -> None:
         _say(printable(text))
+
+    def repeat_findings(self, log: EventLog) -> None:
+        """As the last line of each run in the log."""
+        headlines: list[str] = []
+
+        def hear(record: dict[str, Any]) -> None:
+            if record["event"] == "wrong":
+                headlines.append(record["text"].partition("\n")[0])
+            elif record["event"] == "run_ended" and headlines:
+                self.notify(" ".join(headlines))
+                headlines.clear()
+
+        log.listeners.append(hear)
 
 
 def _say(text: str, may_be_left_out: bool = False) -> None:
@@ -172,6 +187,7 @@ def panel(run: RunState, width: int, palette: Palette) -> list[str]:
         lines.append(palette.faint(words.one_line(f"  {words.step(run.steps)}", width)))
     if saved := run.last_checkpoint:
         lines.append(palette.faint(words.one_line(f"  {words.checkpoint(saved)}, {words.ago(saved.time)}", width)))
+    lines += [palette.warning(words.one_line(f"  {finding.headline}", width)) for finding in run.wrong[:2]]
     if run.incidents:
         last = run.last_failure or run.incidents[-1]
         text = f"  {count(run.attempt.number, 'restart')}, {words.recovery(run, last)}: {last.summary}"
@@ -190,7 +206,12 @@ def progress_line(run: RunState) -> str:
 def last_line(run: RunState) -> str:
     """Of a run that has finished. An upper bound on goodput says little unless there was a restart."""
     line = f"finished in {progress_line(run) if run.leader else words.duration(run.seconds)}"
-    return f"{line}; goodput {words.goodput(run)}" if run.goodput.is_exact or run.attempt.number else line
+    line += f"; goodput {words.goodput(run)}" if run.goodput.is_exact or run.attempt.number else ""
+    return f"{line}. {findings_line(run)}" if run.wrong else line
+
+
+def findings_line(run: RunState) -> str:
+    return words.inert(" ".join(finding.headline for finding in run.wrong))
 
 
 def detail(run: RunState, event: events.Event) -> str:
@@ -215,7 +236,7 @@ def alarm(event: events.Event) -> str:
     match event:
         case events.FailureNoted():
             return event.summary
-        case events.Stall() | events.Straggler() | events.Slow() | events.Stuck() | events.Unstuck():
+        case events.Stall() | events.Straggler() | events.Slow() | events.Wrong() | events.Stuck() | events.Unstuck():
             return event.text
         case events.NoticeGiven() if event.is_warning:
             return event.text

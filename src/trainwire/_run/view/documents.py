@@ -85,6 +85,7 @@ def in_full(history: History) -> dict[str, Any]:
         "best_checkpoint": run.best_checkpoint.name if run.best_checkpoint else None,
         "goodput": None if run.goodput_share is None else {"share": run.goodput_share, "exact": run.goodput.is_exact},
         "stuck": stuck_fields(run.stuck) if run.stuck else None,
+        "wrong": [wrong_fields(finding) for finding in run.wrong],
         "steps": steps_fields(run.steps) if run.steps else None,
         "hosts": [{"time": then, **_fields(usage, *_USAGE)} for then, usage in run.usage_by_host],
         "warnings": [{"time": then, "text": text} for then, text in run.warnings],
@@ -105,6 +106,10 @@ def _rank(worker: WorkerStatus) -> dict[str, Any]:
         "cause": worker.state if worker.has_failed else None,
         **_fields(worker, "reports", "last_report", "metrics"),
     }
+
+
+def wrong_fields(wrong: events.Wrong) -> dict[str, Any]:
+    return _fields(wrong, "time", "kind", "cause", "step", "ranks", "text")
 
 
 def stuck_fields(stuck: events.Stuck) -> dict[str, Any]:

@@ -19,6 +19,8 @@ PARTS = {  # of a step
     "peers": "waiting for a slower rank",
     "network": "communicating",
     "checkpoint": "saving checkpoints",
+    "collecting": "collecting garbage",
+    "sleep": "asleep",
 }
 
 
@@ -161,6 +163,18 @@ class Stuck(Event, frozen=True):
     seconds: Seconds = 0.0  # without progress, so far
 
 
+class Wrong(Event, frozen=True):
+    text: str
+    kind: str = ""
+    cause: str = ""
+    step: int | None = None
+    ranks: tuple[int, ...] = ()
+
+    @property
+    def headline(self) -> str:
+        return self.text.partition("\n")[0]
+
+
 class Unstuck(Event, frozen=True):
     text: str = ""
 
@@ -175,6 +189,8 @@ class StepSplit(msgspec.Struct, frozen=True, kw_only=True):
     peers: Amount = 0.0
     network: Amount = 0.0
     checkpoint: Amount = 0.0
+    collecting: Amount = 0.0
+    sleep: Amount = 0.0
 
     @property
     def shares(self) -> dict[str, float]:

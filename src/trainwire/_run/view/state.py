@@ -148,6 +148,7 @@ class RunState(Struct):
     checkpoints: dict[str, events.CheckpointStored] = {}  # not removed, oldest first; the best is never dropped
     checkpoints_saved: int = 0
     warnings: list[tuple[float, str]] = []
+    wrong: list[events.Wrong] = []
     leader: events.MetricsReported | None = None  # the last of the lowest rank that reports; it stands for the run
     goodput: Goodput = field(default_factory=Goodput)
     stuck: events.Stuck | None = None  # these five are of the latest attempt
@@ -280,6 +281,8 @@ class RunState(Struct):
             case events.Stuck():
                 self.stuck, self.goodput.stalled_at = event, event.time - event.seconds
                 self._warn(event.time, event.text)
+            case events.Wrong():
+                self.wrong = [*self.wrong, event][:KEPT]
             case events.Unstuck():
                 self.stuck = self.goodput.stalled_at = None
             case events.Stall() | events.Straggler() | events.Slow():

@@ -23,7 +23,7 @@ from trainwire._run.view import events, words
 from trainwire._run.view.curves import Curves
 from trainwire._run.view.state import RunState
 
-FORMAT = 2  # raise it whenever the same log would fold into something else
+FORMAT = 3  # raise it whenever the same log would fold into something else
 _KEPT_RUNS = 20
 _RANK_BITS = 63
 _MARK_BYTES = 4096

@@ -22,7 +22,7 @@ _IDLE_BYTES_PER_S = 62_500  # it would round to 0 Mbit/s
 def render_status(history: History, palette: Palette) -> str:
     run = history.latest
     error = words.inert(run.error.partition("\n")[0])
-    return _join(_overview(history, palette), _stuck(run), _ranks(run), *_usage(run), error)
+    return _join(_overview(history, palette), _verdicts(run), _ranks(run), *_usage(run), error)
 
 
 def render_summary(history: History, palette: Palette) -> str:
@@ -40,7 +40,7 @@ def render_summary(history: History, palette: Palette) -> str:
         *_section("Start-up", [] if run.is_only_watched else start_ups),
         *_section("Earlier", earlier),
     ]
-    return _join("\n".join(lines), _stuck(run), _metrics(history.curves), *_usage(run), words.inert(run.error))
+    return _join("\n".join(lines), _verdicts(run), _metrics(history.curves), *_usage(run), words.inert(run.error))
 
 
 def render_list(runs: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
@@ -128,8 +128,8 @@ def _ranks(run: RunState) -> str:
     return _table(["rank", "host", "address", "device", "state", "reports", "last report", "metrics"], rows)
 
 
-def _stuck(run: RunState) -> str:
-    return words.inert(run.stuck.text) if run.stuck else ""
+def _verdicts(run: RunState) -> str:
+    return _join(*(words.inert(verdict.text) for verdict in (*run.wrong, run.stuck) if verdict))
 
 
 def _usage(run: RunState) -> list[str]:

@@ -174,7 +174,9 @@ def printed(event: events.Event) -> str:
             return "\n".join(f"[rank {event.rank}] {line}" for line in event.traceback.splitlines())
         case events.NoticeGiven() | events.Stall() | events.Straggler() | events.Resized() if event.text:
             return f"trainwire: {event.text}"
-        case events.Slow() | events.Stuck() | events.Unstuck() | events.ProgressResumed() if event.text:
+        case events.Slow() | events.Wrong() | events.Stuck() | events.Unstuck() | events.ProgressResumed() if (
+            event.text
+        ):
             return f"trainwire: {event.text}"
         case events.RunStarted():
             return f"trainwire: run again at {moment(event.time)}"

@@ -113,7 +113,7 @@ class HangDetector:
             (self._debugged.add if is_debugged else self._debugged.discard)(rank)
             if (event.collectives, event.bytes_stored) != (last.collectives, last.bytes_stored):
                 self._note_activity(rank)
-        elif not isinstance(event, events.Recorded):
+        elif not isinstance(event, events.Recorded | events.Stepped):
             self.progress_at = self.now
 
     def hear_report(self, rank: int) -> None:
@@ -223,7 +223,9 @@ class HangDetector:
     def _note_verdict(self, found: stuck.StallSnapshot, verdict: stuck.StallVerdict) -> None:
         self._controls.save(STUCK_FILE, stuck.encode(found))
         text = stuck.render(verdict)
-        if not (found.has_crashed or self._config.hang_timeout_s):
+        if not found.has_crashed and self._ends_on_proof and _cannot_go_on(found, 0.001, is_link_checked=False):
+            text += "\n         If that is still so in a few seconds, trainwire ends the job."
+        elif not (found.has_crashed or self._config.hang_timeout_s):
             text += f"\n         To have such a job ended, set {spell('hang_timeout_s')}."
         fields = {"cause": verdict.cause, "ranks": list(verdict.ranks), "place": verdict.place}
         self._controls.note("stuck", text=text, **fields, certain=verdict.is_certain, seconds=round(found.seconds, 1))
@@ -256,11 +258,15 @@ class HangDetector:
         return stuck.StallSnapshot(seconds=seconds, has_crashed=has_crashed, link_fault=link_fault, ranks=states)
 
 
-def _cannot_go_on(found: stuck.StallSnapshot, seconds: float) -> bool:
+def _cannot_go_on(found: stuck.StallSnapshot, seconds: float, is_link_checked: bool = True) -> bool:
     """True only if every rank that has not returned has waited that long for the others, with nothing in flight."""
     running = [one for one in found.ranks if one.state != "returned"]
     return (
-        (found.link_fault == "" or len({one.host for one in found.ranks}) == 1)
+        (
+            found.link_fault == ""
+            or not (is_link_checked or found.link_fault)
+            or len({one.host for one in found.ranks}) == 1
+        )
         and all(one.state == "waiting" and one.blocked_s >= seconds for one in running)
         and not any(one.records and one.records.has_other_threads for one in found.ranks)
     )

@@ -91,7 +91,8 @@ class Observations:
             return RankState(host, state, finding.frames or frames, records=records)
         waits_in = _waits_in(beat)
         state = "waiting" if waits_in else "running"
-        return RankState(host, state, frames, records, waits_in, beat.still_s, beat.blocked_s, self.loading_s[rank])
+        times = (beat.still_s, beat.blocked_s, self.loading_s[rank])
+        return RankState(host, state, frames, records, waits_in, *times, loader_frames=beat.loader_frames)
 
 
 def _waits_in(heartbeat: events.Heartbeat) -> str:

@@ -102,9 +102,10 @@ class ReportCheck:
         if not oldest or self._has_told or is_excused or not is_overdue:
             return
         if behind := aligner.awaited(oldest):
-            made, most = count(aligner.made[behind[0]], "report"), max(aligner.made.values())
+            made, most = self._hangs.reports[behind[0]], max(self._hangs.reports.values())
             place = self._hangs.place_of(behind[0])
-            self._tell(behind, f"made {made} against {most}, and holds a checkpoint back; it is in {place}")
+            what = f"made {count(made, 'report')} against {most}" if made < most else "gave no files with any report"
+            self._tell(behind, f"{what}, and holds a checkpoint back; it is in {place}")
 
     def _tell(self, late: list[int], what: str) -> None:
         self._has_told = True

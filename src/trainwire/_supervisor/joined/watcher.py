@@ -17,6 +17,7 @@ import msgspec
 from trainwire._agent.command.finder import ForeignProcess
 from trainwire._agent.protocol.events import CommandEnded, Found
 from trainwire._background import Notify, in_background
+from trainwire._boot._trainwire_training.watch import on_wrong
 from trainwire._errors import ControllerError
 from trainwire._hosts.joined.commands import CommandProvider
 from trainwire._net.explain.verdict import NetworkVerdict
@@ -81,7 +82,7 @@ def _meet_and_watch(
         try:
             if admission.starts_watcher and admission.placing:
                 place = (admission.placing.rank, admission.placing.size)
-                may_kill = config.failure_config.hang_timeout_s is not None
+                may_kill = config.failure_config.hang_timeout_s is not None or on_wrong(os.environ) == "fail"
                 ended = meeting.agent.watch(admission.watcher, exit_code, place, may_kill)
             else:
                 meeting.close()

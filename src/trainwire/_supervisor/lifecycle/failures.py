@@ -122,6 +122,8 @@ def _what_happened(failure: Failure) -> str:
     if isinstance(event, Raised):
         if _lost_loader(event):
             return "ran out of memory, and the kernel killed a process of its DataLoader."
+        if event.in_loader:
+            return f"had a process of its DataLoader that {event.in_loader}."
         first_line = event.summary.partition("\n")[0][:300]
         return f"ran out of memory: {first_line}" if _names_memory(first_line) else f"raised {first_line}"
     if event.out_of_memory:
@@ -140,7 +142,7 @@ def _names_memory(summary: str) -> bool:
 
 
 def _lost_loader(event: Raised) -> bool:
-    return event.out_of_memory and "DataLoader worker (pid" in event.summary
+    return event.out_of_memory and ("DataLoader worker (pid" in event.summary or "SIGKILL" in event.in_loader)
 
 
 def _has_printed(event: Raised, last_lines: Sequence[str]) -> bool:

@@ -123,6 +123,9 @@ class Checkpointer:
 
     def _save(self, state: TrainingState, is_last: bool = False) -> None:
         self._steps.updates.collectives.confirm_together()
+        if not self._series.may_save(self._steps.objects.are_finite()):
+            self._steps.history.saved_at = time.time()
+            return
         history = self._steps.history
         history.saves, history.saved_at = history.saves + 1, time.time()
         state = state._replace(saves=history.saves, saved_at=history.saved_at)
@@ -421,6 +424,7 @@ class CheckpointSeries:
         self._writer = ThreadPoolExecutor(1, "trainwire-checkpoint")
         self._writing: Future[None] | None = None
         self._saved_step = -1
+        self._has_refused = False
         if directory and not session:  # the last one may be written as Python exits, when this import would fail
             importlib.import_module("torch.distributed.checkpoint")
 
@@ -434,6 +438,15 @@ class CheckpointSeries:
         if cut_off[0] or (any(cut_off) and not is_replicated):
             return "without DDP, that needs TRAINWIRE_SECRET on every host, or a shared disk"
         return ""
+
+    def may_save(self, is_finite: bool) -> bool:
+        """Every rank calls it. Weights that are not finite must not take the place of the last good ones."""
+        if all(self._group.gather(is_finite, bool)):
+            return True
+        if self._group.rank == 0 and not self._has_refused:
+            self._warn("the weights are not finite, so no checkpoint is written, and the last good one stays")
+        self._has_refused = True
+        return False
 
     def newest_metrics(self) -> dict[str, Any] | None:
         """Of the checkpoint that `load` would read, if there is one. Every rank calls it."""

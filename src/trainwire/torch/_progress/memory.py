@@ -89,7 +89,9 @@ class InMemoryState:
 
     def snapshot_if_due(self, position: LoopPosition) -> None:
         if self._periodic:
-            self._periodic.take_if_due(position.step, lambda: self._steps.state_before(position))
+            self._periodic.take_if_due(
+                position.step, lambda: self._steps.state_before(position), self._steps.objects.are_finite
+            )
             if not self._steps.objects.optimizers:  # then nothing tells when the weights change
                 self._periodic.await_copy()
 
@@ -202,6 +204,8 @@ class JustInTimeSnapshot:
         return waited_s < _FINISH_STEP_S or may_be_averaging
 
     def _write_whole(self) -> None:
+        if not self._steps.objects.are_finite():
+            return
         state = self._steps.state()
         step, earlier = state.mark.position.step, state.earlier_mark.position.step if state.earlier_mark else -1
         label = replace(self._label, step=step, updates=state.updated.updates, earlier_step=earlier)
@@ -266,12 +270,15 @@ class PeriodicSnapshots:
         self._copied = Latch()
         self._copied.set()
 
-    def take_if_due(self, step: int, state: Callable[[], TrainingState]) -> None:
+    def take_if_due(self, step: int, state: Callable[[], TrainingState], is_finite: Callable[[], bool]) -> None:
         if step < self._due:
             return
         are_safe = self._group.count("snapshots") == self._taken * self._group.size
         if not self._group.decide(f"snapshot/{step}", are_safe and time.monotonic() >= self._not_before):
             self._due = step + max(1, self._every // 4)
+            return
+        if not is_finite():  # then this one is never whole, and no later one takes the last good one's slot
+            self._due, self._taken = step + self._every, self._taken + 1
             return
         packed = self._codec.pack(state())  # first, since nothing would set the latch if this raised
         if self._taken:

@@ -81,6 +81,12 @@ class StatefulObjects:
         kept = self.optimizers | {name: self._alike[name] for name in self.schedules}
         return {name: type(value).__name__ for name, value in kept.items()}
 
+    def are_finite(self) -> bool:
+        """Whether no trained weight holds a NaN. An infinity may be meant, and soon becomes one if it is not."""
+        weights = [local_part(weight) for weight in self.trained.values() if weight.is_floating_point()]
+        largest = [weight.amax().float() for weight in weights if weight.numel()]  # NaN if any value is
+        return not largest or not torch.stack([one.to(largest[0].device) for one in largest]).isnan().any()
+
     def given_states(self, with_large: bool = True) -> tuple[dict[str, Any], dict[str, Any]]:
         """Where the script's own values are: the settings, and the states of its other objects."""
         others = self.own | (self._other_large if with_large else {})

@@ -57,6 +57,14 @@ class TrainedObjects(StatefulObjects):
         """A guess, for before the optimizer has its state."""
         return 3 * sum(local_part(weight).nbytes for _, weight in self._weights if id(weight) in self._first_trained)
 
+    def are_finite(self) -> bool:
+        if self.engine:  # its optimizer holds this rank's part of the weights, in full precision
+            inner = getattr(self.engine.optimizer, "optimizer", self.engine.optimizer)
+            parts = getattr(self.engine.optimizer, "fp32_partitioned_groups_flat", None)
+            weights = parts or [weight for group in inner.param_groups for weight in group["params"]]
+            return not any(weight.numel() and weight.amax().isnan() for weight in weights)
+        return super().are_finite()
+
     def sample(self) -> list[torch.Tensor]:
         """It shows that something other than an optimizer has changed the weights."""
         return [values for ends in self._ends for values in sample(ends)]

@@ -159,7 +159,7 @@ class SurvivorRecords:
     def _write_whole(self) -> None:
         now, memory = self._objects.sample(), self._memory
         points = [point for point in self._points if are_same(point.sample, now)]
-        if not (points and self._objects.trains_as_at_start):
+        if not (points and self._objects.trains_as_at_start and self._objects.are_finite()):
             return
         earlier = points[0].mark.updates if len(points) > 1 else -1
         label = memory.label_of(points[-1], kind="whole", earlier_step=earlier, is_shared=True)
@@ -179,13 +179,20 @@ class Snapshots:
     """
 
     def __init__(
-        self, memory: Memory, mirror: RecordMirror | None, size: int, is_shared: bool, every: int | None, step: int
+        self,
+        memory: Memory,
+        mirror: RecordMirror | None,
+        objects: TrainedObjects,
+        is_shared: bool,
+        every: int | None,
+        step: int,
     ) -> None:
-        """`every`: the steps between two, unless the budget is to decide. `size`: a guess, in bytes."""
+        """`every`: the steps between two, unless the budget is to decide."""
         self._memory, self._mirror, self._is_shared, self._every = memory, mirror, is_shared, every
         self._schedule = SaveSchedule(timedelta(), memory.group, step - 1, "snapshot")
         self._began, self._not_before_step = time.time(), step
-        self._guess_s = size / _GUESSED_BYTES_A_SECOND
+        self._objects = objects
+        self._guess_s = objects.bytes_to_keep / _GUESSED_BYTES_A_SECOND
         self._taken = 0
 
     def is_due(self, step: int) -> bool:
@@ -196,6 +203,8 @@ class Snapshots:
 
     def is_due_at_end(self) -> bool:
         """So that a fault in what follows, such as another training, does not repeat any of this one."""
+        if self._memory.group.count("snapshots-stopped"):
+            return False
         is_affordable = (
             self._every or SNAPSHOTS[self._is_shared].pays_at(self._mean_s() / 2) < time.time() - self._began
         )
@@ -212,12 +221,14 @@ class Snapshots:
         self._taken += 1
         self._not_before_step = point.mark.position.step + (self._every or 1)
         label = memory.label_of(point, kind="snapshot", slot=self._taken % 2, is_shared=self._is_shared)
+        if not self._objects.are_finite():  # then this one is never whole, and none takes the last good one's slot
+            return self._stop()
         try:
             packed = memory.codec.pack(state_at(point))
             front = memory.codec.front(label, packed)
             fd = memory.held.write(label, front, body_of(packed))
         except NoRoomError:
-            return lambda: None
+            return self._stop()
         size = len(front) + sum(tensor.nbytes for tensor in packed.tensors)
         if self._taken > 1:
             memory.held.drop_inherited()
@@ -225,6 +236,10 @@ class Snapshots:
 
     def take_beside_training(self, point: Point, state_at: Callable[[Point], TrainingState], began: float) -> None:
         start_thread(self.take(point, state_at, began))
+
+    def _stop(self) -> Callable[[], None]:
+        self._memory.group.count("snapshots-stopped", 1)
+        return lambda: None
 
     def _send(self, fd: int, size: int, copy_s: float) -> None:
         began, cpu_s = time.monotonic(), time.thread_time()

@@ -323,8 +323,8 @@ class TrainerRecovery:
             memory = Memory(held, self._codec, label, group, warn)
             self._open_mirrors(2 if self._models else 1)  # or a snapshot would hold the records up
             mirrors = [*self._mirrors, None, None]
-            size, fixed_pace = self._objects.bytes_to_keep, self._options and self._options.snapshot_every
-            self._snapshots = Snapshots(memory, mirrors[0], size, bool(self._models), fixed_pace, step)
+            fixed_pace = self._options and self._options.snapshot_every
+            self._snapshots = Snapshots(memory, mirrors[0], self._objects, bool(self._models), fixed_pace, step)
             if self._models:
                 self._updates = UpdateTracker(self._objects.optimizers.values())
                 self._survivor = SurvivorRecords(memory, mirrors[1], self._objects, self._updates, self._state_at)
@@ -394,6 +394,9 @@ class TrainerRecovery:
 
     def _save(self, point: Point, is_last: bool) -> None:
         self._collectives.confirm_together()
+        if not self._search.series.may_save(self._objects.are_finite()):
+            self._saved_at = time.time()
+            return
         self._saves, self._saved_at, self._has_checkpoint = self._saves + 1, time.time(), True
         state = self._snapshot_at(point)
         self._search.series.save(state, bool(self._models), is_last, {NOTE_METRIC: point.note})

@@ -64,6 +64,7 @@ nav:
       - doctor.md
       - stuck.md
       - slow.md
+      - wrong.md
       - check.md
   - Reference:
       - Commands: commands.md

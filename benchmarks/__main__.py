@@ -25,6 +25,7 @@ ROWS = {
     "ssh": cluster.over_ssh,
     "slow-and-fast": cluster.slow_and_fast,
     "watch-cost": watch_cost.cost,
+    "wrong-cost": watch_cost.wrong_cost,
     "one-host-estimate": watch_cost.one_host_estimate,
     "run": one_machine.run,
     "local-trainer": one_machine.local_trainer,

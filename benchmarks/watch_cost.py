@@ -19,14 +19,29 @@ def cost(repeats: int, ways: Sequence[str] = ("exec", "run")) -> None:
         with Lab() as lab:
             (host,) = networks.lan(lab, 1)
             output = output_of(host.start(f"trainwire {_STARTS[way]} {job}", **ONE_THREAD))
-        blocks = figures_in(output, "BLOCKS")
-        rounds = [blocks[start : start + 4] for start in range(0, len(blocks), 4)]  # on, off, off, on
-        losses = [first + last - second - third for first, second, third, last in rounds]
-        watched_s = statistics.fmean(first + last for first, _, _, last in rounds)
-        ratio = 1 - statistics.fmean(losses) / watched_s
-        margin = 1.96 * statistics.stdev(losses) / len(losses) ** 0.5 / watched_s
-        print(f"  {way:5} {ratio:.4f} (95% interval {ratio - margin:.4f}-{ratio + margin:.4f}, {len(rounds)} rounds)")
+        print(f"  {way:5} {_ratio_of_blocks(output)}")
         print(f"        CPU time of watching: {figures_in(output, 'CPU_SHARE')[0]:.2%} of a CPU for each worker")
+
+
+def wrong_cost(repeats: int) -> None:
+    print("Steps per second with the checks for wrong training, against without, in alternating blocks of one job")
+    for model in ("dense", "transformer"):
+        job = f"--workers 2 {HERE / 'wrong_cost_job.py'} {_SECONDS_PER_REPEAT * repeats} {model}"
+        with Lab() as lab:
+            (host,) = networks.lan(lab, 1)
+            output = output_of(host.start(f"trainwire {_STARTS['run']} {job}", **ONE_THREAD))
+        print(f"  {model}, {figures_in(output, 'STEP_S')[0] * 1000:.0f} ms a step: {_ratio_of_blocks(output)}")
+        print(f"    CPU time inside the checks: {figures_in(output, 'CPU_SHARE')[0]:.2%} of a step")
+
+
+def _ratio_of_blocks(output: str) -> str:
+    blocks = figures_in(output, "BLOCKS")
+    rounds = [blocks[start : start + 4] for start in range(0, len(blocks), 4)]  # on, off, off, on
+    losses = [first + last - second - third for first, second, third, last in rounds]
+    watched_s = statistics.fmean(first + last for first, _, _, last in rounds)
+    ratio = 1 - statistics.fmean(losses) / watched_s
+    margin = 1.96 * statistics.stdev(losses) / len(losses) ** 0.5 / watched_s
+    return f"{ratio:.4f} (95% interval {ratio - margin:.4f}-{ratio + margin:.4f}, {len(rounds)} rounds)"
 
 
 def one_host_estimate(repeats: int) -> None:

@@ -60,7 +60,7 @@ class WorkersRepeat(_Observation, frozen=True, tag="workers-repeat"):
 class SameOrder(_Observation, frozen=True, tag="same-order"):
     place: str
     step: int
-    has_epoch: bool
+    cause: Literal["no-set-epoch", "reseeded", "replayed"]
 
 
 class NotFinite(_Observation, frozen=True, tag="not-finite"):

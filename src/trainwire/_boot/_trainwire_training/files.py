@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
@@ -17,17 +18,19 @@ _MOST_CONFIG_BYTES = 1 << 20
 _CONFIGS = (".yaml", ".yml", ".toml")
 # Libraries that write where the user says. Any other mostly keeps a cache or a lock, in a way that is safe.
 _WRITES_FOR_USER = re.compile(r"/(torch/serialization\.py|numpy/lib/|pandas/(io|core)/|pathlib|gzip\.py|codecs\.py)")
+_OUR_HOOKS = {"_is_called_by_user", "hear_open", "look_safely", "hear_event", "open_original"}
 _SHARED = re.compile(r"nfs|lustre|gpfs|cifs|smb|ceph|beegfs|wekafs|gluster|fuse\.(?!overlay)")
 
 
 class FileWatch:
     def __init__(self, observer: Observer) -> None:
         self.configs: dict[str, str] = {}  # by name, the checksums of those that were read before the first step
+        self.sources: dict[str, str] = {}  # by path, those of the user's modules when they were imported
         self._observer = observer
         self._told = 0
         self._is_looking = False
 
-    def hear_open(self, path: Any, flags: int) -> None:
+    def hear_open(self, path: Any, _mode: object, flags: int) -> None:
         if self._is_looking or not isinstance(path, (str, os.PathLike)):
             return
         self._is_looking = True
@@ -38,6 +41,12 @@ class FileWatch:
                 self._note_config(os.fspath(path))
         finally:
             self._is_looking = False
+
+    def hear_import(self, code: Any) -> None:
+        file = getattr(code, "co_filename", "")
+        if not self._observer.steps and file.endswith(".py") and is_users(file):
+            with contextlib.suppress(OSError):
+                self.sources[file] = checksum_of(file)
 
     def hear_write(self, path: Any) -> None:
         if self._told >= _MOST_FILES or not isinstance(path, (str, os.PathLike)):
@@ -64,14 +73,10 @@ def checksum_of(path: str) -> str:
 def _is_called_by_user() -> bool:
     for frame, _ in traceback.walk_stack(sys._getframe()):
         file = frame.f_code.co_filename
-        if not (file.startswith(OUR_FOLDER) and frame.f_code.co_name in _OUR_HOOKS) and not _WRITES_FOR_USER.search(
-            file
-        ):
+        is_hook = file.startswith(OUR_FOLDER) and frame.f_code.co_name in _OUR_HOOKS
+        if not (is_hook or _WRITES_FOR_USER.search(file)):
             return is_users(file)
     return False
-
-
-_OUR_HOOKS = {"_is_called_by_user", "hear_open", "look_safely", "hear_event", "open_original"}
 
 
 def _identity(real: str) -> int:

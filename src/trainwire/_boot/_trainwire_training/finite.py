@@ -29,7 +29,8 @@ class FiniteWatch:
         """Before DDP averages them. A NaN flows back to the first layers, so one small weight there will do."""
         weights = [one for one in module.parameters() if one.requires_grad and self._observer.dense(one) is not None]
         if weights:
-            first = next((one for one in weights if one.numel() <= _SMALL), weights[-1])
+            small = [one for one in weights if one.numel() <= _SMALL] or weights[-1:]
+            first = min(small[:2], key=lambda one: one.numel())  # a bias, if there is one
             with self._observer.torch.enable_grad():
                 node = self._observer.torch.autograd.graph.get_gradient_edge(first).node
             node.register_prehook(self._observer.guarded(self._hear_gradient, in_any_thread=True))
@@ -50,6 +51,24 @@ class FiniteWatch:
         self._updates += 1
         if self._updates % _READ_EVERY == 0:
             self.read()
+
+    def extremes_of(self, weights: list[Any]) -> list[Any]:
+        dense = [self._observer.dense(weight) for weight in weights]
+        torch = self._observer.torch
+        usable = [one for one in dense if one is not None and one.is_floating_point() and one.element_size() > 1]
+        return [torch.stack(torch.aminmax(one)) for one in usable]
+
+    def hear_first_update(self, step: int, before: list[Any], after: list[Any]) -> None:
+        """It is seen whole: an optimizer that cannot work spoils only some values, and the next loss gets the blame."""
+
+        def judge(values: list[list[float]]) -> None:
+            are_finite = [all(map(math.isfinite, extremes)) for extremes in values]
+            if any(was and not are_finite[len(before) + n] for n, was in enumerate(are_finite[: len(before)])):
+                self.tell(step)
+
+        if len(before) == len(after):
+            self.read()
+            self._observer.read([*before, *after], judge)
 
     def read(self) -> None:
         entries = [self._unread.popleft() for _ in range(len(self._unread))]

@@ -6,8 +6,7 @@ import contextlib
 import weakref
 from typing import Any
 
-from .looking import Observer, checksum, users_line
-from .models import sums_of
+from .looking import Observer, checksum, sums_of, users_line
 
 _COMPARED = 4  # batches of each pass
 _LEAST_SAMPLES = 8
@@ -42,7 +41,8 @@ class LoaderWatch:
     def __init__(self, observer: Observer) -> None:
         self.latest = ("", "")  # the place and kind of the loader that has last given a batch
         self._trained: _Pass | None = None
-        self.model: Any = tuple  # gives what tells one training from the next
+        self.optimizers = 0  # how many the job has made, which tells one training from the next
+        self._last_batch_at = 0  # the step
         self._observer = observer
         self._passes: weakref.WeakKeyDictionary[Any, _Pass] = weakref.WeakKeyDictionary()
         self._orders: dict[object, tuple[int, object, object]] = {}  # of each loader's last pass
@@ -52,6 +52,12 @@ class LoaderWatch:
     def length(self) -> int:
         """Of the loader that was last trained on. A stream's is known only as far as it has been read."""
         return (self._trained.length or self._trained.batches) if self._trained else 0
+
+    @property
+    def has_run_out(self) -> bool:
+        """The loader that was trained on shuffles, has given its last batch, and the job has made a step with that."""
+        one = self._trained
+        return bool(one and one.shuffles and one.batches == one.length and self._observer.steps > self._last_batch_at)
 
     def follow(self, module: Any) -> None:
         observer, iterator = self._observer, module._BaseDataLoaderIter
@@ -72,7 +78,7 @@ class LoaderWatch:
         if not (one := self._passes.get(iterator)):
             return
         observer = self._observer
-        one.batches += 1
+        one.batches, self._last_batch_at = one.batches + 1, observer.steps
         if one.batches == 1:
             one.began_at = observer.steps
         is_trained_on = observer.steps > one.began_at and observer.torch.is_grad_enabled()
@@ -96,11 +102,12 @@ class LoaderWatch:
             self._tell_once("share", place=one.place, rank=one.share[0], of=one.share[1], seed=one.share[2])
         indices = [index for batch in one.indices[: _COMPARED - 1] for index in batch]
         if one.shuffles and len(indices) >= _COMPARED - 1 and all(type(index) is int for index in indices):
-            earlier, order = self._orders.get(one.key), (checksum(indices), self.model(), one.epoch)
+            earlier, order = self._orders.get(one.key), (checksum(indices), self.optimizers, one.epoch)
             self._orders[one.key] = order
             # Among few samples, the same order may come by chance.
             if earlier == order and (len(indices) >= _LEAST_SAMPLES or one.share):
-                self._tell_once("same-order", place=one.place, step=one.began_at, has_epoch=one.share is not None)
+                cause = "no-set-epoch" if one.share else "reseeded"
+                self._tell_once("same-order", place=one.place, step=one.began_at, cause=cause)
 
     def _tell_once(self, kind: str, place: str, **fields: Any) -> None:
         if (kind, place) not in self._told:

@@ -16,6 +16,7 @@ from .._trainwire_stacks import is_users, short_name
 
 SAMPLED = 32  # values of each tensor
 _DEPTH = 3
+_MOST_VALUES = 256  # of each sample of a batch
 
 
 class Observer:
@@ -140,3 +141,10 @@ def users_line() -> str:
 
 def checksum(value: object) -> int:
     return zlib.crc32(ascii(value).encode())
+
+
+def sums_of(tensor: Any, torch: Any) -> Any:
+    """Two that do not depend on the order of a batch's samples."""
+    rows = tensor.flatten(1) if tensor.ndim > 1 else tensor.reshape(-1, 1)
+    values = rows[:, :: (rows.shape[1] // _MOST_VALUES) | 1].to(torch.float64)
+    return torch.stack([values.sum(), values.square().sum()])

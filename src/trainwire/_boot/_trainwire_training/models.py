@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from .._trainwire_torch import count_groups
-from .looking import Observer, checksum, users_line
+from .finite import FiniteWatch
+from .loaders import LoaderWatch
+from .looking import Observer, checksum, sums_of, users_line
 
 BATCHES_COMPARED = 12
+_REPLAYED = 4
 _AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook", "quantization_hooks", "_trainwire_ddp.hook")
-_MOST_VALUES = 256  # of each sample of a batch
 
 
 class WrappedModel:
@@ -30,14 +31,13 @@ class WrappedModel:
         self.all_reduces = 0
         self.batches: list[list[float]] = []
         self.batches_asked = 0
+        self.after_epoch: list[list[float]] = []  # the batches since the only pass of its loader has ended
+        self.passes_after_epoch = 0
 
 
 class Models:
-    def __init__(self, observer: Observer, on_new: Callable[[Any], None], on_input: Callable[[Any], None]) -> None:
-        self.loader: Callable[[], tuple[str, str]] = lambda: ("", "")  # the place and kind of the one that feeds them
-        self._observer = observer
-        self._on_new = on_new
-        self._on_input = on_input
+    def __init__(self, observer: Observer, loaders: LoaderWatch, finite: FiniteWatch) -> None:
+        self._observer, self._loaders, self._finite = observer, loaders, finite
         self._by_wrapper: weakref.WeakKeyDictionary[Any, WrappedModel] = weakref.WeakKeyDictionary()
 
     def all(self) -> list[WrappedModel]:
@@ -68,7 +68,7 @@ class Models:
         is_local_sgd = getattr(sys.modules.get("_trainwire_ddp"), "flag", "").startswith("--sync-every")
         model = self._by_wrapper[ddp] = WrappedModel(ddp.module, ranks, not is_local_sgd)
         model.ignored = set(ddp.parameters_to_ignore)
-        self._on_new(ddp.module)
+        self._finite.follow_gradients(ddp.module)
 
     def _hear_hook(self, ddp: Any, state: object = None, hook: Any = None) -> None:
         """One that we do not know may leave the ranks apart on purpose."""
@@ -95,7 +95,8 @@ class Models:
         tensors = list(observer.tensors_in(inputs))
         for tensor in tensors:
             if tensor.is_floating_point():
-                self._on_input(tensor)
+                self._finite.hear_input(tensor)
+        self._look_for_replay(model, tensors)
         if model.batches_asked >= BATCHES_COMPARED or not tensors or len(model.ranks) == 1:
             return
         model.batches_asked += 1
@@ -110,15 +111,22 @@ class Models:
 
         observer.read([sums_of(tensor, observer.torch) for tensor in tensors], keep)
 
+    def _look_for_replay(self, model: WrappedModel, tensors: list[Any]) -> None:
+        """A loader that shuffles has run out, and the job goes on with the same batches in the same order."""
+        if not (tensors and self._loaders.has_run_out) or model.passes_after_epoch >= _REPLAYED:
+            return
+        model.passes_after_epoch += 1
+        place, step = self._loaders.latest[0], self._observer.steps - _REPLAYED + 1
+
+        def compare(values: list[list[float]]) -> None:
+            model.after_epoch.append([value for some in values for value in some])
+            if model.after_epoch == model.batches[:_REPLAYED] and len(set(map(tuple, model.after_epoch))) == _REPLAYED:
+                self._observer.send("same-order", place=place, step=max(step, 0), cause="replayed")
+
+        self._observer.read([sums_of(tensor, self._observer.torch) for tensor in tensors], compare)
+
     def _send_batches(self, model: WrappedModel) -> None:
-        place, kind = self.loader()
+        place, kind = self._loaders.latest
         # Rounded, so that the same samples in another order count as the same batch.
         batches = [checksum([f"{value:.7g}" for value in batch]) for batch in model.batches]
         self._observer.send("batches", model=model.key, ranks=model.ranks, batches=batches, loader=place, source=kind)
-
-
-def sums_of(tensor: Any, torch: Any) -> Any:
-    """Two that do not depend on the order of a batch's samples."""
-    rows = tensor.flatten(1) if tensor.ndim > 1 else tensor.reshape(-1, 1)
-    values = rows[:, :: (rows.shape[1] // _MOST_VALUES) | 1].to(torch.float64)
-    return torch.stack([values.sum(), values.square().sum()])

@@ -23,7 +23,7 @@ _OWN = re.compile(
 _NUMBER = re.compile(r"[-+]?[\d.]{1,12}(e[-+]?\d+)?|true|false", re.IGNORECASE)
 
 
-def describe_start(torch: Any, configs: dict[str, str]) -> dict[str, str]:
+def describe_start(torch: Any, configs: dict[str, str], sources: dict[str, str]) -> dict[str, str]:
     found = {
         f"the version of {name}": _release(name) for name in (*_LIBRARIES, *_MORE_LIBRARIES) if name in sys.modules
     }
@@ -40,7 +40,8 @@ def describe_start(torch: Any, configs: dict[str, str]) -> dict[str, str]:
     ]
     for name, file in own[:_MOST_MODULES]:
         with contextlib.suppress(OSError):
-            found[f"the code of {os.path.basename(file) if name == '__main__' else name}"] = checksum_of(file)
+            shown = os.path.basename(file) if name == "__main__" else name
+            found[f"the code of {shown}"] = sources.get(file) or checksum_of(file)
     return found
 
 

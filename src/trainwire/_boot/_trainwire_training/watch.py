@@ -37,7 +37,6 @@ class TrainingWatch:
         self._has_peers = has_peers
         self._observer: Observer | None = None
         self._has_described = False
-        self._optimizer = 0  # how many the job has made
         if os.environ.get(ON_WRONG_VARIABLE, "").strip().lower() != "ignore":
             when_imported("torch", self._begin)
 
@@ -60,11 +59,9 @@ class TrainingWatch:
         with contextlib.suppress(Exception):  # this PyTorch is too old
             observer = Observer(self._send, torch)
             self._finite = finite = FiniteWatch(observer)
-            self._models = models = Models(observer, finite.follow_gradients, finite.hear_input)
-            self._weights = WeightWatch(observer, models, finite)
             self._loaders, self._files = LoaderWatch(observer), FileWatch(observer)
-            models.loader = lambda: self._loaders.latest
-            self._loaders.model = lambda: self._optimizer
+            self._models = models = Models(observer, self._loaders, finite)
+            self._weights = WeightWatch(observer, models, finite)
             self._observer = observer
             self._follow(torch, observer)
 
@@ -82,7 +79,8 @@ class TrainingWatch:
         self._models.follow_ddp(sys.modules["torch.nn.parallel.distributed"])
         for name in _FSDP_STATES:
             when_imported(name, observer.guarded(self._models.follow_fsdp, in_any_thread=True))
-        on_file_event("open", observer.guarded(lambda path, _, flags: self._files.hear_open(path, flags)))
+        on_file_event("open", observer.guarded(self._files.hear_open))
+        on_file_event("exec", observer.guarded(self._files.hear_import))
         observer.before(torch.serialization, "_open_zipfile_writer", self._files.hear_write)
         when_imported(
             "safetensors.torch", functools.partial(observer.before, name="serialize_file", look=self._hear_saving)
@@ -92,7 +90,7 @@ class TrainingWatch:
         self._files.hear_write(filename)
 
     def _hear_optimizer(self, optimizer: Any, *_: object, **__: object) -> None:
-        self._optimizer += not optimizer.param_groups
+        self._loaders.optimizers += not optimizer.param_groups
         self._weights.learning.hear_optimizer(optimizer)
 
     def _hear_backward(self, tensors: Any, *_: object, accumulate_grad: bool = False, **__: object) -> None:
@@ -107,7 +105,7 @@ class TrainingWatch:
         self._weights.after_step(optimizer)
         if not self._has_described and (models := [one for one in self._models.all() if len(one.ranks) > 1]):
             self._has_described = True
-            values = describe_start(self._observer.torch, self._files.configs)
+            values = describe_start(self._observer.torch, self._files.configs, self._files.sources)
             self._observer.send("start", ranks=models[0].ranks, values=values)
 
     def _say_the_rest(self) -> None:

@@ -26,6 +26,7 @@ class _Optimizer:
         self.is_stepping = False
         self.apart = _LEAST_APART
         self.before: Any = None  # the weights' samples, at a step that is looked at
+        self.first_extremes: list[Any] = []
         self.version = -1
         self.changed_at = -1  # the last step before which something else had changed its weights
         self.unsynced_at = -1  # the first that followed a forward pass under `no_sync`
@@ -50,17 +51,13 @@ class WeightWatch:
                 return  # there is one for each weight, which steps during the backward pass
             state = self._optimizers[optimizer] = _Optimizer()
             state.first_step = _steps_made_by(optimizer)
+            state.first_extremes = self._finite.extremes_of(_weights_of(optimizer))
         state.is_stepping = True
         if state.version not in (-1, _version_of(optimizer)):
             state.changed_at = state.updates
         if state.updates in _FIRST_LOOKS or state.updates % state.apart == 0:
             began = time.monotonic()
-            samples = [self._observer.sample(weight) for weight in _weights_of(optimizer)]
-            state.before = (
-                [one.clone() for one in samples]
-                if len({one.device for one in samples}) != 1
-                else _copied(samples, self._observer.torch)
-            )
+            state.before = _copied([self._observer.sample(one) for one in _weights_of(optimizer)], self._observer.torch)
             self._spent_s += time.monotonic() - began
 
     def after_step(self, optimizer: Any, *_: object) -> None:
@@ -70,6 +67,9 @@ class WeightWatch:
         state.is_stepping, state.updates, state.version = False, step + 1, _version_of(optimizer)
         observer.steps = max(observer.steps, state.updates)
         observer.collect()
+        if step == 0:
+            after = self._finite.extremes_of(_weights_of(optimizer))
+            self._finite.hear_first_update(state.first_step, state.first_extremes, after)
         if ends := [group["params"][end] for group in optimizer.param_groups[:2] if group["params"] for end in (0, -1)]:
             self._finite.hear_update(state.first_step + step, [observer.sample(weight) for weight in ends])
         if state.unsynced_at < 0 and any(one.unsynced and not one.is_last_synced for one in self._models.all()):
@@ -157,6 +157,8 @@ def _weighted_sum(values: list[float]) -> float:
 
 
 def _copied(samples: list[Any], torch: Any) -> list[Any]:
+    if len({one.device for one in samples}) != 1:
+        return [one.clone() for one in samples]
     return list(torch.cat(samples).split([len(one) for one in samples]))
 
 

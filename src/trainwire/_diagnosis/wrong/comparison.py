@@ -62,6 +62,20 @@ _NOT_FINITE = {
         ),
     ),
 }
+_SAME_ORDER = {
+    "no-set-epoch": (
+        "A DistributedSampler shuffles by its epoch, which has not changed.",
+        "Call sampler.set_epoch(epoch) before each epoch.",
+    ),
+    "reseeded": (
+        "Its generator is seeded alike before each epoch.",
+        "Seed once before the loop, or add the epoch to the seed.",
+    ),
+    "replayed": (
+        "The loader has run only once. Its batches were kept and are used again, as by itertools.cycle.",
+        "Iterate over the loader anew for each epoch, and call its sampler's set_epoch before that.",
+    ),
+}
 _UNCHANGING = {
     "no-optimizer": (
         "They get gradients, but are in no optimizer.",
@@ -294,16 +308,5 @@ def _of_one_rank(rank: int, one: seen.Unchanging | seen.SameOrder | seen.Workers
             fix,
         )
     text = f"The loader{at(one.place)} is meant to shuffle, and has begun this epoch as it did the last."
-    if one.has_epoch:
-        reason = (
-            "no-set-epoch",
-            "A DistributedSampler shuffles by its epoch, which has not changed.",
-            "Call sampler.set_epoch(epoch) before each epoch.",
-        )
-    else:
-        reason = (
-            "reseeded",
-            "Its generator is seeded alike before each epoch.",
-            "Seed once before the loop, or add the epoch to the seed.",
-        )
-    return WrongVerdict("same-order", reason[0], one.step, (rank,), "every epoch has the same order", text, *reason[1:])
+    headline = "every epoch has the same order"
+    return WrongVerdict("same-order", one.cause, one.step, (rank,), headline, text, *_SAME_ORDER[one.cause])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from trainwire._agent.protocol.observations import Replica
 from trainwire._diagnosis.wrong.verdict import WrongVerdict, at, by_rank, capital, some_of
-from trainwire._net.explain.words import count, ranks
+from trainwire._net.explain.words import ranks
 
 _OPEN_STEPS = 64
 _LONGEST_LOCAL_SGD = 2000  # steps between two averagings
@@ -72,7 +72,7 @@ class ReplicaComparison:
             f"and {ranks(odd)}"
         )
         if equal := len(self._names) - len(numbers):
-            seen += f"; the other {count(equal, 'tensor')} {'is' if equal == 1 else 'are'} equal"
+            seen += "; the other tensor is equal" if equal == 1 else f"; the other {equal} tensors are equal"
         offset = min(one.first_step for one in look.values())
         if reason.step is None and first.step > last_equal + 1:
             seen += f"; all were equal at step {offset + last_equal}"

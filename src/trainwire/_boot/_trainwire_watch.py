@@ -38,7 +38,8 @@ _worker: WatchedWorker | None = None
 def watch_workers() -> None:
     """A process is a worker once it has imported a framework and has a rank, or once it makes a process group."""
     if os.environ.get(CLAIM_VARIABLE) != _BY_GROUP:
-        when_imported("torch.distributed", _watch_torch)
+        # Not before all of PyTorch is imported, since the watching hooks into many of its parts.
+        when_imported("torch", lambda _: when_imported("torch.distributed", _watch_torch))
         for name in ("tensorflow", "jax"):
             when_imported(name, _watch_other)
 

@@ -26,6 +26,8 @@ NVML = """
     int nvmlDeviceGetHandleByUUID(char *uuid, long *device) { *device = 5; return 0; }
     int nvmlDeviceGetUtilizationRates(long device, Rates *to) { to->gpu = 20 * device; return device == 5 ? 3 : 0; }
     int nvmlDeviceGetMemoryInfo(long device, Memory *to) { to->total = 1000; to->used = 100 * device; return 0; }
+    int nvmlDeviceGetIndex(long device, unsigned *index) { *index = device - 1; return 0; }
+    int nvmlDeviceGetCurrentClocksThrottleReasons(long device, long *to) { *to = device == 4 ? 0x44 : 4; return 0; }
 """
 # A job's limit lies above the step's own cgroup, as under Slurm.
 CGROUP = """
@@ -50,6 +52,7 @@ def test_it_measures_traffic_the_workers_gpus_and_memory_against_a_cgroups_limit
     assert usage["traffic"].keys() == {"eth0"}
     sent, received = usage["traffic"]["eth0"]
     assert received < 1e5 < sent < 1.2 * 50e6 / 8
+    assert usage["throttled"] == ["GPU 3 (too hot)"]
     assert 0 < usage["cpus_busy"] <= usage["cpus"]
     assert (usage["memory"], usage["memory_limit"]) == (500_000, 900_000)
     assert (usage["gpus"], usage["gpus_busy"]) == (3, pytest.approx(0.6))

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainwire._agent.protocol.events import Heartbeat, TimeUse, Usage
+from trainwire._agent.protocol.events import Heartbeat, Sharding, TimeUse, Usage
 from trainwire._diagnosis.speed import judge_speed
 from trainwire._diagnosis.time_split import Observed
 from trainwire._net.timing import TimedLink
@@ -169,3 +169,48 @@ def test_start_up_does_not_count_and_a_short_job_still_has_a_last_verdict():
     watched = Watched().run(60, job({"data": 1.0, "steps": 0})).run(6, HEALTHY)
     watched.watch.finish(watched.now)
     assert [(kind, fields["cause"], fields["step_s"]) for kind, fields in watched.notes] == [("steps", "fine", 0.2)]
+
+
+def on_gpu(forward=0.2, idle=0.05, data=0.0):
+    parts = {"forward": forward, "backward": 0.9 - forward - idle, "update": 0.1, "idle": idle}
+    return {"compute": 1 - data, "data": data, "on_gpu": True, "gpu_s": parts}
+
+
+def test_one_slow_gpu_is_found_with_the_reason_that_its_driver_gives():
+    uses = job(on_gpu(), on_gpu(forward=0.3))
+    verdict = judge_speed(Observed(HOSTS, uses, throttled={"b": ["GPU 1 (too hot)"]}))
+    assert (verdict.cause.kind, verdict.cause.ranks) == ("gpu", (3,))
+    for words in (
+        "60 ms for a step's forward passes, and others 40 ms",
+        "GPU 1 (too hot)",
+        "idle between passes for 5%",
+    ):
+        assert words in verdict.text()
+
+
+@pytest.mark.parametrize(
+    ("uses", "kind"),
+    [
+        (job(on_gpu(data=0.6)), "fine"),  # the GPU works meanwhile
+        (job(on_gpu(data=0.6, idle=0.5)), "data"),
+        (job(on_gpu(), on_gpu(forward=0.22)), "fine"),
+        (job(on_gpu(forward=0.5), on_gpu(idle=0.35, data=0.35)), "data"),  # the others wait in their forward pass
+    ],
+)
+def test_on_gpus_loading_counts_only_as_far_as_the_gpu_is_idle(uses, kind):
+    assert verdict_on(uses).cause.kind == kind
+
+
+@pytest.mark.parametrize(
+    ("stack", "capacity", "mbit_in_use", "words"),
+    [
+        ("fsdp2", 80, 846, "about 2.5 times as fast, and fits: each worker would need 4.00 GiB more"),
+        ("fsdp2", 12, 846, "does not fit: each worker would need 4.00 GiB more, and has 0.7 GiB to spare"),
+        ("accelerate", 80, 846, "parallelism_config_dp_replicate_size to 2"),
+        ("deepspeed", 80, 846, "zero_hpz_partition_size to 2"),
+        ("fsdp2", 80, 50, "no link is known to be full"),
+    ],
+)
+def test_sharding_across_a_full_link_gets_the_better_layout_in_the_jobs_own_words(stack, capacity, mbit_in_use, words):
+    sharding = Sharding(stack, 2 << 30, 2 << 30, 5 << 30, capacity << 30, gradient_bytes=7_050_000)
+    assert words in verdict_on(job({"compute": 0.1, "sharding": sharding}), mbit_in_use).text()

@@ -1,20 +1,17 @@
 """The GPU suite, which `scripts/test-gpu` runs. With `--cpu`, the same tests and the same job run on Gloo."""
 
+import importlib.util
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
 
+from tests.gpu.starts import BACKENDS, JOB, device_options, trainwire_run
 from tests.lab import networks
 from tests.lab.joined import Pods
 from tests.support import events_of, eventually
-
-JOB = Path(__file__).with_name("job.py")
-BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
-# From 2.30 on, NCCL lets ranks share a GPU.
-SHARING = {"NCCL_MULTI_RANK_GPU_ENABLE": "1"}
+from tests.torch.trainers import jobs
 
 pytestmark = pytest.mark.slow
 on_gpus = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -22,25 +19,9 @@ on_both = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=o
 on_cuda = pytest.mark.parametrize("device", [pytest.param("cuda", marks=on_gpus)])
 
 
-def require_sharing():
-    if torch.cuda.nccl.version() < (2, 30):
-        pytest.skip("two ranks on one GPU need NCCL 2.30")
-
-
 @pytest.fixture
 def command(tmp_path, device):
-    """For two workers: on a GPU each, or else on one together."""
-
-    def words(case, *options):
-        if device == "cuda" and torch.cuda.device_count() > 1:
-            options += ("--gpus=1",)
-        elif device == "cuda":
-            require_sharing()
-            options += ("--gpus=0.5", *(f"--env={name}={value}" for name, value in SHARING.items()))
-        where = ["--name=run", f"--storage-path={tmp_path}", f"--backend={BACKENDS[device]}"]
-        return ["trainwire", "run", "--workers=2", *where, *options, JOB, case, device]
-
-    return words
+    return lambda case, *options: [*trainwire_run(tmp_path, device, *options), JOB, case, device]
 
 
 def output_of(words, code=0):
@@ -52,8 +33,8 @@ def output_of(words, code=0):
 @on_both
 @pytest.mark.parametrize("case", ["ddp", "fsdp2"])
 def test_two_workers_end_with_the_weights_of_one_process(command, device, case):
-    output = output_of(command(case, "--check"))
-    assert "passed the check" in output
+    output = output_of(command(case))
+    assert "Wrong" not in output
     assert output.count(f"MATCHES with {BACKENDS[device]}") == 2
 
 
@@ -65,8 +46,9 @@ def test_a_restart_after_a_kill_ends_with_the_same_weights(command, device):
 
 
 @on_both
-def test_progress_takes_the_state_from_the_survivor(command, device, tmp_path):
-    assert output_of(command("progress", "--max-restarts=1")).count("MATCHES") == 2
+@pytest.mark.parametrize("case", ["progress", "killed_in_all_reduce"])
+def test_progress_takes_the_state_from_the_survivor(command, device, tmp_path, case):
+    assert output_of(command(case, "--max-restarts=1")).count("MATCHES") == 2
     resumed = events_of(tmp_path / "run", "resumed")[-1]
     assert (resumed["source"], resumed["step"]) == ("memory", 5)
 
@@ -89,11 +71,10 @@ def test_hosts_that_share_one_device_pass_the_check_and_train(lab, device, tmp_p
     options = ["--check", f"--backend={BACKENDS[device]}", f"--storage-path={tmp_path}", "--workers-per-host=1"]
     hosts = networks.lan(lab, 3)
     if device == "cuda":
-        require_sharing()
         options.append("--gpus=1")
         first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
         for host in hosts:  # the machine's own RDMA cards are no part of the lab
-            host.env |= {**SHARING, "NCCL_HOSTID": host.name, "NCCL_NET": "Socket", "CUDA_VISIBLE_DEVICES": first}
+            host.env |= {"NCCL_HOSTID": host.name, "NCCL_NET": "Socket", "CUDA_VISIBLE_DEVICES": first}
     pods = Pods(lab)
     pods.start([*options, JOB, "ddp", device])
     output = pods.wait()[0].output
@@ -110,11 +91,58 @@ def test_the_doctor_checks_every_device(device):
 
 
 @on_cuda
-def test_running_out_of_gpu_memory_is_explained(command, device):
-    assert "(gpu-out-of-memory)" in output_of(command("out_of_memory"), code=1)
+def test_running_out_of_gpu_memory_is_explained_and_tried_only_twice(command, device, tmp_path):
+    output = output_of(command("out_of_memory", "--max-restarts=5"), code=1)
+    assert "(gpu-out-of-memory)" in output and "The job asked for 4096.0 GiB more" in output
+    assert len(events_of(tmp_path / "run", "attempt_started")) == 2
+
+
+@on_both
+def test_replicas_that_drift_apart_are_named(command, device, tmp_path):
+    output_of(command("wrong"))
+    assert [one["cause"] for one in events_of(tmp_path / "run", "wrong")] == ["bypassed-wrapper"]
+
+
+@on_both
+def test_a_slow_rank_is_named(command, device, tmp_path):
+    output_of(command("slow"))
+    verdict = events_of(tmp_path / "run", "steps")[-1]
+    assert "Rank 1 on" in verdict["text"] and verdict["cause"] == ("gpu" if device == "cuda" else "compute")
+
+
+@on_both
+@pytest.mark.parametrize("option", ["--compress=fp16", "--compress=powersgd", "--sync-every=4"])
+def test_the_options_that_send_fewer_bytes_keep_the_ranks_equal(command, device, option):
+    assert output_of(command("fewer_bytes", option)).count("AGREES") == 2
+
+
+needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
+
+
+@on_cuda
+@pytest.mark.parametrize(
+    ("workers", "settings"),
+    [
+        pytest.param(2, {"library": "transformers"}, id="ddp"),
+        pytest.param(2, {"library": "transformers", "strategy": "fsdp2"}, id="fsdp2"),
+        pytest.param(2, {"library": "transformers", "zero": 2}, id="zero-2", marks=needs_deepspeed),
+        pytest.param(
+            1, {"library": "lightning", "strategy": "deepspeed_stage_2"}, id="lightning", marks=needs_deepspeed
+        ),
+    ],
+)
+def test_an_unchanged_trainer_resumes_and_ends_as_under_torchrun(device, tmp_path, workers, settings):
+    pytest.importorskip("transformers")
+    pytest.importorskip("lightning")
+    settings = settings | {"gpu": True, "steps": 12}
+    unbroken = jobs.under_torchrun(tmp_path / "a", workers, **settings)
+    faults = [jobs.kill([workers - 1], "forward", 7)]
+    ended = jobs.run(tmp_path / "b", workers, *device_options(device), faults=faults, **settings)
+    assert ended.result == unbroken.result
+    assert ended.resumptions[0]["source"] in ("memory", "snapshot")
 
 
 @on_cuda
 def test_two_ranks_on_one_gpu_are_explained(device, tmp_path):
     options = ["--workers=2", "--gpus=0.5", "--backend=nccl", f"--storage-path={tmp_path}"]
-    assert "(duplicate-gpu)" in output_of(["trainwire", "run", *options, JOB, "ddp", device], code=1)
+    assert "(duplicate-gpu)" in output_of(["trainwire", "run", *options, JOB, "duplicate", device], code=1)

@@ -27,6 +27,13 @@ RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)
 ATTEMPT = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 FAULT = dict(enumerate(GIVEN.get("faults", []))).get(ATTEMPT, {})
 STEPS = GIVEN.get("steps", 24)
+if GIVEN.get("gpu"):
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    torch.use_deterministic_algorithms(True)
+if GIVEN.get("gpu") and torch.cuda.device_count() < SIZE:
+    # NCCL refuses two ranks on one GPU only if they are on one host.
+    os.environ.update(NCCL_HOSTID=f"host{RANK}", NCCL_NET="Socket")
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 
 def at(place, step):

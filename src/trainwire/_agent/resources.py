@@ -42,6 +42,8 @@ _log = logging.getLogger(__name__)
 _FIRST_S = 1.0
 _EVERY_S = 5.0
 _RDMA = Path("/sys/class/infiniband")
+# NVML's reasons for lower clocks. Its power cap is left out, since that holds back every GPU that works hard.
+_THROTTLES = ((0x20 | 0x40, "too hot"), (0x80, "too little power"), (0x08, "a hardware slowdown"))
 _RDMA_WORD_BYTES = 4
 
 
@@ -292,15 +294,20 @@ def _with_gpus(usage: Usage, visible: str | None) -> Usage:
     if visible == "" or not (nvml := _nvml()):
         return usage
     handles = list(_handles(nvml, visible))
-    busy, memory = [], []
+    busy, memory, throttled = [], [], []
     for handle in handles:
         with contextlib.suppress(nvml.NVMLError):  # a MIG instance does not say
             busy.append(nvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100)
         with contextlib.suppress(nvml.NVMLError):
             found = nvml.nvmlDeviceGetMemoryInfo(handle)
             memory.append((found.used, found.total))
+        with contextlib.suppress(nvml.NVMLError):
+            reasons = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
+            if why := next((words for bits, words in _THROTTLES if reasons & bits), ""):
+                throttled.append(f"GPU {nvml.nvmlDeviceGetIndex(handle)} ({why})")
     used, total = max(memory, key=lambda pair: pair[0] / max(pair[1], 1), default=(0, 0))
     gpus_busy = sum(busy) / len(busy) if busy else None
+    usage = replace(usage, throttled=tuple(throttled))
     return replace(usage, gpus=len(handles), gpus_busy=gpus_busy, gpu_memory=used, gpu_memory_limit=total)
 
 

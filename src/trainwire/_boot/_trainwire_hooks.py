@@ -30,6 +30,10 @@ def pin_frameworks() -> None:
             when_imported(name, functools.partial(_pin, file=file))
     if os.environ.keys() & {"TRAINWIRE_FAST_DDP", "TRAINWIRE_COMPRESS", "TRAINWIRE_SYNC_EVERY"}:
         when_imported("torch.nn.parallel.distributed", lambda module: ddp_installer().install(module))
+    if os.environ.keys() & {"TRAINWIRE_SHARD_WITHIN_HOST", "TRAINWIRE_COMPRESS", "TRAINWIRE_SYNC_EVERY"}:
+        from ._trainwire_sharding import follow_fsdp
+
+        follow_fsdp()
     if "TRAINWIRE_FABRIC" in os.environ:
         from ._trainwire_nccl import watch_network
         from ._trainwire_torch import before_first_group

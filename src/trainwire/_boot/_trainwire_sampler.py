@@ -37,8 +37,8 @@ _MAX_HELPERS_ASKED = 8
 
 
 class Sampler:
-    def __init__(self, has_peers: bool, has_gpu: bool = False, count_all_reduces: Callable[[], int] = int) -> None:
-        """Make it in the main thread."""
+    def __init__(self, has_peers: bool, has_gpu: bool = False, more_use: Callable[[], dict[str, Any]] = dict) -> None:
+        """Make it in the main thread. `more_use` gives further fields of a `TimeUse`."""
         self.due = time.monotonic()
         self.on_first_step: Callable[[Any], None] | None = None  # it gets the optimizer
         self._main = threading.get_ident()
@@ -59,7 +59,7 @@ class Sampler:
         self._lines: Counter[str] = Counter()
         self._steps: dict[int, int] = {}  # by optimizer
         self._earlier_steps = self._steps_at_load = 0
-        self._count_all_reduces, self._all_reduces = count_all_reduces, 0
+        self._more_use = more_use
         self._collecting_s = self._collecting_since = 0.0
         self.loader_dumps = LoaderDumps()
         self._loading_since: float | None = None
@@ -163,10 +163,9 @@ class Sampler:
         if steps and not self._has_stepped:
             self._has_stepped, self._thin_from = True, now + _FIRST_VERDICT_S
         collecting_s, self._collecting_s = self._collecting_s, 0.0
-        all_reduces, self._all_reduces = self._all_reduces, self._count_all_reduces()
         use = {
             "collecting_s": collecting_s,
-            "all_reduces": max(self._all_reduces - all_reduces, 0),
+            **self._more_use(),
             "seconds": now - self._sent_at,
             "steps": max(list(steps.values()), default=0),
             "awake": dict(self._awake),

@@ -20,6 +20,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ._trainwire_hooks import when_imported
+from ._trainwire_memory import holdings_after
 from ._trainwire_metrics import follow_loggers
 
 if TYPE_CHECKING:
@@ -110,7 +111,7 @@ class WatchedWorker:
         self._sending = threading.RLock()
         self._sampling = threading.Lock()
         self._training = TrainingWatch(lambda fields: self._send("observed", fields), has_peers)
-        self._sampler = Sampler(has_peers, count_all_reduces=self._training.count_all_reduces)
+        self._sampler = Sampler(has_peers, more_use=self._training.take_time_use)
         atexit.register(self._say_goodbye)
         self._recorder: CollectiveSender | None = None
         if has_peers:  # after the goodbye is registered, so that its last records go out before that
@@ -145,10 +146,8 @@ class WatchedWorker:
         if isinstance(error, BaseException):
             lines = traceback.format_exception(type(error), error, error.__traceback__)
             in_loader, text = self._sampler.loader_dumps.explain(lines[-1].strip(), "".join(lines))
-            self._send(
-                "raised",
-                {"summary": lines[-1].strip()[:1000], "traceback": text[-_MAX_TRACEBACK:], "in_loader": in_loader},
-            )
+            fields = {"summary": lines[-1].strip()[:1000], "traceback": text[-_MAX_TRACEBACK:], "in_loader": in_loader}
+            self._send("raised", {**fields, "holdings": holdings_after(lines[-1], self._sampler.steps_made)})
         else:
             self._send("returned", {})
         if self._is_open:

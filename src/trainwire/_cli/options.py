@@ -174,7 +174,7 @@ def apply_on_wrong_option(arguments: argparse.Namespace) -> None:
 
 
 def add_gradient_options(parser: argparse.ArgumentParser, is_on_by_default: bool) -> None:
-    group = parser.add_argument_group("gradients of PyTorch's DDP")
+    group = parser.add_argument_group("gradients of PyTorch's DDP and FSDP")
     group.add_argument(
         "--fast-ddp",
         action=argparse.BooleanOptionalAction,
@@ -194,11 +194,18 @@ def add_gradient_options(parser: argparse.ArgumentParser, is_on_by_default: bool
         metavar="N",
         help="let each host train alone for N steps at a time, for a slow link; this changes the results (default: 1)",
     )
+    group.add_argument(
+        "--shard-within-host",
+        action="store_true",
+        help="have FSDP2 shard within each host and replicate across hosts, for a slow link; this needs more memory",
+    )
 
 
 def apply_gradient_options(arguments: argparse.Namespace) -> None:
     """They travel as variables."""
     os.environ.update(settings.as_variables(arguments.fast_ddp, arguments.compress, arguments.sync_every))
+    if arguments.shard_within_host:
+        os.environ[settings.SHARD_VARIABLE] = "1"
     settings.from_environment(os.environ)  # refuses a malformed one before anything starts
 
 

@@ -11,6 +11,8 @@ from typing import Any, Literal
 from trainwire._agent.protocol.events import TimeUse
 from trainwire._boot._trainwire_activity import CHECKPOINT, COMPUTE, DATA, SLEEP
 from trainwire._boot._trainwire_ddp.settings import suggest
+from trainwire._diagnosis.gpu_speed import find_slow_gpu, idle_share
+from trainwire._diagnosis.sharding import better_layout
 from trainwire._diagnosis.time_split import Observed, TimeSplit, mean, split_by_rank
 from trainwire._net.explain.words import count, listing, ranks, speed
 from trainwire._net.timing import TimedLink
@@ -29,7 +31,18 @@ _WORDS = {
     "sleep": "asleep",
 }
 Kind = Literal[
-    "fine", "link", "network", "data", "compute", "threads", "checkpoints", "accumulation", "garbage", "sleep"
+    "fine",
+    "link",
+    "network",
+    "data",
+    "compute",
+    "threads",
+    "checkpoints",
+    "accumulation",
+    "garbage",
+    "sleep",
+    "sharding",
+    "gpu",
 ]
 _WORTH_SAYING = 0.15  # of the time
 _FULL = 0.6
@@ -72,6 +85,8 @@ class SlowVerdict:
 
     def text(self) -> str:
         lines = [self._headline(), f"{self.cause.text} {self.cause.fix}".strip(), self._comparison()]
+        if idle := [share for use in self.observed.uses if (share := idle_share(use)) is not None]:
+            lines.append(f"By CUDA events, a GPU is idle between passes for {statistics.fmean(idle):.0%} of the time.")
         if any(use.on_gpu for use in self.observed.uses) and len(self.splits) > 1:
             lines.append(_ON_GPUS)
         return "\n".join(filter(None, lines))
@@ -108,7 +123,7 @@ class SlowVerdict:
             return "in collectives on this host"
         if not (link and link.mbit_in_use is not None):
             return _WORDS[name]
-        if self.cause.kind == "link":
+        if self.cause.kind in ("link", "sharding"):
             return f"{_WORDS[name]} ({link.interface}, {speed(link.mbit)}, full)"
         return f"{_WORDS[name]} ({link.interface} carries {speed(link.mbit_in_use)} of {speed(link.mbit)})"
 
@@ -157,6 +172,7 @@ def _is_full(link: TimedLink | None, network_share: float) -> bool:
 
 class SlowCauses:
     def __init__(self, observed: Observed, splits: Sequence[TimeSplit]) -> None:
+        self._observed = observed
         self._hosts = observed.hosts
         self._uses = observed.uses
         self._link = observed.link
@@ -165,12 +181,11 @@ class SlowCauses:
 
     def main(self) -> Cause:
         found = (self._threads(), self._checkpoints(), self._data(), self._slow_ranks(), self._busy_host())
-        own = max(
-            filter(None, (*found, self._fewer_steps(), self._garbage(), self._sleep())), key=lambda cause: cause.loss
-        )
+        more = (self._fewer_steps(), self._garbage(), self._sleep(), self._slow_gpu())
+        own = max(filter(None, (*found, *more)), key=lambda cause: cause.loss)
         network = self._accumulation() or self._network()
         # Unless a link is full, slow collectives may only be a side effect, and there is less to do about them.
-        weight = 1.0 if network.kind in ("link", "accumulation") else 0.5
+        weight = 1.0 if network.kind in ("link", "sharding", "accumulation") else 0.5
         if own.loss >= max(weight * network.loss, _WORTH_SAYING):
             return own
         return network if network.loss >= _WORTH_SAYING else Cause("fine", 0.0, "Little time is lost.", "")
@@ -209,6 +224,9 @@ class SlowCauses:
         share, link = self._splits[0].network, self._link
         if link and _is_full(link, share):
             text = f"The link between {link.source} and {link.target} is full."
+            if layout := better_layout(self._observed):
+                text += " The model is sharded across hosts, so its weights cross that link for every batch."
+                return Cause("sharding", share, text, layout)
             return Cause("link", share, text, self._sending_less(share))
         pool = max(self._pools, key=lambda pool: pool.workers - pool.cpus)
         if pool.workers > pool.cpus and pool.is_filled_by_job:
@@ -270,6 +288,16 @@ class SlowCauses:
         text += f"computes {shares[worst]:.0%} of the time{self._where(worst, COMPUTE)}, "
         text += f"and others {shares[worst] - excess:.0%}."
         return Cause("compute", loss, text, "Share the work out evenly, or see if that host is slower.", tuple(slow))
+
+    def _slow_gpu(self) -> Cause | None:
+        if not (slow := find_slow_gpu(self._uses)):
+            return None
+        host, text = self._hosts[slow.rank], f"{self._slower([slow.rank])}: {slow.text}"
+        if throttled := self._observed.throttled.get(host):
+            text += f" On {host}, the driver slows down {listing(throttled)}."
+            return Cause("gpu", slow.loss, text, "Check that host's cooling and power, or leave it out.", (slow.rank,))
+        fix = "See with nvidia-smi whether another process uses that GPU. If none does, share the work out evenly."
+        return Cause("gpu", slow.loss, text, fix, (slow.rank,))
 
     def _busy_host(self) -> Cause | None:
         starved = [rank for rank in range(len(self._uses)) if self._has_neighbour(rank)]

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from trainwire._agent.protocol.events import TimeUse
 from trainwire._boot._trainwire_activity import CHECKPOINT, COMPUTE, DATA, SLEEP, WAIT
+from trainwire._diagnosis.gpu_speed import idle_share
 from trainwire._net.timing import TimedLink
 
 _MAX_LINES = 20
@@ -37,6 +38,7 @@ class Observed:
     hosts: Sequence[str]  # by rank
     uses: Sequence[TimeUse]  # by rank
     link: TimedLink | None = None  # the slowest that the job uses
+    throttled: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by host, as in `Usage`
 
     @property
     def step_s(self) -> float | None:
@@ -58,6 +60,7 @@ def total(uses: Sequence[TimeUse]) -> TimeUse:
         cpu_s=sum(use.cpu_s for use in uses),
         collecting_s=sum(use.collecting_s for use in uses),
         all_reduces=sum(use.all_reduces for use in uses),
+        gpu_s={part: sum(use.gpu_s.get(part, 0.0) for use in uses) for one in uses for part in one.gpu_s},
         busy_threads=statistics.median_high(use.busy_threads for use in uses),
     )
 
@@ -105,7 +108,11 @@ def _shares(use: TimeUse) -> dict[str, float]:
         activity: (awake_share - collecting) * _part(awake, activity) + (1 - awake_share) * _part(asleep, activity)
         for activity in (COMPUTE, DATA, CHECKPOINT, WAIT, SLEEP)
     }
-    return shares | {_COLLECTING: collecting}
+    shares[_COLLECTING] = collecting
+    if (idle := idle_share(use)) is not None:  # loading costs nothing while the GPU still has work
+        hidden = max(shares[DATA] - idle, 0.0)
+        shares[DATA], shares[COMPUTE] = shares[DATA] - hidden, shares[COMPUTE] + hidden
+    return shares
 
 
 def _part(samples: dict[str, int], activity: str) -> float:

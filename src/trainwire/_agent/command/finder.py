@@ -144,7 +144,9 @@ class WorkerFinder:
                 summary, text = valid_text(fields["summary"]), valid_text(fields["traceback"])
                 in_loader = valid_text(fields.get("in_loader", ""))
                 blames_peer = bool(PEER_ERRORS.search(summary)) and not in_loader
-                self._send(worker, events.Raised(summary, text, None, blames_peer, self.oom.killed_lately(), in_loader))
+                holdings = msgspec.convert(fields.get("holdings"), events.GpuHoldings | None)
+                was_killed = self.oom.killed_lately()
+                self._send(worker, events.Raised(summary, text, None, blames_peer, was_killed, in_loader, holdings))
 
     def _introduce(self, worker: FoundWorker, rank: int, size: int) -> bool:
         """A process that only starts the real workers gives way to them. One with a session keeps its place."""

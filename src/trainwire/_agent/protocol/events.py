@@ -67,6 +67,18 @@ class Annotated(_WorkerMessage, frozen=True):
     text: str
 
 
+class Sharding(msgspec.Struct, frozen=True):
+    """Of a model that is sharded over all ranks. The sizes are in bytes."""
+
+    stack: Literal["fsdp2", "accelerate", "transformers", "deepspeed"]
+    state_bytes: int  # this rank's weights and gradients; under DeepSpeed, only its weights
+    optimizer_bytes: int
+    memory_used: int
+    capacity: int  # of its GPU, or else of its host
+    gradient_bytes: int = 0  # of the whole model, as they are sent
+    reductions: int = 1  # in a step
+
+
 class TimeUse(msgspec.Struct, frozen=True):
     """How a worker's main thread spent the time since its last heartbeat."""
 
@@ -85,6 +97,8 @@ class TimeUse(msgspec.Struct, frozen=True):
     ddp_setting: str | None = None  # a flag that has DDP send fewer bytes, or nothing; None without DDP
     collecting_s: float = 0.0  # in Python's garbage collector
     all_reduces: int = 0  # backward passes in which DDP has averaged gradients
+    sharding: Sharding | None = None
+    gpu_s: dict[str, float] = {}  # by CUDA events: forward (under DDP), backward, update, other and idle
 
 
 class Heartbeat(_WorkerMessage, frozen=True):
@@ -199,6 +213,18 @@ class Returned(_WorkerMessage, frozen=True):
     value: bytes | None
 
 
+class GpuHoldings(msgspec.Struct, frozen=True):
+    """What a worker had on its GPU when that ran out of memory, in bytes."""
+
+    weights: int
+    gradients: int
+    trained: int  # those of the weights that get gradients
+    optimizer: int
+    optimizer_to_come: int  # at its first step
+    is_sharded: bool
+    step: int | None  # of the whole run, if that is known
+
+
 class Raised(_WorkerMessage, frozen=True):
     summary: str
     traceback: str
@@ -206,6 +232,7 @@ class Raised(_WorkerMessage, frozen=True):
     blames_peer: bool
     out_of_memory: bool = False  # the kernel had just killed some process on its host for memory
     in_loader: str = ""  # what has happened to a process of its DataLoader, if that is the cause
+    holdings: GpuHoldings | None = None
 
 
 class Output(_WorkerMessage, frozen=True):
@@ -232,6 +259,7 @@ class Usage(_WorkerMessage, frozen=True):
     gpus_busy: float | None = None  # the share of time in which a kernel ran, as the mean over the GPUs
     gpu_memory: int = 0  # of the fullest GPU
     gpu_memory_limit: int = 0
+    throttled: tuple[str, ...] = ()  # the GPUs that their driver slows down, each with its reason
 
 
 class Found(_WorkerMessage, frozen=True):

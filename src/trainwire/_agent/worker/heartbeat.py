@@ -13,10 +13,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from trainwire._agent.protocol.events import Frame, Stepped, heartbeat_from, observed_from, recorded_from
+from trainwire._agent.protocol.events import Frame, GpuHoldings, Stepped, heartbeat_from, observed_from, recorded_from
 from trainwire._agent.worker.link import AgentPipe
 from trainwire._agent.worker.specs import WorkerSpec
 from trainwire._boot._trainwire_hooks import when_imported
+from trainwire._boot._trainwire_memory import holdings_after
 from trainwire._boot._trainwire_records import CollectiveSender
 from trainwire._boot._trainwire_sampler import Sampler
 from trainwire._boot._trainwire_stacks import DUMP_SIGNAL, frames_in_dump, trimmed
@@ -31,7 +32,7 @@ class HeartbeatSender:
         """Make it in the main thread."""
         self._link = link
         self._training = TrainingWatch(lambda fields: link.send(observed_from(fields)), spec.world_size > 1)
-        self._sampler = Sampler(spec.world_size > 1, bool(spec.gpus), self._training.count_all_reduces)
+        self._sampler = Sampler(spec.world_size > 1, bool(spec.gpus), self._training.take_time_use)
         self.explain_by_loader = self._sampler.loader_dumps.explain
         self._sampler.on_first_step = self._tell_of_first_step
         self._stepped: Stepped | None = None
@@ -55,6 +56,10 @@ class HeartbeatSender:
         self._training.finish()
         if self._recorder:
             self._recorder.finish(error)
+
+    def holdings_after(self, summary: str) -> GpuHoldings | None:
+        fields = holdings_after(summary, self._sampler.steps_made)
+        return GpuHoldings(**fields) if fields else None
 
     def tell_of_steps(self) -> None:
         if self._stepped and (made := self._sampler.steps_made) > self._stepped.made:

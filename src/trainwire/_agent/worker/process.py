@@ -122,6 +122,7 @@ def run_worker(
 def conclude(session: Session, framework: Framework, outcome: Returned | Raised) -> Returned | Raised:
     """Once the user's code has ended. Returns what the driver is told, which an upload may turn into a failure."""
     if isinstance(outcome, Raised):
+        outcome = replace(outcome, holdings=session.heartbeat.holdings_after(outcome.summary))
         in_loader, text = session.heartbeat.explain_by_loader(outcome.summary, outcome.traceback)
         if in_loader:
             outcome = replace(outcome, traceback=valid_text(text), blames_peer=False, in_loader=valid_text(in_loader))

@@ -9,7 +9,8 @@ from typing import NamedTuple
 FAST_VARIABLE = "TRAINWIRE_FAST_DDP"
 COMPRESS_VARIABLE = "TRAINWIRE_COMPRESS"
 SYNC_VARIABLE = "TRAINWIRE_SYNC_EVERY"
-VARIABLES = (FAST_VARIABLE, COMPRESS_VARIABLE, SYNC_VARIABLE)
+SHARD_VARIABLE = "TRAINWIRE_SHARD_WITHIN_HOST"
+VARIABLES = (FAST_VARIABLE, COMPRESS_VARIABLE, SYNC_VARIABLE, SHARD_VARIABLE)
 COMPRESSIONS = ("none", "fp16", "powersgd")
 _SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 _WORTHWHILE_GAIN = 1.15
@@ -20,10 +21,17 @@ class DdpSettings:
     shares_memory: bool = False
     compress: str = "none"
     sync_every: int = 1
+    shards_within_host: bool = False
 
     def __post_init__(self) -> None:
         if self.compress != "none" and self.sync_every > 1:
             raise ValueError("--compress and --sync-every cannot be combined: choose one.")
+        if self.flag and self.shards_within_host:
+            raise ValueError(
+                f"{self.flag} cannot be combined with --shard-within-host: it works through DDP's communication "
+                "hook, which FSDP does not call. To send fewer bytes, accumulate gradients, or give fully_shard a "
+                "MixedPrecisionPolicy with reduce_dtype=torch.bfloat16."
+            )
 
     @property
     def flag(self) -> str:
@@ -38,16 +46,17 @@ class DdpSettings:
 
 
 def from_environment(environ: Mapping[str, str], is_on_by_default: bool = False) -> DdpSettings:
-    fast, compress, every = (environ.get(name, "").strip().lower() for name in VARIABLES)
-    if fast and fast not in _SWITCH:
-        raise ValueError(f"{FAST_VARIABLE} is {fast!r}, but must be 0 or 1.")
+    fast, compress, every, shard = (environ.get(name, "").strip().lower() for name in VARIABLES)
+    for name, switch in ((FAST_VARIABLE, fast), (SHARD_VARIABLE, shard)):
+        if switch and switch not in _SWITCH:
+            raise ValueError(f"{name} is {switch!r}, but must be 0 or 1.")
     if compress and compress not in COMPRESSIONS:
         raise ValueError(f"{COMPRESS_VARIABLE} is {compress!r}, but must be one of {', '.join(COMPRESSIONS)}.")
     if every and not (every.isdecimal() and int(every) >= 1):
         raise ValueError(f"{SYNC_VARIABLE} is {every!r}, but must be a whole number of steps, from 1.")
     asked = DdpSettings(False, compress or "none", int(every or 1))
     shares_memory = _SWITCH[fast] if fast else is_on_by_default or bool(asked.flag)
-    return DdpSettings(shares_memory, asked.compress, asked.sync_every)
+    return DdpSettings(shares_memory, asked.compress, asked.sync_every, _SWITCH.get(shard, False))
 
 
 def variables_for_workers(environ: Mapping[str, str]) -> dict[str, str]:

@@ -123,6 +123,7 @@ def _row(host: str, sample: Struct) -> HostUsage:
     traffic = fields.pop("traffic")
     interface = max(traffic, key=lambda name: sum(traffic[name]), default="")
     sent, received = traffic.get(interface, (0.0, 0.0))
+    del fields["throttled"]  # only a verdict uses it
     return HostUsage(host=host, interface=interface, sent=sent, received=received, **fields)
 
 

@@ -45,6 +45,7 @@ class SpeedWatch:
         self._note = note
         self._told = told
         self._collectives: dict[int, int | None] = {}
+        self._throttled: dict[str, Sequence[str]] = {}
         self._reported: set[int] = set()
         self._has_optimizer = False
         self._open: _Window | None = None
@@ -58,6 +59,7 @@ class SpeedWatch:
             self._open.reports[rank] += 1
 
     def hear_usage(self, host: str, usage: Usage, now: float) -> None:
+        self._throttled[host] = usage.throttled
         if self.link and host == self.link.source:
             since, self._usage_at = self._usage_at, now
             if self._open and since >= self._began_at - 1:
@@ -137,7 +139,7 @@ class SpeedWatch:
         reports = sum((window.reports for window in windows), Counter[int]())
         if not self._has_optimizer and max(reports.values(), default=0) >= _MIN_REPORTS * len(windows):
             uses = [replace(use, steps=reports[rank]) for rank, use in enumerate(uses)]
-        return judge_speed(Observed(self._hosts, uses, self._link_in_use(windows)))
+        return judge_speed(Observed(self._hosts, uses, self._link_in_use(windows), self._throttled))
 
     def _link_in_use(self, windows: Sequence[_Window]) -> TimedLink | None:
         if not (link := self.link):

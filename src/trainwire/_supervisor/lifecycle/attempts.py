@@ -76,13 +76,18 @@ def finish_stopping(state: State, event: m.Tick) -> Actions:
         hosts = replace(state.counts.hosts, replacements=state.counts.hosts.replacements + 1)
         state.counts = replace(state.counts, hosts=hosts, workers=state.size)
         enter(state, Phase.BACKING_OFF)
+    elif fault and _would_repeat(state, fault) and state.may_restart(fault.kind):
+        yield say(f"not restarting, since a GPU has run out of memory at step {fault.full_gpu_at} twice in a row")
+        yield from end(state, fault)
     elif fault and fault.kind != "fatal" and state.may_restart(kind := "resize" if cannot_grow else fault.kind):
         failures, preemptions = state.cost_of(kind)
         in_a_row = 0 if state.storage.stored or state.ranks.has_advanced else state.counts.without_checkpoint + 1
         number, is_growing = state.counts.attempt + 1, fault.kind == "resize"
         failed_at, hosts = state.counts.failed_at, state.counts.hosts
         workers = state.command.placed or state.size
-        state.counts = Counts(number, failures, preemptions, in_a_row, workers, is_growing, failed_at, hosts)
+        state.counts = Counts(
+            number, failures, preemptions, in_a_row, workers, is_growing, failed_at, hosts, fault.full_gpu_at
+        )
         yield say(str(fault.error))
         yield say(_restart_line(state))
         if cannot_grow:
@@ -93,6 +98,11 @@ def finish_stopping(state: State, event: m.Tick) -> Actions:
         enter(state, Phase.BACKING_OFF)
     else:
         yield from end(state, fault)
+
+
+def _would_repeat(state: State, fault: Fault) -> bool:
+    is_same = fault.full_gpu_at is not None and fault.full_gpu_at == state.counts.full_gpu_at
+    return is_same and fault.kind == "raised" and not state.counts.is_growing
 
 
 def back_off(state: State, event: m.Tick) -> Actions:

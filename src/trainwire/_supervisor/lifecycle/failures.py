@@ -11,6 +11,7 @@ from typing import Literal
 from msgspec import Struct
 
 from trainwire._agent.protocol.events import Exited, Raised
+from trainwire._diagnosis.gpu_memory import MemoryVerdict, explain_full_gpu
 from trainwire._errors import WorkerFailures, WorkerGroupError
 from trainwire._net.explain.gpu_errors import KnownError, recognise
 from trainwire._net.explain.words import ranks
@@ -35,6 +36,7 @@ class Fault(Struct, frozen=True):
     host: str | None = None
     is_widespread: bool = False  # another host is as likely to have caused it
     is_hardware: bool = False
+    full_gpu_at: int | None = None  # the step at which the job itself has filled a GPU
 
     @property
     def summary(self) -> str:
@@ -82,8 +84,10 @@ def to_fault(failures: Sequence[Failure]) -> Fault:
     root = root_cause(failures)
     ordered = [root, *(failure for failure in failures if failure is not root)]
     blocks = [f"{_headline(root)}\n\n{_evidence(root)}".strip()]
+    memory, full_gpu_at = _full_gpu(root)
     if root.known:
-        blocks.append(root.known.advice)
+        known = root.known._replace(cause=memory.cause, fix=memory.fix) if memory else root.known
+        blocks.append(known.advice)
     others: dict[str, list[int]] = {}
     for failure in ordered[1:]:
         if failure.rank is not None and not failure.is_command:
@@ -97,7 +101,14 @@ def to_fault(failures: Sequence[Failure]) -> Fault:
     )
     is_hardware = root.known is not None and root.known.origin == "host"
     kind: Kind = "raised" if isinstance(root.event, Raised) else "killed"
-    return Fault(kind, error, root.rank, root.host, is_widespread, is_hardware)
+    return Fault(kind, error, root.rank, root.host, is_widespread, is_hardware, full_gpu_at)
+
+
+def _full_gpu(failure: Failure) -> tuple[MemoryVerdict | None, int | None]:
+    if not (isinstance(event := failure.event, Raised) and event.holdings):
+        return None, None
+    verdict = explain_full_gpu(event.summary, event.holdings)
+    return verdict, event.holdings.step if verdict and verdict.is_jobs_own else None
 
 
 def _pickled(failure: Failure) -> bytes | None:

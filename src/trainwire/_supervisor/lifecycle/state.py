@@ -134,6 +134,7 @@ class Counts(Struct, frozen=True):
     is_growing: bool = False
     failed_at: float | None = None  # until the job has made a step again
     hosts: HostRecord = HostRecord()
+    full_gpu_at: int | None = None  # as in the last fault
 
     @property
     def placement(self) -> int:

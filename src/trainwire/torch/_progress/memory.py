@@ -29,7 +29,6 @@ from trainwire.torch._progress.transfer import (
     RecordLabel,
     RecordMirror,
     StateTransfer,
-    body_of,
 )
 from trainwire.torch._store_group import StoreGroup
 
@@ -142,6 +141,7 @@ class JustInTimeSnapshot:
         self._codec = codec
         self._mirror = mirror
         self._label = label
+        self._updates.confirms_each = True
         self._marks = 0
         self._data = b""
         self._recorded: tuple[int, bytes, bytes] = (-1, b"", b"")
@@ -212,7 +212,7 @@ class JustInTimeSnapshot:
         with self._held.unless_host_has(label) as is_needed:
             if is_needed:
                 packed = self._codec.pack(state)
-                self._held.write(label, self._codec.front(label, packed), body_of(packed))
+                self._held.write_state(label, self._codec.front(label, packed), packed)
 
     def _record_forward(self, step: int, buffers: bytes, data: bytes, slot: int) -> None:
         if (buffers or data) and (step, buffers, data) != self._recorded:
@@ -299,7 +299,7 @@ class PeriodicSnapshots:
         try:
             front = self._codec.front(label, packed)
             with gpu_work.then_beside_training():
-                fd = self._held.write(label, front, body_of(packed))
+                fd = self._held.write_state(label, front, packed)
         except NoRoomError:
             return
         except (OSError, RuntimeError) as error:

@@ -106,7 +106,8 @@ class StepTracker:
     def mark_at(self, position: LoopPosition, with_buffers: bool = True) -> Bookmark:
         settings, own = self.objects.settings(), self.objects.frozen_own(self._freeze)
         buffers = self.buffers.read() if with_buffers else b""
-        self.updates.collectives.confirm()  # any of these may have come from one
+        if with_buffers:  # any of these may have come from a collective. Otherwise, whoever saves the mark confirms it.
+            self.updates.collectives.confirm()
         return Bookmark(position, time.time(), self.updates.count, settings, own, buffers, self.data)
 
     def state_before(self, position: LoopPosition) -> TrainingState:
@@ -206,6 +207,9 @@ class UpdateTracker:
         self.made_before = 0  # up to this count, updates are skipped: the weights have them from an earlier attempt
         self.is_under_way = False
         self.collectives = NcclErrorCheck()
+        # For weights that are to be copied after a fault. An update that is queued behind a dead peer's all-reduce
+        # would spoil them as soon as the watchdog aborts that. This waits for the GPU, so nothing else asks for it.
+        self.confirms_each = False
         self.gpu_work = GpuWork()  # up to the last update
         self.lock = threading.Lock()  # whoever holds it may read the weights, unless an update is under way
         self.before_each: Callable[[], object] = lambda: None
@@ -244,8 +248,8 @@ class UpdateTracker:
         return ((args[0], then_begin, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": then_begin})
 
     def _begin(self, optimizer: Optimizer) -> None:
-        _await_gpu()  # or Adam, which counts its steps on the CPU, could be ahead of weights that wait for a dead peer
-        self.collectives.confirm()
+        if self.confirms_each:
+            self.collectives.confirm()
         self.before_each()
         with self.lock:
             self.is_under_way = True
@@ -262,7 +266,8 @@ class UpdateTracker:
         while self._set_aside:
             group, weights = self._set_aside.pop()
             group["params"] = weights
-        self.collectives.confirm()  # some optimizers exchange weights. If that fails, the update stays under way.
+        if self.confirms_each:
+            self.collectives.confirm()  # some optimizers exchange weights. If that fails, the update stays under way.
         with self.lock:
             self.count, self.is_under_way, self.gpu_work = self.count + 1, False, GpuWork()
 

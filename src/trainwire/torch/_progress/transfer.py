@@ -25,6 +25,7 @@ from trainwire._background import Notify
 from trainwire._link.connection import Connection
 from trainwire._link.listener import Listener
 from trainwire._net.probe import sockets
+from trainwire.torch._progress.pinned_buffer import PinnedBuffer
 from trainwire.torch._progress.serialization import (
     Meshes,
     PackedState,
@@ -142,6 +143,7 @@ class HeldRecords:
         self._stale: list[int] = []
         self._reached_file = -1
         self._reached_map: mmap.mmap | None = None
+        self._pinned = PinnedBuffer()
         self._slots: dict[tuple[str, int, int], int] = {}
         for fd in memory.inherited:
             if (owner := self._look_at(fd, codec)) in (-1, serial) or (is_in_order and owner < serial):
@@ -157,6 +159,10 @@ class HeldRecords:
             offset = _write_all(fd, piece, offset)
         _write_all(fd, front, 0)
         return fd
+
+    def write_state(self, label: RecordLabel, front: bytes, packed: PackedState) -> int:
+        with contextlib.closing(self._pinned.pieces_of(packed.tensors)) as body:
+            return self.write(label, front, body)
 
     def note_reached(self, step: int) -> None:
         if self._reached_map is None:  # at every step, so with no system call

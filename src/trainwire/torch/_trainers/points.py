@@ -19,7 +19,7 @@ from trainwire.torch._progress.checkpoints import SaveSchedule
 from trainwire.torch._progress.objects import are_same
 from trainwire.torch._progress.state import Bookmark, TrainingState
 from trainwire.torch._progress.steps import GpuWork, UpdateTracker
-from trainwire.torch._progress.transfer import HeldRecords, NoRoomError, RecordCodec, RecordLabel, RecordMirror, body_of
+from trainwire.torch._progress.transfer import HeldRecords, NoRoomError, RecordCodec, RecordLabel, RecordMirror
 from trainwire.torch._store_group import StoreGroup
 from trainwire.torch._trainers.objects import TrainedObjects
 
@@ -82,6 +82,7 @@ class SurvivorRecords:
     ) -> None:
         self.is_on = True
         self._memory, self._mirror, self._objects, self._updates = memory, mirror, objects, updates
+        updates.confirms_each = True
         self._state_at = state_at
         self._points: list[Point] = []  # those that go with the weights as they are
         self._count_at_points = 0
@@ -167,7 +168,7 @@ class SurvivorRecords:
             if is_needed:
                 marks = [point.mark._replace(own=b"", data=memory.codec.freeze(point.shared)) for point in points]
                 packed = memory.codec.pack(self._state_at(points[-1])._replace(mark=marks[-1], earlier_mark=marks[0]))
-                memory.held.write(label, memory.codec.front(label, packed), body_of(packed))
+                memory.held.write_state(label, memory.codec.front(label, packed), packed)
                 if not are_same(now, self._objects.sample()):  # a callback has swapped other weights in meanwhile
                     memory.held.discard(label)
 
@@ -226,7 +227,7 @@ class Snapshots:
         try:
             packed = memory.codec.pack(state_at(point))
             front = memory.codec.front(label, packed)
-            fd = memory.held.write(label, front, body_of(packed))
+            fd = memory.held.write_state(label, front, packed)
         except NoRoomError:
             return self._stop()
         size = len(front) + sum(tensor.nbytes for tensor in packed.tensors)

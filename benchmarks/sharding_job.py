@@ -1,5 +1,6 @@
 """An FSDP2 script with no mesh of its own: `sharding_job.py BATCHES SECONDS`. It accumulates that many for a step."""
 
+import os
 import sys
 import time
 
@@ -34,4 +35,5 @@ while len(times) <= COMPARED_AT or not is_over:
     dist.broadcast(is_over, 0)
 if dist.get_rank() == 0:
     print(f"STEPS_PER_S {(len(times) - 1) / (times[-1] - times[0]):.6f}", flush=True)
-dist.destroy_process_group()
+dist.barrier()
+os._exit(0)  # under torchrun, Gloo can abort as Python ends

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.lab import networks
+from tests.lab.joined import SECRET
 from tests.support import FLAGS, JOBS
 from trainwire._boot._trainwire_ddp.settings import from_environment
 
@@ -15,11 +16,11 @@ FLAG = "--shard-within-host"
 slow = pytest.mark.slow
 
 
-def train(lab, options="", job="sharded.py", start="run", code=0, **settings):
-    ours = f"--name job --storage-path . {options}"
+def train(lab, flags="", job="sharded.py", start="run", code=0, **settings):
+    ours = f"--name job --storage-path . {flags}"
     launcher = f"run {ours}" if start == "run" else f"exec {ours} -- torchrun"
     line = f"trainwire {launcher} {FLAGS} --nproc-per-node 2 {JOBS / job} '{json.dumps(settings)}'"
-    first, _ = lab.run_each(line, OMP_NUM_THREADS="1")
+    first, _ = lab.run_each(line, OMP_NUM_THREADS="1", TRAINWIRE_SECRET=SECRET)
     assert first.code == code, first.output
     return first.output
 
@@ -49,9 +50,9 @@ def test_progress_resumes_with_and_without_it_and_after_a_kill(lab):
     whole, progress = result_in(train(lab, steps=9)), {"save_every": 3, "snapshot_every": 1}
     train(lab, steps=3, progress=progress)
     output = train(lab, f"{FLAG} --max-restarts 1", steps=6, progress=progress, killed_at=5)
-    assert "from a snapshot in memory" in output
-    last = result_in(train(lab, steps=9, progress=progress))
-    assert last["steps"] == 3
+    assert "resumed at step 3 from a checkpoint" in output and "from a snapshot in memory" in output, output
+    last = result_in(output := train(lab, steps=9, progress=progress))
+    assert "resumed at step 6 from a checkpoint" in output
     assert_same_weights(last, whole)
 
 
@@ -94,7 +95,7 @@ def test_the_options_of_ddp_refuse_it_and_say_why(other):
 
 def test_why_advises_it_on_a_full_link(lab):
     first, _ = networks.lan(lab, mbit=20)
-    train(lab, width=128, steps=20)
+    train(lab, width=128, steps=50)
     why = json.loads(first.sh("trainwire why job --json"))
     assert why["cause"] == "sharding", why["text"]
     assert f"Pass {FLAG}" in why["text"] and "init_device_mesh(device, (2, 2)" in why["text"]

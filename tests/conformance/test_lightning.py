@@ -81,7 +81,9 @@ def test_prepare_trainer_says_what_is_missing(seen):
     assert "Pass plugins=[RayLightningEnvironment()]" in environment
 
 
-def test_sigterm_restarts_the_run_instead_of_finishing_it_early(fit):
+def test_sigterm_restarts_the_run_instead_of_finishing_it_early(fit, monkeypatch):
+    monkeypatch.setenv("TRAINWIRE_AUTO_RESUME", "0")  # or the signal is a notice, and this job ends before that is due
+
     def train():
         import lightning.pytorch as pl
         import torch

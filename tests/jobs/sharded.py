@@ -31,7 +31,6 @@ if "progress" in GIVEN:
     from trainwire.torch import Progress
 
     steps = Progress(model=model, optimizer=optimizer, **GIVEN["progress"]).steps(len(steps))
-made = 0
 for step in steps:
     if (step, dist.get_rank(), os.environ.get("TORCHELASTIC_RESTART_COUNT")) == (GIVEN.get("killed_at"), 1, "0"):
         os.kill(os.getpid(), signal.SIGKILL)
@@ -41,11 +40,10 @@ for step in steps:
         (model(x := torch.randn(8, WIDTH)) - x.sin()).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
-    made += 1
 if "save" in GIVEN:
     dcp.save(model.state_dict(), checkpoint_id=GIVEN["save"])
 weights = [weight.full_tensor().flatten()[:16].tolist() for weight in model.parameters()]
 if dist.get_rank() == 0:
     mesh = list(model[0][0].weight.device_mesh.shape)
-    print("RESULT", json.dumps({"mesh": mesh, "weights": weights, "steps": made}), flush=True)
+    print("RESULT", json.dumps({"mesh": mesh, "weights": weights}), flush=True)
 dist.destroy_process_group()

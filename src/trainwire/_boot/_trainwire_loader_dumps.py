@@ -48,6 +48,12 @@ def prepare_loader_processes() -> None:
     when_imported("torch.utils.data._utils.signal_handling", wrap)
 
 
+def stop_raising_for_loaders() -> None:
+    """Once the job has failed. PyTorch raises an error wherever the main thread is when a loader's process ends."""
+    if str(getattr(signal.getsignal(signal.SIGCHLD), "__module__", "")).startswith("torch.utils.data"):
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+
 class LoaderDumps:
     def __init__(self) -> None:
         with tempfile.TemporaryFile() as file:

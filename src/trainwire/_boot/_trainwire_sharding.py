@@ -15,7 +15,7 @@ from ._trainwire_memory import capacity_of, living, optimizer_bytes
 from ._trainwire_torch import default_store
 
 FLAG = "--shard-within-host"
-_FSDP = "torch.distributed.fsdp._fully_shard"
+_FSDP = "torch.distributed.fsdp._fully_shard._fully_shard"
 _MESH_MAKERS = ("_init_default_mesh", "_init_default_fully_shard_mesh")  # the second is older
 _OTHER_SHARDINGS = {
     "torch.distributed.fsdp.fully_sharded_data_parallel": ("FullyShardedDataParallel", "use HYBRID_SHARD"),
@@ -25,27 +25,29 @@ _GIB = 1 << 30
 
 
 def follow_fsdp() -> None:
-    when_imported(f"{_FSDP}._fully_shard", _install)
-    if from_environment(os.environ).shards_within_host:
-        for name, (owner, instead) in _OTHER_SHARDINGS.items():
-            when_imported(name, functools.partial(_say_when_used, owner=owner, instead=instead))
-
-
-def _say_when_used(module: Any, owner: str, instead: str) -> None:
-    line = f"{FLAG} is only for FSDP2. With {owner}, {instead}"
-    _before(getattr(module, owner, None), "forward", lambda *_: _say(line))
-
-
-def _install(module: Any) -> None:
-    settings = from_environment(os.environ)
-    if hasattr(module, "_trainwire_pinned") or not (settings.flag or settings.shards_within_host):
-        return
-    module._trainwire_pinned = True
+    """It may be called more than once in a process."""
+    settings, sharding = from_environment(os.environ), HybridSharding()
+    hooks: dict[str, Callable[[Any], None]] = {}
     if settings.flag:
-        reason = f"{settings.flag} is not applied to a sharded model, since it works through DDP's communication hook"
-        _before(module.FSDPState, "_lazy_init", lambda *_: _say(reason))
-    else:
-        HybridSharding().install(module)
+        line = f"{settings.flag} is not applied to a sharded model, since it works through DDP's communication hook"
+        hooks[_FSDP] = functools.partial(_say_when_used, owner="FSDPState", method="_lazy_init", line=line)
+    elif settings.shards_within_host:
+        hooks = {_FSDP: sharding.follow_pytorch, "transformers.distributed.mixin": sharding.follow_transformers}
+        for name, (owner, instead) in _OTHER_SHARDINGS.items():
+            line = f"{FLAG} is only for FSDP2. With {owner}, {instead}"
+            hooks[name] = functools.partial(_say_when_used, owner=owner, method="forward", line=line)
+    for name, hook in hooks.items():
+        when_imported(name, functools.partial(_hook_once, hook))
+
+
+def _hook_once(hook: Callable[[Any], None], module: Any) -> None:
+    if not hasattr(module, "_trainwire_shards"):
+        module._trainwire_shards = True
+        hook(module)
+
+
+def _say_when_used(module: Any, owner: str, method: str, line: str) -> None:
+    _before(getattr(module, owner, None), method, lambda *_: _say(line))
 
 
 class HybridSharding:
@@ -54,16 +56,15 @@ class HybridSharding:
         self._meshes: dict[Any, Any] = {}
         self._applied: tuple[int, int] | None = None
 
-    def install(self, module: Any) -> None:
+    def follow_pytorch(self, module: Any) -> None:
         for name in _MESH_MAKERS:
             if real := getattr(module, name, None):
                 setattr(module, name, functools.partial(self._mesh, real))
         _before(module.FSDPState, "init", self._check_weights)
         _before(module.FSDPState, "_lazy_init", self._check_state)
-        when_imported(
-            "transformers.distributed.utils",
-            lambda found: _before(found, "initialize_distributed_mesh", self._configure),
-        )
+
+    def follow_transformers(self, module: Any) -> None:
+        _before(module, "initialize_distributed_mesh", self._configure)
 
     def _mesh(self, make_default: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         default = make_default(*arguments, **options)  # which makes the process group, if there is none
@@ -77,10 +78,11 @@ class HybridSharding:
 
     def _configure(self, config: Any) -> None:
         """Transformers' own sharding makes its mesh from this."""
-        dist = sys.modules["torch.distributed"]
-        is_plain = dist.is_initialized() and config.fsdp_size == dist.get_world_size() and config.ep_size == 1
-        if is_plain and hasattr(config, "dp_replicate_size") and (shape := self._apply()):
-            config.dp_replicate_size, config.fsdp_size = shape
+        others = [getattr(config, f"{name}_size", 0) for name in ("dp_replicate", "tp", "pp", "ep")]
+        if others == [1, 1, 1, 1] and config.fsdp_size == int(os.environ.get("WORLD_SIZE", 0)):
+            sys.modules["transformers.distributed.utils"]._ensure_torch_distributed()  # as it would next
+            if shape := self._apply():
+                config.dp_replicate_size, config.fsdp_size = shape
 
     def _apply(self) -> tuple[int, int] | None:
         world = sys.modules["torch.distributed"].group.WORLD

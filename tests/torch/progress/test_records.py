@@ -202,8 +202,8 @@ def test_snapshots_count_only_if_every_rank_has_one_from_the_same_attempt():
         RecordLabel("snapshot", 0, attempt, 2, rank, step)
         for attempt, rank, step in ((0, 0, 20), (0, 1, 20), (0, 0, 40), (1, 1, 40))
     ]
-    assert choose_plan(held, 1, 2, True).state == held[1]
-    assert choose_plan(held, 1, 3, True) is None
+    assert choose_plan(held, 1, 2).state == held[1]
+    assert choose_plan(held, 1, 3) is None
 
 
 @pytest.mark.parametrize(("checksum", "goes_back"), [(0, False), (1, True)])
@@ -213,4 +213,4 @@ def test_a_step_is_finished_again_only_for_a_dead_rank_with_objects_of_its_own(c
         RecordLabel("own", 0, 0, 2, 0, 6),
         RecordLabel("own", 0, 0, 2, 1, 6, checksum=checksum),
     ]
-    assert choose_plan([WHOLE, *own], 1, 2, True) == RestorePlan(WHOLE, goes_back, own[2] if goes_back else None)
+    assert choose_plan([WHOLE, *own], 1, 2) == RestorePlan(WHOLE, goes_back, own[2] if goes_back else None)

@@ -31,6 +31,7 @@ from trainwire._agent.worker.link import AgentPipe
 from trainwire._agent.worker.session import Session, current_session
 from trainwire._agent.worker.slurm import number_as_task
 from trainwire._agent.worker.specs import Framework, WorkerSpec
+from trainwire._boot._trainwire_loader_dumps import stop_raising_for_loaders
 from trainwire._boot._trainwire_metrics import follow_loggers
 from trainwire._boot._trainwire_stacks import allow_dumps
 from trainwire._boot._trainwire_trainers import follow_trainers
@@ -88,9 +89,10 @@ def run_worker(
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     os.environ.update(job.variables(scratch / f"worker{serial}.error.json"))
     outcome: Returned | Raised | None = None
+    has_concluded = False
 
     def leave() -> None:
-        if os.getpid() == pid:
+        if os.getpid() == pid and has_concluded:  # or the driver would not know that this worker waits
             await_release(session)
             if isinstance(outcome, Returned):
                 job.framework.disconnect()
@@ -104,6 +106,7 @@ def run_worker(
     except BaseException as error:
         if os.getpid() != pid:  # a process that the user's code forked is on its way out
             raise
+        stop_raising_for_loaders()
         outcome = Returned(None) if _is_clean_exit(error, job) else describe_error(error, job.framework)
         session.heartbeat.finish(error if isinstance(outcome, Raised) else None)
         if isinstance(error, SystemExit):
@@ -112,6 +115,7 @@ def run_worker(
             job.show_error(error, _users_frames(error))
     if type(told := conclude(session, job.framework, outcome)) is not type(outcome):
         outcome, exit_code = told, 1
+    has_concluded = True
 
     if job.holds_exit_handlers():
         await_release(session)

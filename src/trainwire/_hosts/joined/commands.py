@@ -20,7 +20,15 @@ from trainwire._net.survey import Contact
 _LIMIT_BYTES = 256 << 20
 _CONCLUDE_S = 10.0
 _AT_ONCE = 32  # each client takes two threads
-_OF_WORKERS = (events.Found, events.Heartbeat, events.Recorded, events.Logged, events.Exited, events.Unwatched)
+_OF_WORKERS = (
+    events.Found,
+    events.Heartbeat,
+    events.Recorded,
+    events.Observed,
+    events.Logged,
+    events.Exited,
+    events.Unwatched,
+)
 
 
 class CommandClient(AgentClient):

@@ -177,10 +177,10 @@ def _rebuild(
     if device == "cuda" and not torch.cuda.is_available():
         device = "cpu"
     tensor: torch.Tensor
-    if was_sharded and layout[0] in meshes:
+    if was_sharded and (placed := _placed_now(meshes, *layout)):
         from torch.distributed.tensor import empty
 
-        tensor = empty(shape, dtype=dtype, device_mesh=meshes[layout[0]], placements=layout[1])
+        tensor = empty(shape, dtype=dtype, device_mesh=placed[0], placements=placed[1])
     elif layout and not was_sharded:
         tensor = torch.empty_strided(shape, layout, dtype=dtype, device=device)
     else:
@@ -191,6 +191,18 @@ def _rebuild(
         load(name, tensor)
         named[name] = tensor
     return tensor
+
+
+def _placed_now(meshes: Meshes, names: Any, placements: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]] | None:
+    """The mesh and the placements. FSDP2's mesh may have gained or lost replicas since, as by --shard-within-host."""
+    if names in meshes:
+        return meshes[names], placements
+    if len(meshes) != 1 or not all(one.is_replicate() for one in placements[:-1]):
+        return None
+    from torch.distributed.tensor import Replicate
+
+    (mesh,) = meshes.values()
+    return mesh, (*[Replicate()] * (mesh.ndim - 1), placements[-1])
 
 
 class NeedsSecretError(TypeError):

@@ -1,6 +1,5 @@
 """The GPU suite, which `scripts/test-gpu` runs. With `--cpu`, the same tests and the same job run on Gloo."""
 
-import importlib.util
 import os
 import subprocess
 
@@ -116,18 +115,15 @@ def test_the_options_that_send_fewer_bytes_keep_the_ranks_equal(command, device,
     assert output_of(command("fewer_bytes", option)).count("AGREES") == 2
 
 
-needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
-
-
 @on_cuda
 @pytest.mark.parametrize(
     ("workers", "settings"),
     [
         pytest.param(2, {"library": "transformers"}, id="ddp"),
         pytest.param(2, {"library": "transformers", "strategy": "fsdp2"}, id="fsdp2"),
-        pytest.param(2, {"library": "transformers", "zero": 2}, id="zero-2", marks=needs_deepspeed),
+        pytest.param(2, {"library": "transformers", "zero": 2}, id="zero-2", marks=jobs.needs("deepspeed")),
         pytest.param(
-            1, {"library": "lightning", "strategy": "deepspeed_stage_2"}, id="lightning", marks=needs_deepspeed
+            1, {"library": "lightning", "strategy": "deepspeed_stage_2"}, id="lightning", marks=jobs.needs("deepspeed")
         ),
     ],
 )

@@ -50,9 +50,12 @@ def holdings_after(summary: str, steps_made: int) -> dict[str, Any] | None:
         return None
     with contextlib.suppress(Exception):  # the job's own error matters more
         torch = sys.modules["torch"]
-        weights = [one for one in living(torch.nn.Parameter) if not one.is_meta]
-        weights = [one for one in weights if one.is_cuda] or weights * (not torch.cuda.is_initialized())
         optimizers = [one for one in living(torch.optim.Optimizer) if "param_groups" in vars(one)]  # not wrappers
+        # By their owners, since a sharded weight is no Parameter.
+        found = [one for module in living(torch.nn.Module) for one in vars(module).get("_parameters", {}).values()]
+        found += [one for optimizer in optimizers for group in optimizer.param_groups for one in group["params"]]
+        device = "cuda" if torch.cuda.is_initialized() else "cpu"
+        weights = list({id(one): one for one in found if one is not None and one.device.type == device}.values())
         sizes = [(optimizer_bytes(one), bool(one.state)) for one in optimizers]
         counts = [state["step"] for one in optimizers for state in list(one.state.values())[:1] if "step" in state]
         return {

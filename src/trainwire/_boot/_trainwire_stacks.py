@@ -75,7 +75,7 @@ def is_users(file: str) -> bool:
         return file.startswith(("<stdin", "<ipython")) or (
             file == "<string>" and sys.argv[:1] == ["-c"] and _is_typed()
         )
-    return not (file.startswith((OUR_FOLDER, sysconfig.get_path("stdlib"))) or "-packages/" in file)
+    return not ("-packages/" in file or file.startswith((OUR_FOLDER, sysconfig.get_path("stdlib"))))
 
 
 def _is_typed() -> bool:

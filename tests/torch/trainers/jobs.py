@@ -1,6 +1,7 @@
 """Runs tests/jobs/trainers.py, and reads what became of it."""
 
 import collections
+import importlib.util
 import json
 import os
 import random
@@ -9,6 +10,8 @@ import shutil
 import subprocess
 import sys
 from typing import NamedTuple
+
+import pytest
 
 from tests.support import JOBS, events_of
 from tests.torch.progress.jobs import result_in
@@ -34,6 +37,10 @@ class Ended(NamedTuple):
     def steps(self):
         """Those in which rank 0 has begun a forward pass, and how often."""
         return collections.Counter(map(int, re.findall(r"(?<!  )STEP 0 (\d+)", self.output)))
+
+
+def needs(package):
+    return pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}")
 
 
 def project_in(folder):

@@ -1,12 +1,11 @@
 """An unchanged job ends as under torchrun, bit for bit, wherever it is killed."""
 
 import csv
-import importlib.util
 
 import pytest
 
 from tests.support import events_of
-from tests.torch.trainers.jobs import command, kill, run, run_in, under_torchrun
+from tests.torch.trainers.jobs import command, kill, needs, run, run_in, under_torchrun
 
 EVERYWHERE = [
     kill([1], "forward", 2),
@@ -21,7 +20,7 @@ slow = pytest.mark.slow
 
 
 def with_(package):
-    return [slow, pytest.mark.skipif(not importlib.util.find_spec(package), reason=f"needs {package}")]
+    return [slow, needs(package)]
 
 
 def rows_in(folder):

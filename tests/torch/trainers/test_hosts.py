@@ -11,7 +11,7 @@ from tests.lab.schedulers import BatchJob, start_slurm
 from tests.lab.ssh import start_sshd
 from tests.support import JOBS, events_of, eventually
 from tests.torch.progress.jobs import result_in
-from tests.torch.trainers.jobs import ONE_THREAD, kill, seeded_faults, under_torchrun
+from tests.torch.trainers.jobs import ONE_THREAD, kill, needs, seeded_faults, under_torchrun
 
 slow = pytest.mark.slow
 LORA = {"library": "transformers", "lora": True}
@@ -58,8 +58,13 @@ def test_every_host_gets_the_jobs_own_checkpoint_even_from_a_dead_first_host(lab
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     "settings",
-    [LORA | {"resume": True}, {"library": "lightning", "resume": True}, {"library": "lightning", "strategy": "fsdp2"}],
-    ids=["lora", "lightning", "fsdp2"],
+    [
+        pytest.param(LORA | {"resume": True}, id="lora"),
+        pytest.param({"library": "lightning", "resume": True}, id="lightning"),
+        pytest.param({"library": "lightning", "strategy": "fsdp2"}, id="fsdp2"),
+        pytest.param({"library": "transformers", "strategy": "fsdp2"}, id="fsdp2-transformers"),
+        pytest.param(LORA | {"zero": 2}, id="zero-2", marks=needs("deepspeed")),
+    ],
 )
 def test_twenty_faults(lab, tmp_path, settings):
     faults, settings = seeded_faults(1, 20, ranks=2, apart=10), settings | {"steps": 230}
@@ -68,7 +73,7 @@ def test_twenty_faults(lab, tmp_path, settings):
     assert result_in(output) == under_torchrun(tmp_path, 2, **settings).result
     print("steps lost", lost := [one["steps_lost"] for one in resumed])
     assert len(lost) == 20
-    assert "strategy" in settings or max(lost) <= 1
+    assert settings.keys() & {"strategy", "zero"} or max(lost) <= 1
 
 
 @slow

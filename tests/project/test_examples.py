@@ -10,7 +10,7 @@ fashion_data = runpy.run_path(str(ROOT / "examples" / "fashion_data.py"))
 
 def test_the_first_example_learns_with_no_network(lab):
     output = lab.host("laptop").sh(f"python {ROOT}/examples/digits.py")
-    assert float(output.rpartition("accuracy=")[2]) > 0.9
+    assert float(output.rpartition("accuracy=")[2]) > 0.9 and "Wrong" not in output
 
 
 def test_a_download_is_kept_only_if_its_checksum_is_right(tmp_path):

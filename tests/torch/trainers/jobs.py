@@ -66,6 +66,7 @@ def run_in(folder, words, code=0):
         words, cwd=project_in(folder), env=os.environ | ONE_THREAD, capture_output=True, text=True, timeout=900
     )
     assert ended.returncode == code, (ended.stdout + ended.stderr)[-8000:]
+    assert "trainwire: Wrong" not in ended.stderr, ended.stderr[-8000:]
     return Ended(ended.stdout + ended.stderr, folder)
 
 

@@ -39,6 +39,7 @@ def over_ssh(lab, faults, **settings):
         return started.process.poll() is not None
 
     eventually(has_ended, 800)
+    assert "trainwire: Wrong" not in started.output
     return started.wait().output, events_of(driver.path("/mnt/runs/run"), "resumed")[1:]
 
 

@@ -165,7 +165,7 @@ def test_the_readmes_example_fine_tunes_a_model_and_brings_the_adapter_home(site
     command = f"{offline} {shown} --steps 4"
     start = fill(site.laptop, "finetune", files)
     result = site.laptop.start(f"{start} trainwire run --name finetune --hosts {site.names} {command}").wait(280)
-    assert result.code == 0, result.output
+    assert result.code == 0 and "Wrong" not in result.output, result.output
     assert site.laptop.path("/mnt/finetune/out/adapter/adapter_model.safetensors").stat().st_size > 1 << 20
     losses = json_in(site.laptop.sh("trainwire show finetune --json"))["metric_ranges"]["loss"]
     assert losses["last"] < losses["highest"]

@@ -45,12 +45,13 @@ def test_a_stuck_job_is_told_the_line_that_caused_it(tmp_path, case, words):
     assert [one for one in words if one not in why] == [], why
 
 
+@slow  # on a busy machine, the right verdict is that other processes take the time
 @pytest.mark.parametrize(
     ("case", "cause", "words"),
     [
         ("accumulation", "accumulation", ["averaged 6 times for each step", "no_sync()"]),
         ("garbage", "garbage", ["gc.freeze()"]),
-        pytest.param("sleeps", "sleep", ["asleep", line("sleeps")], marks=slow),
+        ("sleeps", "sleep", ["asleep", line("sleeps")]),
     ],
 )
 def test_a_slow_job_is_given_the_fix_that_changes_no_result(tmp_path, case, cause, words):

@@ -60,6 +60,9 @@ def test_a_full_link_gets_the_setting_that_fits_if_the_job_has_ddp_and_none_yet(
     ("uses", "kind", "ranks", "words"),
     [
         (job({"compute": 0.95}), "fine", (), "these two are 1.9 times as fast"),
+        (job({"compute": 0.3, "all_reduces": 40, "ddp_setting": ""}), "accumulation", (), "averaged 8 times"),
+        (job({"compute": 0.7, "collecting_s": 0.4}), "garbage", (), "gc.freeze()"),
+        (job({"compute": 0.3, "asleep": {"sleep": 70}}), "sleep", (), "The job sleeps 70% of the time"),
         (job({"compute": 0.3}), "network", (), "eth0 carries 10 Mbit/s of 940 Mbit/s"),
         (job({"compute": 0.3}, {"compute": 0.3, "data": 0.65}), "data", (3,), "Rank 3 on b is steadily slower"),
         (

@@ -126,7 +126,7 @@ def test_no_worker_and_no_reservation_outlives_the_driver(cluster, number):
 def test_the_example_learns_fashion_mnist_across_hosts(cluster):
     require(cluster.hosts[0].path("/usr/share/datasets/fashion-mnist").is_dir(), "needs dataset-fashion-mnist")
     output = cluster.hosts[0].sh(f"python {ROOT}/examples/fashion_mnist.py --workers 3 --epochs 2")
-    assert "3 workers on 2 hosts" in output
+    assert "3 workers on 2 hosts" in output and "Wrong" not in output
     assert float(output.rpartition("accuracy=")[2]) > 0.7
 
 

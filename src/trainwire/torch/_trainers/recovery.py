@@ -164,6 +164,9 @@ class TrainerRecovery:
         self._objects.load_large(state.large)
         self._objects.load_settings(state.mark.settings)
         self._buffers.load(state.mark.buffers)
+        # Whether DDP sends rank 0's buffers at the next pass. A sanity check after the restart has turned that off.
+        for model, syncs in zip(self._models, own.get("syncs", ()), strict=False):
+            model.require_forward_param_sync = syncs
         self._loop.load_state_dict(own["loop"], self._shared)
         if self.saved_data:
             self._data.load_generators(self.saved_data)
@@ -359,7 +362,8 @@ class TrainerRecovery:
             survivor.await_peers()
 
     def _point(self, position: LoopPosition, is_whole: bool = True) -> Point:
-        own = self._codec.freeze({"loop": self._loop.state_dict(), "data": self._data.state_dict()})
+        syncs = [model.require_forward_param_sync for model in self._models]
+        own = self._codec.freeze({"loop": self._loop.state_dict(), "data": self._data.state_dict(), "syncs": syncs})
         settings = self._objects.settings() if is_whole else {}
         mark = Bookmark(position, time.time(), self._count, settings, own, self._buffers.read(), b"")
         note = replace(self._note, step=position.step, time=mark.time).encode()

@@ -90,7 +90,7 @@ def test_a_job_that_is_only_watched_shows_its_split_its_hosts_and_that_it_is_stu
         assert "running (training)" in trainwire(capsys, "status", tmp_path)[1]
     run.close()
     assert "running (stuck)" in status and "\n  rank 1   all_gather\n" in status and "report" not in status
-    assert re.search(r"\n  0 +a +24% +5% +0% +71% +0%\n", status)
+    assert re.search(r"\n  0 +a +24% +5% +0% +71% +0% +0% +0%\n", status)
     assert re.search(r"\n  a +12.0 of 64 +100.0 GiB of 512.0 GiB +ib0: 940 Mbit/s out, 940 Mbit/s in +62%, 8", status)
     assert (fields["stuck"]["ranks"], fields["steps"]["step_s"], fields["goodput"]) == ([1], 0.41, None)
     assert figures["rank_step_ratio", 'b"\n?', "network", "1", tmp_path.name] == 0.71

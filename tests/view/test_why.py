@@ -23,7 +23,7 @@ FINISHED = ("run_ended", {"status": "finished"})
         (
             [STEPS, STUCK, ("unstuck", {}), FAILED],
             "slow",
-            "The link is full.\nThe run failed: Rank 1 raised ValueError\n",
+            "The run failed: Rank 1 raised ValueError\n\nThe link is full.\n",
         ),
         ([FINISHED], None, "There is no verdict"),
     ],

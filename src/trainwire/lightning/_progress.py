@@ -9,6 +9,7 @@ import inspect
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -101,7 +102,7 @@ class _FollowedLoop:
         if recovery.found:
             continue_loggers(trainer, recovery.found.trackers)
         # A later checkpoint of the script's would be loaded in vain, and could make Lightning skip the loop.
-        given = os.path.basename(trainer.ckpt_path or "")
+        given = os.path.basename(_given_checkpoint(trainer))
         if recovery.job_checkpoint or (recovery.is_from_memory and recovery.found and given != recovery.found.given):
             patches.wrap(trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._load_instead)
         patches.wrap(trainer.fit_loop, "run", self._run)
@@ -267,7 +268,14 @@ def _training(trainer: Any) -> Training:
     settings |= describe_weights(module)
     data = data_identity(getattr(source, "dataset", None))
     stage = (trainer.default_root_dir, sys.argv[1:], trainer.max_steps, trainer.max_epochs, data)
-    return Training(settings, ascii(stage), os.fspath(trainer.ckpt_path or ""))
+    return Training(settings, ascii(stage), _given_checkpoint(trainer))
+
+
+def _given_checkpoint(trainer: Any) -> str:
+    """`trainer.ckpt_path` is set only once it is loaded. Until then it is an argument of `Trainer._run`."""
+    runs = (frame.f_locals for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "_run")
+    path = next((names.get("ckpt_path") for names in runs if names.get("self") is trainer), None)
+    return os.fspath(path or "")
 
 
 def _sizes(trainer: Any, with_workers: bool) -> dict[str, object]:

@@ -119,7 +119,8 @@ def continue_loggers(trainer: Any, versions: dict[str, Any]) -> None:
             with contextlib.suppress(Exception):  # its store was on a host that is gone
                 logger._run_id = logger._mlflow_client.get_run(version).info.run_id
         elif _is_a(logger, "TensorBoardLogger", "CSVLogger") and logger._experiment is None:
-            logger._version = version if logger._version is None else logger._version
+            if logger._version in (None, logger._get_next_version()):  # Lightning has chosen it already
+                logger._version = version
             if _is_a(logger, "CSVLogger") and os.path.isfile(path := os.path.join(logger.log_dir, "metrics.csv")):
                 os.replace(path, _set_aside(path))  # Lightning would delete it
 

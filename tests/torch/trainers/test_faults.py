@@ -57,7 +57,7 @@ def test_a_lightning_model_loses_no_step_and_no_row_of_its_log(tmp_path):
     ("workers", "settings"),
     [
         pytest.param(2, {"library": "lightning", "strategy": "fsdp2"}, id="fsdp2"),
-        pytest.param(1, {"library": "transformers"}, id="one-device"),
+        pytest.param(1, {"library": "transformers"}, id="one-device", marks=slow),
         pytest.param(2, {"library": "transformers", "strategy": "fsdp2"}, id="fsdp2-transformers", marks=slow),
         pytest.param(2, {"library": "transformers", "zero": 2, "lora": True}, id="zero-2", marks=with_("deepspeed")),
         pytest.param(2, {"library": "transformers", "zero": 3}, id="zero-3", marks=with_("deepspeed")),

@@ -27,6 +27,7 @@ BEFORE_STEP, AFTER_UPDATE, AT_END = range(3)  # the kinds of point, in a positio
 
 _SLOTS = 3  # a rank is at most two points ahead of the one that a survivor can go on from
 _FINISH_UPDATE_S = 30.0
+_UNNOTICED_S = 0.25  # once in a training
 _AWAIT_PEERS_S = 30.0
 _GIVEN_UP = 1 << 40
 _GUESSED_BYTES_A_SECOND = 5e8
@@ -206,9 +207,8 @@ class Snapshots:
         """So that a fault in what follows, such as another training, does not repeat any of this one."""
         if self._memory.group.count("snapshots-stopped"):
             return False
-        is_affordable = (
-            self._every or SNAPSHOTS[self._is_shared].pays_at(self._mean_s() / 2) < time.time() - self._began
-        )
+        pays = SNAPSHOTS[self._is_shared].pays_at(self._mean_s() / 2) < time.time() - self._began
+        is_affordable = self._every or pays or self._mean_s() < _UNNOTICED_S
         if not self._memory.group.decide("snapshot/end", bool(is_affordable)):
             return False
         deadline = time.monotonic() + _AWAIT_PEERS_S

@@ -188,7 +188,9 @@ class SlowCauses:
         weight = 1.0 if network.kind in ("link", "sharding", "accumulation") else 0.5
         if own.loss >= max(weight * network.loss, _WORTH_SAYING):
             return own
-        return network if network.loss >= _WORTH_SAYING else Cause("fine", 0.0, "Little time is lost.", "")
+        # Sums in shared memory count as computing, so needless ones cost more than the wait shows.
+        is_worth_saying = network.loss >= _WORTH_SAYING or network.kind == "accumulation"
+        return network if is_worth_saying else Cause("fine", 0.0, "Little time is lost.", "")
 
     def _accumulation(self) -> Cause | None:
         """It comes before all else that could be said of the network, since its fix changes no result."""

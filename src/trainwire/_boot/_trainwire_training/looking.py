@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from .._trainwire_memory import local_part
 from .._trainwire_stacks import is_users, short_name
 
 SAMPLED = 32  # values of each tensor
@@ -103,7 +104,7 @@ class Observer:
 
     def dense(self, tensor: Any) -> Any:
         """This rank's part of it, or None for a kind that is not looked at."""
-        tensor = getattr(tensor, "_local_tensor", tensor)
+        tensor = local_part(tensor)
         is_plain = type(tensor) in (self.torch.Tensor, self.torch.nn.Parameter) and tensor.layout is self.torch.strided
         if not (is_plain and (tensor.is_cpu or tensor.is_cuda)) or tensor.is_nested or tensor.is_complex():
             return None
